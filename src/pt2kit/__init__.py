@@ -1,0 +1,37 @@
+"""Inspect, run, capture, compare and edit PyTorch exported programs (.pt2 files)."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pt2kit._api.load import load, load_all
+    from pt2kit._errors import Error
+    from pt2kit._ir.program import Program
+    from pt2kit._runtime.capture import capture
+    from pt2kit._runtime.runner import run
+    from pt2kit._runtime.trace import Trace
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Program", "Trace", "capture", "load", "load_all", "run"]
+
+# Each name is imported on first use, so that reading a file never waits for torch.
+_HOMES = {
+    "Error": "_errors",
+    "Program": "_ir.program",
+    "Trace": "_runtime.trace",
+    "capture": "_runtime.capture",
+    "load": "_api.load",
+    "load_all": "_api.load",
+    "run": "_runtime.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pt2kit' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"pt2kit.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,149 @@
+"""An archive: its layout, its programs, and where their weights lie."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from msgspec import structs
+
+from pt2kit._archive import identify, limits, wire
+from pt2kit._archive.container import Member, is_zip, read_members
+from pt2kit._archive.decode_program import decode_program
+from pt2kit._archive.decode_values import decode_spec
+from pt2kit._archive.source import Readable, Source
+from pt2kit._errors import ArchiveError, NotFoundError, damaged, did_you_mean, listing
+from pt2kit._ir.program import Origin, Program
+from pt2kit._ir.spec import Spec
+from pt2kit._ir.tree import Tree
+from pt2kit._ir.validate import check_geometry
+from pt2kit._ir.weights import BytesStorage, Pickled, Role, Storage, Weight
+
+DEFAULT_NAME = "model"
+COMPILED = "data/aotinductor/"
+_FLAT_PROGRAM = "serialized_exported_program.json"
+_FLAT_PICKLES = {
+    "weights": "serialized_state_dict",
+    "constants": "serialized_constants",
+    "sample_inputs": "serialized_example_inputs",
+}
+
+
+class Archive:
+    """`members` is keyed by path below the archive's top folder."""
+
+    def __init__(self, readable: Readable) -> None:
+        self.source = source = Source(readable)
+        if not is_zip(source):
+            raise identify.not_a_zip(source.label, bytes(source.view()[:512]))
+        members = read_members(source)
+        markers = [n for n in members if n.rpartition("/")[2] in ("archive_format", _FLAT_PROGRAM)]
+        if not markers:
+            raise identify.other_zip(source.label, members)
+        marker = min(markers, key=lambda name: name.count("/"))
+        top = marker[: marker.rfind("/") + 1]
+        self.is_flat = marker.endswith(_FLAT_PROGRAM)
+        self.all_members = list(members.values())
+        self.members = {n[len(top) :]: member for n, member in members.items() if n.startswith(top)}
+        self.names = [DEFAULT_NAME] if self.is_flat else self._between("models/", ".json")
+        self.compiled = sorted({name.partition("/")[0] for name in self._between(COMPILED, "")})
+        order = self.members.get("byteorder")
+        if order and order.read(limits.PICKLE_BYTES).strip() == b"big":
+            raise ArchiveError(f"{source.label} is big-endian", "Export it on a little-endian machine.")
+
+    def pick(self, name: str | None) -> str:
+        """The program's name. Without one: the only program, or the one called `model`."""
+        if not self.names:
+            if self.compiled:
+                raise ArchiveError(
+                    f"{self.source.label} is a compiled AOTInductor package, with no graph",
+                    "pt2kit never loads its library. Use the .pt2 that torch.export.save wrote.",
+                )
+            raise damaged("it holds no program")
+        if name is None and len(self.names) == 1:
+            return self.names[0]
+        if (name or DEFAULT_NAME) in self.names:
+            return name or DEFAULT_NAME
+        problem = f"has no program {name!r}" if name else "holds several programs"
+        raise NotFoundError(
+            f"{self.source.label} {problem}",
+            f"{did_you_mean(name or '', self.names)}Choose from {listing(self.names)} "
+            "with --program, or name= in Python.",
+        )
+
+    def program(self, name: str | None = None, *, trust: bool = False) -> Program:
+        name = self.pick(name)
+        path = _FLAT_PROGRAM if self.is_flat else f"models/{name}.json"
+        configs = {
+            kind: config.read(limits.JSON_BYTES)
+            for kind in ("weights", "constants")
+            if (config := self.members.get(f"data/{kind}/{name}_{kind}_config.json"))
+        }
+        extra = "extra_files/" if self.is_flat else "extra/"
+        origin = Origin(
+            self.source.path,
+            layout="flat" if self.is_flat else "rooted-raw" if configs else "rooted-pickle",
+            extras={key: self.members[extra + key] for key in self._between(extra, "")},
+            documents=configs,
+            trusted=trust,
+            checks=(self.source.check,),
+        )
+        return decode_program(
+            name,
+            self.members[path].read(limits.JSON_BYTES),
+            partial(self._weights, name, configs),
+            partial(self._samples, name),
+            origin,
+        )
+
+    def pickle_member(self, kind: str, name: str) -> Member | None:
+        """The `torch.save` file with a program's `weights`, `constants` or `sample_inputs`."""
+        if self.is_flat:
+            stem = _FLAT_PICKLES[kind]
+            return self.members.get(f"{stem}.pt") or self.members.get(f"{stem}.json")
+        return self.members.get(f"data/{kind}/{name}.pt")
+
+    def _between(self, prefix: str, suffix: str) -> list[str]:
+        names = (n for n in self.members if n.startswith(prefix) and n.endswith(suffix))
+        return [name.removeprefix(prefix).removesuffix(suffix) for name in names]
+
+    def _samples(self, name: str, tree: Tree) -> tuple[object, ...] | None:
+        from pt2kit._archive.samples import read_samples
+
+        return read_samples(self.pickle_member("sample_inputs", name), tree)
+
+    def _weights(self, name: str, configs: dict[str, bytes]) -> dict[str, Weight]:
+        weights = {}
+        for kind, role in (("weights", Role.BUFFER), ("constants", Role.CONSTANT)):
+            member = self.pickle_member(kind, name)
+            if member is not None and member.nbytes:
+                from pt2kit._archive.torch_save import SavedFile
+
+                for key, weight in SavedFile(member).entries().items():
+                    own = Role.PARAMETER if weight.role is Role.PARAMETER else role
+                    weights[key] = structs.replace(weight, role=own, persistent=kind == "weights")
+            elif kind in configs:
+                config = wire.decode(configs[kind], wire.PayloadConfig, f"the list of {kind}").config
+                for key, payload in config.items():
+                    weights[key] = self._payload(key, payload, kind, role)
+        return weights
+
+    def _payload(self, name: str, payload: wire.Payload, kind: str, role: Role) -> Weight:
+        member = self.members.get(f"data/{kind}/{payload.path_name}")
+        if member is None:
+            raise damaged(f"the data of {name!r} ({payload.path_name!r}) is not in the file")
+        role = Role.PARAMETER if payload.is_param else role
+        if kind == "constants" and payload.path_name.startswith(("custom_obj_", "opaque_obj_")):
+            form = "script" if payload.path_name.startswith("custom") else "pickle"
+            pickled = Pickled("custom object", member, form)
+            return Weight(Spec(kind="object"), BytesStorage(), Role.CUSTOM_OBJECT, False, pickled)
+        if payload.use_pickle:
+            from pt2kit._archive.torch_save import SavedFile
+
+            saved = SavedFile(member)
+            weight = saved.weight(saved.value, name)
+            return structs.replace(weight, role=role, persistent=kind == "weights")
+        spec = decode_spec("tensor", bytes(payload.tensor_meta))
+        check_geometry(name, spec, member)
+        # Tensors without data share one empty member, but they aren't tied.
+        storage: Storage = member if member.nbytes else BytesStorage()
+        return Weight(spec, storage, role, kind == "weights")

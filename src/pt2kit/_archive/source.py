@@ -1,0 +1,88 @@
+"""The bytes of a file, mapped read-only, and a check that they haven't changed."""
+
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from pt2kit._errors import ArchiveError, InputError
+
+Readable: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+_TAIL_BYTES = 4096
+
+
+class Source:
+    """A whole file as one storage."""
+
+    def __init__(self, source: Readable) -> None:
+        self.path = ""
+        self._descriptor: int | None = None
+        if isinstance(source, str | os.PathLike):
+            self.path = os.fsdecode(source)
+            self._data = self._open(self.path)
+        else:
+            self._data = memoryview(_read(source))
+        self.nbytes = self._data.nbytes
+        self._tail = bytes(self._data[-_TAIL_BYTES:])
+
+    @property
+    def label(self) -> str:
+        return repr(self.path) if self.path else "the data"
+
+    def view(self) -> memoryview:
+        self.check()
+        return self._data
+
+    def check(self) -> None:
+        """Raise if the file was overwritten in place. Replacing it by a rename does no harm."""
+        if self._descriptor is None:
+            return
+        # The tail holds a zip's checksums, and shows a rewrite within one tick of the clock.
+        if _stamp(self._descriptor) != self._stamp or self._data[-_TAIL_BYTES:] != self._tail:
+            raise ArchiveError(
+                f"{self.label} was overwritten after it was loaded, so its contents have changed",
+                "Load it again. To replace a file that is in use, write a new one and rename it.",
+            )
+
+    def _open(self, path: str) -> memoryview:
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                if not stat.S_ISREG(status.st_mode) or status.st_size == 0:
+                    return memoryview(b"" if stat.S_ISCHR(status.st_mode) else file.read())
+                self._descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._descriptor)
+                self._stamp = _stamp(self._descriptor)
+                return memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
+        except FileNotFoundError:
+            raise ArchiveError(f"the file {path!r} doesn't exist", "Check the path.") from None
+        except (OSError, ValueError) as error:
+            reason = "it is a folder" if Path(path).is_dir() else getattr(error, "strerror", error)
+            raise ArchiveError(f"can't read {path!r}: {reason}") from None
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def _read(source: object) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if not hasattr(source, "read"):
+        raise InputError(
+            f"can't load a {type(source).__name__}",
+            "Give a path, bytes, a binary file or an ExportedProgram.",
+        )
+    try:
+        # A buffer that was just saved to stands at its end, and stock load accepts that.
+        if getattr(source, "seekable", bool)():
+            source.seek(0)  # type: ignore[attr-defined]
+        data = source.read()
+    except (OSError, ValueError) as error:
+        raise ArchiveError(f"can't read the file object: {error}", "Open it with 'rb'.") from None
+    if not isinstance(data, bytes):
+        raise InputError("the file object gives text, not bytes", "Open it with 'rb'.")
+    return data

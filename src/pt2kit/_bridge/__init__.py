@@ -1,0 +1,1 @@
+"""ExportedProgram and FX, to and from Program."""

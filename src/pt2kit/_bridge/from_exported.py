@@ -1,0 +1,77 @@
+"""An in-memory ExportedProgram as a Program that shares its weights."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from pt2kit._archive.decode_program import decode_program
+from pt2kit._archive.trees import context_keys, encode_tree
+from pt2kit._errors import InputError, first_line
+from pt2kit._ir import tree as trees
+from pt2kit._ir.program import Origin, Program
+from pt2kit._ir.tree import LEAF, Tree
+from pt2kit._ir.weights import Role, Weight
+from pt2kit._runtime.containers import flatten_arguments
+from pt2kit._runtime.tensors import is_literal, weight_of
+from pt2kit._torch import pytree
+from pt2kit._torch.serde import graph_json
+
+
+def from_exported(exported: Any, name: str = "model") -> Program:
+    try:
+        data, objects = graph_json(exported, lambda spec: encode_tree(_by_position(tree_of(spec))))
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(
+            f"torch can't serialise this ExportedProgram: {first_line(error)}",
+            "torch.export.save fails on it too.",
+        ) from error
+    weights = {
+        key: weight_of(value, Role.PARAMETER if isinstance(value, torch.nn.Parameter) else Role.BUFFER)
+        for key, value in exported.state_dict.items()
+    }
+    for key, value in (objects | exported.constants).items():
+        weights[key] = weight_of(value, Role.CONSTANT, persistent=False)
+    program = decode_program(name, data, lambda: weights, lambda _: None, Origin())
+    calls = exported.call_spec
+    program = dataclasses.replace(program, in_tree=tree_of(calls.in_spec), out_tree=tree_of(calls.out_spec))
+    samples = _samples(program, exported.example_inputs)
+    return dataclasses.replace(program, read_samples=lambda: samples)
+
+
+def tree_of(spec: Any) -> Tree:
+    described = pytree.describe(spec)
+    if described is None:
+        return LEAF
+    name, saved, context, specs = described
+    children = tuple(map(tree_of, specs))
+    keys: Any = None
+    if name == trees.NAMED_TUPLE:
+        keys = context._fields
+    elif name in (trees.DICT, trees.ORDERED_DICT, trees.DEFAULT_DICT):
+        keys = tuple(context[1] if name == trees.DEFAULT_DICT else context)
+    elif name not in trees.BUILT_IN:
+        keys = context_keys(context, len(children))
+    keep = name not in trees.BUILT_IN or name == trees.NAMED_TUPLE
+    native = (spec.type, context) if keep or name == trees.DEFAULT_DICT else None
+    return Tree(name, children, keys, saved if keep else None, native)
+
+
+def _by_position(tree: Tree) -> Tree:
+    """The tree with keys that JSON can hold. The real one replaces it after decoding."""
+    if tree.type is None:
+        return tree
+    children = tuple(map(_by_position, tree.children))
+    keys = tree.keys and tuple(key if is_literal(key) else repr(key) for key in tree.keys)
+    return Tree(tree.type, children, keys, tree.context)
+
+
+def _samples(program: Program, example_inputs: Any) -> tuple[Any, ...] | None:
+    try:
+        leaves = flatten_arguments(program, *example_inputs) if example_inputs else None
+    except InputError:
+        return None
+    if leaves is None:
+        return None
+    samples = tuple(leaf if is_literal(leaf) else weight_of(leaf) for leaf in leaves)
+    return samples if all(s.has_data for s in samples if isinstance(s, Weight)) else None

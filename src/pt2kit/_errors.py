@@ -1,0 +1,60 @@
+"""Every error that pt2kit raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A problem with a file, an input or a request. `hint` says what to do about it."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  {self.hint}" if self.hint else self.message
+
+
+class ArchiveError(Error):
+    """A file that is damaged, of the wrong sort, or changed since it was loaded."""
+
+
+class UnsafeError(ArchiveError):
+    """A file that asks for code to be run, or exceeds a limit."""
+
+
+class InputError(Error, ValueError):
+    """Inputs or options that the program can't take."""
+
+
+class NotFoundError(Error, KeyError):
+    """A selector, address or name that picks nothing."""
+
+
+class RunError(Error, RuntimeError):
+    """A program that can't run here, or a node that failed."""
+
+
+def damaged(detail: str) -> ArchiveError:
+    return ArchiveError(f"the archive is damaged: {detail}", "Download or export it again.")
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choices, ready to precede another, or ''."""
+    import difflib
+
+    near = difflib.get_close_matches(name, list(choices), n=3)
+    return f"Did you mean {' or '.join(map(repr, near))}?  " if near else ""
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Quoted names for a message, cut short when there are many."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest or "none"
+
+
+def first_line(error: BaseException) -> str:
+    """Someone else's exception, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""The in-memory program, and the facts that follow from its graph alone."""

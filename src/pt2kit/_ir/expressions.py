@@ -1,0 +1,179 @@
+"""Text to symbolic terms. It reads sympy's `srepr`, infix sizes, and guards.
+
+Python's parser supplies a syntax tree, which is never compiled: each node is matched against
+the few forms below, and anything else is refused.
+"""
+
+import ast
+import math
+import re
+import warnings
+from functools import lru_cache
+
+from pt2kit._errors import UnsafeError
+from pt2kit._ir.symbolic import FUNCTIONS, Expr, InputProperty, Symbol, Term
+
+MAX_LENGTH = 20_000
+MAX_DEPTH = 100
+
+_SYMBOL = re.compile(r"[a-z]{1,16}[0-9]{1,18}")
+_OPERATORS: dict[type, str] = {
+    ast.Add: "Add",
+    ast.Mult: "Mul",
+    ast.Div: "Div",
+    ast.FloorDiv: "FloorDiv",
+    ast.Mod: "PythonMod",
+    ast.Pow: "Pow",
+    ast.LShift: "LShift",
+    ast.RShift: "RShift",
+    ast.BitAnd: "BitwiseFn_bitwise_and",
+    ast.BitOr: "BitwiseFn_bitwise_or",
+    ast.BitXor: "BitwiseFn_bitwise_xor",
+    ast.Eq: "Equality",
+    ast.NotEq: "Unequality",
+    ast.GtE: "GreaterThan",
+    ast.LtE: "LessThan",
+    ast.Gt: "StrictGreaterThan",
+    ast.Lt: "StrictLessThan",
+    ast.And: "And",
+    ast.Or: "Or",
+}
+_CALLS = {
+    **{spelling: name for name, (_, spelling) in reversed(FUNCTIONS.items())},
+    **{name: name for name in FUNCTIONS},
+    "Eq": "Equality",
+    "Ne": "Unequality",
+    "sqrt": "OpaqueUnaryFn_sqrt",
+    "torch._sym_sqrt": "OpaqueUnaryFn_sqrt",
+    "torch.sym_max": "Max",
+    "torch.sym_min": "Min",
+    "torch.sym_not": "Not",
+    "torch.sym_int": "TruncToInt",
+    "cast_symbool_to_symint_guardless": "TruncToInt",
+}
+_CONSTANTS: dict[str, Term] = {
+    "true": True,
+    "false": False,
+    "oo": math.inf,
+    "int_oo": math.inf,
+    "inf": math.inf,
+    "math.inf": math.inf,
+    "nan": math.nan,
+    "math.nan": math.nan,
+}
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> Term:
+    """The term that the text spells. Raises UnsafeError for anything but arithmetic."""
+    try:
+        if len(text) > MAX_LENGTH:
+            raise ValueError(f"it is over the limit of {MAX_LENGTH} characters")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text.strip(), mode="eval")
+        return _term(tree.body, 0)
+    except (ValueError, SyntaxError, RecursionError, MemoryError, OverflowError) as error:
+        raise UnsafeError(
+            f"refused the expression {text[:100]!r}: {error or 'it is nested too deeply'}",
+            "Sizes and guards may only hold arithmetic. Don't open this file with stock torch.",
+        ) from None
+
+
+def _term(node: ast.expr, depth: int) -> Term:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested over the limit of {MAX_DEPTH} levels")
+
+    def apply(op: str, *args: ast.expr) -> Expr:
+        return Expr(op, tuple(_term(arg, depth + 1) for arg in args))
+
+    match node:
+        case ast.Constant(int() | float() as number):
+            if isinstance(number, int) and number.bit_length() > 256:
+                raise ValueError("a number is too large")
+            return number
+        case ast.Name(name) if _SYMBOL.fullmatch(name):
+            return Symbol(name)
+        case ast.Name() | ast.Attribute() if _dotted(node) in _CONSTANTS:
+            return _CONSTANTS[_dotted(node)]
+        case ast.UnaryOp(ast.USub(), operand):
+            return _negated(_term(operand, depth + 1))
+        case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+            return apply("Not", operand)
+        case ast.BinOp(left, ast.Sub(), right):
+            return Expr("Add", (_term(left, depth + 1), _negated(_term(right, depth + 1))))
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            return apply(_OPERATORS[type(op)], left, right)
+        case ast.BoolOp(logic, values):
+            return apply(_OPERATORS[type(logic)], *values)
+        case ast.Compare(left, [comparison], [right]) if type(comparison) in _OPERATORS:
+            return apply(_OPERATORS[type(comparison)], left, right)
+        case ast.IfExp(test, body, orelse):
+            return apply("Where", test, body, orelse)
+        case ast.Tuple([value, test]):
+            return apply("ExprCondPair", value, test)
+        case ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))], keywords):
+            return _symbol(name, keywords)
+        case ast.Call(ast.Name("Integer"), [value], []):
+            return _term(value, depth + 1)
+        case ast.Call(ast.Name("Float"), [ast.Constant(str() | float() as digits)], keywords):
+            if all(isinstance(keyword.value, ast.Constant) for keyword in keywords):
+                return float(digits)
+        case ast.Call(ast.Name("round"), [value, places], []):
+            return apply("RoundDecimal", value, places)
+        case ast.Call(function, args, []) if args and _dotted(function) in _CALLS:
+            return apply(_CALLS[_dotted(function)], *args)
+    return _input_property(node)
+
+
+def _negated(term: Term) -> Term:
+    return -term if isinstance(term, int | float) else Expr("Mul", (-1, term))
+
+
+def _dotted(node: ast.expr) -> str:
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(ast.Name(module), name):
+            return f"{module}.{name}"
+    return "?"
+
+
+def _symbol(name: str, keywords: list[ast.keyword]) -> Symbol:
+    assumptions = []
+    for keyword in keywords:
+        match keyword:
+            case ast.keyword(str(key), ast.Constant(bool(flag))) if key.isascii():
+                assumptions.append((key, flag))
+            case _:
+                raise ValueError("a symbol has an odd assumption")
+    if not _SYMBOL.fullmatch(name):
+        raise ValueError("a symbol has an odd name")
+    return Symbol(name, tuple(assumptions))
+
+
+def _input_property(node: ast.expr) -> InputProperty:
+    match node:
+        case ast.Subscript(
+            ast.Call(ast.Attribute(owner, "size" | "stride" as kind), [], []),
+            ast.Constant(int(axis)),
+        ):
+            return InputProperty(_path(owner), kind, axis)
+        case ast.Call(ast.Attribute(owner, "storage_offset"), [], []):
+            return InputProperty(_path(owner), "storage_offset")
+    return InputProperty(_path(node), "value")
+
+
+def _path(node: ast.expr) -> tuple[str | int, ...]:
+    keys: list[str | int] = []
+    while True:
+        match node:
+            case ast.Name("L") if keys:
+                return tuple(reversed(keys))
+            case ast.Subscript(owner, ast.Constant(str() | int() as key)):
+                keys.append(key)
+            case ast.Attribute(owner, name) if not name.startswith("__"):
+                keys.append(name)
+            case _:
+                raise ValueError("it is not arithmetic on sizes")
+        node = owner

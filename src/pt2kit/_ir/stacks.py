@@ -1,0 +1,128 @@
+"""Which module calls each step was made in."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from pt2kit._ir.flow import Scope, Step
+from pt2kit._ir.graph import Node
+from pt2kit._ir.program import Program
+
+MAX_DEPTH = 200
+_PLACEHOLDER = "_empty_nn_module_stack_from_metadata_hook"
+_TRACER_ROOT = re.compile(r"^(_export_root|L\['self'\])(\.|$)")
+
+
+class Frame(NamedTuple):
+    """A module call. `count` is the file's own number for it, and `tag` also tells calls apart."""
+
+    path: str
+    class_name: str
+    count: int = 0
+    tag: object = None
+    guessed: bool = False
+
+
+Stack = tuple[Frame, ...]
+
+
+def step_stacks(program: Program) -> list[Stack | None]:
+    """Each step's calls, outermost first and without the root. None where nothing is recorded."""
+    numbered = program.origin.schema >= (8, 0)
+    guesser = _Guesser(program)
+    stacks: list[Stack | None] = []
+    for step in program.flow.steps:
+        stack = node_stack(step.node)
+        if step.control and step.control.kind == "block":
+            stack = None  # A block carries the stack of its first node or of its caller.
+        elif step.scope.parent:
+            stack = _within(step.scope, stack) if stack is not None else guesser.stack(step)
+        if stack and not numbered:
+            stack = _tagged(stack, step.node)
+        stacks.append(stack)
+    return stacks
+
+
+def node_stack(node: Node) -> Stack | None:
+    return _parse(node.metadata.get("nn_module_stack", ""))
+
+
+@lru_cache(maxsize=8192)
+def _parse(text: str) -> Stack | None:
+    if not text or text.startswith(_PLACEHOLDER):
+        return None
+    frames = map(_frame, text.split(";")[:MAX_DEPTH])
+    return tuple(frame for frame in frames if frame is not None)
+
+
+@lru_cache(maxsize=8192)
+def _frame(entry: str) -> Frame | None:
+    fields = entry.split(",")
+    if len(fields) > 3:
+        # The key repeats the path, so commas in the path are shared out evenly.
+        half = (len(fields) - 1) // 2
+        key_size = half if len(fields) % 2 and not fields[0].isdigit() else 1
+        fields = [",".join(fields[:key_size]), ",".join(fields[key_size:-1]), fields[-1]]
+    if len(fields) != 3:
+        return None
+    key, path, class_name = fields
+    path = _TRACER_ROOT.sub("", path)
+    if not path or path == _PLACEHOLDER:
+        return None
+    _, at, count = key.rpartition("@")
+    repeated = at and count.isdecimal() and len(count) < 9 and not path.endswith(f"@{count}")
+    return Frame(path, class_name, int(count) if repeated else 0)
+
+
+def _outer_stack(scope: Scope) -> Stack:
+    """The calls around the nearest branch or loop that records any."""
+    for outer in scope.lineage():
+        if outer.node and outer.kind != "block" and (stack := node_stack(outer.node)):
+            return stack
+    return ()
+
+
+def _within(scope: Scope, stack: Stack) -> Stack:
+    outer = _outer_stack(scope)
+    around = {frame.path for frame in outer}
+    return outer + tuple(frame for frame in stack if frame.path not in around)
+
+
+def _tagged(stack: Stack, node: Node) -> Stack:
+    """Before calls were numbered, only a torch.nn module's source name set them apart."""
+    name, _, class_name = node.metadata.get("source_fn_stack", "").split(";")[-1].partition(",")
+    last = stack[-1]
+    return (*stack[:-1], last._replace(tag=name)) if class_name == last.class_name else stack
+
+
+class _Guesser:
+    """Non-strict export records no modules inside `cond` and loops, but weights reveal some.
+
+    A step that reads a module's weights is put in a call of that module.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._owners = {
+            value: name.rpartition(".")[0] for value, name in program.weight_inputs.items()
+        }
+        self._previous: tuple[Scope, str, set[str], int] | None = None
+
+    def stack(self, step: Step) -> Stack | None:
+        if all(scope.kind in ("root", "block") for scope in step.scope.lineage()):
+            return None
+        outer = _outer_stack(step.scope)
+        weights = {name for name in step.reads if name in self._owners}
+        owners = {self._owners[name] for name in weights}
+        path = owners.pop() if len(owners) == 1 else ""
+        if not path or any(frame.path == path for frame in outer):
+            self._previous = None
+            return outer
+        if weights == set(step.reads):
+            self._owners.update(dict.fromkeys(step.defines, path))
+        scope, last_path, seen, start = self._previous or (None, "", set(), 0)
+        if scope is not step.scope or last_path != path or seen & weights:
+            seen, start = set(), step.index
+        self._previous = (step.scope, path, seen | weights, start)
+        return (*outer, Frame(path, "", tag=start, guessed=True))

@@ -1,0 +1,104 @@
+"""Tensors that a program holds, and the bytes behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from enum import Enum
+from typing import Protocol
+
+from msgspec import Struct
+
+from pt2kit._ir.spec import Spec
+
+
+class Role(str, Enum):
+    """What an input or output of the graph is."""
+
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    CUSTOM_OBJECT = "custom_object"
+    TOKEN = "token"
+    USER_INPUT = "user_input"
+    USER_OUTPUT = "user_output"
+    LOSS = "loss"
+    PARAMETER_MUTATION = "parameter_mutation"
+    BUFFER_MUTATION = "buffer_mutation"
+    USER_INPUT_MUTATION = "user_input_mutation"
+    GRADIENT_TO_PARAMETER = "gradient_to_parameter"
+    GRADIENT_TO_USER_INPUT = "gradient_to_user_input"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+WEIGHT_ROLES = (Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.CUSTOM_OBJECT)
+RESULT_ROLES = (Role.USER_OUTPUT, Role.LOSS)
+MUTATION_ROLES = (Role.PARAMETER_MUTATION, Role.BUFFER_MUTATION, Role.USER_INPUT_MUTATION)
+
+
+class Storage(Protocol):
+    """A block of bytes, in a file or in a live tensor. Equal storages are the same memory."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def view(self) -> memoryview:
+        """The bytes, without a copy where that is possible. They must not be written to."""
+
+
+class BytesStorage:
+    """Bytes in this process."""
+
+    __slots__ = ("_data", "nbytes")
+
+    def __init__(self, data: bytes | bytearray | memoryview = b"") -> None:
+        self._data = memoryview(data)
+        self.nbytes = self._data.nbytes
+
+    def view(self) -> memoryview:
+        return self._data
+
+
+class Pickled(Struct, frozen=True):
+    """An object that only real unpickling can rebuild: the whole of `storage`, or its `key`."""
+
+    class_name: str
+    storage: Storage
+    format: str = "torch"  # or "script" for TorchBind, or "pickle"
+    key: str | None = None
+
+
+class Weight(Struct, frozen=True):
+    """A parameter, buffer, constant or sample input. Ties and views have an equal `storage`."""
+
+    spec: Spec
+    storage: Storage
+    role: Role = Role.USER_INPUT
+    persistent: bool = True
+    pickled: Pickled | None = None
+    parts: Mapping[str, Weight] = {}  # the inner tensors of a subclass
+    conjugate: bool = False
+    negative: bool = False
+    live: object = None  # the object itself, for a subclass that was never in a file
+
+    @property
+    def is_plain(self) -> bool:
+        return self.pickled is None and self.live is None and not self.parts
+
+    @property
+    def has_data(self) -> bool:
+        """False for meta and fake tensors, which are saved without their values."""
+        if self.parts:
+            return all(part.has_data for part in self.parts.values())
+        return not self.is_plain or self.storage.nbytes > 0 or 0 in self.spec.shape
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied weights: the same elements of the same storage."""
+        spec = self.spec
+        geometry = (spec.shape, spec.stride, spec.storage_offset, spec.dtype)
+        return (self.storage, geometry, self.conjugate, self.negative)
+
+    def __repr__(self) -> str:
+        return f"Weight({self.role}, {self.spec})"

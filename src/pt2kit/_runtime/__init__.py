@@ -1,0 +1,1 @@
+"""The one executor: a program and tensors in, tensors out."""

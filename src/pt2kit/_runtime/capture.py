@@ -1,0 +1,183 @@
+"""Activations and gradients at any address."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from pt2kit._errors import InputError, RunError, first_line
+from pt2kit._ir.addresses import ByAddress, Repeats
+from pt2kit._ir.program import Program
+from pt2kit._ir.selection import Selectors, Target, as_tuple, select, silent_modules
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.plan import Options, Plan, Probes, compile_plan
+from pt2kit._runtime.runner import Runner, structured
+from pt2kit._runtime.state import Held, Run
+from pt2kit._runtime.taps import add_taps, shown_as
+from pt2kit._runtime.tensors import overlaps, spec_of
+from pt2kit._runtime.trace import RetainedGradients, Trace
+from pt2kit._runtime.weights import Parts
+
+
+def capture(
+    program: Program,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    select: Selectors = "**",
+    skip: Selectors = (),
+    grad_of: Callable[[Any], torch.Tensor] | None = None,
+    output: bool = True,
+    keep_graph: bool = False,
+    through_no_grad: bool = False,
+    device: DeviceLike = None,
+    trust: bool = False,
+) -> Trace:
+    """Run the program, and keep what the selected modules computed.
+
+    `grad_of` maps the output to one number, whose gradient is taken at every selected tensor.
+    With `output=False`, only the nodes that the selection needs are run. With `keep_graph`, the
+    output and activations stay attached to autograd, and retain their gradients.
+    `through_no_grad` ignores the model's `no_grad` blocks. The rest is as for `run`.
+    """
+    if grad_of is not None and not callable(grad_of):
+        raise InputError(
+            f"grad_of must be a function, not {grad_of!r}",
+            "For example, grad_of=lambda out: out['logits'][:, 0].sum().",
+        )
+    options = Options(
+        choose_device(program, device),
+        backward=grad_of is not None or keep_graph,
+        through_no_grad=through_no_grad,
+        outputs=output or grad_of is not None,
+    )
+    selection = _selection(program, as_tuple(select), as_tuple(skip), options)
+    recorders: list[Recorder] = []
+
+    def observe() -> Recorder:
+        recorders[:] = [Recorder(keep_graph)]
+        return recorders[0]
+
+    with ExitStack() as modes:
+        if options.backward:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.enable_grad())
+        inputs = checked_inputs(program, flat_inputs(program, args, kwargs), options.device)
+        outputs = Runner(program, selection.plan, options, trust).run(inputs, observe)
+        records = recorders[0].records
+        gradients = None
+        if grad_of is not None:
+            gradients = _gradients(grad_of(structured(program, outputs)), records, keep_graph)
+    if not keep_graph:
+        outputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in outputs]
+    return _trace(program, selection, records, gradients, structured(program, outputs) if output else None, keep_graph)
+
+
+class Record(Struct):
+    target: Target
+    held: Held
+    edge: GradientEdge | None = None
+
+
+class Recorder:
+    def __init__(self, keep_graph: bool) -> None:
+        self.keep_graph = keep_graph
+        self.records: dict[str, Record] = {}
+        self._repeats = Repeats()
+
+    def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
+        if isinstance(value, Parts):
+            for key, part in value.tensors.items():
+                self.see(run, Target(f"{target.address}.{key}", target.value, target.time), part, None)
+            return
+        edge = None
+        if handle is not None:
+            value, edge = handle, get_gradient_edge(handle)
+        if isinstance(value, torch.Tensor):
+            value = run.release(value if self.keep_graph else value.detach())
+        self.records[self._repeats.name(target.address)] = Record(target, run.hold(value), edge)
+
+
+class _Selection(Struct):
+    plan: Plan
+    targets: tuple[Target, ...]
+    empty: tuple[str, ...]
+
+
+def _selection(
+    program: Program, picks: tuple[str, ...], skip: tuple[str, ...], options: Options
+) -> _Selection:
+    def prepare() -> _Selection:
+        targets = tensor_targets(program, select(program, picks, skip))
+        probes = Probes()
+        add_taps(program, probes, targets, gradients=options.backward)
+        empty = set(silent_modules(program, skip))
+        silent = tuple(path for path in silent_modules(program, picks) if path not in empty)
+        return _Selection(compile_plan(program, options, probes), targets, silent)
+
+    return program.memo(("capture", picks, skip, options), prepare)
+
+
+def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Target, ...]:
+    """Patterns also match sizes and other scalars. Those count only if nothing else was picked."""
+    return tuple(target for target in targets if program.flow.is_tensor(target.value)) or targets
+
+
+def _gradients(objective: Any, records: dict[str, Record], keep_graph: bool) -> dict[str, Any]:
+    if not isinstance(objective, torch.Tensor) or objective.numel() != 1:
+        got = spec_of(objective) if isinstance(objective, torch.Tensor) else type(objective).__name__
+        raise InputError(
+            f"the objective must be a tensor with one element, but it is {got}",
+            "Reduce it, with .sum() for example.",
+        )
+    gradients: dict[str, Any] = dict.fromkeys(records)
+    edges = {address: record.edge for address, record in records.items() if record.edge}
+    if not edges or not objective.requires_grad:
+        return gradients
+    try:
+        found = torch.autograd.grad(
+            objective, list(edges.values()), retain_graph=keep_graph, allow_unused=True
+        )
+    except RuntimeError as error:
+        raise RunError(
+            f"the backward pass failed: {first_line(error)}",
+            "Select only what lies after that operator, so that gradients needn't pass it.",
+        ) from error
+    for address, gradient in zip(edges, found, strict=True):
+        gradients[address] = gradient.contiguous() if gradient is not None and overlaps(gradient) else gradient
+    return gradients
+
+
+def _trace(
+    program: Program,
+    selection: _Selection,
+    records: dict[str, Record],
+    gradients: dict[str, Any] | None,
+    output: Any,
+    keep_graph: bool,
+) -> Trace:
+    tensors = {}
+    for address, record in records.items():
+        tensor = record.held.tensor
+        if keep_graph and record.edge:
+            tensor.retain_grad()
+        elif record.target.kind == "softmax":
+            tensor = shown_as(program, record.target, tensor)
+            if gradients and gradients[address] is not None:
+                gradients[address] = shown_as(program, record.target, gradients[address])
+        tensors[address] = tensor
+    absent = dict.fromkeys(selection.empty, "left no node in the graph, so it has no tensor")
+    if len(records) != len(selection.targets):
+        absent |= {t.address: "lies in a branch or loop that didn't run" for t in selection.targets}
+    activations = ByAddress(tensors, absent)
+    by_address: Mapping[str, Any] = ByAddress({}, hint="Pass grad_of= to capture gradients.")
+    if gradients is not None:
+        by_address = ByAddress(gradients, absent)
+    elif keep_graph:
+        by_address = RetainedGradients(activations)
+    ambiguous = tuple(address for address, record in records.items() if record.target.guessed)
+    return Trace(output, activations, by_address, ambiguous, selection.empty)

@@ -1,0 +1,158 @@
+"""Nested inputs to a flat list, and a flat list of outputs back to their containers."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pt2kit._errors import InputError, did_you_mean, listing
+from pt2kit._ir import tree as trees
+from pt2kit._ir.program import Program
+from pt2kit._ir.tree import Key, Tree
+from pt2kit._torch import pytree
+
+
+class Fields(collections.OrderedDict[Any, Any]):
+    """Stands in for a container class that this process doesn't have.
+
+    It reads by key, by attribute and by position, as a Hugging Face ModelOutput does.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"no field {name!r}; there are {listing(self)}")
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, int):
+            raise KeyError(key)
+        return list(self.values())[key]
+
+
+pytree.register_mapping(Fields)
+
+
+def flatten_arguments(program: Program, args: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
+    """The user inputs in order. An argument may be passed by name or by position."""
+    expected = program.arguments
+    if isinstance(args, Mapping) and kwargs is None:
+        takes_mapping = len(expected) == 1 and not args.keys() <= expected.keys()
+        takes_mapping = takes_mapping and next(iter(expected.values())).keys is not None
+        args, kwargs = ((args,), None) if takes_mapping else ((), args)
+    elif not isinstance(args, tuple | list):
+        args = () if args is None else (args,)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple.")
+    if len(args) > len(expected):
+        raise InputError(
+            f"the program takes {len(expected)} argument(s), {listing(expected)}, but got {len(args)}"
+        )
+    given = dict(zip(expected, args, strict=False))
+    for name, value in (kwargs or {}).items():
+        if name in given:
+            raise InputError(f"the argument {name!r} was given twice")
+        if name not in expected:
+            near = did_you_mean(str(name), map(str, expected))
+            raise InputError(f"the program has no input {name!r}", f"{near}It takes {listing(expected)}.")
+        given[name] = value
+    leaves: list[Any] = []
+    for (name, tree), fixed in zip(expected.items(), _fixed_arguments(program), strict=True):
+        if name in given:
+            _flatten(given[name], tree, str(name), leaves)
+        elif fixed is None:
+            raise InputError(f"the input {name!r} is missing", f"The program takes {listing(expected)}.")
+        else:
+            leaves += fixed
+    return leaves
+
+
+def _fixed_arguments(program: Program) -> list[list[Any] | None]:
+    """For each argument that export fixed whole, its leaves. Those may be left out."""
+
+    def find() -> list[list[Any] | None]:
+        values = iter(program.user_inputs.values())
+        groups = [[next(values) for _ in tree.paths()] for tree in program.arguments.values()]
+        literal = (int, float, str, type(None))
+        return [group if all(isinstance(v, literal) for v in group) else None for group in groups]
+
+    return program.memo("fixed arguments", find)
+
+
+def _flatten(value: Any, tree: Tree, place: str, leaves: list[Any]) -> None:
+    if tree.type is None:
+        leaves.append(value)
+        return
+    for (key, child), item in zip(tree.items(), _children(value, tree, place), strict=True):
+        _flatten(item, child, f"{place}[{key!r}]", leaves)
+
+
+def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
+    count, keys = len(tree.children), tree.keys
+    if count == 0 and tree.type not in trees.BUILT_IN:
+        return ()
+    if keys is not None and isinstance(value, Mapping):
+        named = {key if key in keys else getattr(key, "name", key): value[key] for key in value}
+        if named.keys() != set(keys):
+            raise InputError(f"input {place} must have the keys {listing(keys)}, but has {listing(named)}")
+        return [named[key] for key in keys]
+    is_sequence = isinstance(value, tuple | list | collections.deque)
+    if keys and not is_sequence and all(hasattr(value, str(key)) for key in keys):
+        if tree.type not in trees.BUILT_IN or tree.type == trees.NAMED_TUPLE:
+            return [getattr(value, key) for key in keys]
+    if is_sequence and (keys is None or tree.type == trees.NAMED_TUPLE):
+        children = list(value)
+    elif tree.type not in trees.BUILT_IN and (parts := pytree.take_apart(value)):
+        children = parts[0]
+    else:
+        wanted = f"the keys {listing(keys)}" if keys else f"{count} item(s)"
+        kind = str(tree.type).rpartition(".")[2]
+        raise InputError(f"input {place} must be a {kind} with {wanted}, not a {type(value).__name__}")
+    if len(children) != count:
+        raise InputError(f"input {place} must have {count} item(s), but has {len(children)}")
+    return children
+
+
+def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
+    if tree.type is None:
+        return next(leaves)
+    children = [unflatten(child, leaves) for child in tree.children]
+    if tree.native:
+        return pytree.build(*tree.native, children)
+    if tree.type == trees.NAMED_TUPLE:
+        kind = pytree.registered_named_tuple(tree.context)
+        if kind is None or len(kind._fields) != len(children):
+            kind = _named_tuple(tree.keys) if tree.keys else None
+        return kind(*children) if kind else tuple(children)
+    if tree.type in _SEQUENCES:
+        return _SEQUENCES[tree.type](children)
+    if tree.type not in _MAPPINGS and (found := pytree.registered_class(tree.type, tree.context)):
+        return pytree.build(*found, children)
+    if tree.keys is None:
+        return tuple(children)
+    return _MAPPINGS.get(tree.type, Fields)(zip(tree.keys, children, strict=True))
+
+
+_SEQUENCES: dict[str, Any] = {trees.TUPLE: tuple, trees.LIST: list, trees.DEQUE: collections.deque}
+_MAPPINGS: dict[str, Any] = {
+    trees.DICT: dict,
+    trees.ORDERED_DICT: collections.OrderedDict,
+    trees.DEFAULT_DICT: lambda pairs: collections.defaultdict(None, pairs),
+}
+
+
+@lru_cache(maxsize=64)
+def _named_tuple(fields: tuple[Key, ...]) -> type:
+    """Built by hand, since `collections.namedtuple` would put the file's names into source."""
+    members: dict[str, Any] = {
+        name: property(lambda self, index=index: self[index])  # type: ignore[misc]
+        for index, name in enumerate(fields)
+        if not name.startswith("_")
+    }
+    members |= {
+        "_fields": fields,
+        "_make": classmethod(lambda cls, items: cls(*items)),
+        "_asdict": lambda self: dict(zip(fields, self, strict=True)),
+        "__new__": lambda cls, *items: tuple.__new__(cls, items),
+        "__reduce__": lambda self: (tuple, (list(self),)),
+    }
+    return type("NamedTuple", (tuple,), members)

@@ -1,0 +1,41 @@
+"""Which device a program runs on, and what becomes of the devices that it names."""
+
+from typing import TypeAlias
+
+import torch
+
+from pt2kit._errors import InputError, first_line
+from pt2kit._ir.program import Program
+
+DeviceLike: TypeAlias = "str | torch.device | None"
+
+
+def home_device(program: Program) -> str:
+    """The accelerator that the program was exported on, or else the CPU."""
+
+    def find() -> str:
+        specs = [weight.spec for weight in program.weights.values()]
+        specs += [port.spec for port in program.inputs]
+        return next((s.device for s in specs if s.device not in ("cpu", "meta")), "cpu")
+
+    return program.memo("home device", find)
+
+
+def choose_device(program: Program, device: DeviceLike) -> torch.device:
+    """The requested device. By default the program's own, or the CPU if that is absent."""
+    name = home_device(program) if device is None else device
+    if name == "cpu":
+        return torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        if device is None:
+            return torch.device("cpu")
+        raise InputError(
+            f"can't use the device {str(device)!r}: {first_line(error)}", "Use 'cpu' on this machine."
+        ) from None
+
+
+def retarget(recorded: str, home: str, target: torch.device) -> torch.device:
+    """What a GPU program keeps on the CPU on purpose (sequence lengths, say) stays there."""
+    return torch.device("cpu") if recorded == "cpu" and home != "cpu" else target

@@ -1,0 +1,143 @@
+"""Checks a call's inputs against the program before anything runs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pt2kit._errors import InputError
+from pt2kit._ir.graph import Ref
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.spec import Spec
+from pt2kit._ir.weights import Weight
+from pt2kit._runtime.containers import flatten_arguments
+from pt2kit._runtime.devices import home_device, retarget
+from pt2kit._runtime.tensors import spec_of, tensor_on, untyped_storage
+
+_NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
+_MOST_REMEMBERED = 256
+
+
+def flat_inputs(program: Program, args: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
+    """The user inputs in order, as tensors. With neither args nor kwargs, the sample inputs."""
+    if args is not None or kwargs is not None:
+        leaves = flatten_arguments(program, args, kwargs)
+        return [from_numpy(v) if isinstance(v, np.ndarray | np.generic) else v for v in leaves]
+    samples = sample_inputs(program)
+    if samples is None:
+        names = ", ".join(f"{port.name}: {port.spec}" for port in program.inputs)
+        raise InputError("the archive has no sample inputs", f"Pass the program's inputs: {names}.")
+    return samples
+
+
+def sample_inputs(program: Program) -> list[Any] | None:
+    samples = program.read_samples() if program.user_inputs else ()
+    if samples is None:
+        return None
+    return [_sample(leaf) if isinstance(leaf, Weight) else leaf for leaf in samples]
+
+
+def _sample(weight: Weight) -> Any:
+    if weight.live is not None:
+        return weight.live
+    untyped = untyped_storage(weight.storage, torch.device("cpu"))
+    return tensor_on(untyped.clone(), weight).detach()
+
+
+def from_numpy(array: Any) -> Any:
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise InputError(f"a NumPy array of {array.dtype} can't be a tensor", "Give numbers.")
+    # Torch takes neither another byte order nor negative strides, and may write to its input.
+    own = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16)
+    try:
+        return torch.from_numpy(own)
+    except TypeError:
+        raise InputError(f"torch has no dtype for NumPy's {array.dtype}", "Cast the array.") from None
+
+
+def checked_inputs(
+    program: Program, leaves: list[Any], device: torch.device, *, any_float: bool = False
+) -> list[Any]:
+    """The inputs on the device. Raises InputError for any that the program can't take."""
+    constraints = Constraints.of(program)
+    passed: set[object] = program.memo(("passed inputs", any_float), set)
+    home = home_device(program)
+    inputs = []
+    for spec, leaf in zip(constraints.specs, leaves, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            if spec.kind != "tensor":
+                leaf = leaf.item() if leaf.dim() == 0 else leaf
+            elif leaf.device != (place := retarget(spec.device, home, device)):
+                leaf = leaf.to(place)
+        inputs.append(leaf)
+    key = tuple(_fingerprint(leaf) for leaf in inputs)
+    if key not in passed:
+        given = [spec_of(leaf) for leaf in inputs]
+        ports = zip(program.user_inputs.items(), constraints.specs, given, inputs, strict=True)
+        for (name, operand), spec, actual, leaf in ports:
+            if isinstance(operand, Ref):
+                _check_type(name, spec, actual, leaf, any_float)
+            elif not _same_literal(operand, leaf):
+                raise InputError(
+                    f"input {name!r} must be {operand!r}, but is {_describe(leaf)}",
+                    "Export fixed its value. To change it, export again.",
+                )
+        constraints.check(given)
+        if len(passed) < _MOST_REMEMBERED:
+            passed.add(key)
+    return inputs
+
+
+def _fingerprint(leaf: Any) -> object:
+    """All that the checks depend on."""
+    if isinstance(leaf, torch.Tensor):
+        if leaf.layout is not torch.strided:
+            return leaf.shape, leaf.dtype, leaf.layout
+        return leaf.shape, leaf.dtype, leaf.stride(), leaf.storage_offset()
+    return type(leaf), leaf if isinstance(leaf, int | float | str) else None
+
+
+def _check_type(name: str, spec: Spec, actual: Spec, leaf: Any, any_float: bool) -> None:
+    if spec.kind == "tensor":
+        if actual.kind != "tensor":
+            raise InputError(f"input {name!r} must be a tensor, {spec}, but is {_describe(leaf)}")
+        floats = any_float and leaf.is_floating_point() and "float" in spec.dtype
+        if actual.dtype != spec.dtype and not floats:
+            raise InputError(
+                f"input {name!r} must be {spec}, but is {actual}",
+                f"Cast it with .to(torch.{spec.dtype}).",
+            )
+    elif spec.kind in _NUMBERS and not isinstance(leaf, _NUMBERS[spec.kind]):
+        raise InputError(f"input {name!r} must be a Python {spec.kind}, but is {_describe(leaf)}")
+
+
+def _same_literal(fixed: Any, leaf: Any) -> bool:
+    if isinstance(fixed, float) and isinstance(leaf, float) and math.isnan(fixed):
+        return math.isnan(leaf)
+    return isinstance(leaf, int | float | str | None) and leaf == fixed
+
+
+def _describe(leaf: Any) -> str:
+    if isinstance(leaf, torch.Tensor):
+        return f"a tensor, {spec_of(leaf)}"
+    return repr(leaf) if isinstance(leaf, int | float | str | None) else f"a {type(leaf).__name__}"
+
+
+def restrided(program: Program, inputs: list[Any]) -> list[Any] | None:
+    """The inputs in the memory order that they had at export, or None if they are in it already."""
+    constraints = Constraints.of(program)
+    sizes = constraints.example_sizes()
+    changed = list(inputs)
+    for position, (spec, leaf) in enumerate(zip(constraints.specs, inputs, strict=True)):
+        example = spec.at(sizes)
+        if spec.kind == "tensor" and spec.layout == "strided" and example.is_static:
+            order = sorted(range(leaf.dim()), key=lambda axis: -example.strides[axis])
+            if not leaf.permute(order).is_contiguous():
+                back = [order.index(axis) for axis in range(leaf.dim())]
+                changed[position] = leaf.permute(order).contiguous().permute(back)
+    return None if all(a is b for a, b in zip(changed, inputs, strict=True)) else changed

@@ -1,0 +1,104 @@
+"""A program's targets to the callables that may run for them."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+
+from pt2kit._errors import RunError, UnsafeError, listing
+from pt2kit._ir import control, policy
+from pt2kit._ir.aliasing import operator_targets, written_operands
+from pt2kit._ir.graph import Node, Operand
+from pt2kit._ir.program import Program
+from pt2kit._runtime.weights import INNER_TENSOR, inner_tensor
+from pt2kit._torch.dispatcher import Kernel, call_method, find_kernel, vmap_function
+
+_MODULES = {"_operator": operator, "math": math, "torch": torch}
+
+
+def kernels(program: Program) -> dict[str, Kernel]:
+    """Every target's kernel. Raises for the refused and the missing, all of them at once."""
+    return program.memo("kernels", lambda: _resolve(program))
+
+
+def _resolve(program: Program) -> dict[str, Kernel]:
+    targets = {step.node.target: None for step in program.flow.steps}
+    for step in program.flow.steps if targets.keys() & policy.WRAPPERS else ():
+        targets.update(dict.fromkeys(operator_targets(step.node)))
+    refused = [f"{target!r} {reason}" for target in targets if (reason := policy.danger(target))]
+    if refused:
+        raise UnsafeError(
+            f"refused to run the program: {'; '.join(refused[:5])}",
+            "pt2kit calls tensor operators only. `pt2 audit` lists what the file would do.",
+        )
+    if unsupported := list(filter(policy.is_unsupported, targets)):
+        raise RunError(
+            f"pt2kit can't run the higher-order operator {listing(unsupported)}",
+            "The file can still be inspected. Run it with stock torch.",
+        )
+    found = {target: _kernel(target) for target in targets.keys() - control.TARGETS - policy.WRAPPERS}
+    if missing := sorted(target for target, kernel in found.items() if kernel is None):
+        only_torch = all(target.startswith("aten.") for target in missing)
+        raise RunError(
+            f"the program needs operators that aren't registered: {listing(missing, len(missing))}",
+            f"Torch {torch.__version__} doesn't have them. Try the release that wrote the file."
+            if only_torch
+            else "Import the module that defines them first: --import MODULE, or `import` in Python.",
+        )
+    return {target: kernel for target, kernel in found.items() if kernel}
+
+
+def _kernel(target: str) -> Kernel | None:
+    module, _, name = target.rpartition(".")
+    if target in policy.SCALAR_FUNCTIONS:
+        return Kernel(round if module == "builtins" else getattr(_MODULES[module], name))
+    if target in policy.VMAP_FUNCTIONS:
+        return Kernel(vmap_function(name))
+    if target in (INNER_TENSOR, policy.TORCHBIND):
+        return Kernel(inner_tensor if target == INNER_TENSOR else call_method)
+    parts = policy.split_operator(target)
+    kernel = find_kernel(*parts) if parts else None
+    if kernel is None and module.startswith("torchao."):
+        from pt2kit._runtime.affine import KERNELS
+
+        return KERNELS.get(target)
+    return kernel
+
+
+def bind(node: Node, kernel: Kernel | None) -> tuple[list[Operand], dict[str, Operand]]:
+    """A node's positional and keyword operands. By position is faster, where it is allowed."""
+    parameters = kernel.parameters if kernel else ()
+    is_function = node.target in policy.SCALAR_FUNCTIONS or node.target == INNER_TENSOR
+    args: list[Operand] = []
+    kwargs: dict[str, Operand] = {}
+    for argument in node.arguments:
+        place = len(args)
+        is_next = place < len(parameters) and parameters[place] == argument.name
+        if is_next or is_function or (argument.positional and not kwargs):
+            args.append(argument.value)
+        else:
+            kwargs[argument.name] = argument.value
+    return args, kwargs
+
+
+def writes(program: Program) -> dict[int, tuple[str, ...]]:
+    """The values that each step writes to, by its schema and by what schemas leave out."""
+
+    def find() -> dict[int, tuple[str, ...]]:
+        table = kernels(program)
+        found = {}
+        for step in program.flow.steps:
+            kernel = table.get(step.node.target)
+            if kernel and (kernel.written or "_norm" in step.node.target or "fused" in step.node.target):
+                if names := step.scope.resolve(_written(step.node, kernel)):
+                    found[step.index] = tuple(dict.fromkeys(names))
+        return found
+
+    return program.memo("writes", find)
+
+
+def _written(node: Node, kernel: Kernel) -> list[Any]:
+    args, kwargs = bind(node, kernel)
+    named = dict(zip(kernel.parameters, args, strict=False)) | kwargs
+    return [named.get(name) for name in kernel.written] + written_operands(node)

@@ -1,0 +1,302 @@
+"""Compiles a program to instructions, with operators resolved and operands placed ahead."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import torch
+from msgspec import Struct
+
+from pt2kit._errors import damaged
+from pt2kit._ir import control, policy
+from pt2kit._ir.aliasing import Memory
+from pt2kit._ir.flow import Flow, Scope, Step
+from pt2kit._ir.graph import Device, Operand, Operator, Ref, TorchEnum, refs
+from pt2kit._ir.program import Program
+from pt2kit._ir.weights import Role
+from pt2kit._runtime import loops, wrappers
+from pt2kit._runtime.devices import home_device, retarget
+from pt2kit._runtime.differentiable import differentiable
+from pt2kit._runtime.machine import DISCARD, RUN, Body, Operation
+from pt2kit._runtime.operators import bind, kernels, writes
+from pt2kit._runtime.pruning import needed_steps
+from pt2kit._runtime.state import Run
+from pt2kit._runtime.tensors import torch_constant
+from pt2kit._torch.dispatcher import vmap_function
+
+Probe: TypeAlias = "Callable[[Builder], object]"
+
+
+class Options(Struct, frozen=True):
+    device: torch.device
+    backward: bool = False  # whether someone will differentiate the run
+    through_no_grad: bool = False
+    outputs: bool = True
+    cast: tuple[str, str] | None = None  # a dtype that nodes name, and the one to use for it
+
+
+class Probes:
+    """What an observer adds to a plan, before and after steps and on entering a graph."""
+
+    def __init__(self) -> None:
+        self.before: dict[int, list[Probe]] = defaultdict(list)
+        self.after: dict[int, list[Probe]] = defaultdict(list)
+        self.entering: dict[Scope, list[Probe]] = defaultdict(list)
+        self.wanted: list[tuple[str, int]] = []  # the values that they read, and when
+        self.writes = False
+
+    def at(self, flow: Flow, value: str, time: int) -> list[Probe]:
+        """The probes that run after a step. For step -1, those that run once the value exists."""
+        return self.after[time] if time >= 0 else self.entering[flow.values[value].scope]
+
+
+class Plan(Struct):
+    """`written` has the slots of the weights and inputs that the program may write to."""
+
+    body: Body
+    slots: list[Any]
+    value_slots: dict[str, int]
+    weights: list[tuple[int, str]]
+    inputs: list[int]
+    written: set[int]
+    has_writes: bool
+    has_data: bool = False  # whether its weights have been seen to have data
+
+
+def memory_of(program: Program) -> Memory:
+    return program.memo("memory", lambda: Memory(program, writes(program)))
+
+
+def compile_plan(program: Program, options: Options, probes: Probes | None = None) -> Plan:
+    return Builder(program, options, probes or Probes()).build()
+
+
+class Builder:
+    def __init__(self, program: Program, options: Options, probes: Probes) -> None:
+        self.program = program
+        self.options = options
+        self.body = Body()
+        self.slots: list[Any] = [None, None]
+        self.value_slots: dict[str, int] = {}
+        self._probes = probes
+        self._kernels = kernels(program)
+        self._writes = writes(program)
+        self._home = home_device(program)
+        self._constants: dict[int, int] = {}
+        self._fixed = {RUN}
+        self._needed: set[int] | None = None
+        # A node's checks of dtype and device describe the export, and no longer the run.
+        self._keeps_checks = str(options.device) == self._home and options.cast is None
+
+    def build(self) -> Plan:
+        program, flow = self.program, self.program.flow
+        if not self.options.outputs:
+            self._needed = needed_steps(flow, memory_of(program), self._probes.wanted)
+        inputs = [self.operand(flow.root, value) for value in program.user_inputs.values()]
+        for binding, value in zip(program.input_bindings, program.graph.inputs, strict=True):
+            if binding.role is Role.TOKEN:
+                self.slots[self.slot(value.name)] = torch.empty(0)
+        self._scope(flow.root)
+        if self.options.outputs:
+            self.body.outputs = [self.operand(flow.root, value) for value in program.graph.outputs]
+        self.body.finish(self._fixed.__contains__)
+        used = [value for value in program.weight_inputs if value in self.value_slots]
+        weights = [(self.value_slots[value], program.weight_inputs[value]) for value in used]
+        written = set()
+        if self._writes:
+            names = [ref.name for ref in refs(program.graph.inputs) if ref.name in self.value_slots]
+            written = {self.value_slots[name] for name in names if memory_of(program).writers(name)}
+        has_writes = bool(self._writes) or self._probes.writes
+        return Plan(self.body, self.slots, self.value_slots, weights, inputs, written, has_writes)
+
+    def new_slot(self) -> int:
+        self.slots.append(None)
+        return len(self.slots) - 1
+
+    def slot(self, name: str) -> int:
+        slot = self.value_slots.get(name)
+        if slot is None:
+            slot = self.value_slots[name] = self.new_slot()
+        return slot
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        reads: Sequence[int],
+        slot: int = DISCARD,
+        step: Step | None = None,
+        bodies: Sequence[Body] = (),
+    ) -> int:
+        self.body.operations.append(Operation(function, reads, slot, step, bodies))
+        return slot
+
+    def operand(self, scope: Scope, operand: Operand) -> int:
+        """The slot that holds an operand when the next instruction runs."""
+        kind = type(operand)
+        if kind is Ref:
+            return self.slot(scope.names[operand.name])
+        if kind is tuple and refs(operand):
+            items = [self.operand(scope, item) for item in operand]
+            return self.call(_as_list, items, self.new_slot())
+        if kind is dict:
+            items = [self.operand(scope, item) for item in operand.values()]
+            return self.call(partial(_as_dict, tuple(operand)), items, self.new_slot())
+        # Decoding shares equal literals, and the program keeps them alive.
+        slot = self._constants.get(id(operand))
+        if slot is None:
+            slot = self._constants[id(operand)] = self.new_slot()
+            self.slots[slot] = self._literal(operand)
+            self._fixed.add(slot)
+        return slot
+
+    def _literal(self, operand: Operand) -> Any:
+        kind = type(operand)
+        if kind is tuple:
+            return [self._literal(item) for item in operand]
+        if kind is TorchEnum:
+            old, new = self.options.cast or ("", "")
+            return torch_constant(new if operand.name == old else operand.name)
+        if kind is Device:
+            return retarget(operand.name, self._home, self.options.device)
+        if kind is Operator:
+            if operand.target not in self._kernels:
+                raise damaged(f"the operator {operand.target!r} is passed where none is taken")
+            return self._kernels[operand.target]
+        return operand
+
+    def _scope(self, scope: Scope) -> None:
+        before, after, needed = self._probes.before, self._probes.after, self._needed
+        for probe in self._probes.entering.get(scope, ()):
+            probe(self)
+        for step in scope.steps:
+            index = step.index
+            if index in before:
+                for probe in before[index]:
+                    probe(self)
+            if needed is None or index in needed:
+                if step.control is None:
+                    self._operator(step)
+                elif step.control.kind == "block":
+                    self._block(step, step.control)
+                else:
+                    self._control(step, step.control)
+            if index in after:
+                for probe in after[index]:
+                    probe(self)
+
+    def _operator(self, step: Step) -> None:
+        node, scope = step.node, step.scope
+        if not self._keeps_checks and node.op == "_assert_tensor_metadata":
+            return
+        kernel = self._kernels.get(node.target)
+        function = kernel.call if kernel else wrappers.FUNCTIONS[node.target]
+        if self.options.backward:
+            written = self._writes and step.defines and memory_of(self.program).writers(step.name)
+            function = differentiable(node, function, bool(written))
+        args, kwargs = bind(node, kernel)
+        reads = [self.operand(scope, operand) for operand in args]
+        if kwargs:
+            if refs(kwargs.values()):
+                reads.append(self.operand(scope, kwargs))
+                function = partial(_call_with_keywords, function)
+            else:
+                function = partial(function, **{k: self._literal(v) for k, v in kwargs.items()})
+        if node.target in policy.VMAP_FUNCTIONS and "_nesting" in node.target:
+            function, reads = partial(_vmap_level, "increment" in node.target), [RUN, *reads]
+        if step.index in self._writes:
+            self.call(Run.before_write, [RUN, *map(self.slot, self._writes[step.index])])
+        results = node.results
+        if len(results) == 1 and kernel:  # A wrapper always returns a tuple.
+            results = results[0]
+        self._results(step, results, function, reads)
+
+    def _results(
+        self,
+        step: Step,
+        results: Operand,
+        function: Callable[..., Any],
+        reads: Sequence[int],
+        bodies: Sequence[Body] = (),
+    ) -> None:
+        """Call the function, and put each part of what it returns in its value's slot."""
+        if type(results) is Ref:
+            self.call(function, reads, self.slot(step.scope.names[results.name]), step, bodies)
+        elif type(results) is tuple and refs(results):
+            whole = self.call(function, reads, self.new_slot(), step, bodies)
+            for position, part in enumerate(results):
+                if refs([part]):
+                    self._results(step, part, itemgetter(position), [whole])
+        else:
+            self.call(function, reads, DISCARD, step, bodies)
+
+    def _block(self, step: Step, layout: control.Control) -> None:
+        enter: Callable[[], Any] | None = None
+        if step.node.target == control.GRAD_BLOCK and not self.options.through_no_grad:
+            enter = partial(torch.set_grad_enabled, layout.settings[0])
+        elif step.node.target == control.AUTOCAST_BLOCK:
+            recorded, dtype, enabled, cache = layout.settings
+            moved = recorded == self._home.partition(":")[0] and self.options.device.type != "meta"
+            device = self.options.device.type if moved else recorded
+            if device in ("cpu", self.options.device.type):
+                enter = partial(torch.autocast, device, self._literal(dtype), enabled, cache)
+        if enter:
+            self.call(lambda run: run.enter(enter()), [RUN], step=step)
+        (scope,) = step.bodies
+        self._literals(scope, scope.graph.inputs, step.scope, layout.shared)
+        self._scope(scope)
+        self._literals(step.scope, control.flat_results(step.node), scope, scope.graph.outputs)
+        if enter:
+            self.call(Run.leave, [RUN], step=step)
+
+    def _control(self, step: Step, layout: control.Control) -> None:
+        outer, bodies = self.body, []
+        own = len(layout.carried) + len(layout.sliced)
+        for scope in step.bodies:
+            self.body = Body()
+            self.body.inputs = [self.operand(scope, ref) for ref in scope.graph.inputs[:own]]
+            self._literals(scope, scope.graph.inputs[own:], step.scope, layout.shared)
+            self._scope(scope)
+            self.body.outputs = [self.operand(scope, value) for value in scope.graph.outputs]
+            bodies.append(self.body)
+        self.body = outer
+        operands = (*layout.settings, *layout.carried, *layout.sliced)
+        reads = [RUN, *(self.operand(step.scope, operand) for operand in operands)]
+        function = loops.runner(step.node.target, layout, bodies)
+        self._results(step, control.flat_results(step.node), function, reads, bodies)
+
+    def _literals(
+        self, scope: Scope, names: Sequence[Operand], source: Scope, operands: Sequence[Operand]
+    ) -> None:
+        """Values that cross into or out of a subgraph share a slot. A literal has to be put in."""
+        for ref, operand in zip(names, operands, strict=False):
+            if type(ref) is Ref and type(operand) is not Ref:
+                self.call(_same, [self.operand(source, operand)], self.operand(scope, ref))
+
+
+def _as_list(*items: Any) -> list[Any]:
+    return list(items)
+
+
+def _as_dict(keys: tuple[str, ...], *items: Any) -> dict[str, Any]:
+    return dict(zip(keys, items, strict=True))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _call_with_keywords(function: Callable[..., Any], *operands: Any) -> Any:
+    return function(*operands[:-1], **operands[-1])
+
+
+def _vmap_level(entering: bool, run: Run, *args: Any) -> None:
+    """Levels are closed through the run, so that a failure leaves none open."""
+    if entering:
+        vmap_function("_vmap_increment_nesting")(*args)
+        run.exits.append(vmap_function("_vmap_decrement_nesting"))
+    else:
+        run.leave()

@@ -1,0 +1,56 @@
+"""The steps that some values depend on."""
+
+from collections.abc import Iterable
+
+from pt2kit._ir import policy
+from pt2kit._ir.aliasing import Memory
+from pt2kit._ir.flow import Flow, Step
+
+
+def needed_steps(flow: Flow, memory: Memory, wanted: Iterable[tuple[str, int]]) -> set[int]:
+    """`wanted` has each value with the step after which it is read."""
+    by_time: dict[int, list[str]] = {}
+    for name, time in wanted:
+        by_time.setdefault(time, []).append(name)
+    values: set[str] = set()
+    groups: set[str] = set()
+    needed: set[int] = set()
+
+    def need(names: Iterable[str]) -> None:
+        for name in names:
+            values.add(name)
+            groups.add(memory.group(name))
+
+    # A branch or loop runs whole, and comes after its own steps, so it is settled first.
+    for time in list(by_time):
+        for scope in flow.steps[time].scope.lineage() if time >= 0 else ():
+            if scope.step:
+                needed.add(scope.step.index)
+    started = False
+    for step in reversed(flow.steps):
+        started = started or step.index in by_time or step.index in needed
+        need(by_time.get(step.index, ()))
+        around = [scope for scope in step.scope.lineage() if scope.step]
+        loops = [scope.step.index for scope in around if scope.step and scope.kind != "block"]
+        if loops:
+            runs = loops[-1] in needed
+        else:
+            written = memory.writes.get(step.index, ())
+            runs = (
+                step.index in needed
+                or not values.isdisjoint(step.defines)
+                or any(memory.group(name) in groups for name in written)
+                or (started and _has_effect(step))
+            )
+        if runs:
+            needed.add(step.index)
+            needed.update(scope.step.index for scope in around if scope.step)
+            need(step.reads)
+    return needed
+
+
+def _has_effect(step: Step) -> bool:
+    """Runtime checks guard what follows them, and vmap changes what it means."""
+    node = step.node
+    is_check = node.op.startswith(("_assert_scalar", "_assert_async", "sym_constrain_range"))
+    return is_check or node.target in policy.VMAP_FUNCTIONS

@@ -1,0 +1,197 @@
+"""Runs a plan without changing the program or the caller's tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from pt2kit._errors import RunError
+from pt2kit._ir.graph import Ref
+from pt2kit._ir.program import Program
+from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES, Role
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.failures import node_error
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs, restrided
+from pt2kit._runtime.machine import RUN, StepFailure
+from pt2kit._runtime.plan import Options, Plan, compile_plan
+from pt2kit._runtime.state import Run, SharedWrite, restore_for_backward
+from pt2kit._runtime.tensors import copy_with_strides, tensor_on, weight_of
+from pt2kit._runtime.weights import Weights
+from pt2kit._torch.memory import storage_id
+
+T = TypeVar("T")
+
+
+def run(
+    program: Program,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: DeviceLike = None,
+    trust: bool = False,
+) -> Any:
+    """Run the program, and return what the model would.
+
+    Inputs are as in `torch.export.export`; with none, the archive's sample inputs are used.
+    Neither the program nor the inputs are changed. The result is attached to autograd only if an
+    input requires grad. `trust` allows weights that need real unpickling.
+    """
+    return run_flat(program, flat_inputs(program, args, kwargs), device, trust)
+
+
+def run_flat(program: Program, leaves: list[Any], device: DeviceLike, trust: bool) -> Any:
+    target = choose_device(program, device)
+    inputs = checked_inputs(program, leaves, target)
+    options = Options(target, backward=wants_gradient(inputs))
+    plan = program.memo(options, lambda: compile_plan(program, options))
+    return structured(program, Runner(program, plan, options, trust).run(inputs))
+
+
+def wants_gradient(inputs: list[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in inputs)
+
+
+def structured(program: Program, outputs: list[Any]) -> Any:
+    """The graph's outputs as the model returns them. A joint graph's gradients follow, in a tuple."""
+    pairs = list(zip(program.output_bindings, outputs, strict=True))
+    result = unflatten(program.out_tree, (v for binding, v in pairs if binding.role in RESULT_ROLES))
+    others = (*RESULT_ROLES, *MUTATION_ROLES, Role.TOKEN)
+    gradients = [value for binding, value in pairs if binding.role not in others]
+    return (result, *gradients) if gradients else result
+
+
+class Runner:
+    """`state` replaces weights by tensors that the caller owns, and that may be written to."""
+
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        options: Options,
+        trust: bool = False,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.program = program
+        self.plan = plan
+        self.options = options
+        self._weights = Weights.of(program, options.device, trust)
+        self._state = state or {}
+        self._entries: dict[int, list[int]] = {}
+
+    def run(self, inputs: list[Any], observe: Callable[[], Any] | None = None) -> list[Any]:
+        """The graph's outputs. `observe` makes the observer that the plan's probes report to."""
+
+        def attempt(values: list[Any]) -> list[Any]:
+            with self.started(values, observe() if observe else None) as state, self.autograd(state):
+                return self.finished(state, self.plan.body(state.slots))
+
+        return self.retrying(attempt, inputs)
+
+    def retrying(self, attempt: Callable[[list[Any]], T], inputs: list[Any]) -> T:
+        while True:
+            try:
+                return attempt(inputs)
+            except SharedWrite as write:
+                # The write came through an alias that no schema declares. Copy, and start over.
+                slots = set(self._entries.get(write.storage, ())) - self.plan.written
+                if not slots:
+                    raise RunError("the program writes to a weight that can't be copied") from None
+                self.plan.written |= slots
+            except RunError:
+                # Export drops `contiguous()` where it did nothing, so views may need that layout.
+                conformed = restrided(self.program, inputs)
+                if conformed is None or self._state:
+                    raise
+                inputs = conformed
+
+    @contextmanager
+    def started(self, inputs: list[Any], observer: Any) -> Iterator[Run]:
+        """A run with its inputs and weights in their slots."""
+        self.program.check_unchanged()
+        slots = self.plan.slots.copy()
+        state = slots[RUN] = Run(slots, self.plan.has_writes, observer)
+        try:
+            self._place_weights(state)
+            self._place_inputs(state, inputs)
+            yield state
+        except StepFailure as failure:
+            raise self._explain(failure, slots) from failure.__cause__
+        finally:
+            state.close()
+
+    def autograd(self, state: Run) -> AbstractContextManager[Any]:
+        if not self.options.backward:
+            # Some kernels are chosen by grad mode, so it stays on, but nothing is kept for it.
+            return saved_tensors_hooks(_forget, _forget) if torch.is_grad_enabled() else nullcontext()
+        if self.plan.has_writes:
+            return saved_tensors_hooks(state.save_for_backward, restore_for_backward)
+        return nullcontext()
+
+    def finished(self, state: Run, outputs: list[Any]) -> list[Any]:
+        if not self.options.backward:
+            outputs = [v.detach() if getattr(v, "requires_grad", False) else v for v in outputs]
+        return [state.release(value) for value in outputs]
+
+    def _place_weights(self, state: Run) -> None:
+        plan, weights, slots = self.plan, self._weights, state.slots
+        own = [(slot, name) for slot, name in plan.weights if name not in self._state]
+        if not plan.has_data:
+            weights.require_data(name for _, name in own)
+            plan.has_data = len(own) == len(plan.weights)
+        copies = weights.private(name for slot, name in own if slot in plan.written)
+        for slot, name in plan.weights:
+            if name in self._state:
+                slots[slot] = self._state[name]
+            elif name in copies:
+                slots[slot] = copies[name].detach() if self.options.backward else copies[name]
+            else:
+                value = slots[slot] = weights.mapped(name)
+                if self.options.backward and type(value) is torch.Tensor:
+                    # Each run has its own leaves, so that no gradient lands in the program.
+                    slots[slot] = value.detach().requires_grad_(value.requires_grad)
+        state.weights = weights.shared
+        self._entries = {}
+        for slot, _ in own if plan.has_writes else ():
+            self._entries.setdefault(storage_id(slots[slot]), []).append(slot)
+
+    def _place_inputs(self, state: Run, inputs: list[Any]) -> None:
+        plan, slots = self.plan, state.slots
+        groups: dict[int, list[int]] = {}
+        for slot, value, operand in zip(plan.inputs, inputs, self.program.user_inputs.values(), strict=True):
+            if isinstance(value, torch.Tensor):
+                if self.options.backward and value.is_inference():
+                    value = value.clone()
+                elif self.options.backward and not value.requires_grad:
+                    value = value.detach()  # It may be made to require grad.
+                groups.setdefault(storage_id(value), []).append(slot)
+            if isinstance(operand, Ref):
+                slots[slot] = value
+        for storage, group in groups.items() if plan.has_writes else ():
+            if plan.written.isdisjoint(group):
+                state.inputs.add(storage)
+                self._entries.setdefault(storage, []).extend(group)
+            else:
+                for slot, copy in zip(group, _copies([slots[slot] for slot in group]), strict=True):
+                    slots[slot] = copy
+
+    def _explain(self, failure: StepFailure, slots: list[Any]) -> RunError:
+        def value_of(name: str) -> Any:
+            return slots[self.plan.value_slots[name]] if name in self.plan.value_slots else None
+
+        return node_error(self.program, failure.step, failure.__cause__ or failure, value_of)
+
+
+def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies of inputs that share a storage, and that must go on seeing each other's writes."""
+    if len(tensors) == 1 or not storage_id(tensors[0]) or any(t.requires_grad for t in tensors):
+        copies = {id(tensor): copy_with_strides(tensor) for tensor in tensors}
+        return [copies[id(tensor)] for tensor in tensors]
+    storage = tensors[0].untyped_storage().clone()
+    return [tensor_on(storage, weight_of(tensor)) for tensor in tensors]
+
+
+def _forget(_: Any) -> Any:
+    return None

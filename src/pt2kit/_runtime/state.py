@@ -1,0 +1,92 @@
+"""The state of one run, and its guard on writes.
+
+Captured activations and tensors saved for backward are held without a copy. Each is copied only
+at the moment that an operator is about to write to its memory.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pt2kit._torch.memory import storage_id, version
+
+
+class SharedWrite(Exception):
+    """An operator is about to write to memory that the run doesn't own."""
+
+    def __init__(self, storage: int) -> None:
+        self.storage = storage
+
+
+class Held:
+    """A tensor whose present value must survive later writes."""
+
+    __slots__ = ("__weakref__", "tensor", "version")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.version: int | None = None
+
+
+class Run:
+    def __init__(self, slots: list[Any], writes: bool, observer: Any = None) -> None:
+        self.slots = slots
+        self.observer = observer
+        self.weights: set[int] = set()  # storages that must be neither written nor handed out
+        self.inputs: set[int] = set()  # storages that must not be written
+        self.exits: list[Callable[[], Any]] = []
+        self._held: dict[int, list[weakref.ref[Held]]] | None = {} if writes else None
+        self._writing: dict[int, int] = {}
+
+    def hold(self, tensor: torch.Tensor) -> Held:
+        held = Held(tensor)
+        if self._held is not None:
+            self._held.setdefault(storage_id(tensor), []).append(weakref.ref(held))
+        return held
+
+    def release(self, value: Any) -> Any:
+        """The value, made fit to hand to the caller: a view of a weight is copied."""
+        return value.clone() if storage_id(value) in self.weights else value
+
+    def before_write(self, *targets: Any) -> None:
+        self._writing = {}
+        for target in targets:
+            storage = storage_id(target)
+            if not storage:
+                continue
+            if (storage in self.weights or storage in self.inputs) and target.numel():
+                raise SharedWrite(storage)
+            if target.requires_grad or not target.is_inference():
+                self._writing[storage] = version(target)
+            for reference in self._held.pop(storage, ()) if self._held else ():
+                if held := reference():
+                    held.tensor, held.version = held.tensor.clone(), None
+
+    def save_for_backward(self, tensor: torch.Tensor) -> Held:
+        # An in-place operator may save the very memory that it is about to overwrite.
+        if self._writing.get(storage_id(tensor)) == version(tensor):
+            return Held(tensor.detach().clone())
+        held = self.hold(tensor.detach())
+        held.version = version(tensor)
+        return held
+
+    def enter(self, context: Any) -> None:
+        context.__enter__()
+        self.exits.append(lambda: context.__exit__(None, None, None))
+
+    def leave(self) -> None:
+        self.exits.pop()()
+
+    def close(self) -> None:
+        while self.exits:
+            self.leave()
+        self.slots.clear()
+        self.observer = None
+
+
+def restore_for_backward(held: Held) -> torch.Tensor:
+    if held.version is not None and held.version != version(held.tensor):
+        raise RuntimeError("a tensor that backward needs was changed in place after the run")
+    return held.tensor

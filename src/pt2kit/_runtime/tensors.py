@@ -1,0 +1,97 @@
+"""Tensors to and from the IR's specs and weights."""
+
+from typing import Any
+
+import torch
+
+from pt2kit._errors import RunError
+from pt2kit._ir.spec import Quantization, Spec
+from pt2kit._ir.weights import BytesStorage, Role, Storage, Weight
+from pt2kit._torch.memory import LiveStorage, is_fake, with_sign_bits, wrap_bytes
+
+
+def torch_constant(name: str) -> Any:
+    """A dtype, layout or memory format. The name is always from one of our own tables."""
+    if not hasattr(torch, name):
+        raise RunError(f"this torch ({torch.__version__}) has no {name}", "Upgrade torch.")
+    return getattr(torch, name)
+
+
+def short_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def spec_of(value: Any) -> Spec:
+    if not isinstance(value, torch.Tensor):
+        return Spec.of_literal(value) if is_literal(value) else Spec(kind="object")
+    strided = value.layout is torch.strided
+    return Spec(
+        tuple(value.shape),
+        short_name(value.dtype),
+        value.stride() if strided else (),
+        value.storage_offset() if strided else 0,  # type: ignore[arg-type]
+        str(value.device),
+        value.requires_grad,
+        short_name(value.layout),
+        _quantization(value) if value.is_quantized else None,
+    )
+
+
+def is_literal(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str)
+
+
+def _quantization(tensor: torch.Tensor) -> Quantization:
+    scheme = short_name(tensor.qscheme())
+    if "per_tensor" in scheme:
+        return Quantization(scheme, tensor.q_scale(), tensor.q_zero_point())
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    axis = tensor.q_per_channel_axis()
+    return Quantization(scheme, tuple(scales.tolist()), tuple(zero_points.tolist()), axis)
+
+
+def weight_of(value: Any, role: Role = Role.USER_INPUT, persistent: bool = True) -> Weight:
+    """A live tensor or object as a weight, without a copy."""
+    spec = spec_of(value)
+    if isinstance(value, torch.Tensor) and (value.is_meta or is_fake(value)):
+        return Weight(spec, BytesStorage(), role, persistent)
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    if not plain or spec.layout != "strided" or spec.quantization:
+        return Weight(spec, BytesStorage(), role, persistent, live=value)
+    storage = LiveStorage(value.untyped_storage())
+    return Weight(spec, storage, role, persistent, None, {}, value.is_conj(), value.is_neg())
+
+
+def untyped_storage(storage: Storage, device: torch.device) -> torch.UntypedStorage:
+    """The storage on the device. It isn't a copy unless it has to be, so don't write to it."""
+    untyped = storage.untyped if isinstance(storage, LiveStorage) else wrap_bytes(storage.view())
+    if untyped.device == device:
+        return untyped
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+    return as_bytes.to(device).untyped_storage()
+
+
+def tensor_on(untyped: torch.UntypedStorage, weight: Weight) -> torch.Tensor:
+    spec = weight.spec
+    tensor = torch.empty(0, dtype=torch_constant(spec.dtype), device=untyped.device)
+    tensor.set_(untyped, 0 if 0 in spec.shape else spec.offset, spec.sizes, spec.strides)
+    with_sign_bits(tensor, weight.conjugate, weight.negative)
+    return tensor.requires_grad_() if spec.requires_grad and is_inexact(tensor) else tensor
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def overlaps(tensor: torch.Tensor) -> bool:
+    """Whether it is broadcast, so that one write would hit several elements."""
+    if tensor.layout is not torch.strided:
+        return False
+    return any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that later views can treat as they would the original. Gradients pass through it."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or overlaps(tensor):
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -1,0 +1,1 @@
+"""Thin wrappers over torch's private API. No other package touches it."""

@@ -1,0 +1,69 @@
+"""Registered operators, found by their whole name and never by walking attributes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+_C: Any = torch._C
+# Tracing emits these, though only TorchScript registers them.
+_SCRIPT_ONLY = ("aten::sym_size", "aten::sym_stride", "aten::is_non_overlapping_and_dense")
+
+
+class Kernel(Struct, frozen=True):
+    """An operator's callable, with the facts of its schema that running needs."""
+
+    call: Callable[..., Any]
+    parameters: tuple[str, ...] = ()  # those that may be passed by position
+    written: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()  # the written parameters that are lists
+    is_random: bool = False
+
+
+_FOUND: dict[tuple[str, str, str], Kernel] = {}
+
+
+def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
+    key = (namespace, name, overload)
+    if namespace == "aten" and key in _FOUND:  # Other namespaces can be defined anew.
+        return _FOUND[key]
+    if namespace == "quantized_decomposed":
+        _register_quantized_decomposed()
+    qualified, overload = f"{namespace}::{name}", "" if overload == "default" else overload
+    try:
+        if qualified not in _SCRIPT_ONLY:
+            _C._dispatch_find_schema_or_throw(qualified, overload)
+        call, _, tags = _C._get_operation_overload(qualified, overload)
+        arguments = _C._get_schema(qualified, overload).arguments
+    except (RuntimeError, TypeError):
+        return None
+    written = [arg for arg in arguments if arg.alias_info and arg.alias_info.is_write]
+    _FOUND[key] = Kernel(
+        call,
+        tuple(arg.name for arg in arguments if not arg.kwarg_only),
+        tuple(arg.name for arg in written),
+        tuple(arg.name for arg in written if "List" in str(arg.type)),
+        torch.Tag.nondeterministic_seeded in tags,
+    )
+    return _FOUND[key]
+
+
+def _register_quantized_decomposed() -> None:
+    """These are torch's own, but it defines them only when this module is imported."""
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+
+def vmap_function(name: str) -> Callable[..., Any]:
+    from torch._functorch import predispatch
+
+    return vars(predispatch)[name]  # type: ignore[no-any-return]
+
+
+def call_method(script_object: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a method that a TorchBind class declares."""
+    return script_object._get_method(method)(*args, **kwargs)
+
+
+def load_script_object(data: bytes) -> Any:
+    return _C._pickle_load_obj(data)

@@ -1,0 +1,64 @@
+"""Torch's registry of containers. A name from a file is looked up here, never imported."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import _pytree
+
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+tree_map: Callable[..., Any] = _pytree.tree_map
+
+
+def registered_class(name: str, context: object) -> tuple[type, Any] | None:
+    """The class with this serialised name and its decoded context, if this process has one."""
+    kind = _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
+    if kind is None or kind not in _pytree.SUPPORTED_NODES:
+        return None
+    decode = _pytree.SUPPORTED_SERIALIZED_TYPES[kind].from_dumpable_context
+    try:
+        return kind, decode(context) if decode else json.loads(str(context))
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def registered_named_tuple(name: object) -> Any:
+    kind = _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name) if isinstance(name, str) else None
+    return kind if kind and issubclass(kind, tuple) and hasattr(kind, "_fields") else None
+
+
+def build(kind: type, context: Any, children: list[Any]) -> Any:
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
+
+
+def take_apart(value: object) -> tuple[list[Any], Any] | None:
+    """A registered container's children and context."""
+    definition = _pytree.SUPPORTED_NODES.get(type(value))
+    return definition.flatten_fn(value) if definition else None
+
+
+def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
+    """A TreeSpec's type name, context as stock saves it, live context and children."""
+    if spec.is_leaf():
+        return None
+    children = spec.children() if hasattr(spec, "children") else spec.children_specs
+    definition = _pytree.SUPPORTED_SERIALIZED_TYPES.get(spec.type)
+    name = definition.serialized_type_name if definition else _pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+    if name == _pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
+        name = f"{spec.type.__module__}.{spec.type.__qualname__}"
+    try:
+        encode = definition.to_dumpable_context if definition else None
+        saved = encode(spec.context) if encode else json.dumps(spec.context)
+    except (TypeError, NotImplementedError):
+        saved = None
+    return name, saved, spec.context, children
+
+
+def register_mapping(kind: Any) -> None:
+    """Let torch's own tools see inside a mapping class of ours."""
+    _pytree.register_pytree_node(
+        kind,
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+        flatten_with_keys_fn=lambda m: ([(_pytree.MappingKey(k), m[k]) for k in m], list(m)),
+    )

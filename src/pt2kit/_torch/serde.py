@@ -1,0 +1,39 @@
+"""Torch's own serialiser, for programs that are in memory."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def quiet_logs(level: int = logging.WARNING) -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, level))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def graph_json(exported: Any, encode_tree: Callable[[Any], str]) -> tuple[bytes, dict[str, Any]]:
+    """The program's JSON without touching a weight, and the custom objects that it names."""
+    from torch._export.serde import schema, serialize
+
+    serializer: Any = serialize.GraphModuleSerializer(
+        exported.graph_signature, exported.module_call_graph
+    )
+    serializer.serialize_treespec = encode_tree  # Torch's refuses containers that have no name.
+    with quiet_logs():
+        document = schema.ExportedProgram(
+            graph_module=serializer.serialize(exported.graph_module),
+            opset_version={"aten": torch._C._get_max_operator_version()},
+            range_constraints=serialize.serialize_range_constraints(exported.range_constraints),
+            schema_version=schema.SchemaVersion(*schema.SCHEMA_VERSION),
+            verifiers=[verifier.dialect for verifier in exported.verifiers],
+            torch_version=str(torch.__version__),
+            guards_code=exported._guards_code,
+        )
+    return serialize._to_json_bytes(document), serializer.custom_objs
