@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pt2kit._analysis.audit import audit
     from pt2kit._api.load import load, load_all
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
@@ -12,13 +13,14 @@ if TYPE_CHECKING:
     from pt2kit._runtime.trace import Trace
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Program", "Trace", "capture", "load", "load_all", "run"]
+__all__ = ["Error", "Program", "Trace", "audit", "capture", "load", "load_all", "run"]
 
 # Each name is imported on first use, so that reading a file never waits for torch.
 _HOMES = {
     "Error": "_errors",
     "Program": "_ir.program",
     "Trace": "_runtime.trace",
+    "audit": "_analysis.audit",
     "capture": "_runtime.capture",
     "load": "_api.load",
     "load_all": "_api.load",

@@ -28,7 +28,9 @@ def load_all(source: Any, *, trust: bool = False) -> dict[str, Program]:
         program = load(source)
         return {program.name: program}
     archive = Archive(source)
-    return {name: archive.program(name, trust=trust) for name in archive.names or [archive.pick(None)]}
+    return {
+        name: archive.program(name, trust=trust) for name in archive.names or [archive.pick(None)]
+    }
 
 
 def is_exported(source: object) -> bool:

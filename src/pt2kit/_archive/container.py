@@ -12,6 +12,7 @@ from pt2kit._ir.weights import Storage
 
 LOCAL_HEADER = b"PK\x03\x04"
 _HEADER_SIZE = 30
+_APPLE_DOUBLE = b"\x00\x05\x16\x07"
 _UNREADABLE = (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError, OverflowError)
 
 
@@ -82,7 +83,10 @@ def read_members(container: Storage) -> dict[str, Member]:
     )
     members = {}
     for info in infos:
-        if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if info.flag_bits & 1 or info.compress_type not in (
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+        ):
             raise ArchiveError(
                 f"the member {info.filename!r} is encrypted, or compressed other than by deflate",
                 "Unzip the archive and zip it again with the default settings.",
@@ -91,14 +95,17 @@ def read_members(container: Storage) -> dict[str, Member]:
         if member.name in members:
             # Readers disagree on which one counts, so a scanner could be shown the harmless one.
             raise damaged(f"two members are named {member.name!r}")
-        if not member.name.startswith("__MACOSX/") and not _is_litter(member.name):
+        if not _is_litter(member):
             members[member.name] = member
     return members
 
 
-def _is_litter(name: str) -> bool:
-    base = name.rpartition("/")[2]
-    return base == ".DS_Store" or base.startswith("._")
+def _is_litter(member: Member) -> bool:
+    """What macOS adds to a zip."""
+    base = member.name.rpartition("/")[2]
+    if member.name.startswith("__MACOSX/") or base == ".DS_Store":
+        return True
+    return base.startswith("._") and member.view()[:4] == _APPLE_DOUBLE
 
 
 class _Reader(io.RawIOBase):

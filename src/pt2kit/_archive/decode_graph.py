@@ -110,7 +110,11 @@ class GraphDecoder:
         inputs = self.operands(graph.inputs)
         nodes = tuple([self._node(node, position) for position, node in enumerate(graph.nodes)])
         for ref in refs(inputs):
-            if ref.kind == "tensor" and ref.name not in graph.tensor_values and "token" not in ref.name:
+            if (
+                ref.kind == "tensor"
+                and ref.name not in graph.tensor_values
+                and "token" not in ref.name
+            ):
                 raise damaged(f"the graph's input {ref.name!r} has no description")
         outputs = self.operands(graph.outputs)
         return Graph(inputs, nodes, outputs, Specs(graph), graph.is_single_tensor_return)

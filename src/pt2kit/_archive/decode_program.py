@@ -113,7 +113,7 @@ def _bindings(
 ) -> tuple[Binding, ...]:
     if len(specs) != len(values):
         raise damaged("the signature doesn't match the graph's inputs and outputs")
-    bindings = []
+    bindings: list[Binding] = []
     for union, value in zip(specs, values, strict=True):
         if len(union) != 1 or not union.keys() <= kinds.keys():
             raise wire.too_new(f"an input or output of the kind {list(union)}")
@@ -157,5 +157,7 @@ def _with_roles(
         if weight.spec.kind == "object" and spec.kind == "tensor":
             result[binding.target] = structs.replace(weight, spec=spec)
         elif spec.kind == "tensor" and spec.is_static and spec.shape != weight.spec.shape:
-            raise damaged(f"the weight {binding.target!r} is {weight.spec}, but the graph has {spec}")
+            raise damaged(
+                f"the weight {binding.target!r} is {weight.spec}, but the graph has {spec}"
+            )
     return result

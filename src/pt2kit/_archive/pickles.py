@@ -150,7 +150,8 @@ class _Machine:
     def _global(self, module: object, name: object) -> Global:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError("a global's name is computed")
-        self._names.append(f"{module}.{name}")
+        # A dotted name walks attributes, which can lead out of the module that it starts in.
+        self._names.append(f"{module}:{name}" if "." in name else f"{module}.{name}")
         return Global(self._names[-1])
 
 

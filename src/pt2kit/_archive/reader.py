@@ -48,7 +48,9 @@ class Archive:
         self.compiled = sorted({name.partition("/")[0] for name in self._between(COMPILED, "")})
         order = self.members.get("byteorder")
         if order and order.read(limits.PICKLE_BYTES).strip() == b"big":
-            raise ArchiveError(f"{source.label} is big-endian", "Export it on a little-endian machine.")
+            raise ArchiveError(
+                f"{source.label} is big-endian", "Export it on a little-endian machine."
+            )
 
     def pick(self, name: str | None) -> str:
         """The program's name. Without one: the only program, or the one called `model`."""
@@ -122,7 +124,9 @@ class Archive:
                     own = Role.PARAMETER if weight.role is Role.PARAMETER else role
                     weights[key] = structs.replace(weight, role=own, persistent=kind == "weights")
             elif kind in configs:
-                config = wire.decode(configs[kind], wire.PayloadConfig, f"the list of {kind}").config
+                config = wire.decode(
+                    configs[kind], wire.PayloadConfig, f"the list of {kind}"
+                ).config
                 for key, payload in config.items():
                     weights[key] = self._payload(key, payload, kind, role)
         return weights

@@ -91,7 +91,9 @@ class SavedFile:
         if not isinstance(self.value, Record) or self.value.maker not in _MAPPINGS:
             raise self.refusal("the weights are not a dict of tensors")
         fields = self.value.fields()
-        return {str(name): self.weight(value, str(name), str(name)) for name, value in fields.items()}
+        return {
+            str(name): self.weight(value, str(name), str(name)) for name, value in fields.items()
+        }
 
     def weight(self, value: object, name: str, key: str | None = None, depth: int = 0) -> Weight:
         """A tensor, or else a note of the object that stands in its place."""
@@ -101,7 +103,9 @@ class SavedFile:
             if weight is None:
                 class_name = value.maker if isinstance(value, Record) else type(value).__name__
                 pickled = Pickled(class_name, self._storage, key=key)
-                weight = Weight(Spec(kind="object", value=class_name), BytesStorage(), pickled=pickled)
+                weight = Weight(
+                    Spec(kind="object", value=class_name), BytesStorage(), pickled=pickled
+                )
             elif weight.spec.kind == "tensor":
                 check_geometry(name, weight.spec, weight.storage)
             self._seen[id(value)] = weight
@@ -116,9 +120,9 @@ class SavedFile:
 
     def _tensor(self, value: object, name: str, key: str | None, depth: int) -> Weight | None:
         match value:
-            case Record(maker, (stored, int(offset), tuple(shape), tuple(stride), grad, _, *rest)) if (
-                maker in (TENSOR_V2, TENSOR_V3)
-            ):
+            case Record(
+                maker, (stored, int(offset), tuple(shape), tuple(stride), grad, _, *rest)
+            ) if maker in (TENSOR_V2, TENSOR_V3):
                 storage, dtype, device = self._persistent(stored)
                 if maker == TENSOR_V3:
                     dtype, rest = _dtype(rest[0] if rest else None), rest[1:]
@@ -130,10 +134,14 @@ class SavedFile:
                 spec = structs.replace(weight.spec, requires_grad=grad is True)
                 return structs.replace(weight, spec=spec, role=Role.PARAMETER)
             case Record(maker, (dtype, tuple(shape), tuple(stride), grad)) if maker == META:
-                return Weight(Spec(shape, _dtype(dtype), stride, 0, "meta", grad is True), BytesStorage())
+                return Weight(
+                    Spec(shape, _dtype(dtype), stride, 0, "meta", grad is True), BytesStorage()
+                )
             case Record(maker, (Record("_codecs.encode", (str(text), _)), _)) if maker == _FAKE:
                 return Weight(decode_spec("tensor", text.encode(errors="replace")), BytesStorage())
-            case Record(maker, (Global(build), Global(kind), tuple(args), state)) if maker == _FROM_TYPE:
+            case Record(maker, (Global(build), Global(kind), tuple(args), state)) if (
+                maker == _FROM_TYPE
+            ):
                 return self._subclass(Record(build, args), kind, state, name, key, depth)
         return None
 
@@ -146,7 +154,16 @@ class SavedFile:
             weight = self._tensor(base, name, key, depth + 1)
             return weight and structs.replace(weight, pickled=pickled)
         match base.args:
-            case (_, dtype, shape, tuple(stride), int(offset), _, Record(_, (str(device), *_)), grad):
+            case (
+                _,
+                dtype,
+                shape,
+                tuple(stride),
+                int(offset),
+                _,
+                Record(_, (str(device), *_)),
+                grad,
+            ):
                 shape = shape.args[0] if isinstance(shape, Record) and shape.args else shape
                 if not isinstance(shape, tuple) or not _DEVICE.fullmatch(device):
                     return None

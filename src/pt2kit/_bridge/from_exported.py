@@ -27,14 +27,18 @@ def from_exported(exported: Any, name: str = "model") -> Program:
             "torch.export.save fails on it too.",
         ) from error
     weights = {
-        key: weight_of(value, Role.PARAMETER if isinstance(value, torch.nn.Parameter) else Role.BUFFER)
+        key: weight_of(
+            value, Role.PARAMETER if isinstance(value, torch.nn.Parameter) else Role.BUFFER
+        )
         for key, value in exported.state_dict.items()
     }
     for key, value in (objects | exported.constants).items():
         weights[key] = weight_of(value, Role.CONSTANT, persistent=False)
     program = decode_program(name, data, lambda: weights, lambda _: None, Origin())
     calls = exported.call_spec
-    program = dataclasses.replace(program, in_tree=tree_of(calls.in_spec), out_tree=tree_of(calls.out_spec))
+    program = dataclasses.replace(
+        program, in_tree=tree_of(calls.in_spec), out_tree=tree_of(calls.out_spec)
+    )
     samples = _samples(program, exported.example_inputs)
     return dataclasses.replace(program, read_samples=lambda: samples)
 

@@ -1,7 +1,7 @@
 """Results keyed by address."""
 
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pt2kit._errors import NotFoundError, did_you_mean, listing
 from pt2kit._ir.selector import canonical, nth_repeat
@@ -31,6 +31,9 @@ class ByAddress(Mapping[str, T]):
             f"there is nothing at {address!r}",
             self._hint or near or f"The addresses are {listing(self._items)}.",
         )
+
+    def get(self, address: str, default: Any = None) -> Any:
+        return self._items.get(canonical(address), default)
 
     def __contains__(self, address: object) -> bool:
         return isinstance(address, str) and canonical(address) in self._items

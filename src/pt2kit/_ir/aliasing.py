@@ -48,6 +48,10 @@ def is_in_place(node: Node) -> bool:
     return op.endswith("_") and not node.target.startswith("_operator.")
 
 
+def may_write_undeclared(target: str) -> bool:
+    return "_norm" in target or any(op in target for op in _OTHER_WRITES)
+
+
 def written_operands(node: Node) -> list[Operand]:
     """What a node writes to, as far as its name and arguments show."""
     op = node.op
@@ -66,7 +70,10 @@ def written_operands(node: Node) -> list[Operand]:
 
 def operator_targets(node: Node) -> list[str]:
     """The node's own target, and any operator that it takes as an argument."""
-    return [node.target, *(arg.value.target for arg in node.arguments if type(arg.value) is Operator)]
+    return [
+        node.target,
+        *(arg.value.target for arg in node.arguments if type(arg.value) is Operator),
+    ]
 
 
 def alias_sources(step: Step) -> tuple[str, ...]:

@@ -55,7 +55,9 @@ class _Boundaries:
         self._flow = flow = program.flow
         self._outputs: dict[Call, Side] = {}
         roles = [binding.role for binding in program.output_bindings]
-        results = [v for v, r in zip(program.graph.outputs, roles, strict=True) if r in RESULT_ROLES]
+        results = [
+            v for v, r in zip(program.graph.outputs, roles, strict=True) if r in RESULT_ROLES
+        ]
         self._returned = set(flow.outputs)
         self._uses: dict[str, list[tuple[int, int]]] = {}
         self.derived = set(program.weight_inputs)
@@ -108,7 +110,11 @@ class _Boundaries:
 
     def _unchanged(self, step: Step) -> bool:
         before, after = self._flow.spec(step.reads[0]), self._flow.spec(step.defines[0])
-        alike = (before.dtype, before.device, before.stride) == (after.dtype, after.device, after.stride)
+        alike = (before.dtype, before.device, before.stride) == (
+            after.dtype,
+            after.device,
+            after.stride,
+        )
         acts = step.node.argument("train") or step.node.argument("copy")
         return alike and not acts and step.node.op != "detach"
 
@@ -118,7 +124,7 @@ class _Boundaries:
         return value.step is None and value.scope not in call.steps[-1].scope.lineage()
 
     def _signature(self, call: Call) -> ModuleSignature | None:
-        count = call.frame.count
+        count = call.frame.number
         return self._program.modules.get(f"{call.path}@{count}" if count else call.path)
 
     def _recorded(self, operands: tuple[Operand, ...]) -> Side | None:

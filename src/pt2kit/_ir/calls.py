@@ -91,7 +91,9 @@ class Calls:
     @cached_property
     def silent(self) -> tuple[str, ...]:
         """Modules that left no node: identities, those never called, and their containers."""
-        holders = {path.rsplit(".", n)[0] for path in self.by_path for n in range(path.count(".") + 1)}
+        holders = {
+            path.rsplit(".", n)[0] for path in self.by_path for n in range(path.count(".") + 1)
+        }
         names = (name for name in self._program.modules if name.rpartition("@")[0] not in holders)
         return tuple(name for name in names if name not in holders and name != "_guards_fn")
 
@@ -147,7 +149,7 @@ def _number(calls: list[Call]) -> None:
         # Only one branch of a `cond` runs, so the calls in the other don't count.
         earlier = [n for key, n in latest.items() if all(taken.get(c, s) is s for c, s in key)]
         # Elsewhere the file's number is kept, since an earlier call may have left no node.
-        call.index = max(max(earlier, default=-1) + 1, 0 if in_branches else call.frame.count)
+        call.index = max(max(earlier, default=-1) + 1, 0 if in_branches else call.frame.number)
         latest[tuple(taken.items())] = call.index
 
 

@@ -99,7 +99,9 @@ class Program:
         spec_of = self.graph.spec_of
         user_names = iter(self.user_inputs)
         inputs = tuple(
-            Port(next(user_names) if b.role is Role.USER_INPUT else b.target, b.role, spec_of(value))
+            Port(
+                next(user_names) if b.role is Role.USER_INPUT else b.target, b.role, spec_of(value)
+            )
             for b, value in zip(self.input_bindings, self.graph.inputs, strict=True)
         )
         places = iter(self.user_outputs)

@@ -1,6 +1,6 @@
 """The module behind a value."""
 
-from os.path import commonprefix
+from itertools import takewhile
 
 from pt2kit._ir.control import flat_results
 from pt2kit._ir.flow import Step
@@ -29,7 +29,8 @@ def responsible_module(program: Program, output: Operand) -> str | None:
             pending += [read for read in step.reads if flow.is_tensor(read)][:1]
     if paths:
         # Where the branches of a `cond` differ, the module that holds both is responsible.
-        return ".".join(commonprefix(paths))
+        shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+        return ".".join(names[0] for names in shared)
     computed = any(not (s := flow.values[name].step) or not s.control for name in seen)
     return "" if computed else None
 

@@ -52,7 +52,7 @@ class Constraints:
         return program.memo("constraints", lambda: Constraints(program))
 
     def check(self, given: Sequence[Spec]) -> Sizes:
-        """The symbols' values for these inputs. Raises InputError if the program can't take them."""
+        """The symbols' values for these inputs. Raises if the program can't take them."""
         sizes: Sizes = {}
         sources: dict[str, tuple[int, int]] = {}
         for position, (spec, actual) in enumerate(zip(self.specs, given, strict=True)):

@@ -7,6 +7,9 @@ from msgspec import Struct
 from pt2kit._ir.graph import Node
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in [^\n]*(?:\n +(?!File ")(\S[^\n]*))?')
+ABSOLUTE_PATH = re.compile(
+    r"""(?<![\w./\\:~<-])(?:/|\b[A-Za-z]:[/\\]+|\\\\)[^\s"',;/\\]+[/\\][^"',;\n]*"""
+)
 _FRAMEWORK = re.compile(r"^<|[/\\]torch[/\\]")
 
 

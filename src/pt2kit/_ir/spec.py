@@ -124,4 +124,6 @@ def shape_text(shape: tuple[object, ...]) -> str:
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(
+        math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))
+    )

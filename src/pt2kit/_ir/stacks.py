@@ -16,11 +16,11 @@ _TRACER_ROOT = re.compile(r"^(_export_root|L\['self'\])(\.|$)")
 
 
 class Frame(NamedTuple):
-    """A module call. `count` is the file's own number for it, and `tag` also tells calls apart."""
+    """A module call. `number` is the file's own number for it, and `tag` also tells calls apart."""
 
     path: str
     class_name: str
-    count: int = 0
+    number: int = 0
     tag: object = None
     guessed: bool = False
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
 from typing import Protocol
 
 from msgspec import Struct
 
+from pt2kit._ir.dtypes import ITEM_SIZES
 from pt2kit._ir.spec import Spec
 
 
@@ -34,6 +35,7 @@ class Role(str, Enum):
 
 WEIGHT_ROLES = (Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.CUSTOM_OBJECT)
 RESULT_ROLES = (Role.USER_OUTPUT, Role.LOSS)
+GRADIENT_ROLES = (Role.GRADIENT_TO_PARAMETER, Role.GRADIENT_TO_USER_INPUT)
 MUTATION_ROLES = (Role.PARAMETER_MUTATION, Role.BUFFER_MUTATION, Role.USER_INPUT_MUTATION)
 
 
@@ -42,6 +44,8 @@ class Storage(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+    def __hash__(self) -> int: ...
 
     def view(self) -> memoryview:
         """The bytes, without a copy where that is possible. They must not be written to."""
@@ -100,5 +104,36 @@ class Weight(Struct, frozen=True):
         geometry = (spec.shape, spec.stride, spec.storage_offset, spec.dtype)
         return (self.storage, geometry, self.conjugate, self.negative)
 
+    def leaves(self) -> list[Weight]:
+        """The plain tensors that hold this weight's data."""
+        inner = [leaf for part in self.parts.values() for leaf in part.leaves()]
+        return inner or ([self] if self.spec.kind == "tensor" else [])
+
     def __repr__(self) -> str:
         return f"Weight({self.role}, {self.spec})"
+
+
+def used_spans(specs: Iterable[Spec]) -> list[tuple[int, int]]:
+    """The byte ranges of one storage that its tensors reach over, merged and in order."""
+    spans: list[tuple[int, int]] = []
+    for start, end in sorted((s.offset * ITEM_SIZES[s.dtype], s.extent) for s in specs if s.extent):
+        if spans and start < spans[-1][1]:
+            start, before = spans.pop()
+            end = max(end, before)
+        spans.append((start, end))
+    return spans
+
+
+def bytes_in_use(weights: Iterable[Weight]) -> int:
+    """How much memory the weights read. What they share is counted once."""
+    groups: dict[Storage, dict[Hashable, Spec]] = {}
+    for weight in weights:
+        for leaf in weight.leaves():
+            groups.setdefault(leaf.storage, {})[leaf.identity] = leaf.spec
+    return sum(
+        min(
+            sum(end - start for start, end in used_spans(g.values())),
+            sum(s.nbytes for s in g.values()),
+        )
+        for g in groups.values()
+    )

@@ -74,7 +74,14 @@ def capture(
             gradients = _gradients(grad_of(structured(program, outputs)), records, keep_graph)
     if not keep_graph:
         outputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in outputs]
-    return _trace(program, selection, records, gradients, structured(program, outputs) if output else None, keep_graph)
+    return _trace(
+        program,
+        selection,
+        records,
+        gradients,
+        structured(program, outputs) if output else None,
+        keep_graph,
+    )
 
 
 class Record(Struct):
@@ -92,7 +99,9 @@ class Recorder:
     def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
         if isinstance(value, Parts):
             for key, part in value.tensors.items():
-                self.see(run, Target(f"{target.address}.{key}", target.value, target.time), part, None)
+                self.see(
+                    run, Target(f"{target.address}.{key}", target.value, target.time), part, None
+                )
             return
         edge = None
         if handle is not None:
@@ -129,7 +138,9 @@ def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Targe
 
 def _gradients(objective: Any, records: dict[str, Record], keep_graph: bool) -> dict[str, Any]:
     if not isinstance(objective, torch.Tensor) or objective.numel() != 1:
-        got = spec_of(objective) if isinstance(objective, torch.Tensor) else type(objective).__name__
+        got = (
+            spec_of(objective) if isinstance(objective, torch.Tensor) else type(objective).__name__
+        )
         raise InputError(
             f"the objective must be a tensor with one element, but it is {got}",
             "Reduce it, with .sum() for example.",
@@ -148,7 +159,9 @@ def _gradients(objective: Any, records: dict[str, Record], keep_graph: bool) -> 
             "Select only what lies after that operator, so that gradients needn't pass it.",
         ) from error
     for address, gradient in zip(edges, found, strict=True):
-        gradients[address] = gradient.contiguous() if gradient is not None and overlaps(gradient) else gradient
+        gradients[address] = (
+            gradient.contiguous() if gradient is not None and overlaps(gradient) else gradient
+        )
     return gradients
 
 

@@ -42,10 +42,13 @@ def flatten_arguments(program: Program, args: Any, kwargs: Mapping[str, Any] | N
     elif not isinstance(args, tuple | list):
         args = () if args is None else (args,)
     if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple.")
+        raise InputError(
+            f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple."
+        )
     if len(args) > len(expected):
         raise InputError(
-            f"the program takes {len(expected)} argument(s), {listing(expected)}, but got {len(args)}"
+            f"the program takes {len(expected)} argument(s), but got {len(args)}",
+            f"They are {listing(expected)}.",
         )
     given = dict(zip(expected, args, strict=False))
     for name, value in (kwargs or {}).items():
@@ -53,14 +56,18 @@ def flatten_arguments(program: Program, args: Any, kwargs: Mapping[str, Any] | N
             raise InputError(f"the argument {name!r} was given twice")
         if name not in expected:
             near = did_you_mean(str(name), map(str, expected))
-            raise InputError(f"the program has no input {name!r}", f"{near}It takes {listing(expected)}.")
+            raise InputError(
+                f"the program has no input {name!r}", f"{near}It takes {listing(expected)}."
+            )
         given[name] = value
     leaves: list[Any] = []
     for (name, tree), fixed in zip(expected.items(), _fixed_arguments(program), strict=True):
         if name in given:
             _flatten(given[name], tree, str(name), leaves)
         elif fixed is None:
-            raise InputError(f"the input {name!r} is missing", f"The program takes {listing(expected)}.")
+            raise InputError(
+                f"the input {name!r} is missing", f"The program takes {listing(expected)}."
+            )
         else:
             leaves += fixed
     return leaves
@@ -93,12 +100,14 @@ def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
     if keys is not None and isinstance(value, Mapping):
         named = {key if key in keys else getattr(key, "name", key): value[key] for key in value}
         if named.keys() != set(keys):
-            raise InputError(f"input {place} must have the keys {listing(keys)}, but has {listing(named)}")
+            raise InputError(
+                f"input {place} must have the keys {listing(keys)}, but has {listing(named)}"
+            )
         return [named[key] for key in keys]
     is_sequence = isinstance(value, tuple | list | collections.deque)
-    if keys and not is_sequence and all(hasattr(value, str(key)) for key in keys):
-        if tree.type not in trees.BUILT_IN or tree.type == trees.NAMED_TUPLE:
-            return [getattr(value, key) for key in keys]
+    has_fields = tree.type not in trees.BUILT_IN or tree.type == trees.NAMED_TUPLE
+    if keys and has_fields and not is_sequence and all(hasattr(value, str(key)) for key in keys):
+        return [getattr(value, key) for key in keys]
     if is_sequence and (keys is None or tree.type == trees.NAMED_TUPLE):
         children = list(value)
     elif tree.type not in trees.BUILT_IN and (parts := pytree.take_apart(value)):
@@ -106,7 +115,9 @@ def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
     else:
         wanted = f"the keys {listing(keys)}" if keys else f"{count} item(s)"
         kind = str(tree.type).rpartition(".")[2]
-        raise InputError(f"input {place} must be a {kind} with {wanted}, not a {type(value).__name__}")
+        raise InputError(
+            f"input {place} must be a {kind} with {wanted}, not a {type(value).__name__}"
+        )
     if len(children) != count:
         raise InputError(f"input {place} must have {count} item(s), but has {len(children)}")
     return children
@@ -117,7 +128,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     children = [unflatten(child, leaves) for child in tree.children]
     if tree.native:
-        return pytree.build(*tree.native, children)
+        return pytree.build(tree.native, children)
     if tree.type == trees.NAMED_TUPLE:
         kind = pytree.registered_named_tuple(tree.context)
         if kind is None or len(kind._fields) != len(children):
@@ -126,7 +137,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.type in _SEQUENCES:
         return _SEQUENCES[tree.type](children)
     if tree.type not in _MAPPINGS and (found := pytree.registered_class(tree.type, tree.context)):
-        return pytree.build(*found, children)
+        return pytree.build(found, children)
     if tree.keys is None:
         return tuple(children)
     return _MAPPINGS.get(tree.type, Fields)(zip(tree.keys, children, strict=True))

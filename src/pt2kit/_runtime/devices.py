@@ -32,7 +32,8 @@ def choose_device(program: Program, device: DeviceLike) -> torch.device:
         if device is None:
             return torch.device("cpu")
         raise InputError(
-            f"can't use the device {str(device)!r}: {first_line(error)}", "Use 'cpu' on this machine."
+            f"can't use the device {str(device)!r}: {first_line(error)}",
+            "Use 'cpu' on this machine.",
         ) from None
 
 

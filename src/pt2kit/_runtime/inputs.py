@@ -37,10 +37,11 @@ def sample_inputs(program: Program) -> list[Any] | None:
     samples = program.read_samples() if program.user_inputs else ()
     if samples is None:
         return None
-    return [_sample(leaf) if isinstance(leaf, Weight) else leaf for leaf in samples]
+    return [copy_of(leaf) if isinstance(leaf, Weight) else leaf for leaf in samples]
 
 
-def _sample(weight: Weight) -> Any:
+def copy_of(weight: Weight) -> Any:
+    """A tensor that the caller owns, on the CPU."""
     if weight.live is not None:
         return weight.live
     untyped = untyped_storage(weight.storage, torch.device("cpu"))
@@ -57,7 +58,9 @@ def from_numpy(array: Any) -> Any:
     try:
         return torch.from_numpy(own)
     except TypeError:
-        raise InputError(f"torch has no dtype for NumPy's {array.dtype}", "Cast the array.") from None
+        raise InputError(
+            f"torch has no dtype for NumPy's {array.dtype}", "Cast the array."
+        ) from None
 
 
 def checked_inputs(

@@ -72,7 +72,9 @@ class Body:
             dead = tuple([slot for slot in touched if not keep(slot)])
             live.update(used)
             pick = itemgetter(*reads) if len(reads) > 1 else _picker(reads)
-            self.instructions.append((operation.function, pick, operation.slot, dead, operation.step))
+            self.instructions.append(
+                (operation.function, pick, operation.slot, dead, operation.step)
+            )
         self.instructions.reverse()
         self.operations = []
         return live

@@ -8,7 +8,7 @@ import torch
 
 from pt2kit._errors import RunError, UnsafeError, listing
 from pt2kit._ir import control, policy
-from pt2kit._ir.aliasing import operator_targets, written_operands
+from pt2kit._ir.aliasing import may_write_undeclared, operator_targets, written_operands
 from pt2kit._ir.graph import Node, Operand
 from pt2kit._ir.program import Program
 from pt2kit._runtime.weights import INNER_TENSOR, inner_tensor
@@ -37,14 +37,16 @@ def _resolve(program: Program) -> dict[str, Kernel]:
             f"pt2kit can't run the higher-order operator {listing(unsupported)}",
             "The file can still be inspected. Run it with stock torch.",
         )
-    found = {target: _kernel(target) for target in targets.keys() - control.TARGETS - policy.WRAPPERS}
+    found = {
+        target: _kernel(target) for target in targets.keys() - control.TARGETS - policy.WRAPPERS
+    }
     if missing := sorted(target for target, kernel in found.items() if kernel is None):
         only_torch = all(target.startswith("aten.") for target in missing)
         raise RunError(
             f"the program needs operators that aren't registered: {listing(missing, len(missing))}",
             f"Torch {torch.__version__} doesn't have them. Try the release that wrote the file."
             if only_torch
-            else "Import the module that defines them first: --import MODULE, or `import` in Python.",
+            else "Import the module that defines them first, or pass --import MODULE.",
         )
     return {target: kernel for target, kernel in found.items() if kernel}
 
@@ -90,9 +92,9 @@ def writes(program: Program) -> dict[int, tuple[str, ...]]:
         found = {}
         for step in program.flow.steps:
             kernel = table.get(step.node.target)
-            if kernel and (kernel.written or "_norm" in step.node.target or "fused" in step.node.target):
-                if names := step.scope.resolve(_written(step.node, kernel)):
-                    found[step.index] = tuple(dict.fromkeys(names))
+            if kernel and (kernel.written or may_write_undeclared(step.node.target)):
+                names = step.scope.resolve(_written(step.node, kernel))
+                found.update({step.index: tuple(dict.fromkeys(names))} if names else {})
         return found
 
     return program.memo("writes", find)

@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from pt2kit._errors import RunError
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES, Role
+from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.failures import node_error
@@ -21,6 +21,7 @@ from pt2kit._runtime.state import Run, SharedWrite, restore_for_backward
 from pt2kit._runtime.tensors import copy_with_strides, tensor_on, weight_of
 from pt2kit._runtime.weights import Weights
 from pt2kit._torch.memory import storage_id
+from pt2kit._torch.pytree import tree_leaves
 
 T = TypeVar("T")
 
@@ -55,12 +56,19 @@ def wants_gradient(inputs: list[Any]) -> bool:
 
 
 def structured(program: Program, outputs: list[Any]) -> Any:
-    """The graph's outputs as the model returns them. A joint graph's gradients follow, in a tuple."""
+    """The outputs as the model returns them. A joint graph's gradients follow, in a tuple."""
     pairs = list(zip(program.output_bindings, outputs, strict=True))
-    result = unflatten(program.out_tree, (v for binding, v in pairs if binding.role in RESULT_ROLES))
-    others = (*RESULT_ROLES, *MUTATION_ROLES, Role.TOKEN)
-    gradients = [value for binding, value in pairs if binding.role not in others]
+    result = unflatten(
+        program.out_tree, (v for binding, v in pairs if binding.role in RESULT_ROLES)
+    )
+    gradients = [value for binding, value in pairs if binding.role in GRADIENT_ROLES]
     return (result, *gradients) if gradients else result
+
+
+def named_outputs(program: Program, result: Any) -> dict[str, Any]:
+    """What `run` returned, by name."""
+    gradients = [f"grad/{b.target}" for b in program.output_bindings if b.role in GRADIENT_ROLES]
+    return dict(zip((*program.user_outputs, *gradients), tree_leaves(result), strict=True))
 
 
 class Runner:
@@ -85,7 +93,10 @@ class Runner:
         """The graph's outputs. `observe` makes the observer that the plan's probes report to."""
 
         def attempt(values: list[Any]) -> list[Any]:
-            with self.started(values, observe() if observe else None) as state, self.autograd(state):
+            with (
+                self.started(values, observe() if observe else None) as state,
+                self.autograd(state),
+            ):
                 return self.finished(state, self.plan.body(state.slots))
 
         return self.retrying(attempt, inputs)
@@ -125,7 +136,9 @@ class Runner:
     def autograd(self, state: Run) -> AbstractContextManager[Any]:
         if not self.options.backward:
             # Some kernels are chosen by grad mode, so it stays on, but nothing is kept for it.
-            return saved_tensors_hooks(_forget, _forget) if torch.is_grad_enabled() else nullcontext()
+            return (
+                saved_tensors_hooks(_forget, _forget) if torch.is_grad_enabled() else nullcontext()
+            )
         if self.plan.has_writes:
             return saved_tensors_hooks(state.save_for_backward, restore_for_backward)
         return nullcontext()
@@ -160,7 +173,9 @@ class Runner:
     def _place_inputs(self, state: Run, inputs: list[Any]) -> None:
         plan, slots = self.plan, state.slots
         groups: dict[int, list[int]] = {}
-        for slot, value, operand in zip(plan.inputs, inputs, self.program.user_inputs.values(), strict=True):
+        for slot, value, operand in zip(
+            plan.inputs, inputs, self.program.user_inputs.values(), strict=True
+        ):
             if isinstance(value, torch.Tensor):
                 if self.options.backward and value.is_inference():
                     value = value.clone()

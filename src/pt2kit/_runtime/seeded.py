@@ -16,16 +16,22 @@ from pt2kit._ir.sizes import Constraints, Sizes
 from pt2kit._ir.spec import Spec
 from pt2kit._runtime.tensors import torch_constant
 
-_KEEPS_VALUES = PASS_THROUGH | VIEWS | {"clone", "_to_copy", "cat", "repeat", "stack", "flip", "roll"}
+_KEEPS_VALUES = (
+    PASS_THROUGH | VIEWS | {"clone", "_to_copy", "cat", "repeat", "stack", "flip", "roll"}
+)
 _MOST_ELEMENTS = 2**32
 
 
-def seeded_inputs(program: Program, seed: int = 0, dims: Mapping[Any, int] | None = None) -> list[Any]:
+def seeded_inputs(
+    program: Program, seed: int = 0, dims: Mapping[Any, int] | None = None
+) -> list[Any]:
     constraints = Constraints.of(program)
     sizes = constraints.solve(dims)
     generator = torch.Generator().manual_seed(seed)
     inputs = []
-    for (name, value), spec in zip(program.user_inputs.items(), constraints.specs_at(sizes), strict=True):
+    for (name, value), spec in zip(
+        program.user_inputs.items(), constraints.specs_at(sizes), strict=True
+    ):
         if spec.kind == "object" or (spec.numel or 0) > _MOST_ELEMENTS:
             raise InputError(f"can't make up the input {name!r} ({spec})", "Give it with --input.")
         if spec.kind != "tensor" or not isinstance(value, Ref):

@@ -65,10 +65,12 @@ def _tap_fused(target: Target, gradients: bool, builder: Builder) -> None:
 
     def see(run: Run, result: Any, query: Any, key: Any, value: Any, *rest: Any) -> Any:
         mask, bias, is_causal, scale = rest
-        probs = attention.probabilities(query, key, bias if mask is None else mask, is_causal, scale)
+        probs = attention.probabilities(
+            query, key, bias if mask is None else mask, is_causal, scale
+        )
         follows = gradients and torch.is_grad_enabled()
         if follows:
-            result = attention.Weighted.apply(result, probs.requires_grad_(), value.detach())
+            result = attention.Weighted.apply(result, probs.requires_grad_(), value.detach())  # type: ignore[no-untyped-call]
         run.observer.see(run, target, probs, probs if follows else None)
         return result
 

@@ -87,7 +87,9 @@ def overlaps(tensor: torch.Tensor) -> bool:
     """Whether it is broadcast, so that one write would hit several elements."""
     if tensor.layout is not torch.strided:
         return False
-    return any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return any(
+        step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:

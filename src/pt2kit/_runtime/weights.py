@@ -56,7 +56,9 @@ class Weights:
                 self._values[name] = self._build(name, self._program.weights[name], None)
         return self._values[name]
 
-    def private(self, names: Iterable[str], copies: dict[Hashable, Any] | None = None) -> dict[str, Any]:
+    def private(
+        self, names: Iterable[str], copies: dict[Hashable, Any] | None = None
+    ) -> dict[str, Any]:
         """Copies that keep their ties and views. `copies` extends that to other programs."""
         copies = {} if copies is None else copies
         with torch.inference_mode(False):
@@ -66,7 +68,7 @@ class Weights:
         missing = [name for name in names if not self._program.weights[name].has_data]
         if missing:
             raise RunError(
-                f"the data of {len(missing)} weight(s) is missing from the file: {listing(missing, 4)}",
+                f"the weights' data is missing from the file: {listing(missing, 4)}",
                 "They were meta or fake tensors when it was saved. `pt2 inspect` and "
                 "`pt2 shapes --fake` work without them.",
             )
@@ -83,7 +85,9 @@ class Weights:
             return tensor
         if weight.identity not in copies:
             if weight.storage not in copies:
-                source = self._storages.get(weight.storage) or untyped_storage(weight.storage, device)
+                source = self._storages.get(weight.storage) or untyped_storage(
+                    weight.storage, device
+                )
                 copies[weight.storage] = source.clone()
             copies[weight.identity] = tensor_on(copies[weight.storage], weight)
         return copies[weight.identity]
@@ -98,7 +102,7 @@ class Weights:
         else:
             kind = weight.pickled.class_name if weight.pickled else "tensor subclass"
             raise RunError(
-                f"the weight {name!r} is a pickled {kind!r}, and rebuilding it runs code from the file",
+                f"the weight {name!r} is a pickled {kind!r}, and rebuilding it runs code",
                 "If you trust the file's author, pass trust=True (--trust).",
             )
         if isinstance(value, torch.Tensor):
@@ -109,7 +113,9 @@ class Weights:
 
     def _is_inert(self, name: str, weight: Weight) -> bool:
         """Whether it is one of torchao's, and the graph only pulls out its inner tensors."""
-        if not (weight.parts and weight.pickled and weight.pickled.class_name.startswith("torchao.")):
+        if not (
+            weight.parts and weight.pickled and weight.pickled.class_name.startswith("torchao.")
+        ):
             return False
         program, flow = self._program, self._program.flow
         values = [flow.root.names[v] for v, own in program.weight_inputs.items() if own == name]
@@ -131,7 +137,9 @@ class Weights:
                 if pickled.format == "torch":
                     value = torch.load(io.BytesIO(data), self._device, weights_only=False)
                 else:
-                    value = (load_script_object if pickled.format == "script" else pickle.loads)(data)
+                    value = (load_script_object if pickled.format == "script" else pickle.loads)(
+                        data
+                    )
             except (ImportError, AttributeError, RuntimeError, pickle.UnpicklingError) as error:
                 raise RunError(
                     f"can't rebuild the pickled {pickled.class_name!r}: {error}",

@@ -30,7 +30,9 @@ def auto_functionalized_v2(kernel: Kernel, /, **kwargs: Any) -> tuple[Any, ...]:
             return None
         kwargs.pop(f"{prefix}_alias", None)
         if f"{prefix}_storage_offset" in kwargs:
-            geometry = (kwargs.pop(f"{prefix}_{part}") for part in ("size", "stride", "storage_offset"))
+            geometry = (
+                kwargs.pop(f"{prefix}_{part}") for part in ("size", "stride", "storage_offset")
+            )
             return bases[index].as_strided(*geometry)
         if f"{prefix}_slice_dim" in kwargs:
             bounds = (kwargs.pop(f"{prefix}_slice_{part}") for part in ("dim", "start", "end"))

@@ -27,7 +27,8 @@ def registered_named_tuple(name: object) -> Any:
     return kind if kind and issubclass(kind, tuple) and hasattr(kind, "_fields") else None
 
 
-def build(kind: type, context: Any, children: list[Any]) -> Any:
+def build(container: tuple[type, Any], children: list[Any]) -> Any:
+    kind, context = container
     return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
 
 

@@ -1,0 +1,162 @@
+"""What an archive would execute, leaks, needs and wastes, and whether it is damaged."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import PureWindowsPath
+
+from pt2kit._analysis.dangers import dangers
+from pt2kit._archive.container import Member
+from pt2kit._archive.reader import Archive
+from pt2kit._archive.source import Readable
+from pt2kit._errors import Error
+from pt2kit._ir import control, policy
+from pt2kit._ir.aliasing import operator_targets
+from pt2kit._ir.graph import Device
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.source import ABSOLUTE_PATH, frames
+from pt2kit._ir.tree import BUILT_IN
+from pt2kit._ir.weights import Storage, Weight, bytes_in_use
+from pt2kit._results.audit import KINDS, Audit, AuditFinding
+
+_OWN_NAMESPACES = ("aten", "prims", "higher_order", "export")
+_BLOB = re.compile(r"data/(weights|constants)/(?!.*(\.json|\.pt)$)")
+
+
+def audit(source: Readable) -> Audit:
+    """Examine an archive without executing any of it, and without torch.
+
+    `ok` is False if stock torch would run code from the file, or if the file is damaged.
+    """
+    archive = Archive(source)
+    findings = dangers(archive)
+    if broken := [member.name for member in archive.all_members if not _is_intact(member)]:
+        findings.append(AuditFinding("damage", "Members that fail their CRC check:", tuple(broken)))
+    programs, samples = [], []
+    for name in archive.names or ([] if archive.compiled else [None]):  # type: ignore[list-item]
+        try:
+            program = archive.program(name)
+            programs.append(program)
+            Constraints.of(program)
+            for graph in program.graph.walk():
+                dict(graph.specs)
+            findings += [*_leaks(program), *_needs(program)]
+            samples += _samples(program, findings)
+        except Error as error:
+            findings.append(AuditFinding("damage", f"Can't be read: {error.message}"))
+    if samples:
+        items = tuple(str(weight.spec) for weight in samples)
+        findings.append(AuditFinding("leak", "Sample inputs, with their values:", items))
+    loads_in = _releases(programs, archive)
+    findings.append(AuditFinding("need", f"Stock torch that can load it: {loads_in}."))
+    waste = list(_waste(archive, programs, samples)) if len(programs) == len(archive.names) else []
+    findings += [
+        AuditFinding("waste", f"{amount:,} bytes {why}.") for amount, why in waste if amount
+    ]
+    ordered = sorted(dict.fromkeys(findings), key=lambda finding: KINDS.index(finding.kind))
+    ok = not any(finding.kind in ("danger", "damage") for finding in ordered)
+    return Audit(archive.source.path, ok, tuple(ordered), loads_in, sum(n for n, _ in waste))
+
+
+def _is_intact(member: Member) -> bool:
+    try:
+        return member.is_intact()
+    except Error:
+        return False
+
+
+def _samples(program: Program, findings: list[AuditFinding]) -> list[Weight]:
+    try:
+        return [leaf for leaf in program.read_samples() or () if isinstance(leaf, Weight)]
+    except Error:
+        if not any(finding.kind == "danger" for finding in findings):
+            raise
+        return []
+
+
+def _found(kind: str, message: str, items: Iterable[str]) -> list[AuditFinding]:
+    distinct = tuple(dict.fromkeys(items))
+    return [AuditFinding(kind, message, distinct)] if distinct else []
+
+
+def _leaks(program: Program) -> list[AuditFinding]:
+    metadata = [step.node.metadata for step in program.flow.steps]
+    traces = dict.fromkeys(fields.get("stack_trace", "") for fields in metadata)
+    lines = list(dict.fromkeys(frame for trace in traces for frame in frames(trace)))
+    texts = dict.fromkeys(
+        text
+        for fields in (*metadata, program.origin.metadata)
+        for key, text in fields.items()
+        if key != "stack_trace"
+    )
+    paths = [frame.file for frame in lines if PureWindowsPath(frame.file).root]
+    paths += [path for text in texts for path in ABSOLUTE_PATH.findall(text)]
+    return [
+        *_found("leak", "Absolute paths:", paths),
+        *_found("leak", "Source lines:", (str(frame) for frame in lines if frame.code)),
+    ]
+
+
+def _needs(program: Program) -> list[AuditFinding]:
+    nodes = [step.node for step in program.flow.steps]
+    targets = dict.fromkeys(target for node in nodes for target in operator_targets(node))
+    custom = [
+        target
+        for target in targets
+        if (parts := policy.split_operator(target)) and parts[0] not in _OWN_NAMESPACES
+    ]
+    trees = (*program.in_tree.walk(), *program.out_tree.walk())
+    types = [tree.type for tree in trees if tree.type and tree.type not in BUILT_IN]
+    devices = [weight.spec.device for weight in program.weights.values()]
+    devices += [port.spec.device for port in program.inputs]
+    devices += [value.name for node in nodes for value in node.operands if type(value) is Device]
+    weights = program.weights.items()
+    return [
+        *_found("need", "Custom operators:", custom),
+        *_found("need", "Types that stock torch must have registered (pt2kit doesn't):", types),
+        *_found("need", "Devices (--device changes them):", (d for d in devices if d != "cpu")),
+        *_found("need", "Weights that have no data:", (n for n, w in weights if not w.has_data)),
+    ]
+
+
+def _releases(programs: list[Program], archive: Archive) -> str:
+    if not programs:
+        return "none as a graph; it is compiled" if archive.compiled else "none"
+    origin = programs[0].origin
+    if origin.schema < (8, 0):
+        return f"only {origin.torch_version or 'the release that wrote it'}"
+    blocks = (control.GRAD_BLOCK, control.AUTOCAST_BLOCK)
+    nodes = (step.node for step in programs[0].flow.steps)
+    if origin.schema < (8, 7) and any(node.target in blocks for node in nodes):
+        return "2.6 and 2.7"
+    first = {"rooted-raw": "2.9", "rooted-pickle": "2.8"}.get(origin.layout)
+    return f"{first or ('2.6' if origin.schema < (8, 7) else '2.7')} and later"
+
+
+def _waste(
+    archive: Archive, programs: list[Program], samples: list[Weight]
+) -> Iterator[tuple[int, str]]:
+    def spare(weights: list[Weight]) -> int:
+        storages = {leaf.storage for weight in weights for leaf in weight.leaves()}
+        held = [weight for weight in weights if weight.has_data]
+        return max(0, sum(storage.nbytes for storage in storages) - bytes_in_use(held))
+
+    weights = [weight for program in programs for weight in program.weights.values()]
+    yield spare(weights), "of weights' storages that no tensor reads"
+    yield spare(samples), "of sample inputs' storages that no tensor reads"
+    used: set[Storage] = {w.pickled.storage if w.pickled else w.storage for w in weights}
+    blobs = [member for name, member in archive.members.items() if _BLOB.match(name)]
+    if programs and not archive.compiled:
+        yield (
+            sum(blob.nbytes for blob in blobs if blob not in used),
+            "in members that nothing names",
+        )
+    contents: Counter[tuple[int, int]] = Counter()
+    seen: set[Storage] = set()
+    for program in programs:
+        own = {w.storage for w in program.weights.values()} - seen
+        contents.update({(s.nbytes, s.recorded_crc) for s in own if isinstance(s, Member)})
+        seen |= own
+    repeated = sum(size * (times - 1) for (size, crc), times in contents.items() if crc)
+    yield repeated, "of weights that several programs each store (`pt2 pack` stores them once)"

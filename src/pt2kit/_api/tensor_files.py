@@ -1,0 +1,102 @@
+"""Tensors to and from the files that people keep them in."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from pt2kit._archive.atomic import replacing
+from pt2kit._archive.pickles import Record
+from pt2kit._archive.source import Source
+from pt2kit._archive.torch_save import SavedFile
+from pt2kit._errors import Error, InputError, first_line
+from pt2kit._runtime.inputs import copy_of, from_numpy
+from pt2kit._torch.memory import storage_id
+
+SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth", ".json")
+_MOST_ITEMS = 100_000
+_UNREADABLE = (OSError, ValueError, EOFError, RecursionError, zipfile.BadZipFile)
+
+
+def read_tensors(path: str | os.PathLike[str]) -> Any:
+    """A tensor, or a tuple or dict of them. JSON is given as it is, for `as_tensor`."""
+    file = Path(path)
+    suffix = file.suffix.lower()
+    if not file.is_file():
+        raise InputError(f"the file {str(file)!r} doesn't exist", "Check the path.")
+    try:
+        if suffix == ".safetensors":
+            return safetensors.torch.load_file(file)
+        if suffix in (".npy", ".npz"):
+            return _from_numpy_file(np.load(file, allow_pickle=False))
+        if suffix in (".pt", ".pth"):
+            saved = SavedFile(Source(file))
+            return _from_saved(saved, saved.value, [_MOST_ITEMS])
+        if suffix == ".json":
+            return parse_json(file.read_bytes())
+    except Error as error:
+        raise InputError(f"can't read {str(file)!r}: {error.message}", error.hint) from None
+    except (*_UNREADABLE, safetensors.SafetensorError) as error:
+        raise InputError(f"can't read {str(file)!r}: {first_line(error)}") from None
+    raise InputError(f"can't tell the format of {str(file)!r}", f"Use {', '.join(SUFFIXES)}.")
+
+
+def parse_json(data: bytes | str) -> Any:
+    """JSON in any Unicode encoding, with or without a byte-order mark."""
+
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) != len(pairs):
+            raise ValueError("an object gives one name twice")
+        return fields
+
+    return json.loads(data, object_pairs_hook=once)
+
+
+def _from_numpy_file(loaded: Any) -> Any:
+    if isinstance(loaded, np.ndarray):
+        return from_numpy(loaded)
+    with loaded:
+        return {name: from_numpy(np.asarray(loaded[name])) for name in loaded.files}
+
+
+def _from_saved(saved: SavedFile, value: Any, budget: list[int]) -> Any:
+    budget[0] -= 1
+    if budget[0] < 0:
+        raise ValueError("it holds too many items")
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return tuple(_from_saved(saved, item, budget) for item in value)
+    if isinstance(value, Record) and value.maker in ("builtins.dict", "collections.OrderedDict"):
+        return {key: _from_saved(saved, item, budget) for key, item in value.fields().items()}
+    weight = saved.weight(value, "input")
+    if not weight.is_plain or not weight.has_data:
+        raise saved.refusal("it holds something other than tensors")
+    return copy_of(weight)
+
+
+def write_tensors(
+    path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: dict[str, str] | None = None
+) -> None:
+    """Save as safetensors, which takes only dense tensors that share no memory."""
+    ready, seen = {}, set()
+    for name, value in tensors.items():
+        tensor = torch.as_tensor(value).detach()
+        if tensor.is_meta:
+            raise InputError(f"can't save {name!r}: a tensor on the meta device has no values")
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+        tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        ready[name] = tensor.clone() if storage_id(tensor) in seen else tensor
+        seen.add(storage_id(tensor))
+    with replacing(path) as partial:
+        try:
+            safetensors.torch.save_file(ready, partial, metadata)
+        except (KeyError, ValueError, safetensors.SafetensorError) as error:
+            raise Error(f"can't write {os.fspath(path)!r} as safetensors: {error}") from None

@@ -1,0 +1,59 @@
+"""The `pt2` command. Each verb is a module with a `command`, imported only when it is used."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from pt2kit import __version__
+from pt2kit._cli.console import complain
+from pt2kit._errors import Error
+
+VERBS = (
+    "audit",
+    "run",
+    "capture",
+)
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in VERBS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            if ctx.params["debug"] or ctx.meta.get("debug"):
+                import traceback
+
+                traceback.print_exc()
+            complain(error)
+            ctx.exit(2)
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+@click.version_option(__version__, prog_name="pt2")
+def pt2(debug: bool) -> None:
+    """Work with PyTorch exported programs (.pt2 files).
+
+    Exit status: 0 if all is well, 1 if the verb found what it looks for, 2 for bad input.
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    # The user's own modules are found in the working folder, but can't shadow an installed one.
+    sys.path.append(os.getcwd())
+    pt2(prog_name="pt2")

@@ -1,0 +1,67 @@
+"""pt2 capture"""
+
+import click
+
+from pt2kit._cli import objectives, options
+from pt2kit._cli.console import note, show
+from pt2kit._cli.feeding import Feeding, feeding
+
+
+@options.verb("capture")
+@click.argument("file", type=options.PATH)
+@options.selecting("**")
+@objectives.grad
+@click.option("--through-no-grad", is_flag=True, help="Let gradients pass no_grad blocks.")
+@click.option("--no-output", is_flag=True, help="Run only the nodes that the selection needs.")
+@feeding
+@options.output("Save the tensors as safetensors, with gradients under grad/ADDRESS.")
+@options.device
+@options.opening
+def command(
+    file: str,
+    select: tuple[str, ...],
+    skip: tuple[str, ...],
+    grad: str | None,
+    through_no_grad: bool,
+    no_output: bool,
+    feeding: Feeding,
+    out: str | None,
+    device: str | None,
+    opening: options.Opening,
+    as_json: bool,
+) -> None:
+    """Get any module's activations and gradients.
+
+    \b
+    Example:
+      pt2 capture model.pt2 --select 'encoder.layer.*' --grad 'logits[:,argmax]'
+    """
+    from pt2kit._ir import selection
+
+    options.spare_input(out, file)
+    program = opening.load(file)
+    targets = selection.select(program, select, skip)
+
+    import torch
+
+    from pt2kit._api.capture_file import write_capture
+    from pt2kit._runtime.capture import capture
+    from pt2kit._runtime.summaries import capture_report
+
+    grad_of = objectives.objective(program, grad)
+    fed = feeding.feed(program)
+    with torch.no_grad():
+        trace = capture(
+            program,
+            fed.args,
+            fed.kwargs,
+            select=select,
+            skip=skip,
+            grad_of=grad_of,
+            output=not no_output,
+            through_no_grad=through_no_grad,
+            device=device,
+        )
+    if out:
+        note(f"saved {write_capture(out, trace, fed.leaves)} tensors to {out}")
+    show(capture_report(trace, targets, fed.source, grad), as_json)

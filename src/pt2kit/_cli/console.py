@@ -1,0 +1,61 @@
+"""What the commands print: reports on standard output, and all else on standard error."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from pt2kit._errors import Error
+from pt2kit._render.terminal import safe, style
+from pt2kit._results.report import Report
+
+
+def _echo(text: str, *, err: bool = False) -> None:
+    click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def show(report: Report, as_json: bool) -> None:
+    if as_json:
+        from pt2kit._render.json import to_json
+
+        click.echo(to_json(report))
+    else:
+        from pt2kit._render.text import coloured_text
+
+        _echo(coloured_text(report))
+
+
+def note(message: str) -> None:
+    _echo(f"{style('note:', 'dim')} {safe(message)}", err=True)
+
+
+def complain(error: Error) -> None:
+    hint = "".join(f"\n  {safe(line.strip())}" for line in error.hint.split("\n") if line)
+    _echo(f"{style('error:', 'red')} {safe(error.message)}{hint}", err=True)
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[..., None]]:
+    """Gives `update(done, total=None, detail="")`, which draws only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda *_, **__: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn(title, markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+
+        def update(done: int, total: int | None = None, detail: str = "") -> None:
+            bar.update(task, completed=done, total=total, description=safe(detail))
+
+        yield update

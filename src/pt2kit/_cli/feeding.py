@@ -1,0 +1,98 @@
+"""Where a verb's inputs come from: files, the user's code, the samples, or a seed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import Struct
+
+from pt2kit._cli import options, user_code
+from pt2kit._cli.console import note
+from pt2kit._errors import InputError
+
+if TYPE_CHECKING:
+    from pt2kit._ir.program import Program
+
+
+class Fed(Struct):
+    """A program's flat inputs, the same as `args` and `kwargs`, and a phrase for their source."""
+
+    leaves: list[Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    source: str
+
+
+class Feeding(Struct):
+    inputs: tuple[str, ...] = ()
+    seed: int = 0
+    dims: dict[str, int] = {}
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the user supplied data."""
+        return bool(self.inputs)
+
+    def feed(self, program: Program) -> Fed:
+        import torch
+
+        from pt2kit._runtime.containers import unflatten
+
+        leaves, source = self._leaves(program)
+        torch.manual_seed(self.seed)
+        args, kwargs = unflatten(program.in_tree, iter(leaves))
+        return Fed(leaves, args, kwargs, source)
+
+    def _leaves(self, program: Program) -> tuple[list[Any], str]:
+        from pt2kit._runtime.inputs import sample_inputs
+        from pt2kit._runtime.seeded import seeded_inputs
+
+        if self.is_given:
+            if self.dims:
+                raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
+            return self._read(program), f"inputs from {', '.join(self.inputs)}"
+        if not self.dims and (samples := sample_inputs(program)) is not None:
+            return samples, "the archive's sample inputs"
+        return seeded_inputs(
+            program, self.seed, self.dims
+        ), f"seeded random inputs (seed {self.seed})"
+
+    def _read(self, program: Program) -> list[Any]:
+        from pt2kit._api.loose_inputs import LooseInputs
+        from pt2kit._api.tensor_files import read_tensors
+
+        loose = LooseInputs(program, note)
+        for text in self.inputs:
+            name, equals, place = text.partition("=")
+            if not equals or Path(text).exists():
+                name, place = "", text
+            is_code = user_code.is_reference(place)
+            content = user_code.function(place)() if is_code else read_tensors(place)
+            if is_code and isinstance(content, list):
+                content = tuple(content)
+            loose.add(content, repr(place), name or None)
+        return loose.leaves()
+
+
+feeding = options.grouped(
+    "feeding",
+    Feeding,
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="[NAME=]FILE",
+        help="A .safetensors, .npz, .npy, .pt or .json file, or script.py:func. Repeatable. "
+        "Without it, the archive's sample inputs are used, or else seeded ones.",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**63 - 1),
+        default=0,
+        metavar="N",
+        help="The seed for made-up inputs and random operators.",
+    ),
+    options.dims,
+)

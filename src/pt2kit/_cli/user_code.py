@@ -1,0 +1,88 @@
+"""The user's own code, named on the command line. Nothing in an archive ever leads here."""
+
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pt2kit._errors import Error, InputError, did_you_mean, first_line
+
+_REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)", re.IGNORECASE)
+
+
+def is_reference(text: str) -> bool:
+    """Whether the text has the form `script.py:func` or `package.module:func`."""
+    return _REFERENCE.fullmatch(text) is not None and not Path(text).exists()
+
+
+@contextmanager
+def running(what: str) -> Iterator[None]:
+    """Reports a failure of the user's code as theirs, and keeps its prints out of the report."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            f
+            for f in frames
+            if not re.search(r"^<|[/\\](pt2kit|torch|importlib|contextlib)\b", f.filename)
+        ]
+        place = f"At {own[-1].filename}:{own[-1].lineno}. " if own else ""
+        raise InputError(
+            f"{what} raised {type(error).__name__}: {first_line(error)}",
+            f"{place}--debug shows the traceback.",
+        ) from error
+
+
+def import_module(name: str) -> ModuleType:
+    """A module by its name, or a script by its path."""
+    if not name.lower().endswith(".py"):
+        with running(f"importing {name!r}"):
+            return importlib.import_module(name)
+    path = Path(name).resolve()
+    if not path.is_file():
+        raise InputError(f"the script {name!r} doesn't exist", "Check the path.")
+    for module in (sys.modules.get(path.stem), sys.modules.get(str(path))):
+        if module and getattr(module, "__file__", None) == str(path):
+            return module
+    own_name = str(path) if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(own_name, path)
+    assert spec is not None and spec.loader is not None
+    script = sys.modules[own_name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    with running(f"importing {name!r}"):
+        spec.loader.exec_module(script)
+    return script
+
+
+def function(reference: str) -> Callable[..., Any]:
+    """The named function, wrapped so that its failures are reported as the user's."""
+    match = _REFERENCE.fullmatch(reference)
+    if match is None:
+        raise InputError(
+            f"{reference!r} doesn't name a function", "Write script.py:func or module:func."
+        )
+    found: Any = import_module(match[1])
+    for name in match[2].split("."):
+        if not hasattr(found, name):
+            raise InputError(
+                f"{match[1]} has no {match[2]!r}", did_you_mean(name, dir(found)).strip()
+            )
+        found = getattr(found, name)
+    if not callable(found):
+        raise InputError(f"{reference} is a {type(found).__name__}, not a function")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with running(reference):
+            return found(*args, **kwargs)
+
+    return call

@@ -1,0 +1,62 @@
+"""A few numbers that describe a tensor."""
+
+from typing import Any
+
+import torch
+
+from pt2kit._ir.selection import Target
+from pt2kit._results.tensors import CaptureReport, TensorRow
+from pt2kit._runtime.tensors import short_name
+from pt2kit._runtime.trace import Trace
+
+
+def real_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Any tensor as dense real numbers that every reduction accepts. Complex gives magnitudes."""
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    tensor = tensor.abs() if tensor.is_complex() else tensor
+    is_wide = tensor.dtype in (torch.float64, torch.int64) and tensor.device.type != "mps"
+    return tensor.to(torch.float64 if is_wide else torch.float32)
+
+
+def summarize(
+    address: str,
+    value: Any,
+    gradient: torch.Tensor | None = None,
+    class_name: str = "",
+    ambiguous: bool = False,
+) -> TensorRow:
+    if not isinstance(value, torch.Tensor):
+        return TensorRow(address, value=value)
+    low = mean = high = norm = None
+    nan_count = 0
+    if value.numel() and not value.is_meta:
+        values = real_values(value)
+        nans = values.isnan()
+        if nan_count := int(nans.sum()):
+            values = values[~nans]
+        if values.numel():
+            low, mean, high = float(values.min()), float(values.mean()), float(values.max())
+    if gradient is not None and not gradient.is_meta:
+        norm = float(real_values(gradient).norm())
+    shape, dtype = tuple(value.shape), short_name(value.dtype)
+    return TensorRow(address, class_name, shape, dtype, low, mean, high, nan_count, norm, ambiguous)
+
+
+def capture_report(
+    trace: Trace, targets: tuple[Target, ...], inputs: str, objective: str | None
+) -> CaptureReport:
+    classes = {target.address: target.call.short_class for target in targets if target.call}
+    rows = tuple(
+        summarize(
+            address,
+            value,
+            trace.gradients.get(address),
+            classes.get(address, ""),
+            address in trace.ambiguous,
+        )
+        for address, value in trace.activations.items()
+    )
+    return CaptureReport(inputs, objective, rows, trace.ambiguous, trace.empty)
