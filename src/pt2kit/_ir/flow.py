@@ -80,6 +80,7 @@ class Flow:
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}
         self.synonyms: dict[str, str] = {}  # every name, in execution order, to the one in use
+        self.parameters: dict[str, Scope] = {}  # the inputs of subgraphs
         self.root = Scope(graph, "", None, None)
         for ref in refs(graph.inputs):
             same = ties.get(ref.name, ref.name)
@@ -145,6 +146,7 @@ class Flow:
                 self._define(body, ref)
             for ref, operand in zip(graph.inputs[own:], control.shared, strict=True):
                 self._pass(operand, scope, ref, body)
+            self.parameters |= {body.prefix + ref.name: body for ref in refs(graph.inputs)}
             self._add_nodes(body)
             bodies.append(body)
         if control.kind == "block":

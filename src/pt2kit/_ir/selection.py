@@ -9,6 +9,7 @@ from pt2kit._errors import NotFoundError, did_you_mean, listing
 from pt2kit._ir.attention import attentions, is_fused
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls import Call, escape
+from pt2kit._ir.flow import Scope
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.selector import Selector, parse_selector
@@ -29,6 +30,7 @@ class Target(Struct, frozen=True):
     kind: str = "value"
     call: Call | None = None
     guessed: bool = False
+    scope: Scope | None = None  # for a subgraph's input, which is seen when that is entered
 
 
 def select(program: Program, picks: Selectors, skip: Selectors = ()) -> tuple[Target, ...]:
@@ -151,14 +153,20 @@ def _value_targets(program: Program, selector: Selector) -> list[Target]:
         prefix = f"{selector.kind}:"
         table = {name: flow.root.names[v.name] for name, v in ports.items() if isinstance(v, Ref)}
     names = [selector.name] if selector.is_exact else filter(selector.matches, table)
-    last = len(flow.steps) - 1
-    found = [
-        Target(prefix + escape(name), table[name], defined_at(program, table[name]))
-        if selector.kind != "output"
-        else Target(prefix + escape(name), table[name], last)
-        for name in names
-        if name in table
-    ]
+
+    def target(name: str) -> Target:
+        scope = flow.parameters.get(name) if selector.kind == "value" else None
+        if scope and scope.step:
+            time = (scope.steps[0] if scope.steps else scope.step).index - 1
+        else:
+            time = (
+                len(flow.steps) - 1
+                if selector.kind == "output"
+                else defined_at(program, table[name])
+            )
+        return Target(prefix + escape(name), table[name], time, scope=scope)
+
+    found = [target(name) for name in names if name in table]
     if not found:
         near = did_you_mean(selector.text, (prefix + name for name in table))
         raise NotFoundError(

@@ -22,10 +22,10 @@ def needed_steps(flow: Flow, memory: Memory, wanted: Iterable[tuple[str, int]]) 
             groups.add(memory.group(name))
 
     # A branch or loop runs whole, and comes after its own steps, so it is settled first.
-    for time in list(by_time):
-        for scope in flow.steps[time].scope.lineage() if time >= 0 else ():
-            if scope.step:
-                needed.add(scope.step.index)
+    for step in (flow.steps[time] for time in by_time if time >= 0):
+        needed.update(
+            scope.step.index for scope in (*step.scope.lineage(), *step.bodies) if scope.step
+        )
     started = False
     for step in reversed(flow.steps):
         started = started or step.index in by_time or step.index in needed

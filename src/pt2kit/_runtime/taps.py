@@ -28,6 +28,8 @@ def probes_at(program: Program, probes: Probes, target: Target) -> list[Probe]:
     """The probes that run at the moment that a target names."""
     if target.kind == "input" and target.call:
         return probes.before[target.call.entry.index]
+    if target.scope:
+        return probes.entering[target.scope]
     return probes.at(program.flow, target.value, target.time)
 
 
@@ -42,12 +44,19 @@ def add_taps(
     """`replaced` has the values that other probes change, and that must be followed in place."""
     handles = _Handles(program, probes, replaced) if gradients else None
     for target in targets:
-        probes.wanted.append((target.value, target.time))
+        probes.wanted.append((target.value, _reached_at(target)))
         if target.kind == "fused":
             probes.after[target.time].append(partial(_tap_fused, target, gradients))
         else:
             key = handles.request(target) if handles else None
             probes_at(program, probes, target).append(partial(_tap, target, key))
+
+
+def _reached_at(target: Target) -> int:
+    """A step that a run must get to, if it is to show the target."""
+    if target.scope and target.scope.step:
+        return target.scope.step.index
+    return target.call.entry.index if target.kind == "input" and target.call else target.time
 
 
 def _tap(target: Target, key: str | None, builder: Builder) -> None:
