@@ -21,6 +21,7 @@ def tolerant(function):
 
 
 def explore(program):
+    import pt2kit
     from pt2kit._ir.selection import select
     from pt2kit._ir.sizes import Constraints
 
@@ -28,6 +29,8 @@ def explore(program):
     select(program, ["**#*", "%*"])
     Constraints.of(program).solve()
     program.read_samples()
+    repr(pt2kit.inspect(program)), repr(pt2kit.inspect(program, graph=True, weights=True))
+    pt2kit.shapes(program, dims={})
 
 
 @tolerant

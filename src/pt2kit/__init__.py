@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pt2kit._analysis.audit import audit
+    from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.shapes import shapes
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
     from pt2kit._runtime.capture import capture
@@ -13,7 +15,18 @@ if TYPE_CHECKING:
     from pt2kit._runtime.trace import Trace
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Program", "Trace", "audit", "capture", "load", "load_all", "run"]
+__all__ = [
+    "Error",
+    "Program",
+    "Trace",
+    "audit",
+    "capture",
+    "inspect",
+    "load",
+    "load_all",
+    "run",
+    "shapes",
+]
 
 # Each name is imported on first use, so that reading a file never waits for torch.
 _HOMES = {
@@ -22,13 +35,17 @@ _HOMES = {
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
     "capture": "_runtime.capture",
+    "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
     "run": "_runtime.runner",
+    "shapes": "_api.shapes",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("fx", "testing"):
+        return importlib.import_module(f"pt2kit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'pt2kit' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"pt2kit.{_HOMES[name]}"), name)

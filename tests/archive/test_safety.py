@@ -19,6 +19,10 @@ SOURCE = ARCHIVES / "torch-2.13/dynamic.pt2"
 CODE = "open('marker', 'w').close()"
 COMMANDS = [
     "audit m.pt2",
+    "inspect m.pt2 --graph --ops --weights",
+    "shapes m.pt2 --dim x:0=2",
+    "shapes m.pt2 --fake",
+    "run m.pt2 --profile",
     "run m.pt2",
     "run m.pt2 --dim x:0=2",
     "capture m.pt2 --select %* --grad hidden",

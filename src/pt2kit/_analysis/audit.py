@@ -20,7 +20,6 @@ from pt2kit._ir.tree import BUILT_IN
 from pt2kit._ir.weights import Storage, Weight, bytes_in_use
 from pt2kit._results.audit import KINDS, Audit, AuditFinding
 
-_OWN_NAMESPACES = ("aten", "prims", "higher_order", "export")
 _BLOB = re.compile(r"data/(weights|constants)/(?!.*(\.json|\.pt)$)")
 
 
@@ -101,11 +100,7 @@ def _leaks(program: Program) -> list[AuditFinding]:
 def _needs(program: Program) -> list[AuditFinding]:
     nodes = [step.node for step in program.flow.steps]
     targets = dict.fromkeys(target for node in nodes for target in operator_targets(node))
-    custom = [
-        target
-        for target in targets
-        if (parts := policy.split_operator(target)) and parts[0] not in _OWN_NAMESPACES
-    ]
+    custom = filter(policy.is_custom, targets)
     trees = (*program.in_tree.walk(), *program.out_tree.walk())
     types = [tree.type for tree in trees if tree.type and tree.type not in BUILT_IN]
     devices = [weight.spec.device for weight in program.weights.values()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
@@ -96,6 +97,15 @@ class Archive:
             partial(self._samples, name),
             origin,
         )
+
+    def compiled_metadata(self) -> dict[str, dict[str, str]]:
+        """For each AOTInductor library, the device and platform that it was built for."""
+        found: dict[str, dict[str, str]] = {name: {} for name in self.compiled}
+        for name in self._between(COMPILED, "_metadata.json"):
+            data = self.members[f"{COMPILED}{name}_metadata.json"].read(limits.JSON_BYTES)
+            fields = wire.decode(data, dict[str, Any], "the compiled package's metadata")
+            found[name.partition("/")[0]] |= {key: str(value) for key, value in fields.items()}
+        return found
 
     def pickle_member(self, kind: str, name: str) -> Member | None:
         """The `torch.save` file with a program's `weights`, `constants` or `sample_inputs`."""

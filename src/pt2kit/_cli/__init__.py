@@ -12,8 +12,10 @@ from pt2kit._cli.console import complain
 from pt2kit._errors import Error
 
 VERBS = (
+    "inspect",
     "audit",
     "run",
+    "shapes",
     "capture",
 )
 

@@ -91,6 +91,8 @@ import_option = click.option(
     metavar="MODULE",
     help="A module or script that registers custom operators. Repeatable.",
 )
+# A verb that runs nothing still takes the option, so that one set of options serves every verb.
+ignored_import = click.option("--import", multiple=True, hidden=True, expose_value=False)
 opening = grouped(
     "opening",
     Opening,

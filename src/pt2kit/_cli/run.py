@@ -4,17 +4,29 @@ import click
 
 from pt2kit._cli import options
 from pt2kit._cli.console import note, show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli.feeding import Fed, Feeding, feeding
+from pt2kit._ir.program import Program
+from pt2kit._results.report import Report
+from pt2kit._results.tensors import RunReport
 
 
 @options.verb("run")
 @click.argument("file", type=options.PATH)
+@click.option("--profile", is_flag=True, help="Give time and memory per module and per operator.")
+@click.option(
+    "--timeline",
+    type=options.PATH,
+    callback=options.writable,
+    help="Profile, and save a timeline that Perfetto opens.",
+)
 @feeding
 @options.output("Save the outputs as safetensors.")
 @options.device
 @options.opening
 def command(
     file: str,
+    profile: bool,
+    timeline: str | None,
     feeding: Feeding,
     out: str | None,
     device: str | None,
@@ -22,22 +34,42 @@ def command(
     as_json: bool,
 ) -> None:
     """Run a program and summarise its outputs."""
-    options.spare_input(out, file)
+    for path in (out, timeline):
+        options.spare_input(path, file)
     program = opening.load(file)
 
     import torch
 
+    fed = feeding.feed(program)
+    with torch.no_grad():
+        report: Report = _outputs(program, fed, device, out)
+        if profile or timeline:
+            report = _profile(program, fed, device, timeline)
+    show(report, as_json)
+
+
+def _outputs(program: Program, fed: Fed, device: str | None, out: str | None) -> RunReport:
     from pt2kit._api.tensor_files import write_tensors
-    from pt2kit._results.tensors import RunReport
     from pt2kit._runtime.runner import named_outputs, run
     from pt2kit._runtime.summaries import summarize
 
-    fed = feeding.feed(program)
-    with torch.no_grad():
-        outputs = named_outputs(program, run(program, fed.args, fed.kwargs, device=device))
+    outputs = named_outputs(program, run(program, fed.args, fed.kwargs, device=device))
     if out:
-        write_tensors(
-            out, {k: v for k, v in outputs.items() if v is not None and type(v) is not str}
-        )
+        write_tensors(out, {k: v for k, v in outputs.items() if not isinstance(v, str | None)})
         note(f"saved the outputs to {out}")
-    show(RunReport(fed.source, tuple(summarize(*item) for item in outputs.items())), as_json)
+    return RunReport(fed.source, tuple(summarize(*item) for item in outputs.items()))
+
+
+def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Report:
+    from pt2kit._archive.atomic import replacing
+    from pt2kit._cli.allocator import keep_freed_memory
+    from pt2kit._render.profile import timeline_json
+    from pt2kit._runtime.profile import profile
+
+    keep_freed_memory()
+    report = profile(program, fed.leaves, fed.source, device)
+    if timeline:
+        with replacing(timeline) as partial:
+            partial.write_text(timeline_json(report), encoding="utf-8")
+        note(f"saved the timeline to {timeline}; open it in Perfetto")
+    return report

@@ -74,3 +74,9 @@ def danger(target: str) -> str | None:
 def is_unsupported(target: str) -> bool:
     """A harmless higher-order operator that the executor doesn't implement."""
     return target.startswith("higher_order.") and target not in _HIGHER_ORDER | {TORCHBIND}
+
+
+def is_custom(target: str) -> bool:
+    """Whether it is an operator from outside torch's own sets."""
+    parts = split_operator(target)
+    return parts is not None and parts[0] not in ("aten", "prims", "export")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
+from pt2kit._errors import InputError
 from pt2kit._ir.flow import Flow
 from pt2kit._ir.graph import Graph, Operand, Ref
 from pt2kit._ir.spec import Spec
@@ -218,3 +219,11 @@ def _distinct(names: list[str]) -> list[str]:
             name = f"{name}_{position}"
         seen[name] = None
     return list(seen)
+
+
+def require_program(program: object) -> None:
+    if not isinstance(program, Program):
+        raise InputError(
+            f"expected a pt2kit.Program, not a {type(program).__name__}",
+            "pt2kit.load makes one from a file or an ExportedProgram.",
+        )

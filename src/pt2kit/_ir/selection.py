@@ -152,7 +152,15 @@ def _value_targets(program: Program, selector: Selector) -> list[Target]:
         ports = program.user_inputs if selector.kind == "input" else program.user_outputs
         prefix = f"{selector.kind}:"
         table = {name: flow.root.names[v.name] for name, v in ports.items() if isinstance(v, Ref)}
-    names = [selector.name] if selector.is_exact else filter(selector.matches, table)
+    names = [selector.name] if selector.is_exact else list(filter(selector.matches, table))
+    if selector.kind == "value" and selector.name not in table and selector.is_exact:
+        # A node that returns a tuple has a name of its own, which stands for its elements.
+        names = [
+            v
+            for s in flow.steps
+            if s.scope.prefix + s.node.name == selector.name
+            for v in s.defines
+        ]
 
     def target(name: str) -> Target:
         scope = flow.parameters.get(name) if selector.kind == "value" else None

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec import structs
+
 from pt2kit._errors import Error, InputError, damaged, did_you_mean
 from pt2kit._ir import expressions
 from pt2kit._ir.program import Program
@@ -119,13 +121,23 @@ class Constraints:
         return [
             spec
             if spec.is_static
-            else Spec(spec.shape, spec.dtype, contiguous_strides(spec.sizes), device=spec.device)
+            else structs.replace(spec, stride=contiguous_strides(spec.sizes), storage_offset=0)
             for spec in specs
         ]
 
     def over_symbols(self, guard: Term) -> Term:
         """A guard in terms of the symbols, in place of the inputs."""
         return substitute(guard, lambda leaf: self._property(leaf, self.specs, {}))
+
+    def readable(self, guard: Term) -> str:
+        def named(leaf: Symbol | InputProperty) -> Symbol:
+            if isinstance(leaf, Symbol):
+                return leaf
+            part = {"size": ".shape", "value": ""}.get(leaf.kind, f".{leaf.kind}()")
+            axis = "" if leaf.axis is None else f"[{leaf.axis}]"
+            return Symbol(self.names[self.positions[leaf.path]] + part + axis)
+
+        return str(substitute(guard, named))
 
     def _repair(self, guard: Term, sizes: Sizes, fixed: Sizes) -> None:
         if evaluate(guard, sizes):
@@ -225,15 +237,12 @@ class Constraints:
         )
 
     def _failed_guard(self, guard: Term, given: Sequence[Spec], sizes: Sizes) -> Error:
-        def readable(leaf: InputProperty) -> Symbol:
-            part = {"size": ".shape", "value": ""}.get(leaf.kind, f".{leaf.kind}()")
-            axis = "" if leaf.axis is None else f"[{leaf.axis}]"
-            return Symbol(self.names[self.positions[leaf.path]] + part + axis)
-
         reads = [leaf for leaf in dict.fromkeys(leaves(guard)) if isinstance(leaf, InputProperty)]
-        values = [f"{readable(leaf)} is {self._property(leaf, given, sizes)}" for leaf in reads]
+        values = [
+            f"{self.readable(leaf)} is {self._property(leaf, given, sizes)}" for leaf in reads
+        ]
         return InputError(
-            f"the inputs break the guard {substitute(guard, readable)}: {' and '.join(values)}",
+            f"the inputs break the guard {self.readable(guard)}: {' and '.join(values)}",
             "Export recorded only the path that the model takes when this holds.",
         )
 

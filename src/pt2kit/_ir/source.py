@@ -28,7 +28,11 @@ def frames(stack_trace: str) -> list[SourceLine]:
 
 
 def source_line(node: Node) -> SourceLine | None:
+    return innermost_frame(node.metadata.get("stack_trace", ""))
+
+
+def innermost_frame(stack_trace: str) -> SourceLine | None:
     """The innermost frame outside torch itself, or else the innermost."""
-    every = frames(node.metadata.get("stack_trace", ""))
+    every = frames(stack_trace)
     own = [frame for frame in every if not _FRAMEWORK.search(frame.file)]
     return (own or every)[-1] if every else None

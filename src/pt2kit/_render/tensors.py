@@ -32,7 +32,7 @@ def lines(report: RunReport | CaptureReport) -> list[str]:
 def _table(title: str, rows: tuple[TensorRow, ...], gradients: bool) -> list[str]:
     header = (
         title,
-        "class",
+        "~class",
         "shape",
         "dtype",
         ">min",

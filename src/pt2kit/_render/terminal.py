@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_NARROWEST = 10
 _COLOUR = re.compile("\x1b\\[\\d+m")
 
 
@@ -62,25 +63,30 @@ def wrapped(text: str, indent: str = "", hanging: str | None = None) -> list[str
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = "") -> list[str]:
-    """Aligned columns. `>` before a title aligns it right, and an empty column is left out.
+    """Aligned columns, without the empty ones. A title's `>` aligns right; its `~` allows a cut.
 
-    Nothing is ever cut. On a narrow screen, columns that never vary move to a footnote, and then
-    a long first cell gets a line of its own.
+    On a narrow screen, columns that never vary move to a footnote, then `~` columns lose their
+    start, and then a long first cell gets a line of its own. In a file, nothing is cut.
     """
-    titles = [style(title.lstrip(">"), "dim") for title in header]
+    titles = [style(title.lstrip(">~"), "dim") for title in header]
     body = [[safe(cell) for cell in row] for row in rows]
     kept = [index for index in range(len(header)) if index == 0 or any(row[index] for row in body)]
     lines = [titles, *body] if any(titles) else body
     widths = {i: max((width_of(line[i]) for line in lines), default=0) for i in kept}
     screen = shutil.get_terminal_size((0, 0)).columns or sys.maxsize
+
+    def excess() -> int:
+        return max(0, len(indent) + sum(widths.values()) + 2 * (len(widths) - 1) - screen)
+
     constants = []
     for index in kept[1:] if len(body) > 1 and any(titles) else ():
-        too_wide = len(indent) + sum(widths.values()) + 2 * (len(widths) - 1) > screen
-        if too_wide and len({row[index] for row in body}) == 1:
-            constants.append(f"{header[index].lstrip('>')} {without_colour(body[0][index])}")
+        if excess() and len({row[index] for row in body}) == 1:
+            constants.append(without_colour(f"{titles[index]} {body[0][index]}"))
             del widths[index]
-    others = sum(widths.values()) - widths[0] + 2 * (len(widths) - 1)
-    widths[0] = min(widths[0], max(screen - len(indent) - others, 2))
+    for index in (index for index in widths if header[index].startswith("~")):
+        widths[index] = max(widths[index] - excess(), min(widths[index], _NARROWEST))
+    if any(titles) and excess() < widths[0]:
+        widths[0] -= excess()
     result = []
     for line in lines:
         cells: list[str] = list(line)
@@ -93,6 +99,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = ""
 
 
 def _pad(cell: str, width: int, right: bool) -> str:
+    if width_of(cell) > width:
+        cell = "…" + without_colour(cell)[1 - width :]
     gap = " " * (width - width_of(cell))
     return gap + cell if right else cell + gap
 

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pt2kit._errors import InputError, RunError, first_line
 from pt2kit._ir.addresses import ByAddress, Repeats
-from pt2kit._ir.program import Program
+from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Selectors, Target, as_tuple, select, silent_modules
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
@@ -44,6 +44,7 @@ def capture(
     output and activations stay attached to autograd, and retain their gradients.
     `through_no_grad` ignores the model's `no_grad` blocks. The rest is as for `run`.
     """
+    require_program(program)
     if grad_of is not None and not callable(grad_of):
         raise InputError(
             f"grad_of must be a function, not {grad_of!r}",
@@ -56,19 +57,14 @@ def capture(
         outputs=output or grad_of is not None,
     )
     selection = _selection(program, as_tuple(select), as_tuple(skip), options)
-    recorders: list[Recorder] = []
-
-    def observe() -> Recorder:
-        recorders[:] = [Recorder(keep_graph)]
-        return recorders[0]
-
     with ExitStack() as modes:
         if options.backward:
             modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.enable_grad())
         inputs = checked_inputs(program, flat_inputs(program, args, kwargs), options.device)
-        outputs = Runner(program, selection.plan, options, trust).run(inputs, observe)
-        records = recorders[0].records
+        runner = Runner(program, selection.plan, options, trust)
+        outputs, recorder = runner.observed(inputs, lambda: Recorder(keep_graph))
+        records = recorder.records
         gradients = None
         if grad_of is not None:
             gradients = _gradients(grad_of(structured(program, outputs)), records, keep_graph)

@@ -68,7 +68,6 @@ def checked_inputs(
 ) -> list[Any]:
     """The inputs on the device. Raises InputError for any that the program can't take."""
     constraints = Constraints.of(program)
-    passed: set[object] = program.memo(("passed inputs", any_float), set)
     home = home_device(program)
     inputs = []
     for spec, leaf in zip(constraints.specs, leaves, strict=True):
@@ -78,22 +77,29 @@ def checked_inputs(
             elif leaf.device != (place := retarget(spec.device, home, device)):
                 leaf = leaf.to(place)
         inputs.append(leaf)
-    key = tuple(_fingerprint(leaf) for leaf in inputs)
-    if key not in passed:
-        given = [spec_of(leaf) for leaf in inputs]
-        ports = zip(program.user_inputs.items(), constraints.specs, given, inputs, strict=True)
-        for (name, operand), spec, actual, leaf in ports:
-            if isinstance(operand, Ref):
-                _check_type(name, spec, actual, leaf, any_float)
-            elif not _same_literal(operand, leaf):
-                raise InputError(
-                    f"input {name!r} must be {operand!r}, but is {_describe(leaf)}",
-                    "Export fixed its value. To change it, export again.",
-                )
-        constraints.check(given)
-        if len(passed) < _MOST_REMEMBERED:
-            passed.add(key)
+    check_inputs(program, inputs, any_float=any_float)
     return inputs
+
+
+def check_inputs(program: Program, inputs: list[Any], *, any_float: bool = False) -> None:
+    passed: set[object] = program.memo(("passed inputs", any_float), set)
+    key = tuple(map(_fingerprint, inputs))
+    if key in passed:
+        return
+    constraints = Constraints.of(program)
+    given = [spec_of(leaf) for leaf in inputs]
+    ports = zip(program.user_inputs.items(), constraints.specs, given, inputs, strict=True)
+    for (name, operand), spec, actual, leaf in ports:
+        if isinstance(operand, Ref):
+            _check_type(name, spec, actual, leaf, any_float)
+        elif not _same_literal(operand, leaf):
+            raise InputError(
+                f"input {name!r} must be {operand!r}, but is {_describe(leaf)}",
+                "Export fixed its value. To change it, export again.",
+            )
+    constraints.check(given)
+    if len(passed) < _MOST_REMEMBERED:
+        passed.add(key)
 
 
 def _fingerprint(leaf: Any) -> object:

@@ -27,6 +27,7 @@ from pt2kit._runtime.pruning import needed_steps
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import vmap_function
+from pt2kit._torch.fake import assume
 
 Probe: TypeAlias = "Callable[[Builder], object]"
 
@@ -36,6 +37,7 @@ class Options(Struct, frozen=True):
     backward: bool = False  # whether someone will differentiate the run
     through_no_grad: bool = False
     outputs: bool = True
+    fake: bool = False
     cast: tuple[str, str] | None = None  # a dtype that nodes name, and the one to use for it
 
 
@@ -194,6 +196,8 @@ class Builder:
             return
         kernel = self._kernels.get(node.target)
         function = kernel.call if kernel else wrappers.FUNCTIONS[node.target]
+        if self.options.fake and node.op == "_assert_scalar":
+            function = assume
         if self.options.backward:
             written = self._writes and step.defines and memory_of(self.program).writers(step.name)
             function = differentiable(node, function, bool(written))

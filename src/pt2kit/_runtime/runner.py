@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from pt2kit._errors import RunError
 from pt2kit._ir.graph import Ref
-from pt2kit._ir.program import Program
+from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
@@ -40,6 +40,7 @@ def run(
     Neither the program nor the inputs are changed. The result is attached to autograd only if an
     input requires grad. `trust` allows weights that need real unpickling.
     """
+    require_program(program)
     return run_flat(program, flat_inputs(program, args, kwargs), device, trust)
 
 
@@ -89,15 +90,17 @@ class Runner:
         self._state = state or {}
         self._entries: dict[int, list[int]] = {}
 
-    def run(self, inputs: list[Any], observe: Callable[[], Any] | None = None) -> list[Any]:
-        """The graph's outputs. `observe` makes the observer that the plan's probes report to."""
+    def run(self, inputs: list[Any]) -> list[Any]:
+        """The graph's outputs."""
+        return self.observed(inputs, lambda: None)[0]
 
-        def attempt(values: list[Any]) -> list[Any]:
-            with (
-                self.started(values, observe() if observe else None) as state,
-                self.autograd(state),
-            ):
-                return self.finished(state, self.plan.body(state.slots))
+    def observed(self, inputs: list[Any], make_observer: Callable[[], T]) -> tuple[list[Any], T]:
+        """The graph's outputs, and the observer that the plan's probes reported to."""
+
+        def attempt(values: list[Any]) -> tuple[list[Any], T]:
+            observer = make_observer()
+            with self.started(values, observer) as state, self.autograd(state):
+                return self.finished(state, self.plan.body(state.slots)), observer
 
         return self.retrying(attempt, inputs)
 

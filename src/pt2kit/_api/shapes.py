@@ -1,0 +1,82 @@
+"""pt2kit.shapes"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import structs
+
+from pt2kit._analysis.static_specs import quantizations, static_spec
+from pt2kit._errors import InputError
+from pt2kit._ir import selection
+from pt2kit._ir.addresses import ByAddress
+from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.selection import Selectors, Target
+from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.spec import Spec
+
+
+def shapes(
+    program: Program,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    select: Selectors = "%*",
+    skip: Selectors = (),
+    fake: bool = False,
+    dims: Mapping[Any, int] | None = None,
+    device: Any = None,
+    trust: bool = False,
+) -> Mapping[str, Spec]:
+    """The spec of every selected value, by address.
+
+    By default the program is run. With `fake`, it is run without arithmetic or weights. With
+    `dims` alone, such as `{"input_ids:0": 4}`, the file's own formulas are used and torch is not
+    needed; `dims={}` leaves them as formulas.
+    """
+    require_program(program)
+    has_inputs = args is not None or kwargs is not None
+    if dims and has_inputs:
+        raise InputError("give either inputs or dims, not both", "Inputs have their own sizes.")
+    targets = selection.select(program, select, skip)
+    if dims is not None and not fake and not has_inputs:
+        sizes = Constraints.of(program).solve(dims) if dims else {}
+        found = {target.address: static_spec(program, target, sizes) for target in targets}
+    else:
+        found = _by_running(program, targets, (args, kwargs), fake, dims, device, trust)
+    known = quantizations(program)
+    specs = {
+        target.address: structs.replace(
+            spec, example=(), quantization=spec.quantization or known.get(target.value)
+        )
+        for target in targets
+        if (spec := found.get(target.address))
+    }
+    return ByAddress(
+        specs, {t.address: "lies in a branch or loop that didn't run" for t in targets}
+    )
+
+
+def _by_running(
+    program: Program,
+    targets: tuple[Target, ...],
+    call: tuple[Any, Any],
+    fake: bool,
+    dims: Mapping[Any, int] | None,
+    device: Any,
+    trust: bool,
+) -> dict[str, Spec]:
+    from pt2kit._runtime.devices import choose_device
+    from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs
+    from pt2kit._runtime.observed_specs import fake_specs, real_specs
+    from pt2kit._runtime.tensors import spec_of
+
+    place = choose_device(program, device)
+    if not fake:
+        inputs = checked_inputs(program, flat_inputs(program, *call), place)
+        return real_specs(program, targets, inputs, place, trust)
+    if call[0] is None and call[1] is None:
+        constraints = Constraints.of(program)
+        return fake_specs(program, targets, constraints.specs_at(constraints.solve(dims)), place)
+    inputs = flat_inputs(program, *call)
+    check_inputs(program, inputs)
+    return fake_specs(program, targets, list(map(spec_of, inputs)), place)

@@ -1,0 +1,38 @@
+"""The table of `pt2 shapes`."""
+
+from pt2kit._ir.spec import Quantization, Spec, shape_text
+from pt2kit._render.terminal import number, table, wrapped
+from pt2kit._results.shapes import ShapesReport
+
+
+def lines(report: ShapesReport) -> list[str]:
+    header = ("address", "shape", "dtype", "stride", "format", "grad", "device", "quantisation")
+    rows = ([address, *_cells(spec)] for address, spec in report.specs.items())
+    return [*wrapped(f"From {report.source}."), "", *table(header, rows)]
+
+
+def _cells(spec: Spec) -> list[str]:
+    if spec.kind != "tensor":
+        return ["" if spec.value is None else f"= {spec.value}", spec.kind, *[""] * 5]
+    layout = spec.memory_format or ("" if spec.layout == "strided" else spec.layout)
+    return [
+        shape_text(spec.shape),
+        spec.dtype,
+        shape_text(spec.stride),
+        layout,
+        "yes" if spec.requires_grad else "no",
+        spec.device,
+        _quantization(spec.quantization) if spec.quantization else "",
+    ]
+
+
+def _quantization(parameters: Quantization) -> str:
+    axis = "" if parameters.axis is None else f" axis {parameters.axis}"
+    scheme = parameters.scheme.removesuffix("_affine")
+    return f"{scheme}{axis} scale {_span(parameters.scale)} zero {_span(parameters.zero_point)}"
+
+
+def _span(values: float | tuple[float, ...] | None) -> str:
+    if not isinstance(values, tuple):
+        return number(values) or "?"
+    return "..".join(dict.fromkeys((number(min(values)), number(max(values)))))

@@ -1,0 +1,11 @@
+"""What `pt2 shapes` prints."""
+
+from pt2kit._ir.spec import Spec
+from pt2kit._results.report import Report
+
+
+class ShapesReport(Report, frozen=True):
+    """`source` says how the specs were found."""
+
+    source: str
+    specs: dict[str, Spec]
