@@ -1,5 +1,6 @@
 """Making, altering and opening archives in tests."""
 
+import copy
 import io
 import json
 import subprocess
@@ -76,3 +77,19 @@ def in_new_process(code, *args, cwd=None):
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def written(programs, **options):
+    """The bytes that we write."""
+    pt2kit.save(programs, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+def in_stock(program, **options):
+    """The program, saved by us and loaded by stock torch."""
+    return torch.export.load(io.BytesIO(written(program, **options)))
+
+
+def on_samples(exported):
+    args, kwargs = copy.deepcopy(exported.example_inputs)
+    return exported.module()(*args, **kwargs)

@@ -5,13 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pt2kit._analysis.audit import audit
+    from pt2kit._api.extract import extract
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.save import save
     from pt2kit._api.shapes import shapes
+    from pt2kit._bridge.decompose import decompose
+    from pt2kit._bridge.to_exported import to_exported
+    from pt2kit._edit.expose import expose
+    from pt2kit._edit.rename import rename
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
     from pt2kit._runtime.capture import capture
-    from pt2kit._runtime.runner import run
+    from pt2kit._runtime.module import to_module
+    from pt2kit._runtime.run import run
     from pt2kit._runtime.trace import Trace
 
 __version__ = "0.1.0"
@@ -21,11 +28,18 @@ __all__ = [
     "Trace",
     "audit",
     "capture",
+    "decompose",
+    "expose",
+    "extract",
     "inspect",
     "load",
     "load_all",
+    "rename",
     "run",
+    "save",
     "shapes",
+    "to_exported",
+    "to_module",
 ]
 
 # Each name is imported on first use, so that reading a file never waits for torch.
@@ -35,11 +49,18 @@ _HOMES = {
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
     "capture": "_runtime.capture",
+    "decompose": "_bridge.decompose",
+    "expose": "_edit.expose",
+    "extract": "_api.extract",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
-    "run": "_runtime.runner",
+    "rename": "_edit.rename",
+    "run": "_runtime.run",
+    "save": "_api.save",
     "shapes": "_api.shapes",
+    "to_exported": "_bridge.to_exported",
+    "to_module": "_runtime.module",
 }
 
 

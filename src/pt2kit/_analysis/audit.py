@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PureWindowsPath
 
 from pt2kit._analysis.dangers import dangers
+from pt2kit._archive import manifest
 from pt2kit._archive.container import Member
 from pt2kit._archive.reader import Archive
 from pt2kit._archive.source import Readable
@@ -17,7 +18,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import ABSOLUTE_PATH, frames
 from pt2kit._ir.tree import BUILT_IN
-from pt2kit._ir.weights import Storage, Weight, bytes_in_use
+from pt2kit._ir.weights import Weight, bytes_in_use
 from pt2kit._results.audit import KINDS, Audit, AuditFinding
 
 _BLOB = re.compile(r"data/(weights|constants)/(?!.*(\.json|\.pt)$)")
@@ -140,18 +141,18 @@ def _waste(
     weights = [weight for program in programs for weight in program.weights.values()]
     yield spare(weights), "of weights' storages that no tensor reads"
     yield spare(samples), "of sample inputs' storages that no tensor reads"
-    used: set[Storage] = {w.pickled.storage if w.pickled else w.storage for w in weights}
+    used = {getattr(w.pickled.storage if w.pickled else w.storage, "name", "") for w in weights}
     blobs = [member for name, member in archive.members.items() if _BLOB.match(name)]
-    if programs and not archive.compiled:
+    if programs and not archive.compiled and manifest.MEMBER not in archive.members:
         yield (
-            sum(blob.nbytes for blob in blobs if blob not in used),
+            sum(blob.nbytes for blob in blobs if blob.name not in used),
             "in members that nothing names",
         )
     contents: Counter[tuple[int, int]] = Counter()
-    seen: set[Storage] = set()
+    seen: set[str] = set()
     for program in programs:
-        own = {w.storage for w in program.weights.values()} - seen
-        contents.update({(s.nbytes, s.recorded_crc) for s in own if isinstance(s, Member)})
-        seen |= own
+        own = {w.storage for w in program.weights.values() if isinstance(w.storage, Member)}
+        contents.update({(s.nbytes, s.recorded_crc) for s in own if s.name not in seen})
+        seen |= {storage.name for storage in own}
     repeated = sum(size * (times - 1) for (size, crc), times in contents.items() if crc)
     yield repeated, "of weights that several programs each store (`pt2 pack` stores them once)"

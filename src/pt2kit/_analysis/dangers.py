@@ -14,6 +14,7 @@ from pt2kit._archive.decode_graph import short_target
 from pt2kit._archive.pickles import read_pickle
 from pt2kit._archive.reader import Archive
 from pt2kit._archive.torch_save import HARMLESS_GLOBALS, find_pickle
+from pt2kit._archive.trees import FACTORIES
 from pt2kit._errors import Error, UnsafeError
 from pt2kit._ir import expressions, policy
 from pt2kit._results.audit import AuditFinding
@@ -26,7 +27,6 @@ _BARE_FIELDS = ("name", "as_name", "forward_arg_names")
 _QUOTED_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
 _BARE = re.compile(r"[\w.]*")
 _BREAKS_QUOTES = re.compile(r"""["'\\\n\r]""")
-_FACTORIES = ("list", "dict", "set", "int", "float", "str", "tuple")
 _MESSAGES = {
     "library": ("danger", "Native libraries, which run on load:"),
     "global": ("danger", "Pickled references to code, which are imported and may be called:"),
@@ -117,7 +117,7 @@ def _in_json(document: Any, field: str) -> Found:
             pending += [(key, element) for element in reversed(item)]
         elif isinstance(item, dict) and key != "metadata":
             module, factory = item.get("default_factory_module"), item.get("default_factory_name")
-            if module and not (module == "builtins" and factory in _FACTORIES):
+            if module and not (module == "builtins" and factory in FACTORIES):
                 yield "import", str(module)
             if "__enum__" in item:
                 yield "import", str(item.get("fqn"))

@@ -82,6 +82,7 @@ def decode_program(
                 root.in_tree,
                 root.out_tree,
                 root.argument_names,
+                {},
                 {
                     key: (_bound(bounds.min_val), _bound(bounds.max_val))
                     for key, bounds in document.range_constraints.items()

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from functools import partial
 from typing import Any
 
 from msgspec import structs
 
-from pt2kit._archive import identify, limits, wire
+from pt2kit._archive import identify, limits, manifest, wire
 from pt2kit._archive.container import Member, is_zip, read_members
 from pt2kit._archive.decode_program import decode_program
 from pt2kit._archive.decode_values import decode_spec
+from pt2kit._archive.manifest import Notes, read_manifest
 from pt2kit._archive.source import Readable, Source
 from pt2kit._errors import ArchiveError, NotFoundError, damaged, did_you_mean, listing
 from pt2kit._ir.program import Origin, Program
@@ -21,6 +24,10 @@ from pt2kit._ir.weights import BytesStorage, Pickled, Role, Storage, Weight
 
 DEFAULT_NAME = "model"
 COMPILED = "data/aotinductor/"
+_OWN = (
+    *("models/", "data/weights/", "data/constants/", "data/sample_inputs/", COMPILED),
+    *(".data/", "archive_format", "archive_version", "byteorder", manifest.MEMBER),
+)
 _FLAT_PROGRAM = "serialized_exported_program.json"
 _FLAT_PICKLES = {
     "weights": "serialized_state_dict",
@@ -47,6 +54,8 @@ class Archive:
         self.members = {n[len(top) :]: member for n, member in members.items() if n.startswith(top)}
         self.names = [DEFAULT_NAME] if self.is_flat else self._between("models/", ".json")
         self.compiled = sorted({name.partition("/")[0] for name in self._between(COMPILED, "")})
+        self._notes = read_manifest(self.members.get(manifest.MEMBER)).programs
+        self._copies: dict[tuple[str, int], Member] = {}
         order = self.members.get("byteorder")
         if order and order.read(limits.PICKLE_BYTES).strip() == b"big":
             raise ArchiveError(
@@ -81,21 +90,26 @@ class Archive:
             for kind in ("weights", "constants")
             if (config := self.members.get(f"data/{kind}/{name}_{kind}_config.json"))
         }
-        extra = "extra_files/" if self.is_flat else "extra/"
+        notes = self._notes.get(name, Notes())
         origin = Origin(
             self.source.path,
             layout="flat" if self.is_flat else "rooted-raw" if configs else "rooted-pickle",
-            extras={key: self.members[extra + key] for key in self._between(extra, "")},
+            extras=self._extras(),
             documents=configs,
             trusted=trust,
             checks=(self.source.check,),
         )
-        return decode_program(
+        program = decode_program(
             name,
             self.members[path].read(limits.JSON_BYTES),
-            partial(self._weights, name, configs),
-            partial(self._samples, name),
+            partial(self._weights, name, configs, notes),
+            (lambda _: None) if notes.placeholder_samples else partial(self._samples, name),
             origin,
+        )
+        return (
+            dataclasses.replace(program, output_names=notes.output_names)
+            if notes.output_names
+            else program
         )
 
     def compiled_metadata(self) -> dict[str, dict[str, str]]:
@@ -118,12 +132,18 @@ class Archive:
         names = (n for n in self.members if n.startswith(prefix) and n.endswith(suffix))
         return [name.removeprefix(prefix).removesuffix(suffix) for name in names]
 
+    def _extras(self) -> dict[str, Storage]:
+        if self.is_flat:
+            names = self._between("extra_files/", "")
+            return {f"extra/{name}": self.members[f"extra_files/{name}"] for name in names}
+        return {name: member for name, member in self.members.items() if not name.startswith(_OWN)}
+
     def _samples(self, name: str, tree: Tree) -> tuple[object, ...] | None:
         from pt2kit._archive.samples import read_samples
 
         return read_samples(self.pickle_member("sample_inputs", name), tree)
 
-    def _weights(self, name: str, configs: dict[str, bytes]) -> dict[str, Weight]:
+    def _weights(self, name: str, configs: dict[str, bytes], notes: Notes) -> dict[str, Weight]:
         weights = {}
         for kind, role in (("weights", Role.BUFFER), ("constants", Role.CONSTANT)):
             member = self.pickle_member(kind, name)
@@ -138,11 +158,20 @@ class Archive:
                     configs[kind], wire.PayloadConfig, f"the list of {kind}"
                 ).config
                 for key, payload in config.items():
-                    weights[key] = self._payload(key, payload, kind, role)
+                    weights[key] = self._payload(key, payload, kind, role, notes)
+        for key, first in notes.ties.items():
+            if key in weights and first in weights and not weights[first].has_data:
+                weights[key] = structs.replace(weights[key], storage=weights[first].storage)
         return weights
 
-    def _payload(self, name: str, payload: wire.Payload, kind: str, role: Role) -> Weight:
-        member = self.members.get(f"data/{kind}/{payload.path_name}")
+    def _payload(
+        self, name: str, payload: wire.Payload, kind: str, role: Role, notes: Notes
+    ) -> Weight:
+        home = notes.homes.get(name)
+        path = home.member if home else f"data/{kind}/{payload.path_name}"
+        member = self.members.get(path)
+        if member and path in notes.copies:  # The same bytes as another program's, but not tied.
+            member = self._copies.setdefault((path, notes.copies[path]), copy.copy(member))
         if member is None:
             raise damaged(f"the data of {name!r} ({payload.path_name!r}) is not in the file")
         role = Role.PARAMETER if payload.is_param else role
@@ -157,6 +186,7 @@ class Archive:
             weight = saved.weight(saved.value, name)
             return structs.replace(weight, role=role, persistent=kind == "weights")
         spec = decode_spec("tensor", bytes(payload.tensor_meta))
+        spec = structs.replace(spec, storage_offset=home.storage_offset) if home else spec
         check_geometry(name, spec, member)
         # Tensors without data share one empty member, but they aren't tied.
         storage: Storage = member if member.nbytes else BytesStorage()

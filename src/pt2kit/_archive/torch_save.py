@@ -15,7 +15,7 @@ from pt2kit._ir.spec import Spec
 from pt2kit._ir.validate import check_geometry
 from pt2kit._ir.weights import BytesStorage, Pickled, Role, Storage, Weight
 
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     f"torch.{name}Storage": dtype
     for name, dtype in {
         "Bool": "bool",
@@ -48,7 +48,7 @@ _DEVICE = re.compile(r"[a-z][a-z0-9_]{0,31}(:\d{1,3})?")
 HARMLESS_GLOBALS = frozenset(
     [
         *(TENSOR_V2, TENSOR_V3, META, UNTYPED_STORAGE, _WRAPPER, _FROM_TYPE, _FAKE),
-        *(*_PARAMETERS, *_PLAIN_TYPES, *_STORAGE_DTYPES),
+        *(*_PARAMETERS, *_PLAIN_TYPES, *STORAGE_DTYPES),
         *(f"torch.{name}" for name in (*ITEM_SIZES, "device", "Size")),
         *(f"torch.{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
         *("torch.serialization._get_layout", "_codecs.encode", _UTILS + "sparse_tensor"),
@@ -184,7 +184,7 @@ class SavedFile:
                 if key not in self._blobs:
                     raise damaged(f"a pickled tensor's storage {key!r} is not in the file")
                 if _DEVICE.fullmatch(device):
-                    return self._blobs[key], _STORAGE_DTYPES.get(kind, ""), device
+                    return self._blobs[key], STORAGE_DTYPES.get(kind, ""), device
         raise damaged("a pickled tensor has no storage")
 
 

@@ -10,6 +10,7 @@ from pt2kit._ir import tree as trees
 from pt2kit._ir.tree import LEAF, Key, Tree
 
 _PROTOCOL = 1
+FACTORIES = ("list", "dict", "set", "int", "float", "str", "tuple")
 
 
 def decode_tree(text: str, fields: Mapping[str, Sequence[str]]) -> Tree:
@@ -22,11 +23,13 @@ def decode_tree(text: str, fields: Mapping[str, Sequence[str]]) -> Tree:
 
 def encode_tree(tree: Tree) -> str:
     def encode(node: Tree) -> dict[str, Any]:
-        context = node.context
-        if context is None and node.type is not None:
-            context = json.dumps(node.keys)
+        kind, context = node.type, node.context
+        if kind == trees.DEFAULT_DICT and context is None:
+            kind = trees.DICT
+        if context is None and kind is not None:
+            context = json.dumps(node.keys, default=lambda key: getattr(key, "name", str(key)))
         return {
-            "type": node.type,
+            "type": kind,
             "context": context,
             "children_spec": [encode(child) for child in node.children],
         }
@@ -58,8 +61,22 @@ def _tree(node: object, fields: Mapping[str, Sequence[str]], depth: int) -> Tree
                 raise damaged("a dict among the inputs or outputs has the wrong keys")
             # A built-in's context is written anew from its keys, so it can't carry an import.
             keep = name not in trees.BUILT_IN or name == trees.NAMED_TUPLE
-            return Tree(name, children, keys, context if keep else None)
+            return Tree(name, children, keys, context if keep else plain_factory(context, keys))
     raise damaged("the structure of the inputs or outputs can't be parsed")
+
+
+def plain_factory(context: object, keys: tuple[Key, ...] | None) -> dict[str, Any] | None:
+    """A defaultdict's context, if its factory is a built-in type."""
+    match context:
+        case {"default_factory_module": "builtins", "default_factory_name": str(name)} if (
+            name in FACTORIES
+        ):
+            return {
+                "default_factory_module": "builtins",
+                "default_factory_name": name,
+                "dict_context": keys,
+            }
+    return None
 
 
 def context_keys(context: object, count: int) -> tuple[Key, ...] | None:

@@ -1,24 +1,35 @@
 """An in-memory ExportedProgram as a Program that shares its weights."""
 
 import dataclasses
+import io
+import pickle
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from pt2kit._archive.decode_program import decode_program
-from pt2kit._archive.trees import context_keys, encode_tree
+from pt2kit._archive.trees import context_keys, encode_tree, plain_factory
 from pt2kit._errors import InputError, first_line
 from pt2kit._ir import tree as trees
+from pt2kit._ir.dtypes import ITEM_SIZES
 from pt2kit._ir.program import Origin, Program
 from pt2kit._ir.tree import LEAF, Tree
-from pt2kit._ir.weights import Role, Weight
+from pt2kit._ir.weights import BytesStorage, Pickled, Role, Weight
 from pt2kit._runtime.containers import flatten_arguments
-from pt2kit._runtime.tensors import is_literal, weight_of
+from pt2kit._runtime.tensors import is_literal, sample_of, short_name, weight_of
 from pt2kit._torch import pytree
+from pt2kit._torch.dispatcher import save_script_object
 from pt2kit._torch.serde import graph_json
 
 
 def from_exported(exported: Any, name: str = "model") -> Program:
+    for key, value in (exported.state_dict | exported.constants).items():
+        if isinstance(value, torch.Tensor) and short_name(value.dtype) not in ITEM_SIZES:
+            raise InputError(
+                f"the .pt2 format can't hold {key!r}, of dtype {short_name(value.dtype)}",
+                "Store it as uint8.",
+            )
     try:
         data, objects = graph_json(exported, lambda spec: encode_tree(_by_position(tree_of(spec))))
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -58,7 +69,7 @@ def tree_of(spec: Any) -> Tree:
         keys = context_keys(context, len(children))
     keep = name not in trees.BUILT_IN or name == trees.NAMED_TUPLE
     native = (spec.type, context) if keep or name == trees.DEFAULT_DICT else None
-    return Tree(name, children, keys, saved if keep else None, native)
+    return Tree(name, children, keys, saved if keep else plain_factory(saved, keys), native)
 
 
 def _by_position(tree: Tree) -> Tree:
@@ -67,7 +78,9 @@ def _by_position(tree: Tree) -> Tree:
         return tree
     children = tuple(map(_by_position, tree.children))
     keys = tree.keys and tuple(key if is_literal(key) else repr(key) for key in tree.keys)
-    return Tree(tree.type, children, keys, tree.context)
+    return Tree(
+        tree.type, children, keys, None if tree.type == trees.DEFAULT_DICT else tree.context
+    )
 
 
 def _samples(program: Program, example_inputs: Any) -> tuple[Any, ...] | None:
@@ -77,5 +90,21 @@ def _samples(program: Program, example_inputs: Any) -> tuple[Any, ...] | None:
         return None
     if leaves is None:
         return None
-    samples = tuple(leaf if is_literal(leaf) else weight_of(leaf) for leaf in leaves)
+    samples = tuple(map(sample_of, leaves))
     return samples if all(s.has_data for s in samples if isinstance(s, Weight)) else None
+
+
+def pickled(weight: Weight) -> Weight:
+    """A live subclass or custom object, pickled as stock torch would. Anything else as it is."""
+    value = weight.live
+    if value is None or type(value) in (torch.Tensor, torch.nn.Parameter):
+        return weight
+    if isinstance(value, torch.Tensor):
+        torch.save(value, buffer := io.BytesIO())
+        data, form = buffer.getvalue(), "torch"
+    elif isinstance(value, torch.ScriptObject):
+        data, form = save_script_object(value), "script"
+    else:
+        data, form = pickle.dumps(value, 2), "pickle"
+    record = Pickled(type(value).__name__, BytesStorage(data), form)
+    return structs.replace(weight, live=None, pickled=record)

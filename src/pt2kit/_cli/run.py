@@ -50,7 +50,8 @@ def command(
 
 def _outputs(program: Program, fed: Fed, device: str | None, out: str | None) -> RunReport:
     from pt2kit._api.tensor_files import write_tensors
-    from pt2kit._runtime.runner import named_outputs, run
+    from pt2kit._runtime.run import run
+    from pt2kit._runtime.runner import named_outputs
     from pt2kit._runtime.summaries import summarize
 
     outputs = named_outputs(program, run(program, fed.args, fed.kwargs, device=device))

@@ -89,13 +89,17 @@ class Calls:
         return Memory(self._program)
 
     @cached_property
+    def listed(self) -> tuple[str, ...]:
+        """The modules that the file lists, less the entries for repeated calls and for guards."""
+        modules = self._program.modules
+        own = (name for name in modules if name.rpartition("@")[0] not in modules)
+        return tuple(name for name in own if name != "_guards_fn")
+
+    @cached_property
     def silent(self) -> tuple[str, ...]:
         """Modules that left no node: identities, those never called, and their containers."""
-        holders = {
-            path.rsplit(".", n)[0] for path in self.by_path for n in range(path.count(".") + 1)
-        }
-        names = (name for name in self._program.modules if name.rpartition("@")[0] not in holders)
-        return tuple(name for name in names if name not in holders and name != "_guards_fn")
+        holders = {p.rsplit(".", n)[0] for p in self.by_path for n in range(p.count(".") + 1)}
+        return tuple(name for name in self.listed if name not in holders)
 
     def _enter(self, parent: Call, frame: Frame) -> Call:
         # A numbered call may be interrupted by hoisted nodes. An unnumbered one has ended.

@@ -66,7 +66,7 @@ class Origin(Struct, frozen=True):
     verifiers: tuple[str, ...] = ("TRAINING",)
     opsets: Mapping[str, int] = {}
     metadata: Mapping[str, str] = {}
-    extras: Mapping[str, Storage] = {}
+    extras: Mapping[str, Storage] = {}  # the members that belong to no program, by path
     documents: Mapping[str, bytes] = {}  # its JSON, for the fields that we don't know
     trusted: bool = False
     checks: tuple[Callable[[], None], ...] = ()  # each raises if a mapped file has changed
@@ -87,6 +87,7 @@ class Program:
     in_tree: Tree
     out_tree: Tree
     argument_names: tuple[str, ...] | None = None
+    output_names: Mapping[str, str] = field(default_factory=dict)  # by place, where renamed
     ranges: Mapping[str, tuple[int | None, int | None]] = field(default_factory=dict)
     guards: tuple[str, ...] = ()
     modules: Mapping[str, ModuleSignature | None] = field(default_factory=dict)
@@ -160,7 +161,8 @@ class Program:
         pairs = zip(self.output_bindings, self.graph.outputs, strict=True)
         values = [value for binding, value in pairs if binding.role in RESULT_ROLES]
         places = [".".join(map(str, path)) or "output" for path in self.out_tree.paths()]
-        return dict(zip(_distinct(places), values, strict=True))
+        names = [self.output_names.get(place, place) for place in _distinct(places)]
+        return dict(zip(_distinct(names), values, strict=True))
 
     @cached_property
     def weight_inputs(self) -> dict[str, str]:
@@ -171,6 +173,12 @@ class Program:
             for binding, value in pairs
             if binding.role in WEIGHT_ROLES and isinstance(value, Ref)
         }
+
+    @cached_property
+    def home_device(self) -> str:
+        """The accelerator that it was exported on, or else the CPU."""
+        specs = [weight.spec for weight in self.weights.values()] + [p.spec for p in self.inputs]
+        return next((spec.device for spec in specs if spec.device not in ("cpu", "meta")), "cpu")
 
     @cached_property
     def flow(self) -> Flow:
@@ -199,6 +207,9 @@ class Program:
         if len(memo) > _MEMO_SIZE:
             memo.pop(next(iter(memo)), None)
         return value
+
+    def __deepcopy__(self, memo: object) -> Program:
+        return self
 
     def check_unchanged(self) -> None:
         for check in self.origin.checks:

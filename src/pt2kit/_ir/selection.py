@@ -41,11 +41,11 @@ def select(program: Program, picks: Selectors, skip: Selectors = ()) -> tuple[Ta
         found = {target: None for text in picked for target in _resolve(program, text)}
         for selector in map(parse_selector, skipped):
             # Skipping a call by name drops all that was picked from it.
-            whole = selector.kind in _CALL_KINDS and "#" not in selector.text
+            whole = selector.kind in CALL_KINDS and "#" not in selector.text
             calls = set(select_calls(program, selector)) if whole else set()
             gone = set() if whole else set(_resolve(program, selector.text))
             found = {t: None for t in found if t not in gone and t.call not in calls}
-        return tuple(sorted(found, key=_execution_order))
+        return tuple(sorted(found, key=execution_order))
 
     return program.memo(("select", picked, skipped), resolve)
 
@@ -60,7 +60,7 @@ def as_tuple(selectors: Selectors | None) -> tuple[str, ...]:
     return (selectors,) if isinstance(selectors, str) else texts
 
 
-_CALL_KINDS = ("module", "type", "depth", "is")
+CALL_KINDS = ("module", "type", "depth", "is")
 
 
 def select_calls(program: Program, selector: Selector) -> list[Call]:
@@ -91,7 +91,7 @@ def silent_modules(program: Program, picks: Selectors) -> tuple[str, ...]:
     return tuple(path for path in program.calls.silent if any(s.matches(path) for s in selectors))
 
 
-def _execution_order(target: Target) -> tuple[int, int, int]:
+def execution_order(target: Target) -> tuple[int, int, int]:
     """Hooks fire innermost first on the way out, and outermost first on the way in."""
     depth = target.call.depth if target.call else 0
     if target.kind == "input":
@@ -101,7 +101,7 @@ def _execution_order(target: Target) -> tuple[int, int, int]:
 
 def _resolve(program: Program, text: str) -> list[Target]:
     selector = parse_selector(text)
-    if selector.kind not in _CALL_KINDS:
+    if selector.kind not in CALL_KINDS:
         return _value_targets(program, selector)
     calls = select_calls(program, selector)
     found = [target for call in calls for target in call_targets(program, call, selector)]
@@ -133,6 +133,13 @@ def _probabilities(program: Program, call: Call, selector: Selector) -> Iterator
         kind = "fused" if is_fused(steps[0]) else "softmax"
         time = defined_at(program, value)
         yield Target(f"{call.address}#probs", value, time, kind, call, len(steps) > 1)
+
+
+def runs_once(program: Program, target: Target) -> bool:
+    """Whether the target lies outside every branch and loop."""
+    scopes = [program.flow.values[target.value].scope, target.scope or program.flow.root]
+    scopes += [target.call.steps[-1].scope] if target.call else []
+    return all(outer.kind in ("root", "block") for scope in scopes for outer in scope.lineage())
 
 
 def defined_at(program: Program, value: str) -> int:

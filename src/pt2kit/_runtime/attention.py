@@ -16,15 +16,15 @@ def probabilities(
     scale: float | None,
 ) -> torch.Tensor:
     precise = torch.promote_types(query.dtype, torch.float32)
-    keys = for_each_head(key.detach(), query).to(precise).transpose(-2, -1)
-    scores = query.detach().to(precise) @ keys
-    scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    keys = for_each_head(key, query).to(precise).transpose(-2, -1)
+    scores = query.to(precise) @ keys
+    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if is_causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores.masked_fill_(future, -math.inf)
     if mask is not None:
         is_flags = mask.dtype is torch.bool
-        scores = scores.masked_fill(~mask, -math.inf) if is_flags else scores + mask.detach()
+        scores = scores.masked_fill(~mask, -math.inf) if is_flags else scores + mask
     # The fused kernels give zeros, and not NaN, for a row that is masked whole.
     blind = scores.isneginf().all(-1, keepdim=True)
     return scores.softmax(-1).masked_fill(blind, 0).to(query.dtype)

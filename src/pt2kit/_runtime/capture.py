@@ -1,19 +1,23 @@
 """Activations and gradients at any address."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from pt2kit._errors import InputError, RunError, first_line
+from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.addresses import ByAddress, Repeats
 from pt2kit._ir.program import Program, require_program
-from pt2kit._ir.selection import Selectors, Target, as_tuple, select, silent_modules
+from pt2kit._ir.selection import Selectors, Target, as_tuple, runs_once, select, silent_modules
+from pt2kit._runtime.batching import run_batch
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.lanes import Batch
+from pt2kit._runtime.patching import check_replacements, patch_targets, replaced
 from pt2kit._runtime.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.runner import Runner, structured
 from pt2kit._runtime.state import Held, Run
@@ -31,15 +35,18 @@ def capture(
     select: Selectors = "**",
     skip: Selectors = (),
     grad_of: Callable[[Any], torch.Tensor] | None = None,
+    replace: Mapping[str, Any] | None = None,
     output: bool = True,
     keep_graph: bool = False,
     through_no_grad: bool = False,
+    any_batch: bool = False,
     device: DeviceLike = None,
     trust: bool = False,
 ) -> Trace:
     """Run the program, and keep what the selected modules computed.
 
     `grad_of` maps the output to one number, whose gradient is taken at every selected tensor.
+    `replace` maps selectors to a tensor, or a function of the old one, that takes its place.
     With `output=False`, only the nodes that the selection needs are run. With `keep_graph`, the
     output and activations stay attached to autograd, and retain their gradients.
     `through_no_grad` ignores the model's `no_grad` blocks. The rest is as for `run`.
@@ -56,14 +63,24 @@ def capture(
         through_no_grad=through_no_grad,
         outputs=output or grad_of is not None,
     )
-    selection = _selection(program, as_tuple(select), as_tuple(skip), options)
+    changes = check_replacements({} if replace is None else replace)
+    leaves = flat_inputs(program, args, kwargs)
+    batch = Batch.of(program, leaves) if any_batch else None
+    selection = _selection(
+        program, as_tuple(select), as_tuple(skip), tuple(changes), batch is not None, options
+    )
+    patches = {target: changes[selector] for target, selector in selection.patched.items()}
     with ExitStack() as modes:
         if options.backward:
             modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.enable_grad())
-        inputs = checked_inputs(program, flat_inputs(program, args, kwargs), options.device)
         runner = Runner(program, selection.plan, options, trust)
-        outputs, recorder = runner.observed(inputs, lambda: Recorder(keep_graph))
+        observer = partial(Recorder, keep_graph, patches)
+        if batch:
+            outputs, recorder = run_batch(runner, batch, observer)
+        else:
+            inputs = checked_inputs(program, leaves, options.device)
+            outputs, recorder = runner.observed(inputs, observer)
         records = recorder.records
         gradients = None
         if grad_of is not None:
@@ -80,6 +97,17 @@ def capture(
     )
 
 
+def values_at(program: Program, targets: Sequence[Target], leaves: list[Any]) -> dict[str, Any]:
+    """The values at some targets, running only what they need."""
+    options, probes = Options(choose_device(program, None), outputs=False), Probes()
+    add_taps(program, probes, targets)
+    runner = Runner(program, compile_plan(program, options, probes), options)
+    with torch.no_grad():
+        inputs = checked_inputs(program, leaves, options.device)
+        records = runner.observed(inputs, lambda: Recorder(False))[1].records
+    return {address: record.held.tensor for address, record in records.items()}
+
+
 class Record(Struct):
     target: Target
     held: Held
@@ -87,10 +115,14 @@ class Record(Struct):
 
 
 class Recorder:
-    def __init__(self, keep_graph: bool) -> None:
+    def __init__(self, keep_graph: bool, patches: Mapping[Target, Any] | None = None) -> None:
+        self._patches = patches or {}
         self.keep_graph = keep_graph
         self.records: dict[str, Record] = {}
         self._repeats = Repeats()
+
+    def patch(self, target: Target, value: torch.Tensor) -> torch.Tensor:
+        return replaced(target.address, value, self._patches[target])
 
     def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
         if isinstance(value, Parts):
@@ -110,21 +142,36 @@ class Recorder:
 class _Selection(Struct):
     plan: Plan
     targets: tuple[Target, ...]
+    patched: dict[Target, str]
     empty: tuple[str, ...]
 
 
 def _selection(
-    program: Program, picks: tuple[str, ...], skip: tuple[str, ...], options: Options
+    program: Program,
+    picks: tuple[str, ...],
+    skip: tuple[str, ...],
+    patches: tuple[str, ...],
+    has_lanes: bool,
+    options: Options,
 ) -> _Selection:
     def prepare() -> _Selection:
         targets = tensor_targets(program, select(program, picks, skip))
-        probes = Probes()
-        add_taps(program, probes, targets, gradients=options.backward)
+        patched, probes = patch_targets(program, patches), Probes()
+        if has_lanes and (
+            hidden := [t.address for t in (*targets, *patched) if not runs_once(program, t)]
+        ):
+            raise InputError(
+                f"any_batch can't capture {listing(hidden, 3)} from inside a branch or loop",
+                "Each row may take its own path. Leave it out with skip.",
+            )
+        add_taps(
+            program, probes, targets, gradients=options.backward, patched=patched, joint=has_lanes
+        )
         empty = set(silent_modules(program, skip))
         silent = tuple(path for path in silent_modules(program, picks) if path not in empty)
-        return _Selection(compile_plan(program, options, probes), targets, silent)
+        return _Selection(compile_plan(program, options, probes), targets, patched, silent)
 
-    return program.memo(("capture", picks, skip, options), prepare)
+    return program.memo(("capture", picks, skip, patches, has_lanes, options), prepare)
 
 
 def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Target, ...]:

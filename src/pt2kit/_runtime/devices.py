@@ -10,20 +10,9 @@ from pt2kit._ir.program import Program
 DeviceLike: TypeAlias = "str | torch.device | None"
 
 
-def home_device(program: Program) -> str:
-    """The accelerator that the program was exported on, or else the CPU."""
-
-    def find() -> str:
-        specs = [weight.spec for weight in program.weights.values()]
-        specs += [port.spec for port in program.inputs]
-        return next((s.device for s in specs if s.device not in ("cpu", "meta")), "cpu")
-
-    return program.memo("home device", find)
-
-
 def choose_device(program: Program, device: DeviceLike) -> torch.device:
     """The requested device. By default the program's own, or the CPU if that is absent."""
-    name = home_device(program) if device is None else device
+    name = program.home_device if device is None else device
     if name == "cpu":
         return torch.device("cpu")
     try:

@@ -14,7 +14,7 @@ from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
 from pt2kit._runtime.containers import flatten_arguments
-from pt2kit._runtime.devices import home_device, retarget
+from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.tensors import spec_of, tensor_on, untyped_storage
 
 _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
@@ -68,7 +68,7 @@ def checked_inputs(
 ) -> list[Any]:
     """The inputs on the device. Raises InputError for any that the program can't take."""
     constraints = Constraints.of(program)
-    home = home_device(program)
+    home = program.home_device
     inputs = []
     for spec, leaf in zip(constraints.specs, leaves, strict=True):
         if isinstance(leaf, torch.Tensor):

@@ -85,10 +85,11 @@ def _picker(reads: Sequence[int]) -> Callable[[list[Any]], Any]:
 
 
 class StepFailure(Exception):
-    """A kernel raised. The runner turns this into a message, while the slots still stand."""
+    """A kernel raised. The runner turns this into a message."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, slots: list[Any]) -> None:
         self.step = step
+        self.slots = slots.copy()
 
 
 def execute(instructions: Iterable[Instruction], slots: list[Any]) -> None:
@@ -101,4 +102,4 @@ def execute(instructions: Iterable[Instruction], slots: list[Any]) -> None:
     except KERNEL_ERRORS as error:
         if step is None or isinstance(error, Error):
             raise
-        raise StepFailure(step) from error
+        raise StepFailure(step, slots) from error

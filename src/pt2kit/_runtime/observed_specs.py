@@ -13,7 +13,7 @@ from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import Symbol
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.devices import home_device, retarget
+from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.plan import Options, Probes, compile_plan
 from pt2kit._runtime.runner import Runner
 from pt2kit._runtime.state import Run
@@ -74,7 +74,7 @@ def fake_specs(
     def empty(spec: Spec) -> Any:
         if spec.kind != "tensor":
             return spec.value
-        place = retarget(spec.device, home_device(program), device)
+        place = retarget(spec.device, program.home_device, device)
         tensor = torch.empty(spec.extent, dtype=torch.uint8, device=place)
         tensor = (
             tensor.view(torch_constant(spec.dtype))

@@ -17,13 +17,13 @@ from pt2kit._ir.aliasing import Memory
 from pt2kit._ir.flow import Flow, Scope, Step
 from pt2kit._ir.graph import Device, Operand, Operator, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
+from pt2kit._ir.pruning import needed_steps
 from pt2kit._ir.weights import Role
 from pt2kit._runtime import loops, wrappers
-from pt2kit._runtime.devices import home_device, retarget
+from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.differentiable import differentiable
 from pt2kit._runtime.machine import DISCARD, RUN, Body, Operation
 from pt2kit._runtime.operators import bind, kernels, writes
-from pt2kit._runtime.pruning import needed_steps
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import vmap_function
@@ -38,6 +38,7 @@ class Options(Struct, frozen=True):
     through_no_grad: bool = False
     outputs: bool = True
     fake: bool = False
+    owns_inputs: bool = False  # whether writes are meant to reach the caller's tensors
     cast: tuple[str, str] | None = None  # a dtype that nodes name, and the one to use for it
 
 
@@ -49,7 +50,6 @@ class Probes:
         self.after: dict[int, list[Probe]] = defaultdict(list)
         self.entering: dict[Scope, list[Probe]] = defaultdict(list)
         self.wanted: list[tuple[str, int]] = []  # the values that they read, and when
-        self.writes = False
 
     def at(self, flow: Flow, value: str, time: int) -> list[Probe]:
         """The probes that run after a step. For step -1, those that run once the value exists."""
@@ -84,10 +84,11 @@ class Builder:
         self.body = Body()
         self.slots: list[Any] = [None, None]
         self.value_slots: dict[str, int] = {}
+        self._first_slots: dict[str, int] = {}  # A probe may move a value to another slot.
         self._probes = probes
         self._kernels = kernels(program)
         self._writes = writes(program)
-        self._home = home_device(program)
+        self._home = program.home_device
         self._constants: dict[int, int] = {}
         self._fixed = {RUN}
         self._needed: set[int] | None = None
@@ -103,16 +104,14 @@ class Builder:
             if binding.role is Role.TOKEN:
                 self.slots[self.slot(value.name)] = torch.empty(0)
         self._scope(flow.root)
+        entries = self._first_slots
         if self.options.outputs:
             self.body.outputs = [self.operand(flow.root, value) for value in program.graph.outputs]
         self.body.finish(self._fixed.__contains__)
-        used = [value for value in program.weight_inputs if value in self.value_slots]
-        weights = [(self.value_slots[value], program.weight_inputs[value]) for value in used]
-        written = set()
-        if self._writes:
-            names = [ref.name for ref in refs(program.graph.inputs) if ref.name in self.value_slots]
-            written = {self.value_slots[name] for name in names if memory_of(program).writers(name)}
-        has_writes = bool(self._writes) or self._probes.writes
+        weights = [(entries[v], name) for v, name in program.weight_inputs.items() if v in entries]
+        names = [ref.name for ref in refs(program.graph.inputs) if ref.name in entries]
+        written = {entries[n] for n in names if self._writes and memory_of(program).writers(n)}
+        has_writes = bool(self._writes)
         return Plan(self.body, self.slots, self.value_slots, weights, inputs, written, has_writes)
 
     def new_slot(self) -> int:
@@ -122,7 +121,7 @@ class Builder:
     def slot(self, name: str) -> int:
         slot = self.value_slots.get(name)
         if slot is None:
-            slot = self.value_slots[name] = self.new_slot()
+            slot = self.value_slots[name] = self._first_slots[name] = self.new_slot()
         return slot
 
     def call(

@@ -9,51 +9,20 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from pt2kit._errors import RunError
 from pt2kit._ir.graph import Ref
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES
 from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.failures import node_error
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs, restrided
+from pt2kit._runtime.inputs import restrided
 from pt2kit._runtime.machine import RUN, StepFailure
-from pt2kit._runtime.plan import Options, Plan, compile_plan
+from pt2kit._runtime.plan import Options, Plan
 from pt2kit._runtime.state import Run, SharedWrite, restore_for_backward
 from pt2kit._runtime.tensors import copy_with_strides, tensor_on, weight_of
 from pt2kit._runtime.weights import Weights
-from pt2kit._torch.memory import storage_id
+from pt2kit._torch.memory import in_vmap, storage_id
 from pt2kit._torch.pytree import tree_leaves
 
 T = TypeVar("T")
-
-
-def run(
-    program: Program,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    device: DeviceLike = None,
-    trust: bool = False,
-) -> Any:
-    """Run the program, and return what the model would.
-
-    Inputs are as in `torch.export.export`; with none, the archive's sample inputs are used.
-    Neither the program nor the inputs are changed. The result is attached to autograd only if an
-    input requires grad. `trust` allows weights that need real unpickling.
-    """
-    require_program(program)
-    return run_flat(program, flat_inputs(program, args, kwargs), device, trust)
-
-
-def run_flat(program: Program, leaves: list[Any], device: DeviceLike, trust: bool) -> Any:
-    target = choose_device(program, device)
-    inputs = checked_inputs(program, leaves, target)
-    options = Options(target, backward=wants_gradient(inputs))
-    plan = program.memo(options, lambda: compile_plan(program, options))
-    return structured(program, Runner(program, plan, options, trust).run(inputs))
-
-
-def wants_gradient(inputs: list[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in inputs)
 
 
 def structured(program: Program, outputs: list[Any]) -> Any:
@@ -117,14 +86,15 @@ class Runner:
             except RunError:
                 # Export drops `contiguous()` where it did nothing, so views may need that layout.
                 conformed = restrided(self.program, inputs)
-                if conformed is None or self._state:
+                if conformed is None or (self.plan.written and self.options.owns_inputs):
                     raise
                 inputs = conformed
 
     @contextmanager
     def started(self, inputs: list[Any], observer: Any) -> Iterator[Run]:
         """A run with its inputs and weights in their slots."""
-        self.program.check_unchanged()
+        if not self._state:
+            self.program.check_unchanged()
         slots = self.plan.slots.copy()
         state = slots[RUN] = Run(slots, self.plan.has_writes, observer)
         try:
@@ -132,11 +102,13 @@ class Runner:
             self._place_inputs(state, inputs)
             yield state
         except StepFailure as failure:
-            raise self._explain(failure, slots) from failure.__cause__
+            raise self._explain(failure) from failure.__cause__
         finally:
             state.close()
 
     def autograd(self, state: Run) -> AbstractContextManager[Any]:
+        if in_vmap() and not self.options.backward:
+            return torch.no_grad()
         if not self.options.backward:
             # Some kernels are chosen by grad mode, so it stays on, but nothing is kept for it.
             return (
@@ -179,7 +151,7 @@ class Runner:
         for slot, value, operand in zip(
             plan.inputs, inputs, self.program.user_inputs.values(), strict=True
         ):
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and not self.options.owns_inputs:
                 if self.options.backward and value.is_inference():
                     value = value.clone()
                 elif self.options.backward and not value.requires_grad:
@@ -195,7 +167,9 @@ class Runner:
                 for slot, copy in zip(group, _copies([slots[slot] for slot in group]), strict=True):
                     slots[slot] = copy
 
-    def _explain(self, failure: StepFailure, slots: list[Any]) -> RunError:
+    def _explain(self, failure: StepFailure) -> RunError:
+        slots = failure.slots
+
         def value_of(name: str) -> Any:
             return slots[self.plan.value_slots[name]] if name in self.plan.value_slots else None
 

@@ -51,7 +51,7 @@ class Run:
         return value.clone() if storage_id(value) in self.weights else value
 
     def before_write(self, *targets: Any) -> None:
-        self._writing = {}
+        self._writing.clear()
         for target in targets:
             storage = storage_id(target)
             if not storage:
@@ -71,6 +71,10 @@ class Run:
         held = self.hold(tensor.detach())
         held.version = version(tensor)
         return held
+
+    def share(self, other: "Run") -> None:
+        """Be one run with the other, as far as modes and held tensors go."""
+        self.exits, self._held, self._writing = other.exits, other._held, other._writing
 
     def enter(self, context: Any) -> None:
         context.__enter__()

@@ -1,7 +1,7 @@
 """Probes that show an observer the tensors at some addresses, as hooks would see them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,10 +10,12 @@ import torch
 from pt2kit._ir.attention import head_count
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.selection import Target, defined_at
+from pt2kit._ir.selection import Target, defined_at, execution_order
 from pt2kit._runtime import attention
+from pt2kit._runtime.lanes import Joint
 from pt2kit._runtime.machine import RUN
 from pt2kit._runtime.plan import Builder, Probe, Probes, memory_of
+from pt2kit._runtime.scoping import shadow, unshadow
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import is_inexact, overlaps
 from pt2kit._torch.memory import in_vmap, storage_id, unbatched
@@ -39,17 +41,68 @@ def add_taps(
     targets: Iterable[Target],
     *,
     gradients: bool = False,
-    replaced: frozenset[str] = frozenset(),
+    patched: Collection[Target] = (),
+    joint: bool = False,
 ) -> None:
-    """`replaced` has the values that other probes change, and that must be followed in place."""
-    handles = _Handles(program, probes, replaced) if gradients else None
-    for target in targets:
+    """The observer is asked to `patch` the patched targets. `joint` is for runs with lanes."""
+    seen = dict.fromkeys(targets)
+    handles = (
+        _Handles(program, probes, {t.value for t in patched}) if gradients and not joint else None
+    )
+    for target in (
+        sorted({**seen, **dict.fromkeys(patched)}, key=execution_order) if patched else seen
+    ):
         probes.wanted.append((target.value, _reached_at(target)))
+        is_seen, is_patched = target in seen, target in patched
         if target.kind == "fused":
-            probes.after[target.time].append(partial(_tap_fused, target, gradients))
-        else:
+            probes.after[target.time].append(
+                partial(_tap_fused, target, gradients, is_seen, is_patched)
+            )
+            continue
+        at = probes_at(program, probes, target)
+        if is_patched and target.kind == "input" and target.call:
+            old_slots: dict[str, int] = {}
+            at.append(partial(_shadow_input, target, old_slots))
+            probes.after[target.call.steps[-1].index].insert(
+                0, partial(_unshadow_input, target, old_slots)
+            )
+        if is_patched or joint:
+            at.append(
+                partial(_tap_whole, target, gradients and joint, is_seen and joint, is_patched)
+            )
+        if is_seen and not joint:
             key = handles.request(target) if handles else None
-            probes_at(program, probes, target).append(partial(_tap, target, key))
+            at.append(partial(_tap, target, key))
+
+
+def _shadow_input(target: Target, old_slots: dict[str, int], builder: Builder) -> None:
+    old_slots[target.value], new = shadow(builder, target.value)
+    builder.call(lambda value: value, [old_slots[target.value]], new)
+
+
+def _unshadow_input(target: Target, old_slots: dict[str, int], builder: Builder) -> None:
+    assert target.call is not None
+    unshadow(builder, target.call, old_slots)
+
+
+def _tap_whole(
+    target: Target, follows: bool, is_seen: bool, is_patched: bool, builder: Builder
+) -> None:
+    """A tap that may put another tensor in the value's place, and that sees all lanes at once."""
+
+    def visit(run: Run, inputs: Sequence[Any], _: object) -> list[Any]:
+        value = inputs[0]
+        if is_patched:
+            value = run.observer.patch(target, shown_as(builder.program, target, value)).view(
+                value.shape
+            )
+        if is_seen:
+            value = _own_copy(run, value)
+            run.observer.see(run, target, value, _follow(False, run, value) if follows else None)
+        return [value]
+
+    pair = [(target.value, builder.slot(target.value))]
+    builder.call(Joint(visit, pair, pair), [RUN, pair[0][1]])
 
 
 def _reached_at(target: Target) -> int:
@@ -68,23 +121,36 @@ def _tap(target: Target, key: str | None, builder: Builder) -> None:
     builder.call(see, reads)
 
 
-def _tap_fused(target: Target, gradients: bool, builder: Builder) -> None:
+def _tap_fused(
+    target: Target, gradients: bool, is_seen: bool, is_patched: bool, builder: Builder
+) -> None:
     step = builder.program.flow.steps[target.time]
-    reads = [builder.operand(step.scope, step.node.argument(name)) for name in attention.ARGUMENTS]
+    operands = [step.node.argument(name) for name in attention.ARGUMENTS]
+    inputs = [(target.value, builder.slot(target.value))]
+    inputs += [
+        (step.value(operand) or "", builder.operand(step.scope, operand)) for operand in operands
+    ]
 
-    def see(run: Run, result: Any, query: Any, key: Any, value: Any, *rest: Any) -> Any:
-        mask, bias, is_causal, scale = rest
+    def visit(run: Run, values: Sequence[Any], _: object) -> list[Any]:
+        result, query, key, value, mask, bias, is_causal, scale = values
+        if not is_patched:
+            query, key = query.detach(), key.detach()
         probs = attention.probabilities(
             query, key, bias if mask is None else mask, is_causal, scale
         )
         follows = gradients and torch.is_grad_enabled()
-        if follows:
-            result = attention.Weighted.apply(result, probs.requires_grad_(), value.detach())  # type: ignore[no-untyped-call]
-        run.observer.see(run, target, probs, probs if follows else None)
-        return result
+        if is_patched:
+            probs = run.observer.patch(target, probs)
+            probs = probs.requires_grad_() if follows else probs
+            result = torch.empty_like(result).copy_(probs @ attention.for_each_head(value, query))
+        elif follows:
+            probs = probs.detach().requires_grad_()
+            result = attention.Weighted.apply(result, probs, value.detach())  # type: ignore[no-untyped-call]
+        if is_seen:
+            run.observer.see(run, target, probs, probs if follows else None)
+        return [result]
 
-    slot = builder.slot(target.value)
-    builder.call(see, [RUN, slot, *reads], slot)
+    builder.call(Joint(visit, inputs, inputs[:1]), [RUN, *(slot for _, slot in inputs)])
 
 
 def shown_as(program: Program, target: Target, tensor: torch.Tensor) -> torch.Tensor:
@@ -96,7 +162,7 @@ def shown_as(program: Program, target: Target, tensor: torch.Tensor) -> torch.Te
 class _Handles:
     """Puts each value under autograd as early as it has the contents that its address names."""
 
-    def __init__(self, program: Program, probes: Probes, replaced: frozenset[str]) -> None:
+    def __init__(self, program: Program, probes: Probes, replaced: set[str]) -> None:
         self._program = program
         self._probes = probes
         self._replaced = replaced

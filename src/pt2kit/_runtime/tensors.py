@@ -62,6 +62,11 @@ def weight_of(value: Any, role: Role = Role.USER_INPUT, persistent: bool = True)
     return Weight(spec, storage, role, persistent, None, {}, value.is_conj(), value.is_neg())
 
 
+def sample_of(value: Any) -> Any:
+    """A live input as the IR holds a sample input."""
+    return value if is_literal(value) else weight_of(value)
+
+
 def untyped_storage(storage: Storage, device: torch.device) -> torch.UntypedStorage:
     """The storage on the device. It isn't a copy unless it has to be, so don't write to it."""
     untyped = storage.untyped if isinstance(storage, LiveStorage) else wrap_bytes(storage.view())

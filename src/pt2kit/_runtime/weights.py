@@ -11,7 +11,7 @@ from msgspec import Struct
 from pt2kit._errors import RunError, listing
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Pickled, Storage, Weight
-from pt2kit._runtime.devices import home_device, retarget
+from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.tensors import tensor_on, untyped_storage
 from pt2kit._torch.dispatcher import load_script_object
 from pt2kit._torch.memory import storage_id
@@ -36,7 +36,11 @@ def inner_tensor(outer: Any, attribute: str) -> Any:
 class Weights:
     """`shared` has the ids of the storages that nothing may write to."""
 
-    def __init__(self, program: Program, device: torch.device, trust: bool) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, trust: bool, inert: bool = True
+    ) -> None:
+        """Without `inert`, every subclass is really rebuilt, which takes trust."""
+        self._inert = inert
         self._program = program
         self._device = device
         self._trust = trust or program.origin.trusted
@@ -76,7 +80,7 @@ class Weights:
     def _build(self, name: str, weight: Weight, copies: dict[Hashable, Any] | None) -> Any:
         if not weight.is_plain:
             return self._object(name, weight, copies)
-        device = retarget(weight.spec.device, home_device(self._program), self._device)
+        device = retarget(weight.spec.device, self._program.home_device, self._device)
         if copies is None:
             if weight.storage not in self._storages:
                 self._storages[weight.storage] = untyped_storage(weight.storage, device)
@@ -95,7 +99,7 @@ class Weights:
     def _object(self, name: str, weight: Weight, copies: dict[Hashable, Any] | None) -> Any:
         if weight.live is not None:
             value = weight.live
-        elif self._is_inert(name, weight):
+        elif self._inert and self._is_inert(name, weight):
             return self._parts(weight, copies)
         elif self._trust and weight.pickled:
             value = self._unpickle(weight.pickled, fresh=copies is not None)

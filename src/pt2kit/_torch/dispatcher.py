@@ -67,3 +67,7 @@ def call_method(script_object: Any, method: str, *args: Any, **kwargs: Any) -> A
 
 def load_script_object(data: bytes) -> Any:
     return _C._pickle_load_obj(data)
+
+
+def save_script_object(value: Any) -> bytes:
+    return bytes(_C._pickle_save(value))

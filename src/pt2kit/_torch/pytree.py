@@ -46,7 +46,7 @@ def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
     definition = _pytree.SUPPORTED_SERIALIZED_TYPES.get(spec.type)
     name = definition.serialized_type_name if definition else _pytree.NO_SERIALIZED_TYPE_NAME_FOUND
     if name == _pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
-        name = f"{spec.type.__module__}.{spec.type.__qualname__}"
+        return f"{spec.type.__module__}.{spec.type.__qualname__}", None, spec.context, children
     try:
         encode = definition.to_dumpable_context if definition else None
         saved = encode(spec.context) if encode else json.dumps(spec.context)

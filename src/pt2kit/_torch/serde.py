@@ -1,5 +1,6 @@
 """Torch's own serialiser, for programs that are in memory."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,3 +38,14 @@ def graph_json(exported: Any, encode_tree: Callable[[Any], str]) -> tuple[bytes,
             guards_code=exported._guards_code,
         )
     return serialize._to_json_bytes(document), serializer.custom_objs
+
+
+def from_json(data: bytes, state: dict[str, Any], constants: dict[str, Any], examples: Any) -> Any:
+    """An ExportedProgram. Given live objects in place of bytes, torch unpickles nothing."""
+    from torch._export.serde import schema, serialize
+
+    with quiet_logs():
+        document = serialize._dict_to_dataclass(schema.ExportedProgram, json.loads(data))
+        return serialize.ExportedProgramDeserializer().deserialize(
+            document, state, constants, examples
+        )

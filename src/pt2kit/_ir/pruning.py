@@ -1,25 +1,38 @@
 """The steps that some values depend on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from pt2kit._ir import policy
 from pt2kit._ir.aliasing import Memory
 from pt2kit._ir.flow import Flow, Step
 
 
-def needed_steps(flow: Flow, memory: Memory, wanted: Iterable[tuple[str, int]]) -> set[int]:
-    """`wanted` has each value with the step after which it is read."""
+def needed_steps(
+    flow: Flow,
+    memory: Memory,
+    wanted: Iterable[tuple[str, int]],
+    given: Mapping[str, int] | None = None,
+    *,
+    scalars: bool = True,
+) -> set[int]:
+    """`wanted` has each value with the step after which it is read, and `given` those at hand.
+
+    Without `scalars`, the steps that only read sizes or check things are left to the caller.
+    """
+    given = given or {}
     by_time: dict[int, list[str]] = {}
     for name, time in wanted:
         by_time.setdefault(time, []).append(name)
     values: set[str] = set()
-    groups: set[str] = set()
+    groups: dict[str, int] = {}  # each with the step up to which its writes are already in it
     needed: set[int] = set()
 
     def need(names: Iterable[str]) -> None:
         for name in names:
-            values.add(name)
-            groups.add(memory.group(name))
+            if name not in given:
+                values.add(name)
+            group = memory.group(name)
+            groups[group] = max(groups.get(group, -1), given.get(name, -1))
 
     # A branch or loop runs whole, and comes after its own steps, so it is settled first.
     for step in (flow.steps[time] for time in by_time if time >= 0):
@@ -39,9 +52,9 @@ def needed_steps(flow: Flow, memory: Memory, wanted: Iterable[tuple[str, int]]) 
             runs = (
                 step.index in needed
                 or not values.isdisjoint(step.defines)
-                or any(memory.group(name) in groups for name in written)
-                or (started and _has_effect(step))
-            )
+                or any(groups.get(memory.group(name), step.index) < step.index for name in written)
+                or (started and _has_effect(step, scalars))
+            ) and (scalars or step.node.op != "sym_size")
         if runs:
             needed.add(step.index)
             needed.update(scope.step.index for scope in around if scope.step)
@@ -49,8 +62,8 @@ def needed_steps(flow: Flow, memory: Memory, wanted: Iterable[tuple[str, int]]) 
     return needed
 
 
-def _has_effect(step: Step) -> bool:
+def _has_effect(step: Step, checks: bool) -> bool:
     """Runtime checks guard what follows them, and vmap changes what it means."""
     node = step.node
     is_check = node.op.startswith(("_assert_scalar", "_assert_async", "sym_constrain_range"))
-    return is_check or node.target in policy.VMAP_FUNCTIONS
+    return (checks and is_check) or node.target in policy.VMAP_FUNCTIONS

@@ -1,0 +1,65 @@
+"""pt2kit.extract"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from pt2kit._edit.extract import Part, extract_between, extract_call
+from pt2kit._errors import InputError, listing
+from pt2kit._ir import selection
+from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.selection import Selectors
+from pt2kit._ir.selector import parse_selector
+
+
+def extract(
+    program: Program,
+    module: str | None = None,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    start: Selectors = (),
+    end: Selectors = (),
+) -> Program:
+    """One module call, or all between the addresses `start` and `end`, as a program of its own.
+
+    Without `start` it begins at the program's inputs, and without `end` it goes to its outputs.
+    Its sample inputs are what it was given when the parent ran on `args`, or on its own samples.
+    """
+    require_program(program)
+    if (module is None) == (not start and not end):
+        raise InputError("give either a module, or the addresses to start and end at")
+    if module is None:
+        ends = selection.select(program, end or "output:*")
+        part = extract_between(program, selection.select(program, start), ends)
+    else:
+        part = extract_call(program, _one_call(program, module))
+    has_inputs = args is not None or kwargs is not None or program.read_samples() is not None
+    if not has_inputs or not all(weight.has_data for weight in program.weights.values()):
+        return part.program
+    return with_samples(program, part, args, kwargs)
+
+
+def _one_call(program: Program, module: str) -> Any:
+    selector = parse_selector(module)
+    if selector.kind not in selection.CALL_KINDS or "#" in module.replace("\\#", ""):
+        raise InputError(f"{module!r} is not a module call", "For values, give the start and end.")
+    calls = selection.select_calls(program, selector)
+    if len({call.path for call in calls}) != 1:
+        addresses = listing(call.address for call in calls)
+        raise InputError(f"{module!r} picks {len(calls)} calls, not one", f"They are {addresses}.")
+    return calls[0]
+
+
+def with_samples(
+    parent: Program, part: Part, args: Any, kwargs: Mapping[str, Any] | None
+) -> Program:
+    from pt2kit._runtime.capture import values_at
+    from pt2kit._runtime.inputs import flat_inputs
+    from pt2kit._runtime.tensors import sample_of
+
+    seen = values_at(parent, part.inputs, flat_inputs(parent, args, kwargs))
+    if any(target.address not in seen for target in part.inputs):
+        return part.program  # It lies in a branch that these inputs don't take.
+    samples = tuple(sample_of(seen[target.address]) for target in part.inputs)
+    return dataclasses.replace(part.program, read_samples=lambda: samples)

@@ -1,0 +1,110 @@
+"""Lowering to Core ATen, with torch's own decompositions."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import structs
+
+from pt2kit._bridge.from_exported import from_exported
+from pt2kit._bridge.to_exported import as_exported
+from pt2kit._edit.mapping import map_graph
+from pt2kit._edit.rebuild import Rebuild
+from pt2kit._edit.rename import rename_with_moves
+from pt2kit._edit.shipping import retargeted
+from pt2kit._errors import RunError, first_line
+from pt2kit._ir.graph import Node, Ref, map_leaves, refs
+from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.validate import validate
+from pt2kit._ir.weights import Role
+from pt2kit._runtime.machine import KERNEL_ERRORS
+from pt2kit._torch.serde import quiet_logs
+
+_PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+
+
+def decompose(program: Program, *, trust: bool = False) -> Program:
+    """The program in Core ATen operators, and functional.
+
+    Each new node has the module and source line of the one that it came from.
+    """
+    require_program(program)
+    marked, origins = _marked(program)
+    exported = as_exported(marked, None, trust, copy=False)
+    try:
+        with quiet_logs(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            lowered = from_exported(exported.run_decompositions(), program.name)
+    except KERNEL_ERRORS as error:
+        raise RunError(f"torch can't decompose this program: {first_line(error)}") from error
+    if lowered.home_device != program.home_device:
+        lowered = retargeted(lowered, program.home_device)
+
+    def restored(node: Node) -> Node:
+        origin = origins.get(
+            node.metadata.get("stack_trace", "").strip().rpartition("\n")[2].strip(), {}
+        )
+        own = {k: v for k, v in node.metadata.items() if k not in (*_PROVENANCE, "from_node")}
+        return structs.replace(
+            node, metadata=own | {k: origin[k] for k in _PROVENANCE if k in origin}, position=-1
+        )
+
+    result = dataclasses.replace(
+        lowered,
+        graph=map_graph(lowered.graph, restored),
+        weights={
+            name: _original(program, name, weight) for name, weight in lowered.weights.items()
+        },
+        in_tree=program.in_tree,
+        out_tree=program.out_tree,
+        argument_names=program.argument_names,
+        output_names=program.output_names,
+        guards=program.guards,
+        modules=dict.fromkeys(program.modules),
+        read_samples=program.read_samples,
+        origin=structs.replace(program.origin, verifiers=lowered.origin.verifiers),
+    )
+    return validate(_with_input_names(result, program))
+
+
+def _original(program: Program, name: str, weight: Any) -> Any:
+    """The weight as the file holds it. Only what decomposing made is new."""
+    return program.weights.get(name, weight)
+
+
+def _marked(program: Program) -> tuple[Program, dict[str, Mapping[str, str]]]:
+    """The program with a number for each node's stack trace, which torch passes on to its parts.
+
+    Torch gives the parts of a block the metadata of the block, so each node gets its own block.
+    """
+    origins: dict[str, Mapping[str, str]] = {}
+
+    def mark(node: Node) -> Node:
+        marker = f"node {len(origins)}"
+        origins[marker] = node.metadata
+        return structs.replace(node, metadata={**node.metadata, "stack_trace": marker})
+
+    graph = program.graph
+    if any(step.control and step.control.kind == "block" for step in program.flow.steps):
+        rebuild, names = Rebuild(program), program.flow.root.names
+        rebuild.specs |= {ref.name: graph.spec_of(ref) for ref in refs(graph.inputs)}
+        outputs = map_leaves(
+            graph.outputs, lambda v: rebuild.ref(names[v.name]) if isinstance(v, Ref) else v
+        )
+        graph = rebuild.graph(graph.inputs, outputs, split_blocks=True)
+    modules = dict.fromkeys(program.modules)
+    return dataclasses.replace(program, graph=map_graph(graph, mark), modules=modules), origins
+
+
+def _with_input_names(lowered: Program, program: Program) -> Program:
+    now, before = (
+        [b.target for b in p.input_bindings if b.role is Role.USER_INPUT]
+        for p in (lowered, program)
+    )
+    names = {
+        f"%{a}": b
+        for a, b in zip(now, before, strict=True)
+        if a != b and a in lowered.flow.root.names
+    }
+    return rename_with_moves(lowered, names)[0] if names else lowered

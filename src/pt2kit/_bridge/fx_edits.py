@@ -1,0 +1,94 @@
+"""Renaming and retracing plain FX graphs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from pt2kit._edit.naming import check_name, displaced, report_moves
+from pt2kit._errors import InputError
+from pt2kit._torch.fx import current_tracer_graph, rename_traced_arguments, reserve_name
+
+_MEASURED = ("val", "tensor_meta", "example_value", "unbacked_bindings", "type", "spec")
+
+
+def rename_node(node: fx.Node, name: str) -> dict[str, str]:
+    """Give the node this very name. Its holder moves to the next free numbered one.
+
+    Returns that move as `{old: new}`, if there was one. A placeholder's target follows its name,
+    so call `recompile()` afterwards.
+    """
+    return _rename(node.graph, {node.name: name})
+
+
+def match_input_names(gm: fx.GraphModule, reference: fx.GraphModule) -> fx.GraphModule:
+    """Give the placeholders the names and targets of the reference's, and recompile."""
+    own, theirs = (g.find_nodes(op="placeholder") for g in (gm.graph, reference.graph))
+    if len(own) != len(theirs):
+        raise InputError(
+            f"the graphs have {len(own)} and {len(theirs)} inputs, so their names can't be matched"
+        )
+    _rename(gm.graph, {a.name: b.name for a, b in zip(own, theirs, strict=True)})
+    for node, model in zip(own, theirs, strict=True):
+        node.target = model.target
+    gm.recompile()
+    return gm
+
+
+def _rename(graph: fx.Graph, wanted: Mapping[str, str]) -> dict[str, str]:
+    for old, new in wanted.items():
+        if old != new:
+            check_name(new)
+    moves = displaced((node.name for node in graph.nodes), wanted)
+    names = {**wanted, **moves}
+    targets = {}
+    for node in graph.nodes:
+        if node.name in names:
+            reserve_name(node, names[node.name])
+            if node.op == "placeholder":
+                stars = "*" * str(node.target).count("*")
+                targets[str(node.target)] = node.target = stars + node.name
+    rename_traced_arguments(graph, targets)
+    report_moves(moves)
+    return moves
+
+
+def retrace(
+    gm: fx.GraphModule, *args: Any, decompositions: Mapping[Any, Callable[..., Any]] | None = None
+) -> fx.GraphModule:
+    """`make_fx`, with each new node given the metadata of the node that it came from.
+
+    The inputs keep their names, unless nesting changes their number.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def call(*inputs: Any) -> Any:
+        return _Tagger(gm).run(*inputs)
+
+    traced: fx.GraphModule = make_fx(call, decomposition_table=decompositions)(*args)
+    own, theirs = (module.graph.find_nodes(op="placeholder") for module in (traced, gm))
+    if len(own) == len(theirs):
+        _rename(traced.graph, {a.name: b.name for a, b in zip(own, theirs, strict=True)})
+        for node, model in zip(own, theirs, strict=True):
+            node.meta = _provenance(model) | node.meta
+    traced.meta = gm.meta | traced.meta
+    traced.recompile()
+    return traced
+
+
+def _provenance(node: fx.Node) -> dict[str, Any]:
+    return {key: value for key, value in node.meta.items() if key not in _MEASURED}
+
+
+class _Tagger(fx.Interpreter):
+    """Runs under the tracer, and marks the nodes that each of its own gives rise to."""
+
+    def run_node(self, n: fx.Node) -> Any:
+        graph = current_tracer_graph()
+        last = next(iter(reversed(graph.nodes)), None)
+        result = super().run_node(n)
+        for node in reversed(graph.nodes):
+            if node is last:
+                break
+            node.meta |= _provenance(n)
+        return result

@@ -1,0 +1,167 @@
+"""Builds a graph from some of a program's steps and some new nodes.
+
+It works on the flow's values, so `no_grad` and autocast blocks are opened and closed again with
+whatever must now cross their edges.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from pt2kit._edit.mapping import map_operands
+from pt2kit._edit.naming import free_name
+from pt2kit._errors import InputError
+from pt2kit._ir import control
+from pt2kit._ir.flow import Scope, Step
+from pt2kit._ir.graph import Argument, Graph, Node, Operand, Ref, Subgraph, refs
+from pt2kit._ir.program import Program
+from pt2kit._ir.spec import Spec
+
+
+class _Block(Struct):
+    node: Node
+    settings: tuple[Argument, ...]
+    items: list[Node | _Block]
+
+
+class Rebuild:
+    def __init__(self, program: Program, root: Scope | None = None) -> None:
+        """`root` is the scope that becomes the new graph."""
+        self._flow = program.flow
+        self._root = root or program.flow.root
+        self.specs: dict[str, Spec] = {}
+        self._refs: dict[str, Ref] = {}
+        self._added: dict[int, list[Node]] = defaultdict(list)
+        nodes = [step.node for step in self._flow.steps]
+        self._taken = {n.name for n in nodes} | {sub.name for n in nodes for sub in n.subgraphs}
+        self._taken.update(self._flow.root.names)
+        # A value that leaves a block keeps the name that it has outside.
+        self._outer = {v: name for name, v in reversed(self._flow.root.names.items())}
+
+    def fresh(self, name: str, spec: Spec) -> Ref:
+        name = free_name(re.sub(r"\W+|^(?=\d)", "_", name, flags=re.ASCII), self._taken)
+        self._taken.add(name)
+        self.specs[name] = spec
+        return Ref(name, spec.kind)
+
+    def ref(self, value: str) -> Ref:
+        if value not in self._refs:
+            own, spec = self._flow.values[value].ref, self._flow.spec(value)
+            if value in self._outer:
+                self.specs[self._outer[value]] = spec
+                self._refs[value] = Ref(self._outer[value], own.kind)
+            else:
+                self._refs[value] = self.fresh(own.name, spec)
+        return self._refs[value]
+
+    def add(
+        self,
+        time: int,
+        target: str,
+        arguments: Mapping[str, Operand],
+        result: Ref,
+        like: Step | None = None,
+    ) -> Ref:
+        """Add a node after the step `time`, with the module and source line of `like`."""
+        named = tuple(Argument(name, value, None) for name, value in arguments.items())
+        self._added[time].append(
+            Node(target, named, (result,), like.node.metadata if like else {}, result.name)
+        )
+        return result
+
+    def graph(
+        self,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        steps: Collection[int] | None = None,
+        *,
+        split_blocks: bool = False,
+    ) -> Graph:
+        """With `split_blocks`, each node of a block gets a block of its own, with its metadata."""
+        items = [*self._added[-1], *self._items(self._root, steps, split_blocks)]
+        return self._graph(items, inputs, outputs)[0]
+
+    def _items(
+        self, scope: Scope, steps: Collection[int] | None, split: bool
+    ) -> list[Node | _Block]:
+        items: list[Node | _Block] = []
+        for step in scope.steps:
+            if step.control and step.control.kind == "block":
+                inner = self._items(step.bodies[0], steps, split)
+                settings = step.node.arguments[: len(step.control.settings)]
+                if step.node.target not in (control.GRAD_BLOCK, control.AUTOCAST_BLOCK):
+                    items += inner
+                elif split:
+                    items += [_alone(step.node, settings, item) for item in inner]
+                elif inner:
+                    items.append(_Block(step.node, settings, inner))
+            elif steps is None or step.index in steps:
+                items.append(self._node(step))
+            items += self._added[step.index]
+        return items
+
+    def _node(self, step: Step) -> Node:
+        def change(operand: Operand) -> Operand:
+            return self.ref(step.scope.names[operand.name]) if isinstance(operand, Ref) else operand
+
+        node = map_operands(step.node, change)
+        if step.scope.parent is None:
+            return node
+        only = (
+            node.results[0]
+            if len(node.results) == 1 and node.returns_bare_tensor is not False
+            else None
+        )
+        return structs.replace(node, name=only.name if isinstance(only, Ref) else "", position=-1)
+
+    def _graph(
+        self,
+        items: list[Node | _Block],
+        inputs: Sequence[Operand] | None,
+        outputs: Sequence[Operand],
+    ) -> tuple[Graph, list[Ref]]:
+        """The graph, and the values that it reads from outside."""
+        needed = dict.fromkeys(refs(outputs))
+        nodes = []
+        for item in reversed(items):
+            node = self._closed(item, needed) if isinstance(item, _Block) else item
+            for ref in refs(node.results):
+                needed.pop(ref, None)
+            needed |= dict.fromkeys(refs(node.operands))
+            nodes.append(node)
+        free = list(reversed(needed))
+        if inputs is not None and (missing := set(free) - set(refs(inputs))):
+            raise InputError(f"the edit would leave {min(ref.name for ref in missing)!r} undefined")
+        own = tuple(free if inputs is None else inputs)
+        named = refs((*own, *(node.results for node in reversed(nodes))))
+        specs = {
+            ref.name: self.specs[ref.name]
+            for ref in named
+            if self.specs[ref.name] != Spec(kind=ref.kind)
+        }
+        return Graph(own, tuple(reversed(nodes)), tuple(outputs), specs), free
+
+    def _closed(self, block: _Block, needed: Collection[Ref]) -> Node:
+        results = tuple(ref for ref in _results(block) if ref in needed)
+        graph, free = self._graph(block.items, None, results)
+        name = self.fresh("submod", Spec()).name
+        operands = (Argument("", value) for value in (Subgraph(name, graph), *free))
+        arguments = (*block.settings, *operands)
+        return structs.replace(
+            block.node, arguments=arguments, results=results, returns_bare_tensor=False
+        )
+
+
+def _results(item: Node | _Block) -> list[Ref]:
+    if isinstance(item, Node):
+        return refs(item.results)
+    return [ref for inner in item.items for ref in _results(inner)]
+
+
+def _alone(block: Node, settings: tuple[Argument, ...], item: Node | _Block) -> _Block:
+    metadata = (item if isinstance(item, Node) else item.node).metadata
+    return _Block(structs.replace(block, name="", metadata=metadata, position=-1), settings, [item])

@@ -1,0 +1,231 @@
+"""New names for inputs, outputs and values."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from pt2kit._edit.mapping import map_operands
+from pt2kit._edit.naming import check_name, displaced, is_valid_name, report_moves
+from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
+from pt2kit._ir import tree as trees
+from pt2kit._ir.graph import Node, Operand, Ref, Subgraph, map_leaves
+from pt2kit._ir.program import Binding, Program, require_program
+from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.symbolic import InputProperty, substitute, to_python
+from pt2kit._ir.tree import Key, Tree
+from pt2kit._ir.validate import validate
+from pt2kit._ir.weights import Role
+
+_NAMING_INPUTS = (
+    Role.USER_INPUT,
+    Role.USER_INPUT_MUTATION,
+    Role.GRADIENT_TO_USER_INPUT,
+    Role.TOKEN,
+)
+
+
+def rename(program: Program, names: Mapping[str, str]) -> Program:
+    """A program with inputs, outputs or values renamed, as in `{"x": "image"}`.
+
+    `input:`, `output:` or `%` before an old name says which is meant. Whatever held a new name
+    moves to the next free numbered one, and each such move is logged as a warning.
+    """
+    renamed, moves = rename_with_moves(program, names)
+    report_moves(moves)
+    return renamed
+
+
+def names_like(program: Program, reference: Program) -> dict[str, str]:
+    """What gives the program the reference's input names."""
+    own, theirs = list(program.user_inputs), list(reference.user_inputs)
+    if len(own) != len(theirs):
+        raise InputError(
+            f"the programs differ in their number of inputs: {len(own)} and {len(theirs)}",
+            f"One takes {listing(own)}, and the other {listing(theirs)}.",
+        )
+    return {f"input:{old}": new for old, new in zip(own, theirs, strict=True)}
+
+
+def rename_with_moves(program: Program, names: Mapping[str, str]) -> tuple[Program, dict[str, str]]:
+    require_program(program)
+    if not isinstance(names, Mapping):
+        raise InputError("names must be a dict of old names to new ones")
+    program = _with_argument_names(program)
+    inputs = {
+        name: b.target for name, b in zip(program.user_inputs, _user_bindings(program), strict=True)
+    }
+    values: dict[str, str] = {}
+    arguments: dict[str, str] = {}
+    outputs: dict[str, str] = {}
+    for text, new in names.items():
+        kind, old = _meaning(program, str(text))
+        if kind == "output":
+            outputs[old] = new
+            continue
+        check_name(new)
+        if kind != "argument":
+            values[inputs[old] if kind == "input" else old] = new
+        arguments |= {old: new} if kind == "argument" else {}
+    for old, new in outputs.items():
+        value = program.user_outputs[old]
+        is_made = isinstance(value, Ref) and value not in program.graph.inputs
+        if is_made and is_valid_name(new) and new not in values.values():
+            values.setdefault(value.name, new)
+    whole = {
+        inputs[n]: n for n, path in zip(inputs, program.input_paths, strict=True) if len(path) == 1
+    }
+    nested = [str(name) for name, tree in program.arguments.items() if tree.type]
+    moves = displaced((*_graph_names(program), *nested), values | arguments)
+    values |= moves
+    arguments |= {whole[old]: new for old, new in values.items() if old in whole}
+    arguments |= {old: new for old, new in moves.items() if old in nested}
+    output_moves = displaced(program.user_outputs, outputs)
+    program = _rename_arguments(_rename_values(program, values), arguments)
+    return validate(_rename_outputs(program, outputs | output_moves)), moves | output_moves
+
+
+def _user_bindings(program: Program) -> list[Binding]:
+    return [binding for binding in program.input_bindings if binding.role is Role.USER_INPUT]
+
+
+def _with_argument_names(program: Program) -> Program:
+    """Files from before torch 2.6 don't name `forward`'s arguments."""
+    if all(isinstance(name, str) for name in program.arguments):
+        return program
+    alone = {
+        path[0]: name
+        for name, path in zip(program.user_inputs, program.input_paths, strict=True)
+        if len(path) == 1
+    }
+    names = (
+        key if isinstance(key, str) else alone.get(key, f"arg_{key}") for key in program.arguments
+    )
+    return dataclasses.replace(program, argument_names=tuple(names))
+
+
+def _graph_names(program: Program) -> list[str]:
+    nodes = program.graph.nodes
+    return [
+        *program.flow.root.names,
+        *(binding.target for binding in _user_bindings(program)),
+        *(node.name for node in nodes if node.name),
+        *(subgraph.name for node in nodes for subgraph in node.subgraphs),
+    ]
+
+
+def _meaning(program: Program, text: str) -> tuple[str, str]:
+    tables = {
+        "input": list(program.user_inputs),
+        "argument": list(map(str, program.arguments)),
+        "output": list(program.user_outputs),
+        "value": list(program.flow.root.names),
+    }
+    prefixes = {
+        "input:": ("input", "argument"),
+        "output:": ("output",),
+        "%": ("value",),
+        "": tuple(tables),
+    }
+    prefix = next(prefix for prefix in prefixes if text.startswith(prefix))
+    name = text.removeprefix(prefix)
+    for kind in prefixes[prefix]:
+        if name in tables[kind]:
+            return kind, name
+    if name in program.flow.synonyms:
+        raise InputError(f"can't rename {text!r}, which lies inside a subgraph")
+    choices = (prefix + choice for kind in prefixes[prefix] for choice in tables[kind])
+    raise NotFoundError(
+        f"the program has nothing named {text!r}",
+        f"{did_you_mean(text, choices)}It takes {listing(tables['input'])} and "
+        f"gives {listing(tables['output'])}.",
+    )
+
+
+def _rename_values(program: Program, names: Mapping[str, str]) -> Program:
+    def change(operand: Operand) -> Operand:
+        if isinstance(operand, Ref | Subgraph):
+            return structs.replace(operand, name=names.get(operand.name, operand.name))
+        return operand
+
+    def change_node(node: Node) -> Node:
+        return structs.replace(map_operands(node, change), name=names.get(node.name, node.name))
+
+    def change_binding(binding: Binding) -> Binding:
+        is_value = binding.role in _NAMING_INPUTS
+        return (
+            Binding(binding.role, names.get(binding.target, binding.target))
+            if is_value
+            else binding
+        )
+
+    graph = program.graph
+    return dataclasses.replace(
+        program,
+        graph=structs.replace(
+            graph,
+            inputs=map_leaves(graph.inputs, change),
+            nodes=tuple(map(change_node, graph.nodes)),
+            outputs=map_leaves(graph.outputs, change),
+            specs={names.get(name, name): spec for name, spec in graph.specs.items()},
+        ),
+        input_bindings=tuple(map(change_binding, program.input_bindings)),
+        output_bindings=tuple(map(change_binding, program.output_bindings)),
+        modules={
+            path: call
+            and structs.replace(
+                call,
+                inputs=map_leaves(call.inputs, change),
+                outputs=map_leaves(call.outputs, change),
+            )
+            for path, call in program.modules.items()
+        },
+    )
+
+
+def _rename_arguments(program: Program, names: Mapping[str, str]) -> Program:
+    if not names:
+        return program
+    constraints = Constraints.of(program)
+
+    def change(leaf: InputProperty) -> InputProperty:
+        first, *rest = program.input_paths[constraints.positions[leaf.path]]
+        return structs.replace(leaf, path=(names.get(first, first), *rest))
+
+    positional, keywords = program.in_tree.children
+    keywords = structs.replace(
+        keywords, keys=tuple(names.get(key, key) for key in keywords.keys or ())
+    )
+    return dataclasses.replace(
+        program,
+        in_tree=trees.tuple_of(positional, keywords),
+        argument_names=tuple(names.get(name, name) for name in program.arguments),
+        guards=tuple(to_python(substitute(guard, change)) for guard in constraints.guards),
+    )
+
+
+def _rename_outputs(program: Program, names: Mapping[str, str]) -> Program:
+    """An output that is a key of the result gets a new key. Any other keeps its place."""
+    for new in names.values():
+        if not isinstance(new, str) or not new:
+            raise InputError(f"{new!r} can't name an output")
+    tree = program.out_tree
+    wanted = [names.get(name, name) for name in program.user_outputs]
+    paths = zip(program.user_outputs, tree.paths(), strict=True)
+    keys: dict[Key, str] = {
+        path[0]: names[old] for old, path in paths if old in names and len(path) == 1
+    }
+    if keys and tree.keys is not None and tree.type != trees.NAMED_TUPLE:
+        renamed = tuple(keys.get(key, key) for key in tree.keys)
+        if len(set(renamed)) < len(renamed):
+            raise InputError(f"the result already has a key among {listing(keys.values())}")
+        tree = Tree(
+            tree.type if tree.type == trees.ORDERED_DICT else trees.DICT, tree.children, renamed
+        )
+    program = dataclasses.replace(program, out_tree=tree, output_names={})
+    own = {
+        place: name
+        for place, name in zip(program.user_outputs, wanted, strict=True)
+        if place != name
+    }
+    return dataclasses.replace(program, output_names=own)

@@ -1,0 +1,57 @@
+"""What a program does to its weights, beyond reading their values."""
+
+from collections.abc import Iterable
+
+from pt2kit._ir import policy
+from pt2kit._ir.program import Program
+from pt2kit._ir.weights import MUTATION_ROLES, Role
+
+_PURE_NAMESPACES = ("quantized_decomposed.", "quantized.", "torchao.")
+_LAYOUT_OPS = ("as_strided", "resize", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
+
+
+def mutated_weights(program: Program) -> set[str]:
+    """Those that it may write to, which includes any buffer given to a custom operator."""
+    memory = program.calls.memory
+    names = {name for value, name in program.weight_inputs.items() if memory.writers(value)}
+    names |= {
+        binding.target for binding in program.output_bindings if binding.role in MUTATION_ROLES
+    }
+    custom = (
+        step.reads
+        for step in program.flow.steps
+        if policy.is_custom(step.node.target) and not step.node.target.startswith(_PURE_NAMESPACES)
+    )
+    return names | {
+        n for n in _reached(program, custom) if program.weights[n].role is not Role.PARAMETER
+    }
+
+
+def is_training(program: Program) -> bool:
+    """The mode that is baked into the graph. Without a sign of training, it is taken for eval."""
+
+    def find() -> bool:
+        nodes = (step.node for step in program.flow.steps)
+        return any(
+            node.argument("train") is True or node.argument("training") is True for node in nodes
+        )
+
+    return program.memo("training", find)
+
+
+def layout_sensitive_weights(program: Program) -> set[str]:
+    """Those whose strides or offset the graph can see."""
+    reads = (
+        step.reads[:1]
+        for step in program.flow.steps
+        if step.node.op.startswith(_LAYOUT_OPS)
+        or (step.node.op == "_assert_tensor_metadata" and step.node.argument("stride"))
+    )
+    wrapped = (step.reads for step in program.flow.steps if step.node.target in policy.WRAPPERS)
+    return _reached(program, (*reads, *wrapped))
+
+
+def _reached(program: Program, reads: Iterable[tuple[str, ...]]) -> set[str]:
+    memory = program.calls.memory
+    groups = {memory.group(value) for values in reads for value in values}
+    return {name for value, name in program.weight_inputs.items() if memory.group(value) in groups}

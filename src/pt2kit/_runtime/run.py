@@ -1,0 +1,41 @@
+"""pt2kit.run"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pt2kit._ir.program import Program, require_program
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.plan import Options, compile_plan
+from pt2kit._runtime.runner import Runner, structured
+
+
+def run(
+    program: Program,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    any_batch: bool = False,
+    device: DeviceLike = None,
+    trust: bool = False,
+) -> Any:
+    """Run the program, and return what the model would.
+
+    Inputs are as in `torch.export.export`; with none, the archive's sample inputs are used.
+    Neither the program nor the inputs are changed. The result is attached to autograd only if an
+    input requires grad. `any_batch` takes any size for the first axis where export fixed it, and
+    `trust` allows weights that need real unpickling.
+    """
+    require_program(program)
+    leaves = flat_inputs(program, args, kwargs)
+    backward = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in leaves)
+    options = Options(choose_device(program, device), backward)
+    plan = program.memo(options, lambda: compile_plan(program, options))
+    runner = Runner(program, plan, options, trust)
+    if any_batch:
+        from pt2kit._runtime.batching import run_any
+
+        return structured(program, run_any(runner, leaves, lambda: None)[0])
+    return structured(program, runner.run(checked_inputs(program, leaves, options.device)))
