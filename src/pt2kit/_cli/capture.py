@@ -2,7 +2,7 @@
 
 import click
 
-from pt2kit._cli import objectives, options
+from pt2kit._cli import dataset, objectives, options
 from pt2kit._cli.console import note, show
 from pt2kit._cli.feeding import Feeding, feeding
 
@@ -14,6 +14,7 @@ from pt2kit._cli.feeding import Feeding, feeding
 @click.option("--through-no-grad", is_flag=True, help="Let gradients pass no_grad blocks.")
 @click.option("--no-output", is_flag=True, help="Run only the nodes that the selection needs.")
 @feeding
+@dataset.recording
 @options.output("Save the tensors as safetensors, with gradients under grad/ADDRESS.")
 @options.device
 @options.opening
@@ -25,6 +26,7 @@ def command(
     through_no_grad: bool,
     no_output: bool,
     feeding: Feeding,
+    recording: dataset.Recording,
     out: str | None,
     device: str | None,
     opening: options.Opening,
@@ -39,6 +41,10 @@ def command(
     from pt2kit._ir import selection
 
     options.spare_input(out, file)
+    if recording.is_wanted({"--input": feeding.inputs, "--dim": feeding.dims}):
+        asked = (select, skip, grad, through_no_grad, feeding.seed, device)
+        dataset.record_dataset(dataset.Request(file, out, opening, recording, *asked), as_json)
+        return
     program = opening.load(file)
     targets = selection.select(program, select, skip)
 

@@ -1,0 +1,189 @@
+"""pt2 capture --dataset"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import Struct
+
+from pt2kit._cli import options, user_code
+from pt2kit._cli.console import note, progress, show
+from pt2kit._errors import InputError
+
+if TYPE_CHECKING:
+    from pt2kit._dataset.job import Job, Progress
+
+_LOG_SECONDS = 30
+
+
+class Recording(Struct):
+    dataset: str | None = None
+    batch_size: int | None = None
+    keep: tuple[str, ...] = ()
+    pool: str | None = None
+    mask: str | None = None
+    token_axis: tuple[int, ...] = ()
+    dtype: str | None = None
+    stats: bool = False
+    skip_bad: bool = False
+    shard_size: int | None = None
+    ray: str | None = None
+    workers: int | None = None
+
+    def is_wanted(self, rivals: dict[str, object]) -> bool:
+        """Whether --dataset was given. `rivals` are the options that can't go with it."""
+        if self.dataset is not None:
+            if given := [flag for flag, value in rivals.items() if value]:
+                raise InputError(f"{given[0]} can't go with --dataset", "Give one or the other.")
+            return True
+        for field in self.__struct_fields__:
+            if getattr(self, field) != getattr(Recording(), field):
+                raise InputError(f"--{field.replace('_', '-')} needs --dataset")
+        return False
+
+
+def _count(flag: str, help: str) -> Any:
+    return click.option(flag, type=click.IntRange(1), metavar="N", help=help)
+
+
+recording = options.grouped(
+    "recording",
+    Recording,
+    click.option(
+        "--dataset",
+        metavar="SOURCE",
+        help="Record every sample to the folder -o, or resume: a folder of tensor files, a .npy, "
+        ".safetensors or .jsonl file, or script.py:func. The options down to --workers need it.",
+    ),
+    _count("--batch-size", "Samples in a batch.  [default: the program's, or 16]"),
+    click.option("--keep", multiple=True, metavar="COLUMN", help="Store it too. Repeatable."),
+    click.option(
+        "--pool",
+        metavar="HOW",
+        help="mean, max, first or last over the tokens; the same with axes, as in mean:2,3; or "
+        "script.py:func of (activation, gradient, batch).",
+    ),
+    click.option("--mask", metavar="COLUMN", help="0 marks padding.  [default: attention_mask]"),
+    click.option(
+        "--token-axis",
+        multiple=True,
+        type=int,
+        metavar="AXIS",
+        help="The axis that has the tokens, where the file can't tell. Repeatable.",
+    ),
+    click.option("--dtype", metavar="DTYPE", help="Store floats as this, such as bfloat16."),
+    click.option("--stats", is_flag=True, help="Keep only statistics and histograms."),
+    click.option("--skip-bad", is_flag=True, help="List bad samples in the manifest, and go on."),
+    _count("--shard-size", "Rows in a shard.  [default: 256, or fewer to fit 64 MB]"),
+    click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, or on a 'local' one."),
+    _count("--workers", "Ray actors.  [default: one for each CPU, or GPU with --device cuda]"),
+)
+
+
+class Request(Struct):
+    """The command line as plain data, from which each Ray actor makes the same job."""
+
+    file: str
+    out: str | None
+    opening: options.Opening
+    recording: Recording
+    select: tuple[str, ...]
+    skip: tuple[str, ...]
+    grad: str | None
+    through_no_grad: bool
+    seed: int
+    device: str | None
+
+
+def record_dataset(request: Request, as_json: bool) -> None:
+    recording = request.recording
+    if request.out is None:
+        raise InputError("--dataset needs a folder to write to", "Add -o DIR.")
+    if recording.workers and not recording.ray:
+        raise InputError("--workers needs --ray", "Add --ray local, or run under torchrun.")
+
+    from pt2kit._dataset.ranks import own_rank
+    from pt2kit._dataset.store import open_store
+
+    rank = own_rank()
+    if recording.ray and rank.count > 1:
+        raise InputError("--ray can't run under torchrun", "Use one or the other.")
+    gpu = str(request.device).startswith("cuda")
+    # The driver of a cluster only tries the first samples, and may have no GPU.
+    job = _open_job(request, "cpu" if recording.ray else request.device, rank.index == 0)
+    if rank.index == 0 and (warning := job.disk_warning()):
+        note(warning)
+    with _progress_bar(rank.index == 0) as update:
+        if recording.ray:
+            from pt2kit._dataset.cluster import run_on_ray
+
+            reopen = functools.partial(_open_job, request, "cuda" if gpu else request.device, False)
+            run_on_ray(
+                job, reopen, recording.ray, workers=recording.workers, gpu=gpu, progress=update
+            )
+        else:
+            job.run(update, rank.index, rank.count)
+    if rank.index == 0:
+        show(open_store(request.out, partial=True).report(), as_json)
+
+
+def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
+    from pt2kit._api.record import open_job
+    from pt2kit._dataset.objective import row_objective
+    from pt2kit._dataset.settings import Settings
+
+    def resolved(text: str | None) -> Any:
+        is_code = text and user_code.is_reference(text) and not text.startswith("output:")
+        return user_code.function(text) if text and is_code else text
+
+    recording, program = request.recording, request.opening.load(request.file)
+    grad, source = resolved(request.grad), resolved(recording.dataset)
+    settings = Settings(
+        select=request.select,
+        skip=request.skip,
+        grad_of=row_objective(program, grad) if isinstance(grad, str) else grad,
+        through_no_grad=request.through_no_grad,
+        pool=resolved(recording.pool),
+        mask=recording.mask,
+        token_axes=recording.token_axis,
+        dtype=recording.dtype,
+        stats=recording.stats,
+        keep=recording.keep,
+        batch_size=recording.batch_size,
+        shard_size=recording.shard_size,
+        skip_bad=recording.skip_bad,
+        seed=request.seed,
+        device=device,
+    )
+    source = source() if callable(source) else source
+    tell = note if speaks else lambda _: None
+    return open_job(program, source, Path(str(request.out)), settings, tell)
+
+
+@contextmanager
+def _progress_bar(shown: bool) -> Iterator[Progress]:
+    """A bar on a terminal, and in a log a line now and then."""
+    if not shown:
+        yield lambda *_: None
+        return
+    start = logged = time.monotonic()
+
+    def update(done: int, total: int | None) -> None:
+        nonlocal logged
+        now = time.monotonic()
+        rate = done / max(now - start, 1e-6)
+        draw(done, total, f"{rate:,.1f} samples/s")
+        if now - logged > _LOG_SECONDS and not sys.stderr.isatty():
+            logged = now
+            left = f" of {total:,}, {(total - done) / rate / 60:,.1f} min left" if total else ""
+            note(f"recorded {done:,} samples{left}, {rate:,.1f} a second")
+
+    with progress("Recording") as draw:
+        yield update

@@ -1,0 +1,1 @@
+"""Many batches to a store, on one machine or many."""

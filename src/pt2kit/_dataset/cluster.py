@@ -1,0 +1,142 @@
+"""Runs a job's shards on Ray actors. Ray places them, restarts them and retries their tasks."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+from unittest import mock
+
+from pt2kit._dataset.job import Job, Progress
+from pt2kit._dataset.rows import Bad, Rows
+from pt2kit._errors import Error, InputError, RunError, first_line
+
+_RETRIES = 3
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name: on any system, without this Ray swaps 127.0.0.1 for an outward address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+class _Worker:
+    """Loads the program on its first task. Errors are returned, so that they arrive as they are."""
+
+    def __init__(self, open_job: Callable[[], Job], folder: str) -> None:
+        self._open_job = open_job
+        self._folder = folder
+        self._job: Job | None = None
+
+    def record(self, index: int, items: list[Rows | Bad] | None) -> int | Error:
+        counts: list[int] = []
+        try:
+            if self._job is None:
+                if not os.path.isdir(self._folder):
+                    raise InputError(
+                        f"a Ray worker can't see {self._folder!r}",
+                        "Work in a folder that every node has at the same path.",
+                    )
+                os.chdir(self._folder)
+                self._job = self._open_job()
+            job = self._job
+            own = job.feed.shard(index, job.manifest.items_per_shard)
+            job.compute(index, own if items is None else iter(items), counts.append).write()
+        except Error as error:
+            return error
+        return sum(counts)
+
+
+def run_on_ray(
+    job: Job,
+    open_job: Callable[[], Job],
+    address: str,
+    *,
+    workers: int | None,
+    gpu: bool,
+    progress: Progress,
+) -> None:
+    """`open_job` is sent to each actor, and must make the same job there."""
+    # Ray repeats what its workers print, and standard output is for the report.
+    with redirect_stdout(sys.stderr), _connected(address, workers) as ray:
+        available = int(ray.cluster_resources().get("GPU" if gpu else "CPU", 0))
+        if not available:
+            raise InputError(f"the Ray cluster has no {'GPU' if gpu else 'CPU'}")
+        actor = ray.remote(
+            num_cpus=1, num_gpus=int(gpu), max_restarts=-1, max_task_retries=_RETRIES
+        )(_Worker)
+        pool = ray.util.ActorPool([])
+        unstarted, done, left = min(workers or available, available), 0, job.rows_left()
+
+        def collect() -> None:
+            nonlocal done
+            result = pool.get_next_unordered()
+            if isinstance(result, Error):
+                raise result
+            done += result
+            progress(done, left and max(done, left))
+
+        try:
+            for index, items in job.remaining():
+                if unstarted:
+                    pool.push(actor.remote(open_job, os.getcwd()))
+                    unstarted -= 1
+                while not pool.has_free():
+                    collect()
+                task = index, None if job.feed.size is not None else list(items)
+                pool.submit(lambda worker, task: worker.record.remote(*task), task)
+            while pool.has_next():
+                collect()
+        except ray.exceptions.RayError as error:
+            raise RunError(
+                f"Ray gave up on a shard: {first_line(getattr(error, 'cause', None) or error)}",
+                "Finished shards are kept. Run the same command to resume.",
+            ) from error
+    job.finish()
+
+
+@contextmanager
+def _connected(address: str, workers: int | None) -> Iterator[Any]:
+    with ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
+        try:
+            import ray
+        except ImportError:
+            raise InputError("--ray needs Ray", "Install it: pip install 'pt2kit[ray]'.") from None
+        stack.callback(ray.shutdown)
+        options: dict[str, Any] = {}
+        if address == "local":
+            _keep_to_loopback(stack)
+            options = {
+                "num_cpus": workers,
+                "_node_ip_address": "127.0.0.1",
+                "include_dashboard": False,
+            }
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"can't use Ray at {address!r}: {first_line(error)}",
+                "Give a running cluster's HOST:PORT, 'auto', or 'local' for a private one.",
+            ) from error
+        yield ray
+
+
+def _keep_to_loopback(stack: ExitStack) -> None:
+    """Ray has no options for these, so we refuse to start a release that has moved them."""
+    stand_ins = {
+        # The variable is read at import, which may have happened already.
+        "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+        # With the dashboard and usage reports off, its process still asks clouds for metadata.
+        "ray._private.services.start_api_server": lambda *_, **__: (None, None),
+        "ray._private.accelerators.tpu._get_tpu_metadata": lambda *_, **__: None,
+    }
+    try:
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(mock.patch(name, stand_in))
+    except (AttributeError, ImportError):
+        raise InputError(
+            "can't keep this release of Ray on loopback",
+            "Start a cluster with `ray start --head`, and pass its address to --ray.",
+        ) from None

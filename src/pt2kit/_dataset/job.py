@@ -1,0 +1,227 @@
+"""One recording job: which shards remain, and how one is computed."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from pt2kit._dataset import pooling
+from pt2kit._dataset.feed import Feed, Items
+from pt2kit._dataset.identity import DataHash, describe, program_hash
+from pt2kit._dataset.reducer import Reduced, Reducer
+from pt2kit._dataset.rows import Bad, Batching, Rows
+from pt2kit._dataset.settings import SettingError, Settings
+from pt2kit._dataset.shards import OpenShard, background_writer
+from pt2kit._errors import InputError, RunError, listing
+from pt2kit._ir.selection import select
+from pt2kit._render.terminal import size
+from pt2kit._store import folder as store_folder
+from pt2kit._store.folder import START_OVER, read_note, shard_path
+from pt2kit._store.manifest import Manifest, Recipe, Skipped
+
+T = TypeVar("T")
+_BATCH_SIZE = 16
+_SHARD_ROWS = 256
+_SHARD_BYTES = 64 * 2**20
+_MOST_BAD_AT_START = 1000
+Progress = Callable[[int, int | None], None]
+
+
+class Job:
+    """Creating one tries the first samples, and then starts or joins the store."""
+
+    def __init__(self, batching: Batching, feed: Feed, folder: Path, settings: Settings) -> None:
+        self.feed = feed
+        self.folder = folder
+        self._batching = batching
+        self._settings = settings
+        if settings.pool is not None and not callable(settings.pool):
+            pooling.parse_pool(settings.pool)
+        if settings.dtype not in (None, *pooling.DTYPES):
+            raise InputError(f"can't store {settings.dtype!r}", f"Use {listing(pooling.DTYPES)}.")
+        targets = select(batching.program, settings.select, settings.skip)
+        if not targets:
+            raise InputError("the selection is empty", "Try 'output:*', or '%*' for every value.")
+        store_folder.existing_manifest(folder)
+
+        def learn(rows: Rows) -> tuple[Reducer, Reduced]:
+            reducer = Reducer(batching, settings, targets, rows)
+            return reducer, reducer.reduce(rows)
+
+        first, trial, (self._reducer, reduced) = self._try_first(learn)
+        self._item_rows = len(first.samples)
+        self._batch_size = settings.batch_size
+        if not self._batch_size and not feed.gives_batches:
+            self._batch_size = batching.fixed or min(_BATCH_SIZE, batching.most)
+        self._group = max(1, (self._batch_size or 1) // self._item_rows)
+        if batching.fixed and self._item_rows == 1:  # Whole batches, so that none is filled up.
+            self._group = -(-self._group // batching.fixed) * batching.fixed
+        tensors = [value for value in reduced.values.values() if isinstance(value, torch.Tensor)]
+        self._row_bytes = 8 + sum(tensor.nbytes for tensor in tensors) // len(trial.samples)
+        rows = settings.shard_size or min(_SHARD_ROWS, _SHARD_BYTES // self._row_bytes)
+        recipe = Recipe(
+            program=program_hash(batching.program),
+            selection=tuple(target.address for target in targets),
+            grad_of=describe(settings.grad_of),
+            through_no_grad=settings.through_no_grad,
+            pool=describe(settings.pool),
+            mask=self._reducer.mask,
+            token_axes=settings.token_axes,
+            dtype=settings.dtype,
+            stats=settings.stats,
+            keep=settings.keep,
+            seed=settings.seed,
+            batch_size=self._batch_size,
+            dataset_size=feed.size,
+            first_sample=str(DataHash([first])),
+        )
+        wanted = Manifest(
+            select=settings.select,
+            skip=settings.skip,
+            recipe=recipe,
+            items_per_shard=max(1, rows // (self._group * self._item_rows)) * self._group,
+            entries=reduced.entries,
+        )
+        self.manifest = store_folder.claim(folder, wanted)
+        self._shard_count = 0
+
+    def _try_first(self, action: Callable[[Rows], T]) -> tuple[Rows, Rows, T]:
+        """The first item that was read, the first rows that the action takes, and its result."""
+        first = None
+        faults: list[Bad] = []
+        head = itertools.islice(self.feed.head(), _MOST_BAD_AT_START)
+
+        def refuse(bad: Bad) -> None:
+            self._refuse(bad)
+            faults.append(bad)
+
+        while items := list(itertools.islice(head, 2)):
+            for joined in self._joined(items, refuse):
+                first = first or next(item for item in items if isinstance(item, Rows))
+                for rows in self._batching.split(joined, 2):
+                    if found := self._sound(rows, action, refuse):
+                        return first, *found
+        if not faults:
+            raise InputError("the dataset is empty")
+        error = faults[0].error
+        raise InputError(
+            f"none of the first {len(faults)} samples is good; {faults[0]}: {error.message}",
+            error.hint,
+        ) from error
+
+    def remaining(self, rank: int = 0, ranks: int = 1) -> Iterator[tuple[int, Items]]:
+        """This rank's shards that aren't on disk. The others are checked against the data."""
+        per_shard = self.manifest.items_per_shard
+        for index, items in self.feed.shards(per_shard):
+            self._shard_count = index + 1
+            path = shard_path(self.folder, index)
+            if not path.exists():
+                if self.manifest.complete and index >= len(self.manifest.shards):
+                    return
+                if index % ranks == rank:
+                    yield index, items
+                continue
+            # A stream is read anyway. Of indexed data, only this rank's last shard is.
+            is_last = index % ranks == rank and not shard_path(self.folder, index + ranks).exists()
+            if (self.feed.size is None or is_last) and read_note(path).data != str(DataHash(items)):
+                raise InputError(
+                    f"the data differs from what {str(path)!r} was made from",
+                    f"Shuffling and random transforms must be seeded. {START_OVER}",
+                )
+
+    def rows_left(self) -> int | None:
+        """About how many rows all ranks have yet to write."""
+        expected = self.feed.expected(self._item_rows)
+        done = sum(name.startswith("shard-") for name in os.listdir(self.folder))
+        rows = done * self.manifest.items_per_shard * self._item_rows
+        return None if expected is None else max(expected - rows, 0)
+
+    def disk_warning(self) -> str | None:
+        needed, free = (
+            (self.rows_left() or 0) * self._row_bytes,
+            shutil.disk_usage(self.folder).free,
+        )
+        if needed <= free:
+            return None
+        return (
+            f"the store needs about {size(needed)} more, but its disk has {size(free)} free. "
+            "Pool, select less, use a smaller dtype, or free some space and resume."
+        )
+
+    def compute(self, index: int, items: Items, advance: Callable[[int], None]) -> OpenShard:
+        recipe = store_folder.recipe_hash(self.manifest.recipe)
+        shard = OpenShard(shard_path(self.folder, index), recipe)
+
+        def refuse(bad: Bad) -> None:
+            self._refuse(bad)
+            shard.skipped += [Skipped(sample, bad.error.message) for sample in bad.samples]
+
+        while group := list(itertools.islice(items, self._group)):
+            for item in group:
+                shard.data.add(item)
+            for joined in self._joined(group, refuse):
+                for rows in self._batching.split(joined, self._batch_size):
+                    if found := self._sound(rows, self._reducer.reduce, refuse):
+                        shard.add(found[0].samples, found[1])
+            advance(sum(len(item.samples) for item in group))
+        return shard
+
+    def run(self, progress: Progress, rank: int = 0, ranks: int = 1) -> None:
+        done, left = 0, self.rows_left()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done, left and max(done, left // ranks))
+
+        with background_writer() as write:
+            for index, items in self.remaining(rank, ranks):
+                write(self.compute(index, items, advance))
+        self.finish()
+
+    def finish(self) -> None:
+        store_folder.finish(self.folder, self.manifest, self._shard_count)
+
+    def _joined(self, items: Iterable[Rows | Bad], refuse: Callable[[Bad], None]) -> Iterator[Rows]:
+        good = []
+        for item in items:
+            if isinstance(item, Bad):
+                refuse(item)
+            else:
+                good.append(item)
+        for _, alike in itertools.groupby(good, self._batching.kind):
+            yield self._batching.join(list(alike))
+
+    def _sound(
+        self, rows: Rows, action: Callable[[Rows], T], refuse: Callable[[Bad], None]
+    ) -> tuple[Rows, T] | None:
+        """The rows that the action takes, and its result. If it fails, each is tried alone."""
+        try:
+            return rows, action(rows)
+        except (InputError, RunError) as error:
+            if isinstance(error, SettingError) or _is_out_of_memory(error):
+                raise
+            if len(rows.samples) == 1:
+                refuse(Bad(rows.samples, error))
+                return None
+        take = self._batching.take
+        good = [i for i in range(len(rows.samples)) if self._sound(take(rows, [i]), action, refuse)]
+        return (take(rows, good), action(take(rows, good))) if good else None
+
+    def _refuse(self, bad: Bad) -> None:
+        if not self._settings.skip_bad:
+            hint = f"{bad.error.hint}\n  " if bad.error.hint else ""
+            raise InputError(
+                f"{bad} is bad: {bad.error.message}",
+                f"{hint}--skip-bad (skip_bad=True) lists bad samples in the manifest and goes on.",
+            ) from bad.error
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """That is the machine's fault, and no reason to drop a sample."""
+    is_cause = isinstance(error.__cause__, MemoryError | torch.OutOfMemoryError)
+    return is_cause or "can't allocate memory" in str(error)

@@ -1,0 +1,224 @@
+"""Turns a batch into the named tensors that a store keeps of it."""
+
+import json
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from pt2kit._dataset import pooling
+from pt2kit._dataset.axes import Tokens, batch_axes, declared_shapes
+from pt2kit._dataset.rows import Batching, Rows
+from pt2kit._dataset.settings import SettingError, Settings, call_user
+from pt2kit._dataset.tracing import Traced, Tracer
+from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._ir.selection import Target
+from pt2kit._runtime.tensors import short_name, spec_of, torch_constant
+from pt2kit._store.manifest import Entry
+
+_UNSAVABLE = (torch.complex32, torch.complex128)
+
+
+class Layout(Struct, frozen=True):
+    """One address's batch axis, and its other axes as they count once that one is first."""
+
+    batch: int | None
+    pooled: tuple[int, ...] = ()
+    tokens: tuple[int, ...] = ()
+    remark: str = ""
+
+
+class Reduced(Struct):
+    """`values` have one item for each row, or one for the batch. `counted` are for statistics."""
+
+    values: dict[str, Any]
+    counted: dict[str, torch.Tensor]
+    entries: dict[str, Entry]
+
+
+class Reducer:
+    """Learns the layout of every address from a first batch, which must be one that runs."""
+
+    def __init__(
+        self, batching: Batching, settings: Settings, targets: tuple[Target, ...], rows: Rows
+    ) -> None:
+        self._batching = batching
+        self._settings = settings
+        self._tracer = tracer = Tracer(batching, settings)
+        self._pool = None if callable(settings.pool) else settings.pool
+        self._dtype = torch_constant(settings.dtype) if settings.dtype else None
+        self._shapes = declared_shapes(batching.program, targets)
+        rows = batching.filled(rows, 2)
+        traced = tracer.trace(rows)
+        if settings.grad_of and not traced.gradients:
+            raise SettingError(
+                "no gradient flowed from the loss to the selection",
+                "If the model uses no_grad, add --through-no-grad (through_no_grad=True).",
+            )
+        self._names = (set(traced.activations), set(traced.gradients))
+        self._axes = batch_axes(
+            batching, self._shapes, rows, traced.activations, lambda r: tracer.trace(r).activations
+        )
+        self._mixes = tracer.mixes_rows(rows, self._axes)
+        columns = batching.columns(rows)
+        self._is_text = {name: isinstance(_column(columns, name), list) for name in settings.keep}
+        self.mask = self._mask_name(columns)
+        tokens = Tokens(batching, rows, self.mask)
+        self._layouts = {
+            address: self._layout(address, tensor, tokens)
+            for address, tensor in traced.activations.items()
+        }
+        self._ambiguous = traced.ambiguous
+
+    def _mask_name(self, columns: dict[str, Any]) -> str | None:
+        name = self._settings.mask
+        if name is None and "attention_mask" in columns:
+            name = "attention_mask"
+        if not name or not (self._pool or (self._settings.stats and not self._settings.pool)):
+            return None
+        pooling.real_tokens(name, _column(columns, name))
+        return name
+
+    def _layout(self, address: str, tensor: torch.Tensor, tokens: Tokens) -> Layout:
+        batch, given = self._axes[address], self._settings.token_axes
+        if batch is None:
+            return Layout(None, remark="no batch axis" + ", so not pooled" * bool(self._pool))
+        pool = pooling.parse_pool(self._pool) if self._pool else None
+        shape = self._shapes.get(address)
+        along: set[int] = set()
+        if self.mask or (pool and not pool.axes):
+            along = pooling.checked_axes(given, address, tensor, batch)
+            along = along or set(tokens.axes(address, tensor, batch, shape))
+        axes = pooling.checked_axes(pool.axes, address, tensor, batch) if pool else set()
+        if pool and not pool.axes:
+            if tokens.length is None and not given:
+                raise SettingError(
+                    f"the inputs show no token axis, so {pool.how!r} has nothing to pool over",
+                    f"Give the axes, as in '{pool.how}:1' or '{pool.how}:2,3'.",
+                )
+            axes = along
+        if self.mask and (unfit := axes & tokens.reshaped(shape) - along):
+            raise SettingError(
+                f"the mask {self.mask!r} doesn't fit axis {min(unfit)} of {address!r}",
+                "Pool it with a function, or count padding too with --mask '' (mask='').",
+            )
+
+        def moved(axes: set[int]) -> tuple[int, ...]:
+            return tuple(sorted(axis + (axis < batch) for axis in axes))
+
+        remark = ""
+        if pool and not axes:
+            remark = "no token axis, so not pooled"
+        elif pool and self.mask and not along:
+            remark = "no token axis, so not masked"
+        return Layout(batch, moved(axes), moved(along), remark)
+
+    def reduce(self, real: Rows) -> Reduced:
+        count, rows = len(real.samples), self._batching.filled(real)
+        if self._mixes:
+            traced = self._tracer.trace_row_by_row(rows, count, self._axes)
+        else:
+            traced = self._tracer.trace(rows, slice(count))
+        self._check_names(traced, real)
+        columns = self._batching.columns(real)
+        mask = pooling.real_tokens(self.mask, _column(columns, self.mask)) if self.mask else None
+        function = self._settings.pool if callable(self._settings.pool) else None
+        batch = self._batching.as_given(real, self._tracer.device) if function else None
+        result = Reduced({}, {}, {})
+        for address, layout in self._layouts.items():
+            pair = {"act": traced.activations[address], "grad": traced.gradients.get(address)}
+            own = {
+                kind: _rows_first(address, tensor, layout.batch, len(rows.samples))[:count]
+                for kind, tensor in pair.items()
+                if tensor is not None
+            }
+            if function and layout.batch is not None:
+                found = call_user("pool", function, own["act"], own.get("grad"), batch)
+                own = {"act": _pool_result(found, count)}
+            for kind, tensor in own.items():
+                self._add(result, kind, address, tensor, mask)
+        others = {f"column/{name}": self._kept(name, columns) for name in self._settings.keep}
+        if traced.losses is not None:
+            others["loss"] = traced.losses[:count]
+        for name, value in others.items():
+            is_text = isinstance(value, list)
+            result.values[name] = value if is_text else _own_copy(name, value)
+            result.entries[name] = Entry("row", "json", ()) if is_text else _entry("row", value)
+        return result
+
+    def _add(
+        self, result: Reduced, kind: str, address: str, tensor: torch.Tensor, mask: Any
+    ) -> None:
+        name, layout = f"{kind}/{address}", self._layouts[address]
+        if layout.pooled:
+            how = pooling.parse_pool(self._pool).how
+            tensor = pooling.pooled(tensor, how, layout.pooled, layout.tokens, mask)
+        tensor = pooling.narrowed(name, tensor, self._dtype)
+        remarks = [layout.remark, "a guess among its outputs" * (address in self._ambiguous)]
+        per = "batch" if layout.batch is None else "row"
+        result.entries[name] = _entry(per, tensor, "; ".join(filter(None, remarks)))
+        if not self._settings.stats:
+            result.values[name] = _own_copy(name, tensor)
+            return
+        tensor = tensor.abs() if tensor.is_complex() else tensor
+        tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
+        if mask is not None and layout.tokens and not layout.pooled:
+            tensor = tensor.masked_select(pooling.spread(mask, tensor, layout.tokens))
+        result.counted[name] = tensor.detach().reshape(-1).cpu()
+
+    def _kept(self, name: str, columns: dict[str, Any]) -> Any:
+        value = _column(columns, name)
+        if not self._is_text[name]:
+            if isinstance(value, list):
+                raise InputError(f"the column {name!r} holds numbers, but here {value[0]!r:.40}")
+            return value
+        try:
+            return json.loads(json.dumps(value if isinstance(value, list) else value.tolist()))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"can't keep the column {name!r}: {error}") from None
+
+    def _check_names(self, traced: Traced, rows: Rows) -> None:
+        activations, gradients = self._names
+        if odd := (activations ^ traced.activations.keys()) | (gradients ^ traced.gradients.keys()):
+            raise Error(
+                f"only some batches compute {listing(sorted(odd))}: the first batch and that of "
+                f"sample {rows.samples[0]} differ",
+                "Select what lies outside the program's branches and loops.",
+            )
+
+
+def _column(columns: dict[str, Any], name: str) -> Any:
+    if name not in columns:
+        raise InputError(
+            f"the data has no column {name!r}",
+            f"{did_you_mean(name, columns)}It has {listing(columns)}.",
+        )
+    return columns[name]
+
+
+def _rows_first(address: str, tensor: torch.Tensor, axis: int | None, count: int) -> torch.Tensor:
+    if axis is None:
+        return tensor[None]
+    if tensor.shape[axis] != count:
+        raise Error(f"{address!r} is {spec_of(tensor)}, without {count} rows on axis {axis}")
+    return tensor.movedim(axis, 0)
+
+
+def _pool_result(found: Any, count: int) -> torch.Tensor:
+    if not isinstance(found, torch.Tensor) or found.shape[:1] != (count,):
+        raise InputError(
+            f"pool must return a tensor with the batch's {count} rows, but gave {spec_of(found)}",
+            "Keep axis 0.",
+        )
+    return found.detach()
+
+
+def _own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A view would keep the whole activation alive, or change with the caller's buffer."""
+    if tensor.dtype in _UNSAVABLE:
+        raise Error(f"safetensors can't hold {name!r}, {spec_of(tensor)}", "Pool it to floats.")
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _entry(per: Any, tensor: torch.Tensor, remark: str = "") -> Entry:
+    return Entry(per, short_name(tensor.dtype), tuple(tensor.shape[1:]), remark)

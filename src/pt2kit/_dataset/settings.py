@@ -1,0 +1,53 @@
+"""What the user asked a job to record."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from pt2kit._errors import Error, InputError, first_line
+
+
+class SettingError(InputError):
+    """An option that doesn't suit the program. No sample is to blame, so none is skipped for it."""
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The options of `record`, which describes them."""
+
+    select: tuple[str, ...]
+    skip: tuple[str, ...]
+    grad_of: Callable[..., Any] | None
+    through_no_grad: bool
+    pool: str | Callable[..., Any] | None
+    mask: str | None
+    token_axes: tuple[int, ...]
+    dtype: str | None
+    stats: bool
+    keep: tuple[str, ...]
+    batch_size: int | None
+    shard_size: int | None
+    skip_bad: bool
+    seed: int
+    device: Any
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "shard_size"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise InputError(f"{name} must be a whole number from 1, not {value!r}")
+        if self.grad_of is not None and not callable(self.grad_of):
+            raise InputError(
+                f"grad_of must be a function, not {self.grad_of!r}",
+                "For example, grad_of=lambda output, batch: output['logits'][:, 0].",
+            )
+
+
+def call_user(what: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Whatever the user's code raises counts against the samples that it was given."""
+    try:
+        return function(*args)
+    except (Error, MemoryError, StopIteration):
+        raise
+    except Exception as error:
+        raise InputError(f"{what} raised {type(error).__name__}: {first_line(error)}") from error
