@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from pt2kit._analysis.audit import audit
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.record import record
     from pt2kit._api.shapes import shapes
+    from pt2kit._dataset.store import open_store
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
     from pt2kit._runtime.capture import capture
@@ -24,6 +26,8 @@ __all__ = [
     "inspect",
     "load",
     "load_all",
+    "open_store",
+    "record",
     "run",
     "shapes",
 ]
@@ -38,6 +42,8 @@ _HOMES = {
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
+    "open_store": "_dataset.store",
+    "record": "_api.record",
     "run": "_runtime.runner",
     "shapes": "_api.shapes",
 }
