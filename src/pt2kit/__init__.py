@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from pt2kit._api.extract import extract
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.record import record
     from pt2kit._api.save import save
     from pt2kit._api.shapes import shapes
     from pt2kit._bridge.decompose import decompose
     from pt2kit._bridge.to_exported import to_exported
+    from pt2kit._dataset.store import open_store
     from pt2kit._edit.expose import expose
     from pt2kit._edit.rename import rename
     from pt2kit._errors import Error
@@ -34,6 +36,8 @@ __all__ = [
     "inspect",
     "load",
     "load_all",
+    "open_store",
+    "record",
     "rename",
     "run",
     "save",
@@ -55,6 +59,8 @@ _HOMES = {
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
+    "open_store": "_dataset.store",
+    "record": "_api.record",
     "rename": "_edit.rename",
     "run": "_runtime.run",
     "save": "_api.save",

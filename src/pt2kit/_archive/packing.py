@@ -172,7 +172,7 @@ def _placed(member: str, blob: Blob, weight: Weight) -> Placement:
 def _check_writable(name: str, weight: Weight) -> None:
     if weight.pickled and weight.pickled.key is not None:
         raise InputError(
-            f"can't write {name!r}: this {weight.pickled.class_name} is inside an old file's pickle",
+            f"can't write {name!r}: this {weight.pickled.class_name} is in an old file's pickle",
             "Load and save the file with stock torch 2.9 or later first, if you trust it.",
         )
     if weight.live is not None:

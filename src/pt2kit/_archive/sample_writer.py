@@ -57,11 +57,8 @@ def _container(tree: Tree, leaves: Iterator[Any], blobs: list[Blob]) -> bytes:
         return _tensor(leaf, blobs) if isinstance(leaf, Weight) else _literal(leaf)
     children = [_container(child, leaves, blobs) for child in tree.children]
     if tree.keys is None:
-        return (
-            pickle.MARK
-            + b"".join(children)
-            + (pickle.LIST if tree.type == trees.LIST else pickle.TUPLE)
-        )
+        as_list = pickle.EMPTY_LIST + pickle.MARK + b"".join(children) + pickle.APPENDS
+        return as_list if tree.type == trees.LIST else _tuple(*children)
     empty = (
         _call("collections.OrderedDict") if tree.type == trees.ORDERED_DICT else pickle.EMPTY_DICT
     )
