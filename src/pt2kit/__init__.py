@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pt2kit._analysis.audit import audit
+    from pt2kit._api.compare import compare
+    from pt2kit._api.diff import diff
     from pt2kit._api.extract import extract
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from pt2kit._bridge.decompose import decompose
     from pt2kit._bridge.to_exported import to_exported
     from pt2kit._dataset.store import open_store
+    from pt2kit._debug.nan import find_nan
+    from pt2kit._debug.reduce import reduce
     from pt2kit._edit.expose import expose
     from pt2kit._edit.rename import rename
     from pt2kit._errors import Error
@@ -30,14 +34,18 @@ __all__ = [
     "Trace",
     "audit",
     "capture",
+    "compare",
     "decompose",
+    "diff",
     "expose",
     "extract",
+    "find_nan",
     "inspect",
     "load",
     "load_all",
     "open_store",
     "record",
+    "reduce",
     "rename",
     "run",
     "save",
@@ -53,14 +61,18 @@ _HOMES = {
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
     "capture": "_runtime.capture",
+    "compare": "_api.compare",
     "decompose": "_bridge.decompose",
+    "diff": "_api.diff",
     "expose": "_edit.expose",
     "extract": "_api.extract",
+    "find_nan": "_debug.nan",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
     "open_store": "_dataset.store",
     "record": "_api.record",
+    "reduce": "_debug.reduce",
     "rename": "_edit.rename",
     "run": "_runtime.run",
     "save": "_api.save",

@@ -4,10 +4,13 @@ import json
 import os
 from typing import Any
 
+import safetensors
 import torch
 import xxhash
 
-from pt2kit._api.tensor_files import write_tensors
+from pt2kit._api.tensor_files import read_tensors, write_tensors
+from pt2kit._archive import wire
+from pt2kit._errors import InputError
 from pt2kit._runtime.trace import Trace
 
 FORMAT = "pt2kit.capture"
@@ -43,3 +46,27 @@ def fingerprint(inputs: list[Any]) -> str:
         else:
             digest.update(repr(leaf).encode())
     return digest.hexdigest()
+
+
+def read_capture(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    """Activations in order of execution, gradients, and the inputs' fingerprint.
+
+    Any safetensors file that is keyed by address will do, so another runtime can write one.
+    """
+    tensors = read_tensors(path)
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if metadata.get("format") == FORMAT and metadata.get("version") != str(VERSION):
+        raise InputError(f"a newer pt2kit wrote {os.fspath(path)!r}", "Upgrade pt2kit.")
+    order = wire.decode(metadata.get("order", "[]").encode(), list[str], "the capture's order")
+    gradients = {
+        k.removeprefix(GRADIENT_PREFIX): v
+        for k, v in tensors.items()
+        if k.startswith(GRADIENT_PREFIX)
+    }
+    names = (
+        name
+        for name in (*order, *tensors)
+        if name in tensors and not name.startswith(GRADIENT_PREFIX)
+    )
+    return {name: tensors[name] for name in names}, gradients, metadata.get("inputs")

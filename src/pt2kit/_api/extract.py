@@ -1,10 +1,9 @@
 """pt2kit.extract"""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from pt2kit._edit.extract import Part, extract_between, extract_call
+from pt2kit._edit.extract import extract_between, extract_call
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import selection
 from pt2kit._ir.program import Program, require_program
@@ -37,6 +36,8 @@ def extract(
     has_inputs = args is not None or kwargs is not None or program.read_samples() is not None
     if not has_inputs or not all(weight.has_data for weight in program.weights.values()):
         return part.program
+    from pt2kit._runtime.parts import with_samples
+
     return with_samples(program, part, args, kwargs)
 
 
@@ -49,17 +50,3 @@ def _one_call(program: Program, module: str) -> Any:
         addresses = listing(call.address for call in calls)
         raise InputError(f"{module!r} picks {len(calls)} calls, not one", f"They are {addresses}.")
     return calls[0]
-
-
-def with_samples(
-    parent: Program, part: Part, args: Any, kwargs: Mapping[str, Any] | None
-) -> Program:
-    from pt2kit._runtime.capture import values_at
-    from pt2kit._runtime.inputs import flat_inputs
-    from pt2kit._runtime.tensors import sample_of
-
-    seen = values_at(parent, part.inputs, flat_inputs(parent, args, kwargs))
-    if any(target.address not in seen for target in part.inputs):
-        return part.program  # It lies in a branch that these inputs don't take.
-    samples = tuple(sample_of(seen[target.address]) for target in part.inputs)
-    return dataclasses.replace(part.program, read_samples=lambda: samples)

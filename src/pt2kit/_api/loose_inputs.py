@@ -11,7 +11,7 @@ from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
-from pt2kit._runtime.containers import flatten_arguments
+from pt2kit._runtime.containers import as_call, flatten_arguments
 from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.tensors import is_inexact, short_name, torch_constant
 
@@ -105,18 +105,6 @@ class LooseInputs:
             raise InputError(f"the input {self._aliases[key]!r} was given twice")
 
 
-def as_call(content: Any, program: Program | None = None) -> tuple[Any, Any]:
-    """`(args, kwargs)` from what a function returned: that pair, args, kwargs or a tensor."""
-    match content:
-        case tuple((tuple() | list() as args, Mapping() as kwargs)):
-            expected = program.arguments if program else None
-            if expected is None or kwargs.keys() <= expected.keys():
-                return tuple(args), dict(kwargs)
-        case Mapping():
-            return (), dict(content)
-    return (tuple(content) if isinstance(content, tuple | list) else (content,)), {}
-
-
 def _follow(value: Any, path: tuple[Any, ...], source: str) -> Any:
     try:
         for key in path[1:]:
@@ -167,3 +155,6 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
         raise InputError(f"input {name!r} must hold numbers, but has {str(odd)[:40]!r}")
     tensor: torch.Tensor = from_numpy(array)
     return tensor
+
+
+__all__ = ["LooseInputs", "as_call", "as_tensor", "fitted"]

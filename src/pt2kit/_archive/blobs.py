@@ -116,7 +116,10 @@ class Blob:
         yield bytes(self.nbytes - position)
 
     def equals(self, other: Blob) -> bool:
-        if (self.nbytes, self.crc) != (other.nbytes, other.crc):
+        return self.crc == other.crc and self.has_bytes_of(other)
+
+    def has_bytes_of(self, other: Blob) -> bool:
+        if self.nbytes != other.nbytes:
             return False
         theirs, pending = other.chunks(), memoryview(b"")
         for chunk in (memoryview(own) for own in self.chunks()):

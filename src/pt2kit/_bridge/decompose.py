@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import structs
 
@@ -53,9 +52,7 @@ def decompose(program: Program, *, trust: bool = False) -> Program:
     result = dataclasses.replace(
         lowered,
         graph=map_graph(lowered.graph, restored),
-        weights={
-            name: _original(program, name, weight) for name, weight in lowered.weights.items()
-        },
+        weights={name: program.weights.get(name, new) for name, new in lowered.weights.items()},
         in_tree=program.in_tree,
         out_tree=program.out_tree,
         argument_names=program.argument_names,
@@ -65,12 +62,27 @@ def decompose(program: Program, *, trust: bool = False) -> Program:
         read_samples=program.read_samples,
         origin=structs.replace(program.origin, verifiers=lowered.origin.verifiers),
     )
-    return validate(_with_input_names(result, program))
+    return validate(_with_input_names(_with_sources(result), program))
 
 
-def _original(program: Program, name: str, weight: Any) -> Any:
-    """The weight as the file holds it. Only what decomposing made is new."""
-    return program.weights.get(name, weight)
+def _with_sources(program: Program) -> Program:
+    """Torch adds nodes that read sizes and write results back. They take a neighbour's line."""
+    flow = program.flow
+    nodes = []
+    for step in flow.root.steps:
+        node = step.node
+        if "stack_trace" not in node.metadata:
+            makers = [flow.values[name].step for name in reversed(step.reads)]
+            users = [user for name in step.defines for user in flow.users[name]]
+            others = (other.node.metadata for other in (*makers, *users) if other)
+            donor = next((metadata for metadata in others if "stack_trace" in metadata), {})
+            # A size is read at the very start, which is no part of the module that uses it.
+            keys = _PROVENANCE if any(makers) else ("stack_trace",)
+            node = structs.replace(
+                node, metadata={**{k: donor[k] for k in keys if k in donor}, **node.metadata}
+            )
+        nodes.append(node)
+    return dataclasses.replace(program, graph=structs.replace(program.graph, nodes=tuple(nodes)))
 
 
 def _marked(program: Program) -> tuple[Program, dict[str, Mapping[str, str]]]:

@@ -17,6 +17,9 @@ VERBS = (
     "run",
     "shapes",
     "capture",
+    "compare",
+    "diff",
+    "reduce",
     "edit",
     "pack",
 )

@@ -13,9 +13,18 @@ from pt2kit._cli.feeding import Feeding, feeding
 @objectives.grad
 @click.option("--through-no-grad", is_flag=True, help="Let gradients pass no_grad blocks.")
 @click.option("--no-output", is_flag=True, help="Run only the nodes that the selection needs.")
+@click.option(
+    "--patch",
+    "patches",
+    multiple=True,
+    metavar="SELECTOR=zero|FILE",
+    help="Replace values by zeros, or by the tensors of a capture file; SELECTOR=FILE takes only "
+    "some of them. Repeatable.",
+)
+@options.any_batch
 @feeding
 @dataset.recording
-@options.output("Save the tensors as safetensors, with gradients under grad/ADDRESS.")
+@options.output("A safetensors file, with gradients under grad/ADDRESS. With --dataset, a folder.")
 @options.device
 @options.opening
 def command(
@@ -25,6 +34,8 @@ def command(
     grad: str | None,
     through_no_grad: bool,
     no_output: bool,
+    patches: tuple[str, ...],
+    any_batch: bool,
     feeding: Feeding,
     recording: dataset.Recording,
     out: str | None,
@@ -41,7 +52,7 @@ def command(
     from pt2kit._ir import selection
 
     options.spare_input(out, file)
-    if recording.is_wanted({"--input": feeding.inputs, "--dim": feeding.dims}):
+    if recording.is_wanted({"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}):
         asked = (select, skip, grad, through_no_grad, feeding.seed, device)
         dataset.record_dataset(dataset.Request(file, out, opening, recording, *asked), as_json)
         return
@@ -51,6 +62,7 @@ def command(
     import torch
 
     from pt2kit._api.capture_file import write_capture
+    from pt2kit._cli.patches import replacements
     from pt2kit._runtime.capture import capture
     from pt2kit._runtime.summaries import capture_report
 
@@ -64,6 +76,8 @@ def command(
             select=select,
             skip=skip,
             grad_of=grad_of,
+            replace=replacements(program, patches),
+            any_batch=any_batch,
             output=not no_output,
             through_no_grad=through_no_grad,
             device=device,

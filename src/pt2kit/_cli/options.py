@@ -102,6 +102,9 @@ opening = grouped(
         "--trust", is_flag=True, help="Unpickle custom objects. This runs code from the file."
     ),
 )
+any_batch = click.option(
+    "--any-batch", is_flag=True, help="Take any batch size where export fixed it."
+)
 device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
 
 

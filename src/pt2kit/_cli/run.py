@@ -1,8 +1,10 @@
 """pt2 run"""
 
+import sys
+
 import click
 
-from pt2kit._cli import options
+from pt2kit._cli import objectives, options
 from pt2kit._cli.console import note, show
 from pt2kit._cli.feeding import Fed, Feeding, feeding
 from pt2kit._ir.program import Program
@@ -19,6 +21,13 @@ from pt2kit._results.tensors import RunReport
     callback=options.writable,
     help="Profile, and save a timeline that Perfetto opens.",
 )
+@click.option(
+    "--find-nan",
+    is_flag=True,
+    help="Name the node where a NaN or infinity was born. Exits 1 if there is one.",
+)
+@objectives.grad
+@options.any_batch
 @feeding
 @options.output("Save the outputs as safetensors.")
 @options.device
@@ -27,6 +36,9 @@ def command(
     file: str,
     profile: bool,
     timeline: str | None,
+    find_nan: bool,
+    grad: str | None,
+    any_batch: bool,
     feeding: Feeding,
     out: str | None,
     device: str | None,
@@ -34,6 +46,10 @@ def command(
     as_json: bool,
 ) -> None:
     """Run a program and summarise its outputs."""
+    if sum((profile or bool(timeline), find_nan, any_batch)) > 1:
+        raise click.UsageError("--profile, --find-nan and --any-batch can't go together.")
+    if grad and not find_nan:
+        raise click.UsageError("--grad goes with --find-nan. For gradients, use `pt2 capture`.")
     for path in (out, timeline):
         options.spare_input(path, file)
     program = opening.load(file)
@@ -42,19 +58,29 @@ def command(
 
     fed = feeding.feed(program)
     with torch.no_grad():
-        report: Report = _outputs(program, fed, device, out)
+        report: Report = _outputs(program, fed, device, any_batch, out)
         if profile or timeline:
             report = _profile(program, fed, device, timeline)
+    if find_nan:
+        from pt2kit._debug import nan
+
+        grad_of = objectives.objective(program, grad)
+        report = nan.find_nan(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
     show(report, as_json)
+    sys.exit(0 if getattr(report, "ok", True) else 1)
 
 
-def _outputs(program: Program, fed: Fed, device: str | None, out: str | None) -> RunReport:
+def _outputs(
+    program: Program, fed: Fed, device: str | None, any_batch: bool, out: str | None
+) -> RunReport:
     from pt2kit._api.tensor_files import write_tensors
     from pt2kit._runtime.run import run
     from pt2kit._runtime.runner import named_outputs
     from pt2kit._runtime.summaries import summarize
 
-    outputs = named_outputs(program, run(program, fed.args, fed.kwargs, device=device))
+    outputs = named_outputs(
+        program, run(program, fed.args, fed.kwargs, any_batch=any_batch, device=device)
+    )
     if out:
         write_tensors(out, {k: v for k, v in outputs.items() if not isinstance(v, str | None)})
         note(f"saved the outputs to {out}")

@@ -37,6 +37,8 @@ def step_stacks(program: Program) -> list[Stack | None]:
         stack = node_stack(step.node)
         if step.control and step.control.kind == "block":
             stack = None  # A block carries the stack of its first node or of its caller.
+        elif stack == () and "quantize_per_" in step.node.target:
+            stack = None  # A quantiser puts its nodes in the root, wherever they lie.
         elif step.scope.parent:
             stack = _within(step.scope, stack) if stack is not None else guesser.stack(step)
         if stack and not numbered:

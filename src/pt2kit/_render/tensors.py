@@ -9,7 +9,7 @@ from pt2kit._results.tensors import CaptureReport, RunReport, TensorRow
 def lines(report: RunReport | CaptureReport) -> list[str]:
     intro = wrapped(f"Ran on {report.inputs}.")
     if isinstance(report, RunReport):
-        return [*intro, "", *_table("output", report.outputs, False)]
+        return [*intro, "", *tensor_table("output", report.outputs, False)]
     if report.objective:
         intro = wrapped(f"Ran on {report.inputs}, with gradients of {report.objective}.")
     if not report.rows:
@@ -25,11 +25,11 @@ def lines(report: RunReport | CaptureReport) -> list[str]:
         notes += wrapped("No gradient flowed. If the model uses no_grad, add --through-no-grad.")
     if report.empty:
         notes += wrapped(f"Left no node in the graph: {listing(report.empty, 4)}.", hanging="  ")
-    rows = _table("address", report.rows, report.objective is not None)
+    rows = tensor_table("address", report.rows, report.objective is not None)
     return [*intro, "", *rows, *([""] if notes else []), *notes]
 
 
-def _table(title: str, rows: tuple[TensorRow, ...], gradients: bool) -> list[str]:
+def tensor_table(title: str, rows: tuple[TensorRow, ...], gradients: bool) -> list[str]:
     header = (
         title,
         "~class",

@@ -20,6 +20,7 @@ from pt2kit._runtime.lanes import Batch
 from pt2kit._runtime.patching import check_replacements, patch_targets, replaced
 from pt2kit._runtime.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.runner import Runner, structured
+from pt2kit._runtime.session import Session, calls_of
 from pt2kit._runtime.state import Held, Run
 from pt2kit._runtime.taps import add_taps, shown_as
 from pt2kit._runtime.tensors import overlaps, spec_of
@@ -36,19 +37,21 @@ def capture(
     skip: Selectors = (),
     grad_of: Callable[[Any], torch.Tensor] | None = None,
     replace: Mapping[str, Any] | None = None,
+    steps: Sequence[Any] | None = None,
     output: bool = True,
     keep_graph: bool = False,
     through_no_grad: bool = False,
     any_batch: bool = False,
     device: DeviceLike = None,
     trust: bool = False,
-) -> Trace:
-    """Run the program, and keep what the selected modules computed.
+) -> Any:
+    """Run the program, and keep what the selected modules computed, in a `Trace`.
 
     `grad_of` maps the output to one number, whose gradient is taken at every selected tensor.
     `replace` maps selectors to a tensor, or a function of the old one, that takes its place.
-    With `output=False`, only the nodes that the selection needs are run. With `keep_graph`, the
-    output and activations stay attached to autograd, and retain their gradients.
+    `steps` lists the inputs of several calls, between which state is carried; the result is then
+    a list of traces. With `output=False`, only the nodes that the selection needs are run. With
+    `keep_graph`, the output and activations stay attached to autograd, and retain their gradients.
     `through_no_grad` ignores the model's `no_grad` blocks. The rest is as for `run`.
     """
     require_program(program)
@@ -57,55 +60,51 @@ def capture(
             f"grad_of must be a function, not {grad_of!r}",
             "For example, grad_of=lambda out: out['logits'][:, 0].sum().",
         )
+    if steps is not None and (any_batch or keep_graph):
+        raise InputError("steps can't go with any_batch or keep_graph", "Use pt2kit.to_module.")
     options = Options(
         choose_device(program, device),
         backward=grad_of is not None or keep_graph,
         through_no_grad=through_no_grad,
-        outputs=output or grad_of is not None,
+        outputs=output or grad_of is not None or steps is not None,
+        owns_inputs=steps is not None,
     )
     changes = check_replacements({} if replace is None else replace)
-    leaves = flat_inputs(program, args, kwargs)
-    batch = Batch.of(program, leaves) if any_batch else None
-    selection = _selection(
-        program, as_tuple(select), as_tuple(skip), tuple(changes), batch is not None, options
-    )
-    patches = {target: changes[selector] for target, selector in selection.patched.items()}
-    with ExitStack() as modes:
-        if options.backward:
-            modes.enter_context(torch.inference_mode(False))
-            modes.enter_context(torch.enable_grad())
-        runner = Runner(program, selection.plan, options, trust)
+    picks = (as_tuple(select), as_tuple(skip), tuple(changes))
+    session = None if steps is None else Session(program, options.device, trust)
+
+    def one(leaves: list[Any]) -> Trace:
+        batch = Batch.of(program, leaves) if any_batch else None
+        selection = _selection(program, *picks, batch is not None, options)
+        patches = {target: changes[selector] for target, selector in selection.patched.items()}
+        runner = Runner(program, selection.plan, options, trust, session.state if session else None)
         observer = partial(Recorder, keep_graph, patches)
         if batch:
             outputs, recorder = run_batch(runner, batch, observer)
         else:
-            inputs = checked_inputs(program, leaves, options.device)
+            inputs = checked_inputs(
+                program, session.own(leaves) if session else leaves, options.device
+            )
             outputs, recorder = runner.observed(inputs, observer)
-        records = recorder.records
-        gradients = None
+        records, gradients = recorder.records, None
         if grad_of is not None:
-            gradients = _gradients(grad_of(structured(program, outputs)), records, keep_graph)
-    if not keep_graph:
-        outputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in outputs]
-    return _trace(
-        program,
-        selection,
-        records,
-        gradients,
-        structured(program, outputs) if output else None,
-        keep_graph,
-    )
+            gradients = gradients_of(grad_of(structured(program, outputs)), records, keep_graph)
+        if not keep_graph:
+            outputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in outputs]
+        if session:
+            outputs = list(map(session.released, outputs))
+            for record in records.values():
+                record.held.tensor = session.released(record.held.tensor)
+            session.carry(outputs, inputs)
+        result = structured(program, outputs) if output else None
+        return _trace(program, selection, records, gradients, result, keep_graph)
 
-
-def values_at(program: Program, targets: Sequence[Target], leaves: list[Any]) -> dict[str, Any]:
-    """The values at some targets, running only what they need."""
-    options, probes = Options(choose_device(program, None), outputs=False), Probes()
-    add_taps(program, probes, targets)
-    runner = Runner(program, compile_plan(program, options, probes), options)
-    with torch.no_grad():
-        inputs = checked_inputs(program, leaves, options.device)
-        records = runner.observed(inputs, lambda: Recorder(False))[1].records
-    return {address: record.held.tensor for address, record in records.items()}
+    with ExitStack() as modes:
+        if options.backward:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.enable_grad())
+        traces = [one(flat_inputs(program, *call)) for call in calls_of(args, kwargs, steps)]
+    return traces[0] if steps is None else traces
 
 
 class Record(Struct):
@@ -179,7 +178,7 @@ def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Targe
     return tuple(target for target in targets if program.flow.is_tensor(target.value)) or targets
 
 
-def _gradients(objective: Any, records: dict[str, Record], keep_graph: bool) -> dict[str, Any]:
+def gradients_of(objective: Any, records: dict[str, Record], keep_graph: bool) -> dict[str, Any]:
     if not isinstance(objective, torch.Tensor) or objective.numel() != 1:
         got = (
             spec_of(objective) if isinstance(objective, torch.Tensor) else type(objective).__name__

@@ -167,3 +167,15 @@ def _named_tuple(fields: tuple[Key, ...]) -> type:
         "__reduce__": lambda self: (tuple, (list(self),)),
     }
     return type("NamedTuple", (tuple,), members)
+
+
+def as_call(content: Any, program: Program | None = None) -> tuple[Any, Any]:
+    """`(args, kwargs)` from what a function returned: that pair, args, kwargs or a tensor."""
+    match content:
+        case tuple((tuple() | list() as args, Mapping() as kwargs)):
+            expected = program.arguments if program else None
+            if expected is None or kwargs.keys() <= expected.keys():
+                return tuple(args), dict(kwargs)
+        case Mapping():
+            return (), dict(content)
+    return (tuple(content) if isinstance(content, tuple | list) else (content,)), {}

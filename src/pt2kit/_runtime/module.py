@@ -18,6 +18,7 @@ from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.lanes import Batch
 from pt2kit._runtime.plan import Options, compile_plan
 from pt2kit._runtime.runner import Runner, structured
+from pt2kit._runtime.session import write_back
 from pt2kit._runtime.tensors import short_name
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import modules as tables
@@ -187,7 +188,7 @@ class ProgramModule(_Part):
             return structured(program, run_batch(runner, batch, lambda: self._parts)[0])
         inputs = checked_inputs(program, leaves, self._device, any_float=options.cast is not None)
         outputs = runner.observed(inputs, lambda: self._parts)[0]
-        self._write_back(outputs, state, leaves)
+        write_back(program, outputs, state, leaves)
         return structured(program, outputs)
 
     def _cast(self, state: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -211,13 +212,3 @@ class ProgramModule(_Part):
         return frozenset(
             p for p, part in self._parts.items() if p and (everywhere or tables.has_hooks(part))
         )
-
-    def _write_back(self, outputs: list[Any], state: Mapping[str, Any], leaves: list[Any]) -> None:
-        """A functional graph returns its mutations."""
-        program = self._program
-        for binding, value in zip(program.output_bindings, outputs, strict=True):
-            if binding.role is Role.USER_INPUT_MUTATION:
-                names = [b.target for b in program.input_bindings if b.role is Role.USER_INPUT]
-                leaves[names.index(binding.target)].copy_(value)
-            elif binding.role in MUTATION_ROLES:
-                state[binding.target].detach().copy_(value.detach())

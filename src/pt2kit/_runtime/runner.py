@@ -93,7 +93,7 @@ class Runner:
     @contextmanager
     def started(self, inputs: list[Any], observer: Any) -> Iterator[Run]:
         """A run with its inputs and weights in their slots."""
-        if not self._state:
+        if len(self._state) < len(self.program.weights) or not self._state:
             self.program.check_unchanged()
         slots = self.plan.slots.copy()
         state = slots[RUN] = Run(slots, self.plan.has_writes, observer)

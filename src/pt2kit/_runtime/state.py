@@ -50,6 +50,10 @@ class Run:
         """The value, made fit to hand to the caller: a view of a weight is copied."""
         return value.clone() if storage_id(value) in self.weights else value
 
+    def owns(self, tensor: torch.Tensor) -> bool:
+        """Whether the run may write to the tensor."""
+        return storage_id(tensor) not in self.weights and storage_id(tensor) not in self.inputs
+
     def before_write(self, *targets: Any) -> None:
         self._writing.clear()
         for target in targets:

@@ -205,8 +205,7 @@ def _follow(is_written_later: bool, run: Run, value: Any) -> torch.Tensor | None
     if in_vmap():
         whole: torch.Tensor = unbatched(value)
         return whole if whole.requires_grad and not is_written_later else None
-    shared = storage_id(value) in run.weights or storage_id(value) in run.inputs
-    if not is_written_later or overlaps(value) or shared:
+    if not is_written_later or overlaps(value) or not run.owns(value):
         return value if value.requires_grad else value.requires_grad_()
     # Autograd forgets a tensor's past when it is written to. So the value goes through a copy,
     # which keeps the gradient, and back into its own memory, which keeps every alias intact.

@@ -1,0 +1,27 @@
+"""pt2 diff"""
+
+import sys
+
+import click
+
+from pt2kit._cli import options
+from pt2kit._cli.console import show
+
+
+@options.verb("diff")
+@click.argument("old", type=options.PATH)
+@click.argument("new", type=options.PATH)
+@options.program_option
+@options.ignored_import
+def command(old: str, new: str, program: str | None, as_json: bool) -> None:
+    """Show what changed between two files, without running them.
+
+    Exits 1 if they differ in anything but numbering and source lines.
+    """
+    from pt2kit._api.diff import diff
+    from pt2kit._api.load import load
+
+    programs = load(old, name=program), load(new, name=program)
+    difference = diff(*programs)
+    show(difference, as_json)
+    sys.exit(0 if difference.ok else 1)

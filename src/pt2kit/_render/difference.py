@@ -1,0 +1,41 @@
+"""The text of `pt2 diff`."""
+
+from collections import Counter
+
+from pt2kit._render.terminal import join, number, plural, style
+from pt2kit._results.difference import Change, Difference
+
+_SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "yellow")}
+_MOST_CHANGES = 200
+
+
+def lines(difference: Difference) -> list[str]:
+    if difference.ok:
+        return [style("No differences.", "green")]
+    groups: dict[str, list[Change]] = {}
+    for change in difference.changes[:_MOST_CHANGES]:
+        title = "signature" if change.what == "signature" else change.module or "(root)"
+        groups.setdefault(title, []).append(change)
+    counts = Counter(change.what for change in difference.changes)
+    text: list[str] = [", ".join(plural(count, f"{what} change") for what, count in counts.items())]
+    for title, changes in groups.items():
+        text += ["", style(title, "bold"), *(line for change in changes for line in _lines(change))]
+    rest = len(difference.changes) - _MOST_CHANGES
+    return text + ["", f"and {rest} more (--json)"] * (rest > 0)
+
+
+def _lines(change: Change) -> list[str]:
+    def line(kind: str, text: str) -> str:
+        return join("  ", style(*_SIGNS[kind]), " ", text)
+
+    if change.what == "node":
+        return [
+            line(kind, text)
+            for kind, text in (("removed", change.before), ("added", change.after))
+            if text
+        ]
+    name = "module" if change.what == "module" else change.name.removeprefix(f"{change.module}.")
+    detail = " to ".join(dict.fromkeys(filter(None, (change.before, change.after))))
+    if change.max_abs is not None:
+        detail += f", by up to {number(change.max_abs)} ({change.relative:.2%} of its norm)"
+    return [line(change.kind, f"{name}: {detail}")]

@@ -1,0 +1,21 @@
+"""The text of `pt2 run --find-nan`."""
+
+from pt2kit._render.tensors import tensor_table
+from pt2kit._render.terminal import safe, style, wrapped
+from pt2kit._results.nan_origin import NanOrigin
+
+
+def lines(origin: NanOrigin) -> list[str]:
+    if origin.ok:
+        where = "an output or a gradient" if origin.phase == "backward" else "an output"
+        return [style(f"No NaN or infinity reaches {where}.", "green")]
+    if origin.node is None:
+        story = f"was already in {origin.address}"
+    else:
+        place = f"module {origin.module!r}" if origin.module else "the root module"
+        phase = "the backward pass of " * (origin.phase == "backward")
+        story = f"was born in {phase}{origin.address} ({origin.target}), in {place}"
+    sentence = wrapped(f"The {origin.kind} that reaches {origin.reaches} {story}.")
+    text: list[str] = [style(line, "red") for line in sentence]
+    text += [safe(f"  at {origin.source}")] if origin.source else []
+    return [*text, "", *tensor_table("input", origin.inputs, False)] if origin.inputs else text
