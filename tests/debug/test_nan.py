@@ -30,7 +30,7 @@ def in_place(m, x):
     [
         (lambda m, x: x.sin().sqrt().cos(), "sqrt", "NaN"),
         (lambda m, x: x.exp() / x.exp().sum(), "exp", "infinity"),
-        (lambda m, x: torch.where(x > 0, x.log(), x.acos() * 0 + (x - 9).sqrt()), "sqrt", "NaN"),
+        (lambda m, x: torch.where(x > 0, x.log(), (x - 9).sqrt()), "sqrt", "NaN"),
         (lambda m, x: x.masked_fill(x < 9, -math.inf).softmax(-1), "softmax", "NaN"),
         (in_place, "sqrt_", "NaN"),
         (

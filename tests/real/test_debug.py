@@ -136,5 +136,8 @@ def test_a_fault_in_a_static_cache_llama_shows_from_the_second_step():
         program_of(TorchExportableModuleWithStaticCache(m), (), steps[0]) for m in (model, spoiled)
     ]
     result = pt2kit.compare(*sides, steps=steps)
-    assert (result.step, result.culprit) == (1, "model.model.rotary_emb") and "key" in result.buffer
+    assert (result.step, result.culprit) == (
+        1,
+        "model.model.rotary_emb",
+    ) and ".layers.0." in result.buffer
     assert pt2kit.compare(sides[0], sides[0], steps=steps).ok

@@ -55,9 +55,10 @@ class Member:
     def read(self, limit: int) -> bytes:
         """The bytes of a member that is about to be parsed, checked against its CRC."""
         limits.enforce(f"the size of {self.name!r}", self.nbytes, limit)
-        if not self.is_intact():
+        data = bytes(self.view())
+        if self.recorded_crc not in (0, zlib.crc32(data)):
             raise damaged(f"the member {self.name!r} fails its CRC check")
-        return bytes(self.view())
+        return data
 
     def _inflate(self, data: memoryview) -> memoryview:
         try:

@@ -1,8 +1,6 @@
 """A program's JSON, with its weights, to a Program."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +11,7 @@ from pt2kit._archive.decode_graph import GraphDecoder
 from pt2kit._archive.trees import decode_tree
 from pt2kit._archive.upgrade import read_document
 from pt2kit._errors import damaged
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.graph import Graph, Operand, Ref
 from pt2kit._ir.program import Binding, ModuleSignature, Origin, Program
 from pt2kit._ir.tree import Tree
@@ -40,18 +39,6 @@ OUTPUT_KINDS = {
     "token": (Role.TOKEN, ""),
 }
 SampleReader = Callable[[Tree], tuple[Any, ...] | None]
-
-
-@contextmanager
-def paused_collection() -> Iterator[None]:
-    """Decoding makes many objects and no garbage, so collecting meanwhile only costs time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def decode_program(

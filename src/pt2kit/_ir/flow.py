@@ -103,12 +103,14 @@ class Flow:
                 users[name].append(step)
         return users
 
-    def _define(self, scope: Scope, ref: Ref, same_as: str | None = None) -> str:
+    def _define(
+        self, scope: Scope, ref: Ref, same_as: str | None = None, step: Step | None = None
+    ) -> str:
         name = scope.prefix + ref.name
         if name in self.synonyms:
             raise damaged(f"the graph defines {name!r} twice")
         if same_as is None:
-            self.values[name] = Value(ref, scope)
+            self.values[name] = Value(ref, scope, step)
         scope.names[ref.name] = self.synonyms[name] = same_as or name
         return name
 
@@ -125,10 +127,8 @@ class Flow:
             self._add_control(scope, node, control, f"{scope.prefix}{label}/")
 
     def _add_step(self, scope: Scope, node: Node, reads: tuple[str, ...]) -> Step:
-        defines = tuple([self._define(scope, ref) for ref in refs(node.results)])
-        step = Step(len(self.steps), node, scope, reads, defines)
-        for name in defines:
-            self.values[name].step = step
+        step = Step(len(self.steps), node, scope, reads, ())
+        step.defines = tuple([self._define(scope, ref, None, step) for ref in refs(node.results)])
         self.steps.append(step)
         scope.steps.append(step)
         return step

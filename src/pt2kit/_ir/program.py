@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import Struct
 
 from pt2kit._errors import InputError
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.flow import Flow
 from pt2kit._ir.graph import Graph, Operand, Ref
 from pt2kit._ir.spec import Spec
@@ -193,7 +194,8 @@ class Program:
     def calls(self) -> Calls:
         from pt2kit._ir.calls import Calls
 
-        return Calls(self)
+        with paused_collection():
+            return Calls(self)
 
     @cached_property
     def _memo(self) -> dict[Hashable, Any]:

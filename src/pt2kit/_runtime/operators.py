@@ -89,11 +89,11 @@ def writes(program: Program) -> dict[int, tuple[str, ...]]:
 
     def find() -> dict[int, tuple[str, ...]]:
         table = kernels(program)
+        writers = {t for t, kernel in table.items() if kernel.written or may_write_undeclared(t)}
         found = {}
-        for step in program.flow.steps:
-            kernel = table.get(step.node.target)
-            if kernel and (kernel.written or may_write_undeclared(step.node.target)):
-                names = step.scope.resolve(_written(step.node, kernel))
+        for step in program.flow.steps if writers else ():
+            if step.node.target in writers:
+                names = step.scope.resolve(_written(step.node, table[step.node.target]))
                 found.update({step.index: tuple(dict.fromkeys(names))} if names else {})
         return found
 

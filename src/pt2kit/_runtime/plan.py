@@ -14,6 +14,7 @@ from msgspec import Struct
 from pt2kit._errors import damaged
 from pt2kit._ir import control, policy
 from pt2kit._ir.aliasing import Memory
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.flow import Flow, Scope, Step
 from pt2kit._ir.graph import Device, Operand, Operator, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
@@ -29,6 +30,7 @@ from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import vmap_function
 from pt2kit._torch.fake import assume
 
+_METADATA_CHECK = "aten._assert_tensor_metadata.default"
 Probe: TypeAlias = "Callable[[Builder], object]"
 
 
@@ -74,7 +76,8 @@ def memory_of(program: Program) -> Memory:
 
 
 def compile_plan(program: Program, options: Options, probes: Probes | None = None) -> Plan:
-    return Builder(program, options, probes or Probes()).build()
+    with paused_collection():
+        return Builder(program, options, probes or Probes()).build()
 
 
 class Builder:
@@ -92,8 +95,6 @@ class Builder:
         self._constants: dict[int, int] = {}
         self._fixed = {RUN}
         self._needed: set[int] | None = None
-        # A node's checks of dtype and device describe the export, and no longer the run.
-        self._keeps_checks = str(options.device) == self._home and options.cast is None
 
     def build(self) -> Plan:
         program, flow = self.program, self.program.flow
@@ -140,18 +141,18 @@ class Builder:
         kind = type(operand)
         if kind is Ref:
             return self.slot(scope.names[operand.name])
+        # Decoding shares equal literals, and the program keeps them alive.
+        if (slot := self._constants.get(id(operand))) is not None:
+            return slot
         if kind is tuple and refs(operand):
             items = [self.operand(scope, item) for item in operand]
             return self.call(_as_list, items, self.new_slot())
         if kind is dict:
             items = [self.operand(scope, item) for item in operand.values()]
             return self.call(partial(_as_dict, tuple(operand)), items, self.new_slot())
-        # Decoding shares equal literals, and the program keeps them alive.
-        slot = self._constants.get(id(operand))
-        if slot is None:
-            slot = self._constants[id(operand)] = self.new_slot()
-            self.slots[slot] = self._literal(operand)
-            self._fixed.add(slot)
+        slot = self._constants[id(operand)] = self.new_slot()
+        self.slots[slot] = self._literal(operand)
+        self._fixed.add(slot)
         return slot
 
     def _literal(self, operand: Operand) -> Any:
@@ -191,16 +192,20 @@ class Builder:
 
     def _operator(self, step: Step) -> None:
         node, scope = step.node, step.scope
-        if not self._keeps_checks and node.op == "_assert_tensor_metadata":
-            return
+        if node.target == _METADATA_CHECK and node.argument("stride") is None:
+            return  # Dtypes and devices follow from the inputs, which have been checked.
         kernel = self._kernels.get(node.target)
         function = kernel.call if kernel else wrappers.FUNCTIONS[node.target]
+        args, kwargs = bind(node, kernel)
+        if kernel and kernel.binding and not kwargs and 0 < len(args) <= len(kernel.parameters):
+            function = (
+                kernel.binding if type(args[0]) is Ref and args[0].kind == "tensor" else function
+            )
         if self.options.fake and node.op == "_assert_scalar":
             function = assume
         if self.options.backward:
             written = self._writes and step.defines and memory_of(self.program).writers(step.name)
             function = differentiable(node, function, bool(written))
-        args, kwargs = bind(node, kernel)
         reads = [self.operand(scope, operand) for operand in args]
         if kwargs:
             if refs(kwargs.values()):

@@ -12,7 +12,6 @@ from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES
 from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.failures import node_error
 from pt2kit._runtime.inputs import restrided
 from pt2kit._runtime.machine import RUN, StepFailure
 from pt2kit._runtime.plan import Options, Plan
@@ -168,6 +167,8 @@ class Runner:
                     slots[slot] = copy
 
     def _explain(self, failure: StepFailure) -> RunError:
+        from pt2kit._runtime.failures import node_error
+
         slots = failure.slots
 
         def value_of(name: str) -> Any:

@@ -9,6 +9,14 @@ from msgspec import Struct
 _C: Any = torch._C
 # Tracing emits these, though only TorchScript registers them.
 _SCRIPT_ONLY = ("aten::sym_size", "aten::sym_stride", "aten::is_non_overlapping_and_dense")
+_IN_NN = ("linear", "gelu", "silu")
+_METHODS = ("view", "add_", "mul_", "contiguous", "expand")
+_BOUND = frozenset(
+    """linear gelu silu view add_.Tensor mul_.Tensor contiguous expand add.Tensor sub.Tensor
+    mul.Tensor div.Tensor neg relu relu_ tanh sigmoid exp sin cos rsqrt pow.Tensor_Scalar mm bmm
+    addmm matmul layer_norm batch_norm softmax.int dropout reshape transpose.int permute unsqueeze
+    select.int""".split()
+)
 
 
 class Kernel(Struct, frozen=True):
@@ -19,6 +27,7 @@ class Kernel(Struct, frozen=True):
     written: tuple[str, ...] = ()
     lists: tuple[str, ...] = ()  # the written parameters that are lists
     is_random: bool = False
+    binding: Callable[..., Any] | None = None  # a faster way in, for positional arguments
 
 
 _FOUND: dict[tuple[str, str, str], Kernel] = {}
@@ -45,8 +54,19 @@ def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
         tuple(arg.name for arg in written),
         tuple(arg.name for arg in written if "List" in str(arg.type)),
         torch.Tag.nondeterministic_seeded in tags,
+        _binding(name, overload) if namespace == "aten" else None,
     )
     return _FOUND[key]
+
+
+def _binding(name: str, overload: str) -> Callable[..., Any] | None:
+    """Torch's own Python function, where it takes the operator's arguments and calls just that."""
+    if (f"{name}.{overload}" if overload else name) not in _BOUND:
+        return None
+    found: Callable[..., Any] = getattr(
+        _C._nn if name in _IN_NN else _C.TensorBase if name in _METHODS else torch, name
+    )
+    return found
 
 
 def _register_quantized_decomposed() -> None:

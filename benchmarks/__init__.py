@@ -1,0 +1,1 @@
+"""pt2kit beside its peers. Each module's `table()` measures, and gives Markdown."""

@@ -1,0 +1,47 @@
+"""Capturing every module, beside TorchLens and nnsight. They come with the `bench` extra."""
+
+import nnsight
+import torch
+import torchlens
+
+import pt2kit
+from benchmarks.timing import in_turns, markdown, ratio
+from pt2kit._cli.allocator import keep_freed_memory
+from tests import zoo
+
+ROUNDS = 3
+
+
+def with_nnsight(model, inputs):
+    with model.trace(**inputs) as tracer:
+        cache = tracer.cache()
+    return cache  # noqa: RET504 (nnsight runs the block elsewhere, so it can't return)
+
+
+def beside(name, peer):
+    program, inputs = pt2kit.load(zoo.archive(name)), zoo.inputs(name)
+    times = in_turns(
+        {"ours": lambda: pt2kit.capture(program, (), inputs), "peer": lambda: peer(inputs)}, ROUNDS
+    )
+    return ratio(times["ours"], times["peer"])
+
+
+def beside_nnsight(name):
+    model = nnsight.NNsight(zoo.eager(name))
+    return beside(name, lambda inputs: with_nnsight(model, inputs))
+
+
+def beside_torchlens(name):
+    model = zoo.eager(name)
+    return beside(name, lambda inputs: torchlens.trace(model, [], inputs))
+
+
+@torch.no_grad()
+def table():
+    keep_freed_memory()
+    # TorchLens wraps torch's functions for good, so it goes last.
+    first = {name: beside_nnsight(name) for name in zoo.MODELS}
+    rows = [[name, first[name], beside_torchlens(name)] for name in zoo.MODELS]
+    return markdown(
+        ["Model", f"/ nnsight {nnsight.__version__}", f"/ TorchLens {torchlens.__version__}"], rows
+    )

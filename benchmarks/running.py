@@ -1,0 +1,61 @@
+"""Warm runs, as a share of the peer's time."""
+
+import torch
+from torch import nn
+
+import pt2kit
+from benchmarks.timing import in_turns, markdown, milliseconds, ratio
+from pt2kit._cli.allocator import keep_freed_memory
+from tests import zoo
+from tests.files import saved
+
+ROUNDS = 9
+
+
+class Tiny(nn.Linear):
+    def forward(self, x):
+        return ((super().forward(x) + x).relu() * 0.5).tanh()
+
+
+def row(name, model, exported, program, inputs, rounds):
+    stock, module = exported.module(), pt2kit.to_module(program)
+    args, kwargs = inputs
+    times = in_turns(
+        {
+            "run": lambda: pt2kit.run(program, args, kwargs),
+            "stock": lambda: stock(*args, **kwargs),
+            "eager": lambda: model(*args, **kwargs),
+            "module": lambda: module(*args, **kwargs),
+        },
+        rounds,
+    )
+    peers = (ratio(times["run"], times[peer]) for peer in ("stock", "eager"))
+    return [name, milliseconds(times["run"]), *peers, ratio(times["module"], times["run"])]
+
+
+def real_row(name):
+    model, path = zoo.eager(name), zoo.archive(name)
+    return row(
+        name, model, torch.export.load(path), pt2kit.load(path), ((), zoo.inputs(name)), ROUNDS
+    )
+
+
+def table():
+    keep_freed_memory()
+    chain, args = nn.Sequential(*(Tiny(8, 8) for _ in range(400))).eval(), (torch.randn(1, 8),)
+    exported = torch.export.export(chain, args)
+    with torch.no_grad():
+        rows = [real_row(name) for name in zoo.MODELS]
+        rows.append(
+            row(
+                "2,000 tiny operators",
+                chain,
+                exported,
+                pt2kit.load(saved(exported)),
+                (args, {}),
+                99,
+            )
+        )
+    return markdown(
+        ["Model", "`run`", "`run` / stock", "`run` / eager", "`to_module` / `run`"], rows
+    )
