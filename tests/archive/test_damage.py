@@ -133,6 +133,11 @@ def test_a_dangling_name_is_named():
         pt2kit.load(with_graph(CNN, lambda graph: graph["nodes"].pop(0)))
 
 
+def test_a_target_of_no_known_form_is_still_described():
+    odd = with_graph(CNN, lambda graph: graph["nodes"][0].update(target="odd"))
+    assert "#odd" in repr(pt2kit.inspect(odd))
+
+
 def test_a_changed_digit_in_the_graph_is_caught_by_its_crc():
     with pytest.raises(pt2kit.Error, match="CRC"):
         pt2kit.load(CNN.read_bytes().replace(b"1e-05", b"1e-02"))

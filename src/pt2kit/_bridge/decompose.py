@@ -13,7 +13,7 @@ from pt2kit._edit.rebuild import Rebuild
 from pt2kit._edit.rename import rename_with_moves
 from pt2kit._edit.shipping import retargeted
 from pt2kit._errors import RunError, first_line
-from pt2kit._ir.graph import Node, Ref, map_leaves, refs
+from pt2kit._ir.graph import Node
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.validate import validate
 from pt2kit._ir.weights import Role
@@ -99,12 +99,7 @@ def _marked(program: Program) -> tuple[Program, dict[str, Mapping[str, str]]]:
 
     graph = program.graph
     if any(step.control and step.control.kind == "block" for step in program.flow.steps):
-        rebuild, names = Rebuild(program), program.flow.root.names
-        rebuild.specs |= {ref.name: graph.spec_of(ref) for ref in refs(graph.inputs)}
-        outputs = map_leaves(
-            graph.outputs, lambda v: rebuild.ref(names[v.name]) if isinstance(v, Ref) else v
-        )
-        graph = rebuild.graph(graph.inputs, outputs, split_blocks=True)
+        graph = Rebuild(program).whole(split_blocks=True)
     modules = dict.fromkeys(program.modules)
     return dataclasses.replace(program, graph=map_graph(graph, mark), modules=modules), origins
 

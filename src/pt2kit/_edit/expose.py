@@ -6,11 +6,12 @@ from functools import reduce
 
 from msgspec import structs
 
+from pt2kit._edit.mapping import map_signatures
 from pt2kit._edit.rebuild import Rebuild
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import selection
 from pt2kit._ir.attention import head_count
-from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum, map_leaves
+from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum
 from pt2kit._ir.program import Binding, Program, require_program
 from pt2kit._ir.selection import Selectors, Target
 from pt2kit._ir.spec import Spec
@@ -48,28 +49,14 @@ def expose_targets(program: Program, targets: Sequence[Target]) -> Program:
         extra.append(_output(program, rebuild, target, is_taken=target.value in taken))
         taken.add(target.value)
 
-    def carried(operand: Operand) -> Operand:
-        return rebuild.ref(flow.root.names[operand.name]) if isinstance(operand, Ref) else operand
-
-    graph = program.graph
-    rebuild.specs |= {ref.name: graph.spec_of(ref) for ref in graph.inputs if isinstance(ref, Ref)}
-    outputs = (*map_leaves(graph.outputs, carried), *extra)
     return validate(
         dataclasses.replace(
             program,
-            graph=rebuild.graph(graph.inputs, outputs),
+            graph=rebuild.whole(extra),
             output_bindings=(*program.output_bindings, *[Binding(Role.USER_OUTPUT)] * len(extra)),
             out_tree=tuple_of(program.out_tree, dict_of({t.address: LEAF for t in targets})),
             output_names={},
-            modules={
-                path: call
-                and structs.replace(
-                    call,
-                    inputs=map_leaves(call.inputs, carried),
-                    outputs=map_leaves(call.outputs, carried),
-                )
-                for path, call in program.modules.items()
-            },
+            modules=map_signatures(program, rebuild.carried),
         )
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from pt2kit._ir.graph import Graph, Node, Operand, Subgraph, map_leaves
+from pt2kit._ir.program import ModuleSignature, Program
 from pt2kit._ir.spec import Spec
 
 
@@ -31,3 +32,16 @@ def map_graph(
         else graph.specs
     )
     return structs.replace(graph, nodes=tuple(map(change_node, nodes)), specs=specs)
+
+
+def map_signatures(
+    program: Program, change: Callable[[Operand], Operand]
+) -> dict[str, ModuleSignature | None]:
+    """The program's modules, with `change` applied to the values in their preserved signatures."""
+    return {
+        path: call
+        and structs.replace(
+            call, inputs=map_leaves(call.inputs, change), outputs=map_leaves(call.outputs, change)
+        )
+        for path, call in program.modules.items()
+    }

@@ -73,6 +73,19 @@ class Rebuild:
         )
         return result
 
+    def carried(self, operand: Operand) -> Operand:
+        """What an operand of the old root graph is in the new one."""
+        return (
+            self.ref(self._flow.root.names[operand.name]) if isinstance(operand, Ref) else operand
+        )
+
+    def whole(self, extra: Sequence[Ref] = (), *, split_blocks: bool = False) -> Graph:
+        """The whole graph, with its own inputs, and its own outputs before the extra ones."""
+        old = self._flow.root.graph
+        self.specs |= {ref.name: old.spec_of(ref) for ref in refs(old.inputs)}
+        outputs = (*map(self.carried, old.outputs), *extra)
+        return self.graph(old.inputs, outputs, split_blocks=split_blocks)
+
     def graph(
         self,
         inputs: Sequence[Operand],

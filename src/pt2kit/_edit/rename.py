@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from pt2kit._edit.mapping import map_operands
+from pt2kit._edit.mapping import map_operands, map_signatures
 from pt2kit._edit.naming import check_name, displaced, is_valid_name, report_moves
 from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir import tree as trees
@@ -171,15 +171,7 @@ def _rename_values(program: Program, names: Mapping[str, str]) -> Program:
         ),
         input_bindings=tuple(map(change_binding, program.input_bindings)),
         output_bindings=tuple(map(change_binding, program.output_bindings)),
-        modules={
-            path: call
-            and structs.replace(
-                call,
-                inputs=map_leaves(call.inputs, change),
-                outputs=map_leaves(call.outputs, change),
-            )
-            for path, call in program.modules.items()
-        },
+        modules=map_signatures(program, change),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -66,9 +67,7 @@ class Node(Struct, frozen=True, gc=False):
 
     @property
     def op(self) -> str:
-        """The operator's bare name: `add` for `aten.add.Tensor`."""
-        parts = self.target.split(".")
-        return parts[1] if len(parts) == 3 and parts[0] != "torch" else parts[-1]
+        return op_name(self.target)
 
     def argument(self, name: str, default: Operand = None) -> Operand:
         return next((arg.value for arg in self.arguments if arg.name == name), default)
@@ -103,6 +102,13 @@ class Graph(Struct, frozen=True):
             if node.target.startswith("higher_order."):
                 for subgraph in node.subgraphs:
                     yield from subgraph.graph.walk()
+
+
+@lru_cache(maxsize=4096)
+def op_name(target: str) -> str:
+    """The operator's bare name: `add` for `aten.add.Tensor`."""
+    parts = target.split(".")
+    return parts[1] if len(parts) == 3 and parts[0] != "torch" else parts[-1]
 
 
 def refs(operands: Iterable[Operand]) -> list[Ref]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pt2kit._errors import listing
+from pt2kit._ir.graph import op_name
 from pt2kit._ir.program import Port
 from pt2kit._ir.weights import Role
 from pt2kit._render.module_tree import tree_lines
@@ -21,7 +22,7 @@ def lines(summary: Summary) -> list[str]:
         if own := list(_SECTIONS[section](summary)):
             result += ["", *own]
     if summary.uncounted and not summary.sections:
-        names = list(dict.fromkeys(target.rsplit(".", 2)[-2] for target in summary.uncounted))
+        names = list(dict.fromkeys(map(op_name, summary.uncounted)))
         rest = f" and {len(names) - 6} more (--ops)" if len(names) > 6 else ""
         result += ["", *wrapped(f"No FLOP formula: {', '.join(names[:6])}{rest}.", hanging="  ")]
     return result

@@ -79,9 +79,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = ""
         return max(0, len(indent) + sum(widths.values()) + 2 * (len(widths) - 1) - screen)
 
     constants = []
-    for index in kept[1:] if len(body) > 1 and any(titles) else ():
+    for index in kept[:0:-1] if len(body) > 1 and any(titles) else ():
         if excess() and len({row[index] for row in body}) == 1:
-            constants.append(without_colour(f"{titles[index]} {body[0][index]}"))
+            constants.insert(0, without_colour(f"{titles[index]} {body[0][index]}"))
             del widths[index]
     for index in (index for index in widths if header[index].startswith("~")):
         widths[index] = max(widths[index] - excess(), min(widths[index], _NARROWEST))
