@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 import pt2kit
@@ -93,3 +94,9 @@ def in_stock(program, **options):
 def on_samples(exported):
     args, kwargs = copy.deepcopy(exported.example_inputs)
     return exported.module()(*args, **kwargs)
+
+
+def needs_torch(release, what):
+    """Skips the test where stock torch can't make its input."""
+    if torch.__version__ < release:
+        pytest.skip(f"torch before {release} can't {what}")

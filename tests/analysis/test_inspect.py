@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pt2kit
 from tests import models
-from tests.files import ARCHIVES, READABLE, in_new_process, program_of, zipped
+from tests.files import ARCHIVES, READABLE, in_new_process, needs_torch, program_of, zipped
 from tests.models import Lambda, randn
 
 
@@ -38,6 +38,8 @@ CASES = {
 @pytest.mark.parametrize("decompose", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_parameters_and_flops_are_torchs(name, decompose):
+    if name == "lstm":
+        needs_torch("2.10", "export a bare LSTM")
     model, args = CASES[name]()
     summary = pt2kit.inspect(program_of(model, args, decompose=decompose))
     assert summary.parameters == sum(parameter.numel() for parameter in model.parameters())

@@ -26,6 +26,7 @@ from tests.files import (
     in_new_process,
     in_stock,
     members,
+    needs_torch,
     on_samples,
     program_of,
     recorded,
@@ -33,7 +34,7 @@ from tests.files import (
     written,
 )
 from tests.models import Lambda, assert_identical, randn, tree_leaves
-from tests.runtime.test_operators import PROGRAMS, quantized
+from tests.runtime.test_operators import PROGRAMS, quantized, skip_if_torch_cannot
 from tests.runtime.test_run import Nested, Pair, nested_inputs
 
 
@@ -61,6 +62,7 @@ def test_every_reference_archive_upgrades_for_stock_torch(name):
 @pytest.mark.parametrize("decompose", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_kind_of_graph_is_written_as_stock_wrote_it(name, decompose):
+    skip_if_torch_cannot(name, decompose)
     exported = torch.export.export(
         Lambda(PROGRAMS[name]), (randn(6, 3),), dynamic_shapes=(({0: Dim.AUTO},),)
     )
@@ -82,7 +84,9 @@ def test_every_kind_of_graph_is_written_as_stock_wrote_it(name, decompose):
 def without_tables(item):
     if isinstance(item, dict):
         return {
-            key: without_tables(value) for key, value in item.items() if not key.endswith("_values")
+            key: without_tables(value)
+            for key, value in item.items()
+            if value is not None and not key.endswith("_values")
         }
     return list(map(without_tables, item)) if isinstance(item, list) else item
 
@@ -125,6 +129,8 @@ LAYOUTS = [case for case in weight_layouts.CASES if case is not weight_layouts.p
     "case", [*LAYOUTS, thin_columns, constant_views_a_buffer], ids=lambda case: case.__name__
 )
 def test_each_layout_keeps_its_values_and_only_its_bytes(case):
+    if case in (weight_layouts.bf16_and_fp8, weight_layouts.two_dtypes_one_storage):
+        needs_torch("2.13", "serialise these dtypes")
     data = written({name: pt2kit.load(torch.export.export(*call)) for name, call in case().items()})
     programs, eager = pt2kit.load_all(data), case()
     loaded = pt2kit.to_module(programs)
@@ -201,6 +207,8 @@ def test_subclasses_and_nested_inputs_survive():
 
 
 def test_unknown_fields_extra_files_and_metadata_are_kept():
+    needs_torch("2.13", "write the schema that we do")
+
     def add(document):
         graph = document["graph_module"]["graph"]
         for record in (

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import pt2kit
-from tests.files import program_of
+from tests.files import ARCHIVES, program_of, with_graph
 from tests.models import Lambda, assert_identical, randn
 
 LAYERS = ["layers.0", "layers.1", "layers.2"]
@@ -82,3 +82,19 @@ def test_special_characters_in_a_name_are_escaped():
     assert list(pt2kit.capture(program).activations) == [r"parts.a\#1", r"parts.a\*", "parts.a"]
     (value,) = pt2kit.capture(program, select=r"parts.a\*").activations.values()
     assert_identical(value, torch.sigmoid(randn(2)))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "getattr_L__fn_____0___b,getattr(getattr(L['fn'], '0'), '1').b,m.Leaf",
+        "L__self___0,L['self']._modules['0'][1].b,m.Leaf",
+        "1400,_export_root.0.1.b,m.Leaf",
+    ],
+)
+def test_paths_that_strict_export_left_as_source(entry):
+    def mangle(graph):
+        graph["nodes"][0]["metadata"]["nn_module_stack"] = entry
+
+    program = pt2kit.load(with_graph(ARCHIVES / "torch-2.13/cnn.pt2", mangle))
+    assert list(pt2kit.capture(program, select="type:Leaf").activations) == ["0.1.b"]

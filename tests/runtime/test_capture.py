@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import pt2kit
 from tests import models
-from tests.files import ARCHIVES, program_of
+from tests.files import ARCHIVES, needs_torch, program_of
 from tests.models import Lambda, assert_identical, hooked, randn
 
 
@@ -202,6 +202,7 @@ def test_a_value_in_a_loop_is_captured_on_every_turn():
 
 
 def test_a_value_inside_vmap_comes_whole():
+    needs_torch("2.10", "save vmap")
     x = randn(3, 2)
     model = Lambda(lambda m, x: torch.vmap(m.inner)(x), inner=nn.Tanh())
     assert_identical(pt2kit.capture(program_of(model, (x,))).activations["inner"], x.tanh())

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import pt2kit
 from pt2kit._runtime.affine import KERNELS
-from tests.files import ARCHIVES, in_new_process, program_of, saved
+from tests.files import ARCHIVES, in_new_process, needs_torch, program_of, saved
 from tests.models import Lambda, assert_identical, randn
 
 
@@ -72,9 +72,15 @@ PROGRAMS = {
 }
 
 
+def skip_if_torch_cannot(name, decompose):
+    if name in ("map", "vmap") or (decompose and name in ("effects", "mutation", "sizes")):
+        needs_torch("2.10", "export this with dynamic sizes")
+
+
 @pytest.mark.parametrize("decompose", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_kind_of_program_matches_eager(name, decompose):
+    skip_if_torch_cannot(name, decompose)
     model = Lambda(PROGRAMS[name])
     dynamic_shapes = (({0: Dim.AUTO},),)
     program = program_of(model, (randn(6, 3),), decompose=decompose, dynamic_shapes=dynamic_shapes)
@@ -125,7 +131,10 @@ print(outputs[:2], "torchao" in sys.modules)
 @pytest.mark.parametrize("block", [[1, 8], [1, 4], [6, 8], [2, 4]])
 @pytest.mark.parametrize("mapping", ["ASYMMETRIC", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR"])
 def test_our_affine_operators_equal_torchaos(mapping, block, keepdim):
-    import torchao  # noqa: F401
+    import torchao
+
+    if keepdim and tuple(map(int, torchao.__version__.split(".")[:2])) < (0, 16):
+        pytest.skip("older releases keep an axis for every block")
 
     def both(name, *args):
         expected = getattr(torch.ops.torchao, name)(*args)

@@ -16,7 +16,7 @@ _TARGETS = {
     "torch.ops.aten.sym_stride": "torch.ops.aten.sym_stride.int",
     "torch.sym_sqrt": "torch._sym_sqrt",
     "torch.fx.experimental.symbolic_shapes.sym_sqrt": "torch._sym_sqrt",
-    "torch.ops.higher_order._wrap_with_set_grad_enabled": (
+    "torch._higher_order_ops.wrap.wrap_with_set_grad_enabled": (
         "torch.ops.higher_order.wrap_with_set_grad_enabled"
     ),
 }

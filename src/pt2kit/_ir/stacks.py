@@ -12,7 +12,8 @@ from pt2kit._ir.program import Program
 
 MAX_DEPTH = 200
 _PLACEHOLDER = "_empty_nn_module_stack_from_metadata_hook"
-_TRACER_ROOT = re.compile(r"^(_export_root|L\['self'\])(\.|$)")
+_TRACER_ROOT = re.compile(r"^_export_root(\.|$)")
+_SUBSCRIPT = re.compile(r", '([^']+)'\)|\['?([^]']+)'?\]")
 
 
 class Frame(NamedTuple):
@@ -63,19 +64,30 @@ def _parse(text: str) -> Stack | None:
 def _frame(entry: str) -> Frame | None:
     fields = entry.split(",")
     if len(fields) > 3:
-        # The key repeats the path, so commas in the path are shared out evenly.
+        # The path has commas, and so has the key if it repeats the path.
         half = (len(fields) - 1) // 2
-        key_size = half if len(fields) % 2 and not fields[0].isdigit() else 1
-        fields = [",".join(fields[:key_size]), ",".join(fields[key_size:-1]), fields[-1]]
+        repeats = len(fields) % 2 and fields[0].endswith(fields[half])
+        size = half if repeats else 1
+        fields = [",".join(fields[:size]), ",".join(fields[size:-1]), fields[-1]]
     if len(fields) != 3:
         return None
     key, path, class_name = fields
-    path = _TRACER_ROOT.sub("", path)
+    path = _plain_path(path)
     if not path or path == _PLACEHOLDER:
         return None
     _, at, count = key.rpartition("@")
     repeated = at and count.isdecimal() and len(count) < 9 and not path.endswith(f"@{count}")
     return Frame(path, class_name, int(count) if repeated else 0)
+
+
+def _plain_path(path: str) -> str:
+    """Strict export may leave a path as the source that reached it: `getattr(L['fn'], '0').a`."""
+    if "L['" in path:
+        path = _SUBSCRIPT.sub(
+            lambda found: "." + (found[1] or found[2]), path.replace("getattr(", "")
+        )
+        path = re.sub(r"^L\.(self|fn)", "_export_root", path).replace("._modules.", ".")
+    return _TRACER_ROOT.sub("", path)
 
 
 def _outer_stack(scope: Scope) -> Stack:
