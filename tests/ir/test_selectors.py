@@ -65,6 +65,7 @@ def test_an_operator_is_picked_in_place_or_not(convnet_file):
         ("typo:Linear", "unknown prefix"),
         ("head#", "can't read"),
         ("", "can't read"),
+        ("*" * 99 + "z", "no module matches"),
         ("%gelu#1", "only to module calls"),
         (3, "is a string"),
     ],

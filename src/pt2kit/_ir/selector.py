@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import groupby
 
 from msgspec import Struct
 
@@ -40,7 +41,7 @@ class Selector(Struct, frozen=True):
     def matches(self, name: str) -> bool:
         if self.pattern == "*" and self.kind in ("input", "output", "value"):
             return True
-        return _regex(self.pattern).fullmatch(name) is not None
+        return _matches(_pieces(self.pattern), name)
 
 
 def parse_selector(text: str) -> Selector:
@@ -94,7 +95,28 @@ def _has_wildcard(pattern: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _regex(pattern: str) -> re.Pattern[str]:
-    wildcards = {"**.": r"(?:.*\.)?", "**": ".*", "*": r"[^.]*"}
-    tokens = _TOKEN.findall(pattern)
-    return re.compile("".join(wildcards.get(t) or re.escape(t[-1]) for t in tokens), re.DOTALL)
+def _pieces(pattern: str) -> tuple[tuple[bool, str], ...]:
+    """Wildcards, and the literal runs between them."""
+    pieces: list[tuple[bool, str]] = []
+    for is_wild, tokens in groupby(_TOKEN.findall(pattern), lambda token: token.startswith("*")):
+        pieces += (
+            [(True, t) for t in tokens] if is_wild else [(False, "".join(t[-1] for t in tokens))]
+        )
+    return tuple(pieces)
+
+
+def _matches(pieces: tuple[tuple[bool, str], ...], name: str) -> bool:
+    """Tracks every place that the pattern can have reached. A regex would backtrack for ever."""
+    places = {0}
+    for is_wild, text in pieces:
+        if not is_wild:
+            places = {place + len(text) for place in places if name.startswith(text, place)}
+        elif text == "*":
+            places = {end for p in places for end in range(p, (name + ".").index(".", p) + 1)}
+        elif text == "**":
+            places = set(range(min(places), len(name) + 1))
+        else:  # Whole segments, or none.
+            places |= {end + 1 for end in range(min(places), len(name)) if name[end] == "."}
+        if not places:
+            return False
+    return len(name) in places
