@@ -1,20 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := $(VENV)/$(SCRIPTS)
 READY := $(VENV)/.ready
+PINS ?= -c constraints.txt
 
-.PHONY: demo test test-real conformance lint format zoo bench
+.PHONY: demo test test-real test-wheel test-oldest test-newest conformance lint format web zoo \
+	bench reference
 
-demo: $(READY)  ## A tour on a small model; needs no download
+demo: $(READY)
 	$(BIN)/python examples/tour.py
 
-test: $(READY)  ## The tests that need no network
+test: $(READY)
 	$(BIN)/python -m pytest
 
-test-real: $(READY)  ## The tests on pretrained models; MODELS="resnet50 whisper" picks some
-	PT2KIT_MODELS="$(MODELS)" $(BIN)/python -m pytest -m download
+# MODELS="resnet50 whisper" picks some of the pretrained models.
+test-real: $(READY)
+	PT2KIT_MODELS="$(MODELS)" $(BIN)/python -m pytest -m "download or slow"
 
-conformance: $(READY)  ## Every one of torch's example programs and operator samples
+test-wheel: $(READY)
+	$(BIN)/python -m tests.installed $(PINS)
+
+test-oldest:
+	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS='"torch==2.9.*" "torchao<0.16"'
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
+
+conformance: $(READY)
 	$(BIN)/python -m pytest tests/conformance -m "exhaustive or not exhaustive"
 
 lint: $(READY)
@@ -24,16 +37,26 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 format: $(READY)
-	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
 
-zoo: $(READY)  ## Export the pretrained models into zoo/
+web:
+	cd web && npm ci && npm run check && npm run build
+
+zoo: $(READY)
 	$(BIN)/python -m tests.zoo
 
-bench: zoo  ## Time pt2kit beside its peers, and rewrite the tables in docs/performance.md
+# Compiling first times what an installed package does, even where Python writes no bytecode.
+bench: zoo
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".[bench]"
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ONLY)
+
+reference: $(READY)
+	$(BIN)/python -m tests.reference
 
 $(READY): pyproject.toml constraints.txt
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".[dev]"
+	$(BIN)/python -m compileall -q src
 	touch $@

@@ -99,9 +99,8 @@ def _pieces(pattern: str) -> tuple[tuple[bool, str], ...]:
     """Wildcards, and the literal runs between them."""
     pieces: list[tuple[bool, str]] = []
     for is_wild, tokens in groupby(_TOKEN.findall(pattern), lambda token: token.startswith("*")):
-        pieces += (
-            [(True, t) for t in tokens] if is_wild else [(False, "".join(t[-1] for t in tokens))]
-        )
+        run = list(tokens)
+        pieces += [(True, t) for t in run] if is_wild else [(False, "".join(t[-1] for t in run))]
     return tuple(pieces)
 
 
