@@ -1,0 +1,164 @@
+"""Every reason why a model won't export, or exports wrongly, in one run."""
+
+import linecache
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from pt2kit._check import places
+from pt2kit._check.advice import Fault, describe
+from pt2kit._check.inquiry import Inquiry, Progress
+from pt2kit._check.places import Place, address
+from pt2kit._check.sizes import resolved
+from pt2kit._check.subject import Inputs, Subject
+from pt2kit._check.surroundings import quiet
+from pt2kit._errors import InputError
+from pt2kit._results import check as results
+from pt2kit._results.check import CheckReport, Finding
+
+
+def check(
+    model: torch.nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[Any] = (),
+    strict: bool = False,
+    decompose: bool = False,
+    progress: Progress | None = None,
+) -> CheckReport:
+    """Find every reason why the model won't export, or would give a wrong program.
+
+    Inputs and `dynamic_shapes` are as in `torch.export.export`. `more_inputs` holds further `args`
+    tuples that the program must get right. `strict` judges strict export, and `decompose` also
+    judges lowering to core ATen. `progress(done, total, detail)` is called along the way.
+
+    The model, the inputs, the random state and torch's settings are left as they were. On Ctrl-C
+    the report has what was found so far. A model that fails in eager mode raises `pt2kit.Error`.
+    """
+    return check_from(
+        places.caller(),
+        model,
+        args,
+        kwargs,
+        dynamic_shapes,
+        more_inputs,
+        strict,
+        decompose,
+        progress,
+    )
+
+
+def check_from(
+    origin: Place,
+    model: torch.nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    more_inputs: Iterable[Any],
+    strict: bool,
+    decompose: bool,
+    progress: Progress | None,
+) -> CheckReport:
+    """`check`, with the line to blame for a fault that is in none of the model's own."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"check takes an nn.Module, not a {type(model).__name__}",
+            "Wrap a function in a module. For an exported program, see pt2kit.compare.",
+        )
+    example = _inputs(args, kwargs, "on the example")
+    if isinstance(more_inputs, torch.Tensor):
+        raise InputError("more_inputs must be a list of args tuples", "Write more_inputs=[(x,)].")
+    more = [_inputs(each, kwargs, f"on more_inputs[{i}]") for i, each in enumerate(more_inputs)]
+    shapes, interrupted = resolved(model, example, dynamic_shapes), False
+    with quiet():
+        subject = Subject(model, origin)
+        inquiry = Inquiry(
+            subject, progress or (lambda *_: None), strict=strict, decompose=decompose
+        )
+        try:
+            if lazy := _lazy_modules(model):
+                inquiry.faults += [Fault("lazy", origin.at((path, 0))) for path in lazy]
+            else:
+                inquiry.run(example, shapes, more)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            subject.close()
+    findings = _findings(inquiry)
+    return CheckReport(
+        ok=not findings and not interrupted,
+        findings=findings,
+        modules=_verdicts(model, inquiry, interrupted),
+        types={path: type(m).__name__ for path, m in model.named_modules(remove_duplicate=False)},
+        verified=tuple(inquiry.verified),
+        notes=tuple(inquiry.notes),
+        interrupted=interrupted,
+        exported=inquiry.exported,
+    )
+
+
+def _inputs(args: Any, kwargs: Any, when: str) -> Inputs:
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = (), args
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(
+            f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple."
+        )
+    args = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)
+    return Inputs(args, dict(kwargs or {}), when)
+
+
+def _lazy_modules(model: torch.nn.Module) -> list[str]:
+    weights = (*model.named_parameters(), *model.named_buffers())
+    return [name.rpartition(".")[0] for name, w in weights if torch.nn.parameter.is_lazy(w)]
+
+
+def _findings(inquiry: Inquiry) -> tuple[Finding, ...]:
+    """One finding for each cause and line, in the order of execution."""
+    order = {call: index for index, call in enumerate(inquiry.order)}
+    firsts: dict[Place, Fault] = {}
+    for fault in inquiry.faults:
+        firsts.setdefault(fault.place, fault)
+    groups: dict[tuple[str, str, int], list[Fault]] = {}
+    for fault in sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line)):
+        groups.setdefault((fault.kind, fault.place.file, fault.place.line), []).append(fault)
+    return tuple(
+        Finding(
+            first.place.call[0],
+            kind,
+            file,
+            line,
+            *first.texts(),
+            code=linecache.getline(file, line).strip(),
+            places=tuple(address(fault.place.call) for fault in (first, *rest)),
+            error=describe(first.exception),
+            exception=first.exception,
+        )
+        for (kind, file, line), (first, *rest) in groups.items()
+    )
+
+
+def _verdicts(model: torch.nn.Module, inquiry: Inquiry, interrupted: bool) -> dict[str, str]:
+    named = dict(model.named_modules(remove_duplicate=False))
+
+    def and_parents(paths: Iterable[str]) -> tuple[set[str], set[str]]:
+        """The paths with their aliases, and the same with every module around them."""
+        modules = {id(named[path]) for path in paths}
+        own = {path for path, module in named.items() if id(module) in modules}
+        parts = (path.split(".") for path in own)
+        return own, own | {".".join(each[:n]) for each in parts for n in range(len(each))}
+
+    guilty, around = and_parents(fault.place.call[0] for fault in inquiry.faults)
+    called, traced = and_parents(inquiry.called or ())[1], and_parents(inquiry.traced)[1]
+
+    def verdict(path: str) -> str:
+        if path in around:
+            return results.FAILS if path in guilty else results.FAILS_THROUGH_CHILD
+        if inquiry.called is not None and path not in called and path not in traced:
+            return results.NEVER_CALLED
+        return results.EXPORTS if path in traced and not interrupted else results.NOT_JUDGED
+
+    return {path: verdict(path) for path in named}

@@ -1,0 +1,80 @@
+"""From an error about a finished graph back to a module and a line."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pt2kit._check.places import ROOT, Place, causes, frames_of, is_plumbing
+from pt2kit._check.subject import Run, Subject
+from pt2kit._check.walker import Call
+from pt2kit._ir.source import frames
+
+
+def failing_node(error: BaseException) -> torch.fx.Node | None:
+    """The node that torch was working on when it raised."""
+    for cause in causes(error):
+        for frame, _ in frames_of(cause):
+            for name in ("node", "n"):
+                node = frame.f_locals.get(name)
+                if isinstance(node, torch.fx.Node) and node.op == "call_function":
+                    return node
+    return None
+
+
+def node_place(node: torch.fx.Node | None, eager: Run) -> Place | None:
+    for candidate in _with_inner(node) if node else ():
+        own = [
+            f for f in frames(candidate.meta.get("stack_trace") or "") if not is_plumbing(f.file)
+        ]
+        for key, (path, _) in reversed((candidate.meta.get("nn_module_stack") or {}).items()):
+            count = key.rpartition("@")[2]
+            call = eager.calls.get((path, int(count) if count.isdecimal() else 0))
+            if call and (own or call.parent):
+                return Place(call.id, own[-1].file, own[-1].line) if own else call.site
+    return None
+
+
+def _with_inner(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
+    """The nodes inside a block such as no_grad say more than the block's own does."""
+    for operand in node.all_input_nodes:
+        inner = getattr(node.graph.owning_module, str(operand.target), None)
+        if operand.op == "get_attr" and isinstance(inner, torch.fx.GraphModule):
+            yield from (each for each in inner.graph.nodes if each.op == "call_function")
+    yield node
+
+
+def deepest_failing(
+    subject: Subject, eager: Run, fails: Callable[[Any, Any, Any], bool]
+) -> list[Call]:
+    """For an error with no place: the deepest calls for which `fails(module, args, kwargs)`."""
+    alone = Alone(subject, fails)
+
+    def descend(call: Call) -> list[Call]:
+        return [
+            deep for child in call.children if alone.fails(child) for deep in descend(child)
+        ] or [call]
+
+    return descend(eager.calls[ROOT])
+
+
+class Alone:
+    """Tries calls on their own, with their recorded inputs, and only one of several alike."""
+
+    def __init__(self, subject: Subject, fails: Callable[[Any, Any, Any], bool]) -> None:
+        self._subject, self._fails = subject, fails
+        self._known: dict[str, bool] = {}
+
+    def fails(self, call: Call) -> bool:
+        if call.inputs is None:
+            return False
+        self._subject.reset()
+        settings = [
+            (type(module), [(k, v) for k, v in vars(module).items() if isinstance(v, bool | str)])
+            for module in call.module.modules()
+        ]
+        flags = [leaf for leaf in call.inputs.leaves if isinstance(leaf, int | float | str | None)]
+        key = repr((call.module, settings, flags, call.inputs.shapes()))
+        if key not in self._known:
+            self._known[key] = self._fails(call.module, *call.inputs.rebuilt())
+        return self._known[key]

@@ -1,0 +1,119 @@
+"""Whether a program survives stock save and load, and what in the model stops it."""
+
+import ast
+import inspect
+import linecache
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pt2kit._check.advice import Fault, describe
+from pt2kit._check.boundary import unsaveable_faults
+from pt2kit._check.nodes import deepest_failing, failing_node, node_place
+from pt2kit._check.places import ROOT, Place, causes, is_plumbing
+from pt2kit._check.subject import Run, Subject, try_export
+from pt2kit._errors import Error
+from pt2kit._torch.tracing import load_cause
+
+
+def round_trip(exported: Any) -> Any:
+    """The program as stock torch loads it back, or the exception."""
+    with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
+        path = str(Path(folder, "model.pt2"))
+        try:
+            torch.export.save(exported, path)
+        except Exception as error:
+            if isinstance(error, OSError) or "PytorchStreamWriter failed" in str(error):
+                raise Error(
+                    f"can't save a trial copy of the program: {describe(error)}",
+                    "Set TMPDIR to a folder with room for the model's weights.",
+                ) from error
+            return error
+        try:
+            return torch.export.load(path)
+        except Exception as error:  # noqa: BLE001
+            return load_cause(path) or error
+
+
+def reload_faults(subject: Subject, eager: Run, exported: Any, error: Exception) -> list[Fault]:
+    """Saving stops at its first problem too, so each known sort is looked for on its own."""
+    faults = [
+        *unsaveable_faults(subject, eager, error),
+        *_name_faults(subject, eager),
+        *_block_faults(exported, eager, error),
+    ]
+    if faults:
+        return faults
+    details = {"error": describe(list(causes(error))[-1])}
+    if place := node_place(failing_node(error), eager):
+        return [Fault("reload", place, error, details)]
+    calls = deepest_failing(subject, eager, lambda *call: _fails_alone(*call, like=error))
+    return [Fault("reload", call.place, error, details) for call in calls]
+
+
+def _fails_alone(module: Any, args: Any, kwargs: Any, like: Exception) -> bool:
+    exported = try_export(module, args, kwargs)
+    return not isinstance(exported, Exception) and type(round_trip(exported)) is type(like)
+
+
+def _name_faults(subject: Subject, eager: Run) -> list[Fault]:
+    """Tries each unusual name of a submodule in a model that has nothing else."""
+    faults, errors = [], dict[str, Any]()
+    for path, _ in subject.model.named_modules():
+        owner, _, name = path.rpartition(".")
+        if re.fullmatch(r"\w*", name):
+            continue
+        if name not in errors:
+            trial = torch.nn.Sequential()
+            trial.add_module(name, torch.nn.ReLU())
+            exported = try_export(trial, (torch.zeros(1),), {})
+            errors[name] = exported if isinstance(exported, Exception) else round_trip(exported)
+        if isinstance(errors[name], Exception):
+            while (owner, 0) not in eager.calls:
+                owner = owner.rpartition(".")[0]
+            call = eager.calls[owner, 0]
+            details = {"name": name, "better": re.sub(r"\W", "_", name)}
+            place = _naming_line(call.module, name, call.place)
+            faults.append(Fault("module-name", place, errors[name], details))
+    return faults
+
+
+def _naming_line(module: Any, name: str, otherwise: Place) -> Place:
+    """The name was given long before the check, so only the source can say where."""
+    try:
+        lines, first = inspect.getsourcelines(type(module))
+        file = inspect.getfile(type(module))
+    except (OSError, TypeError):
+        return otherwise
+    numbers = [first + index for index, text in enumerate(lines) if name in text]
+    return (
+        Place(otherwise.call, file, numbers[0]) if numbers and not is_plumbing(file) else otherwise
+    )
+
+
+def _block_faults(exported: Any, eager: Run, error: Exception) -> list[Fault]:
+    """A no_grad or autocast block with no result is saved as a node that load then refuses."""
+    faults = []
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            is_block = getattr(node.target, "__name__", "").startswith("wrap_with_")
+            if is_block and not node.users and not node.meta.get("val"):
+                place = node_place(node, eager) or eager.calls[ROOT].place
+                faults.append(Fault("idle-block", _enclosing_with(place), error))
+    return faults
+
+
+def _enclosing_with(place: Place) -> Place:
+    try:
+        tree = ast.parse("".join(linecache.getlines(place.file)))
+    except SyntaxError:
+        return place
+    starts = [
+        node.lineno
+        for node in ast.walk(tree)
+        if isinstance(node, ast.With) and node.lineno <= place.line <= (node.end_lineno or 0)
+    ]
+    return Place(place.call, place.file, max(starts, default=place.line))

@@ -1,0 +1,88 @@
+"""Every reason why strict export fails. Dynamo can't be helped past one, so it is run anew."""
+
+from typing import Any
+
+from pt2kit._check.advice import Fault
+from pt2kit._check.lines import LineLog
+from pt2kit._check.nodes import Alone, deepest_failing
+from pt2kit._check.places import Place, causes, is_plumbing
+from pt2kit._check.subject import try_export
+from pt2kit._check.tracer import Plan
+from pt2kit._check.walker import Call
+from pt2kit._ir.source import frames
+from pt2kit._torch.containers import flatten
+from pt2kit._torch.tracing import NEEDS_DATA
+
+_MOST_ROUNDS = 12
+# Dynamo follows NumPy, int() and len(), but these stop both sorts of export.
+_SHARED = ("data-dependent-branch", "missing-fake-kernel")
+
+
+def strict_faults(plan: Plan, error: Exception, traced: list[Fault]) -> list[Fault]:
+    """`traced` has the faults of non-strict export, which name a cause better than dynamo does."""
+    subject, eager = plan.subject, plan.eager
+    log = LineLog()
+    subject.run(eager.inputs, watch=log.attach)
+    faults: list[Fault] = []
+    for _ in range(_MOST_ROUNDS):
+        new = _located(plan, log, error, traced)
+        if all(fault.place in [known.place for known in faults] for fault in new):
+            break
+        faults += new
+        guilty = {fault.place.call[0] for fault in faults}
+        if "" in guilty:
+            break
+        subject.reset()
+        for path in guilty:
+            _stand_in([call for call in eager.calls.values() if call.id[0] == path])
+        error = try_export(subject.model, *plan.visible(eager.inputs).copied(), strict=True)
+        if not isinstance(error, Exception) or (plan.opaque and _line(error) is None):
+            break
+    return faults + [fault for fault in traced if fault.kind in _SHARED]
+
+
+def _located(plan: Plan, log: LineLog, error: Exception, traced: list[Fault]) -> list[Fault]:
+    line = _line(error)
+    same_line = [fault for fault in traced if (fault.place.file, fault.place.line) == line]
+    if same_line:
+        return [Fault(fault.cause, fault.place, error, fault.details) for fault in same_line]
+    cause = "number" if any(isinstance(each, NEEDS_DATA) for each in causes(error)) else "strict"
+
+    def fails(*call: Any) -> bool:
+        outcome = try_export(*call, strict=True)
+        return type(outcome) is type(error) and _line(outcome) == line
+
+    ran = [
+        plan.eager.calls[id_]
+        for id_, moments in log.moments.items()
+        if id_ in plan.eager.calls and any(moment.next == line for moment in moments)
+    ]
+    if line is None or not ran:
+        calls = deepest_failing(plan.subject, plan.eager, fails)
+        return [Fault(cause, Place(c.id, *line) if line else c.place, error) for c in calls]
+    guilty = list(filter(Alone(plan.subject, fails).fails, ran)) if len(ran) > 1 else ran
+    return [Fault(cause, Place(call.id, *line), error) for call in guilty or ran[:1]]
+
+
+def _line(error: BaseException) -> tuple[str, int] | None:
+    stack = [(f.filename, f.lineno) for f in getattr(error, "real_stack", None) or ()]
+    stack = stack or [(frame.file, frame.line) for frame in frames(str(error))]
+    return next((pair for pair in reversed(stack) if not is_plumbing(pair[0])), None)
+
+
+def _stand_in(calls: list[Call]) -> None:
+    """Makes a module return what it did in eager mode for inputs of the same shapes."""
+    outputs = {
+        tuple(call.inputs.shapes()): call.output.rebuilt()
+        for call in calls
+        if call.inputs and call.output
+    }
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        leaves = flatten((args, kwargs))[0]
+        shapes = tuple(tuple(leaf.shape) for leaf in leaves if hasattr(leaf, "shape"))
+        return outputs.get(shapes, first)
+
+    if outputs:
+        first = next(iter(outputs.values()))
+        calls[0].module.forward = forward

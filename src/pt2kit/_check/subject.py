@@ -1,0 +1,112 @@
+"""The model under check. Each run starts from the state in which the user handed it over."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from pt2kit._check.places import CallId, Place
+from pt2kit._check.state import Change, Snapshot, TensorCell
+from pt2kit._check.surroundings import Surroundings, shifted_clock
+from pt2kit._check.values import comparable, copy_inputs
+from pt2kit._check.walker import Call, Walker
+from pt2kit._check.watcher import Watcher
+
+SEED = 0x5EED
+
+
+class Inputs(Struct, frozen=True):
+    """`when` names these inputs in a sentence."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    when: str = "on the example"
+
+    def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = copy_inputs((self.args, self.kwargs))
+        return args, kwargs
+
+
+class Run(Struct):
+    """One eager run. `result` is the output, then the inputs as the run left them."""
+
+    inputs: Inputs
+    calls: dict[CallId, Call]
+    reached: set[str]
+    output: Any = None
+    result: list[Any] = []
+    error: Exception | None = None
+    failure: Place | None = None
+    changes: list[Change] = []
+    written: list[TensorCell] = []
+    used_chance: bool = False  # It drew from Python's or NumPy's generator, or read a clock.
+    reseeded: bool = False
+    drew_in_torch: bool = False
+
+
+class Subject:
+    def __init__(self, model: torch.nn.Module, origin: Place) -> None:
+        self.model, self.origin = model, origin
+        self._surroundings = Surroundings()
+        self._snapshot = Snapshot(model)
+        self._has_run = False
+
+    def close(self) -> None:
+        self._snapshot.restore(thorough=True)
+        self._surroundings.restore()
+
+    def reset(self) -> None:
+        self._snapshot.restore()
+        self._surroundings.restore()
+        torch.manual_seed(SEED)
+
+    def run(
+        self,
+        inputs: Inputs,
+        *,
+        prepare: Callable[[], Any] = lambda: None,
+        watch: Callable[[Walker], Any] = lambda _: None,
+        clock: float = 0,
+        fresh: bool = True,
+    ) -> Run:
+        """`prepare` may alter the state first, and `watch` gets the walker before it starts."""
+        if fresh:
+            self.reset()
+        prepare()
+        args, kwargs = inputs.copied()
+        watcher = Watcher(self.model, self.origin)
+        watch(watcher)
+        run, dice = Run(inputs, watcher.calls, watcher.reached), torch.get_rng_state()
+        try:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                shifted_clock(clock) as clocks,
+                watcher.following(),
+            ):
+                run.output = self.model(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            run.error, run.failure = error, watcher.failure
+            return run
+        run.result = comparable((run.output, args, kwargs))
+        run.changes = self._snapshot.changes()
+        run.written = self._snapshot.written(thorough=not self._has_run)
+        run.used_chance = bool(clocks) or self._surroundings.drew_in_python()
+        run.reseeded = torch.initial_seed() != SEED
+        run.drew_in_torch = not torch.equal(dice, torch.get_rng_state())
+        self._has_run = True
+        return run
+
+    def export(self, inputs: Inputs, shapes: Any = None, *, strict: bool = False) -> Any:
+        """Stock export: its program, or its exception."""
+        self.reset()
+        return try_export(self.model, *inputs.copied(), shapes, strict=strict)
+
+
+def try_export(
+    model: Any, args: Any, kwargs: Any, shapes: Any = None, *, strict: bool = False
+) -> Any:
+    try:
+        return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=strict)
+    except Exception as error:  # noqa: BLE001
+        return error

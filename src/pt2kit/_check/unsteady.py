@@ -1,0 +1,215 @@
+"""Faults that eager runs alone show: what makes the model differ from one call to the next."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from pt2kit._check.advice import Fault
+from pt2kit._check.lines import LineLog, Note, parting, parting_step
+from pt2kit._check.places import ROOT, CallId, Place
+from pt2kit._check.state import MISSING, Change, same
+from pt2kit._check.subject import Inputs, Run, Subject
+from pt2kit._check.surroundings import load_dice
+from pt2kit._check.values import comparable, difference, fingerprint, is_dense
+
+# Calls to skip ahead by. A count near the last is a multiple of most periods that people choose.
+_LEAPS = (2, 2**10 * 3**3 * 5**4 * 7 - 1, 2**10 * 3**3 * 5**4 * 7)
+_CLOCK_STEP = 1_234_567.891  # seconds
+Rerun = Callable[..., Run]
+
+
+def differs(one: Run, other: Run) -> bool:
+    if one.error or other.error:
+        return bool(one.error) != bool(other.error)
+    hidden = (comparable(run.output, 3) for run in (one, other))
+    return bool(difference(one.result, other.result) or difference(*hidden))
+
+
+def baked_faults(subject: Subject, eager: Run) -> list[Fault]:
+    """Runs again from the same state and torch seed, but with other luck and at another time."""
+    found: dict[CallId, Place] = {}
+    for luck in range(3 if eager.used_chance else 1):
+        again = partial(
+            subject.run,
+            eager.inputs,
+            prepare=partial(load_dice, luck),
+            clock=_CLOCK_STEP * (luck + 1),
+        )
+        other = again()
+        if differs(eager, other):
+            suspects = {c: p for c, p in _partings(eager, other).items() if c not in found}
+            found |= _lines(suspects, partial(subject.run, eager.inputs), again, _locals)
+    return [Fault("baked", place) for place in found.values()]
+
+
+def training_faults(subject: Subject, eager: Run) -> list[Fault]:
+    training = {path for path, module in subject.model.named_modules() if module.training}
+    if not training:
+        return []
+
+    def run(paths: Iterable[str] = (), **options: Any) -> Run:
+        def prepare() -> None:  # Not eval(), which a module can override to do more.
+            for path, module in subject.model.named_modules():
+                module.training = path in paths
+
+        return subject.run(eager.inputs, prepare=prepare, **options)
+
+    def has_effect(one: Run) -> bool:
+        return differs(one, evaluated) or one.written != evaluated.written
+
+    evaluated = run()
+    if evaluated.error or not has_effect(eager):
+        return []
+    repeat = run()
+    noise = _partings(evaluated, repeat)
+    suspects = {c: p for c, p in _partings(eager, evaluated).items() if c not in noise}
+    by_line: dict[Any, list[Place]] = defaultdict(list)
+    for place in _lines(suspects, partial(run, training), run, None).values():
+        by_line[place.file, place.line].append(place)
+    groups = list(by_line.values())
+    confirmed = [group for group in groups if has_effect(run({p.call[0] for p in group}))]
+    return [Fault("training", place) for group in confirmed or groups for place in group]
+
+
+def _partings(one: Run, other: Run) -> dict[CallId, Place]:
+    """The calls whose own code did something else, and not just with other tensors."""
+    found = {}
+    for id_, call in one.calls.items():
+        twin = other.calls.get(id_)
+        place = parting_step(call, twin, by_data=True)
+        if place and twin and not _read_other_values(call, twin):
+            found[id_] = place
+    return found
+
+
+def _read_other_values(one: Any, other: Any) -> bool:
+    """Whether a number came out of a tensor that differed, before the two calls parted."""
+    for key, step in one.steps.items():
+        twin = other.steps.get(key)
+        if twin is None or twin.given != step.given:
+            return False
+        if step.result and twin.result and step.name != "data_ptr":
+            if fingerprint(step.result.leaves) != fingerprint(twin.result.leaves):
+                return True
+    return False
+
+
+def _lines(
+    suspects: dict[CallId, Place], one: Rerun, other: Rerun, note: Note | None
+) -> dict[CallId, Place]:
+    """Moves each place from the operator that differed to the line that made it differ."""
+    if not suspects:
+        return {}
+    logs = LineLog(suspects, note), LineLog(suspects, note)
+    one(watch=logs[0].attach)
+    other(watch=logs[1].attach)
+    return {call: parting(*logs, call) or place for call, place in suspects.items()}
+
+
+def _locals(frame: Any, returned: Any) -> Any:
+    return fingerprint(dict(frame.f_locals)), fingerprint(returned)
+
+
+def state_faults(
+    subject: Subject, eager: Run, others: list[Inputs], noisy: set[str]
+) -> list[Fault]:
+    """Python state is a fault only if starting from its later values changes a result.
+
+    `noisy` are the modules that differ between runs anyway.
+    """
+    first = _python_changes(eager)
+    if not first:
+        return []
+    baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
+    later = subject.run(eager.inputs)
+    for _ in range(4):
+        later = subject.run(eager.inputs, fresh=False)
+    futures = [first, _python_changes(later), *([_ahead(c, n) for c in first] for n in _LEAPS)]
+
+    def matters(changes: list[Change], inputs: list[Run]) -> bool:
+        for baseline in inputs:
+            run = subject.run(baseline.inputs, prepare=lambda: [c.apply() for c in changes])
+            if differs(baseline, run) and not (noisy and _only_noise(baseline, run, noisy)):
+                return True
+        return False
+
+    guilty: dict[str, list[Change]] = {}
+    for future in futures:
+        inputs = baselines if future is first else baselines[:1]
+        open_changes = [change for change in future if change.cell.owner not in guilty]
+        is_new = future is first or any(
+            not same(c.value, d.value) for c, d in zip(future, first, strict=False)
+        )
+        if not is_new or not open_changes or not matters(open_changes, inputs):
+            continue
+        for owner in dict.fromkeys(change.cell.owner for change in open_changes):
+            own = [change for change in open_changes if change.cell.owner == owner]
+            if len(own) == len(open_changes) or matters(own, inputs):
+                guilty[owner] = _essential(own, partial(matters, inputs=inputs))
+    return _writers(subject, eager, [c for changes in guilty.values() for c in changes])
+
+
+def _only_noise(baseline: Run, run: Run, noisy: set[str]) -> bool:
+    return not run.error and all(path in noisy for path, _ in _partings(baseline, run))
+
+
+def _python_changes(run: Run) -> list[Change]:
+    """Export itself keeps up with a buffer that is assigned anew, and with a torch.Generator."""
+
+    def is_declared(change: Change) -> bool:
+        old, new = change.before, change.value
+        if change.cell.name.endswith("._buffers") and is_dense(old) and is_dense(new):
+            return bool(old.shape == new.shape)
+        return change.cell.is_generator and is_dense(new.items)
+
+    return [change for change in run.changes if not is_declared(change)]
+
+
+def _ahead(change: Change, calls: int) -> Change:
+    """A counter as it would be after that many calls."""
+    start = 0 if change.before is MISSING else change.before
+    if type(start) is int and type(change.value) is int and abs(change.value - start) == 1:
+        return Change(change.cell, change.key, start + (change.value - start) * calls)
+    return change
+
+
+def _essential(changes: list[Change], matters: Callable[[list[Change]], bool]) -> list[Change]:
+    """Of one module's changes, those to report: not its bookkeeping, nor a flag beside data."""
+    alone = [change for change in changes if len(changes) > 1 and matters([change])]
+    if any(not isinstance(change.value, bool) for change in alone):
+        return [change for change in alone if not isinstance(change.value, bool)]
+    data = [change for change in changes if is_dense(change.value)]
+    return (data or alone or changes)[:1]
+
+
+def _writers(subject: Subject, eager: Run, changes: list[Change]) -> list[Fault]:
+    """Each line that makes one of the changes."""
+    if not changes:
+        return []
+    last: list[Any] = []
+
+    def note(*_: Any) -> list[Change]:
+        now = [change.cell.read().get(change.key, MISSING) for change in changes]
+        moved = [c for c, a, b in zip(changes, last or now, now, strict=True) if not same(a, b)]
+        last[:] = now
+        return moved
+
+    log = LineLog(None, note)
+    subject.run(eager.inputs, watch=log.attach)
+    places: dict[tuple[int, CallId], tuple[Change, Place]] = {}
+    for moment in log.in_order:
+        for change in moment.note:
+            owner = (change.cell.owner, 0)
+            # Torch's own modules and hooks have no lines of the user's, so their caller shows.
+            is_inner = owner in eager.calls and owner not in log.moments
+            place = moment.place.at(owner) if is_inner else moment.place
+            places.setdefault((id(change), place.call), (change, place))
+    for change in changes:
+        if not any(change is found for found, _ in places.values()):
+            call = eager.calls.get((change.cell.owner, 0), eager.calls[ROOT])
+            places[id(change), call.id] = change, call.place
+    return [
+        Fault("baked" if change.cell.is_generator else "state", place, None, {"name": change.name})
+        for change, place in places.values()
+    ]

@@ -1,0 +1,154 @@
+"""Looks into torch.export while it traces: module calls, symbolic sizes and the growing graph."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import (
+    ConstraintViolationError,
+    GuardOnDataDependentSymNode,
+)
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NEEDS_DATA = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
+NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException)
+
+
+@contextmanager
+def around_module_calls(around: Callable[..., Any]) -> Iterator[None]:
+    """Sends this thread's module calls, hooks and all, through `around(call, module, args, kw)`.
+
+    A hook would not do: it can't catch the module's exception and carry on.
+    """
+    kind: Any = torch.nn.Module
+    original, thread = kind._call_impl, threading.get_ident()
+
+    def _call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or threading.get_ident() != thread:
+            return original(self, *args, **kwargs)
+        return around(original, self, args, kwargs)
+
+    kind._call_impl = _call_impl
+    try:
+        yield
+    finally:
+        kind._call_impl = original
+
+
+@contextmanager
+def around_guards(around: Callable[..., Any]) -> Iterator[None]:
+    """Sends each question about a symbol through `around(ask, expression)`.
+
+    `ask()` is torch's own answer, which may add a guard or raise. `around` may give another.
+    """
+    mode: Any = torch._guards.detect_fake_mode()
+    original = mode.shape_env.evaluate_expr
+
+    def evaluate_expr(expression: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(lambda: original(expression, *args, **kwargs), expression)
+
+    mode.shape_env.evaluate_expr = evaluate_expr
+    try:
+        yield
+    finally:
+        del mode.shape_env.evaluate_expr
+
+
+class Symbols:
+    """The symbolic state of the trace in progress."""
+
+    def __init__(self) -> None:
+        mode: Any = torch._guards.detect_fake_mode()
+        self._env = mode.shape_env
+
+    def guard_count(self) -> int:
+        return len(self._env.guards)
+
+    def is_ignoring_guards(self) -> bool:
+        return bool(self._env._suppress_guards_tls())
+
+    def is_settled(self, expression: Any) -> bool:
+        """Whether the ranges and the guards so far already decide it."""
+        return self._env._maybe_evaluate_static(expression) is not None
+
+    def forget_pending(self) -> None:
+        """Symbols that a failed operator made belong to no node."""
+        self._env.pending_fresh_unbacked_symbols.clear()
+
+
+def expression_of(value: Any) -> Any:
+    """The sympy expression of a symbolic number as it was made, before any guard simplified it."""
+    return value.node._expr if isinstance(value, SYMBOLIC) else None
+
+
+def example_value(value: Any) -> Any:
+    """What a size is for the example inputs, or None if it depends on data. Adds no guard."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def is_unrecorded(value: object) -> bool:
+    """Whether this is a traced tensor that no node of the graph makes."""
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return (
+        isinstance(value, fake_tensor.FakeTensor)
+        and mode is not None
+        and not proxy_tensor.has_proxy_slot(value, mode.tracer)
+    )
+
+
+def last_node() -> Any:
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
+
+
+def froze_a_traced_tensor(since: Any) -> bool:
+    """Whether a node after `since` took for a constant a traced tensor that it didn't know."""
+    mode: Any = proxy_tensor.get_proxy_mode()
+    for node in reversed(mode.tracer.graph.nodes) if mode and since else ():
+        if node is since:
+            break
+        value = getattr(mode.tracer.root, node.target, None) if node.op == "get_attr" else None
+        if isinstance(value, fake_tensor.FakeTensor) and value.constant is None:
+            return True
+    return False
+
+
+def drop_unfinished_node() -> None:
+    """The tracer adds a node before it runs the operator, and leaves it there if that fails."""
+    node = last_node()
+    if node is not None and node.op == "call_function" and "val" not in node.meta:
+        node.graph.erase_node(node)
+
+
+def custom_operator(function: object) -> str | None:
+    """The qualified name of a registered operator that is not one of ATen's."""
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    if not isinstance(function, torch._ops.OpOverloadPacket):
+        return None
+    name: str = function._qualified_op_name
+    return None if name.startswith(("aten::", "prims::", "profiler::")) else name
+
+
+def load_cause(path: str) -> BaseException | None:
+    """Why an archive won't load. `torch.export.load` only logs that, and raises another error."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    try:
+        load_pt2(path)
+    except Exception as error:  # noqa: BLE001
+        return error
+    return None
+
+
+def is_about_sizes(error: BaseException | None) -> bool:
+    """Whether export failed because the traced sizes don't fit the declared ones."""
+    while error is not None:
+        if isinstance(error, ConstraintViolationError) or "user-specified" in str(error)[:200]:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
