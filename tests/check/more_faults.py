@@ -271,8 +271,8 @@ def size_as_a_key(self, x):
 
 @case(ROWS, last=True)
 def bare_squeeze(self, x):
-    x = x.sum(1, keepdim=True).squeeze()  # fault: dim-specialized
-    return x + 1
+    x = x.sum(1, keepdim=True).squeeze()
+    return x + 1 if x.dim() else x  # fault: dim-specialized
 
 
 @case(ROWS)
@@ -412,9 +412,11 @@ def exact_type_test(self, x):
 
 
 @case()
-def guards_only_in_eager(self, x):
-    if not torch.compiler.is_compiling():  # fault: trace-divergence
-        x = x.clamp(-30, 30)
+def diverges_after_a_branch(self, x):
+    if x.isnan().any():  # fault: data-dependent-branch
+        return x
+    if torch.compiler.is_compiling():  # fault: trace-divergence
+        x = x.half().float().round()
     return x * 2
 
 
@@ -502,8 +504,8 @@ def seeded_numpy_constant(self, x):
 
 
 @case()
-def assigns_its_buffer(self, x):
-    self.total = 0.9 * self.total + x.detach().mean(0)
+def updates_its_buffer(self, x):
+    self.total.copy_(0.9 * self.total + x.detach().mean(0))
     return x - self.total
 
 

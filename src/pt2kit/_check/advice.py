@@ -147,11 +147,21 @@ _ADVICE = {
         "The program doesn't take the sizes that were asked for: {error}",
         "Declare each size that varies in dynamic_shapes, with a range that covers every input.",
     ),
+    "unproven": (
+        "dim-specialized",
+        "Export can't prove what this line needs of a dynamic size: {error}",
+        "Declare the size as Dim.DYNAMIC, which leaves the test to run time.",
+    ),
     "state": (
         "state-mutation",
         "forward changes {name} here and later calls depend on it, but the program won't change it.",
         "Keep it in a tensor made in __init__ with register_buffer, and update that in place "
         "(add_, copy_, with torch.where for a first-call flag). Or pass it in and return it.",
+    ),
+    "lost-write": (
+        "state-mutation",
+        "The program doesn't repeat this write to the model's state: {difference} {when}.",
+        "Keep the state in a buffer, and update it with `with torch.no_grad(): buffer.copy_(new)`.",
     ),
     "lazy": (
         "state-mutation",

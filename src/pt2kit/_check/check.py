@@ -8,6 +8,7 @@ import torch
 
 from pt2kit._check import places
 from pt2kit._check.advice import Fault, describe
+from pt2kit._check.evidence import Evidence
 from pt2kit._check.inquiry import Inquiry, Progress
 from pt2kit._check.places import Place, address
 from pt2kit._check.sizes import resolved
@@ -73,30 +74,28 @@ def check_from(
         raise InputError("more_inputs must be a list of args tuples", "Write more_inputs=[(x,)].")
     more = [_inputs(each, kwargs, f"on more_inputs[{i}]") for i, each in enumerate(more_inputs)]
     shapes, interrupted = resolved(model, example, dynamic_shapes), False
+    evidence = Evidence()
     with quiet():
         subject = Subject(model, origin)
-        inquiry = Inquiry(
-            subject, progress or (lambda *_: None), strict=strict, decompose=decompose
-        )
         try:
-            if lazy := _lazy_modules(model):
-                inquiry.faults += [Fault("lazy", origin.at((path, 0))) for path in lazy]
-            else:
-                inquiry.run(example, shapes, more)
+            evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
+            if not evidence.faults:
+                inquiry = Inquiry(subject, evidence, progress)
+                inquiry.run(example, shapes, more, strict=strict, decompose=decompose)
         except KeyboardInterrupt:
             interrupted = True
         finally:
             subject.close()
-    findings = _findings(inquiry)
+    findings = _findings(evidence)
     return CheckReport(
         ok=not findings and not interrupted,
         findings=findings,
-        modules=_verdicts(model, inquiry, interrupted),
+        modules=_verdicts(model, evidence, interrupted),
         types={path: type(m).__name__ for path, m in model.named_modules(remove_duplicate=False)},
-        verified=tuple(inquiry.verified),
-        notes=tuple(inquiry.notes),
+        verified=tuple(evidence.verified),
+        notes=tuple(evidence.notes),
         interrupted=interrupted,
-        exported=inquiry.exported,
+        exported=evidence.exported,
     )
 
 
@@ -111,16 +110,16 @@ def _inputs(args: Any, kwargs: Any, when: str) -> Inputs:
     return Inputs(args, dict(kwargs or {}), when)
 
 
-def _lazy_modules(model: torch.nn.Module) -> list[str]:
+def _lazy(model: torch.nn.Module) -> list[str]:
     weights = (*model.named_parameters(), *model.named_buffers())
     return [name.rpartition(".")[0] for name, w in weights if torch.nn.parameter.is_lazy(w)]
 
 
-def _findings(inquiry: Inquiry) -> tuple[Finding, ...]:
+def _findings(evidence: Evidence) -> tuple[Finding, ...]:
     """One finding for each cause and line, in the order of execution."""
-    order = {call: index for index, call in enumerate(inquiry.order)}
+    order = {call: index for index, call in enumerate(evidence.order)}
     firsts: dict[Place, Fault] = {}
-    for fault in inquiry.faults:
+    for fault in evidence.faults:
         firsts.setdefault(fault.place, fault)
     groups: dict[tuple[str, str, int], list[Fault]] = {}
     for fault in sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line)):
@@ -141,7 +140,7 @@ def _findings(inquiry: Inquiry) -> tuple[Finding, ...]:
     )
 
 
-def _verdicts(model: torch.nn.Module, inquiry: Inquiry, interrupted: bool) -> dict[str, str]:
+def _verdicts(model: torch.nn.Module, evidence: Evidence, interrupted: bool) -> dict[str, str]:
     named = dict(model.named_modules(remove_duplicate=False))
 
     def and_parents(paths: Iterable[str]) -> tuple[set[str], set[str]]:
@@ -151,13 +150,13 @@ def _verdicts(model: torch.nn.Module, inquiry: Inquiry, interrupted: bool) -> di
         parts = (path.split(".") for path in own)
         return own, own | {".".join(each[:n]) for each in parts for n in range(len(each))}
 
-    guilty, around = and_parents(fault.place.call[0] for fault in inquiry.faults)
-    called, traced = and_parents(inquiry.called or ())[1], and_parents(inquiry.traced)[1]
+    guilty, around = and_parents(fault.place.call[0] for fault in evidence.faults)
+    called, traced = and_parents(evidence.called or ())[1], and_parents(evidence.traced)[1]
 
     def verdict(path: str) -> str:
         if path in around:
             return results.FAILS if path in guilty else results.FAILS_THROUGH_CHILD
-        if inquiry.called is not None and path not in called and path not in traced:
+        if evidence.called is not None and path not in called and path not in traced:
             return results.NEVER_CALLED
         return results.EXPORTS if path in traced and not interrupted else results.NOT_JUDGED
 

@@ -1,5 +1,6 @@
 """The conditions that tracing puts on dynamic sizes, and whether they cut into a declared range."""
 
+import re
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -53,10 +54,9 @@ class Guard(Struct):
 class SizeSymbols:
     """Ties the symbols of one trace to the declared sizes."""
 
-    def __init__(
-        self, sizes: list[Size], traced_leaves: list[Any], also: dict[Size, set[int]]
-    ) -> None:
-        self._sizes, self._also = sizes, also
+    def __init__(self, traced_leaves: list[Any], sizes: dict[Size, list[int]]) -> None:
+        """`sizes` gives for each size some further lengths that the program must take."""
+        self._sizes = sizes
         self._axes: dict[Any, tuple[Size, Axis]] = {}
         for size in sizes:
             for axis in size.axes:
@@ -75,7 +75,7 @@ class SizeSymbols:
         near = [abs(int(number)) for number in expression.atoms(sympy.Integer)]
         involved = {self._axes[symbol][0] for symbol in symbols}
         for size in (size for size in self._sizes if size in involved and size.mode != "AUTO"):
-            others = size.others([*near, *self._also.get(size, ())])
+            others = size.others([*near, *self._sizes[size]])
             witnesses = [
                 n for n in others if self._answer(expression, size, n) not in (answer, None)
             ]
@@ -106,12 +106,11 @@ class SizeSymbols:
             text = f"{_python(expression.lhs)} {expression.rel_op} {_python(expression.rhs)}"
         else:
             text = str(expression)
-        for symbol, (size, axis) in sorted(self._axes.items(), key=lambda a: -len(a[0].name)):
-            text = text.replace(
-                symbol.name,
-                str(axis.length(sympy.Symbol(size.name))) if axis.length is not int else size.name,
-            )
-        return text
+        names = {
+            symbol.name: str(axis.length(sympy.Symbol(size.name)))
+            for symbol, (size, axis) in self._axes.items()
+        }
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
 
 
 def _python(expression: Any) -> str:

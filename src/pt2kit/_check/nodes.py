@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from pt2kit._check.advice import Fault, describe
 from pt2kit._check.places import ROOT, Place, causes, frames_of, is_plumbing
-from pt2kit._check.subject import Run, Subject
+from pt2kit._check.plan import Plan
+from pt2kit._check.subject import Subject, try_export
 from pt2kit._check.walker import Call
 from pt2kit._ir.source import frames
 
@@ -22,17 +24,34 @@ def failing_node(error: BaseException) -> torch.fx.Node | None:
     return None
 
 
-def node_place(node: torch.fx.Node | None, eager: Run) -> Place | None:
+def node_place(node: torch.fx.Node | None, plan: Plan) -> Place | None:
+    """The line that the tracer noted, if the node kept its name, or else the one torch noted."""
     for candidate in _with_inner(node) if node else ():
-        own = [
-            f for f in frames(candidate.meta.get("stack_trace") or "") if not is_plumbing(f.file)
-        ]
+        noted = plan.nodes.get(candidate.name)
+        stack = frames(candidate.meta.get("stack_trace") or "")
+        own = [frame for frame in stack if not is_plumbing(frame.file)]
         for key, (path, _) in reversed((candidate.meta.get("nn_module_stack") or {}).items()):
             count = key.rpartition("@")[2]
-            call = eager.calls.get((path, int(count) if count.isdecimal() else 0))
+            call = plan.eager.calls.get((path, int(count) if count.isdecimal() else 0))
+            if noted and noted.call[0] == path:
+                return noted
             if call and (own or call.parent):
                 return Place(call.id, own[-1].file, own[-1].line) if own else call.site
     return None
+
+
+def unplaced(plan: Plan, cause: str, error: Exception, step: Callable[[Any], Any]) -> list[Fault]:
+    """For an error that came after tracing. `step` does to a program what returned that error."""
+    details = {"error": describe(list(causes(error))[-1])}
+    if place := node_place(failing_node(error), plan):
+        return [Fault(cause, place, error, details)]
+
+    def fails(*call: Any) -> bool:
+        outcome = try_export(*call)
+        outcome = outcome if isinstance(outcome, Exception) else step(outcome)
+        return isinstance(outcome, Exception) and describe(outcome)[:40] == describe(error)[:40]
+
+    return [Fault(cause, call.place, error, details) for call in deepest_failing(plan, fails)]
 
 
 def _with_inner(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
@@ -44,18 +63,15 @@ def _with_inner(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
     yield node
 
 
-def deepest_failing(
-    subject: Subject, eager: Run, fails: Callable[[Any, Any, Any], bool]
-) -> list[Call]:
+def deepest_failing(plan: Plan, fails: Callable[[Any, Any, Any], bool]) -> list[Call]:
     """For an error with no place: the deepest calls for which `fails(module, args, kwargs)`."""
-    alone = Alone(subject, fails)
+    alone = Alone(plan.subject, fails)
 
     def descend(call: Call) -> list[Call]:
-        return [
-            deep for child in call.children if alone.fails(child) for deep in descend(child)
-        ] or [call]
+        failing = filter(alone.fails, call.children)
+        return [deep for child in failing for deep in descend(child)] or [call]
 
-    return descend(eager.calls[ROOT])
+    return descend(plan.eager.calls[ROOT])
 
 
 class Alone:

@@ -12,8 +12,9 @@ import torch
 
 from pt2kit._check.advice import Fault, describe
 from pt2kit._check.boundary import unsaveable_faults
-from pt2kit._check.nodes import deepest_failing, failing_node, node_place
-from pt2kit._check.places import ROOT, Place, causes, is_plumbing
+from pt2kit._check.nodes import node_place, unplaced
+from pt2kit._check.places import Place, is_plumbing
+from pt2kit._check.plan import Plan
 from pt2kit._check.subject import Run, Subject, try_export
 from pt2kit._errors import Error
 from pt2kit._torch.tracing import load_cause
@@ -38,25 +39,13 @@ def round_trip(exported: Any) -> Any:
             return load_cause(path) or error
 
 
-def reload_faults(subject: Subject, eager: Run, exported: Any, error: Exception) -> list[Fault]:
+def reload_faults(plan: Plan, exported: Any, error: Exception) -> list[Fault]:
     """Saving stops at its first problem too, so each known sort is looked for on its own."""
-    faults = [
-        *unsaveable_faults(subject, eager, error),
-        *_name_faults(subject, eager),
-        *_block_faults(exported, eager, error),
-    ]
-    if faults:
-        return faults
-    details = {"error": describe(list(causes(error))[-1])}
-    if place := node_place(failing_node(error), eager):
-        return [Fault("reload", place, error, details)]
-    calls = deepest_failing(subject, eager, lambda *call: _fails_alone(*call, like=error))
-    return [Fault("reload", call.place, error, details) for call in calls]
-
-
-def _fails_alone(module: Any, args: Any, kwargs: Any, like: Exception) -> bool:
-    exported = try_export(module, args, kwargs)
-    return not isinstance(exported, Exception) and type(round_trip(exported)) is type(like)
+    return [
+        *unsaveable_faults(plan.subject, plan.eager, error),
+        *_name_faults(plan.subject, plan.eager),
+        *_block_faults(exported, plan, error),
+    ] or unplaced(plan, "reload", error, round_trip)
 
 
 def _name_faults(subject: Subject, eager: Run) -> list[Fault]:
@@ -94,14 +83,14 @@ def _naming_line(module: Any, name: str, otherwise: Place) -> Place:
     )
 
 
-def _block_faults(exported: Any, eager: Run, error: Exception) -> list[Fault]:
+def _block_faults(exported: Any, plan: Plan, error: Exception) -> list[Fault]:
     """A no_grad or autocast block with no result is saved as a node that load then refuses."""
     faults = []
     for module in exported.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             is_block = getattr(node.target, "__name__", "").startswith("wrap_with_")
             if is_block and not node.users and not node.meta.get("val"):
-                place = node_place(node, eager) or eager.calls[ROOT].place
+                place = node_place(node, plan) or plan.root
                 faults.append(Fault("idle-block", _enclosing_with(place), error))
     return faults
 

@@ -75,7 +75,7 @@ def declared(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> list[Size]:
                 key = size.name if size.mode == "named" else (size.mode, size.example)
                 known = sizes.setdefault(key, size)
                 known.low, known.high = max(known.low, size.low), min(known.high, size.high)
-                known.axes.append(Axis(leaf, axis, getattr(dim, "fn", int)))
+                known.axes.append(Axis(leaf, axis, getattr(dim, "fn", lambda n: n)))
     return list(sizes.values())
 
 

@@ -6,8 +6,8 @@ from pt2kit._check.advice import Fault
 from pt2kit._check.lines import LineLog
 from pt2kit._check.nodes import Alone, deepest_failing
 from pt2kit._check.places import Place, causes, is_plumbing
+from pt2kit._check.plan import Plan
 from pt2kit._check.subject import try_export
-from pt2kit._check.tracer import Plan
 from pt2kit._check.walker import Call
 from pt2kit._ir.source import frames
 from pt2kit._torch.containers import flatten
@@ -24,8 +24,11 @@ def strict_faults(plan: Plan, error: Exception, traced: list[Fault]) -> list[Fau
     log = LineLog()
     subject.run(eager.inputs, watch=log.attach)
     faults: list[Fault] = []
+    outcome = subject.export(plan.visible(eager.inputs), strict=True) if plan.opaque else error
     for _ in range(_MOST_ROUNDS):
-        new = _located(plan, log, error, traced)
+        if not isinstance(outcome, Exception) or (plan.opaque and _line(outcome) is None):
+            break
+        new = _located(plan, log, outcome, traced)
         if all(fault.place in [known.place for known in faults] for fault in new):
             break
         faults += new
@@ -35,9 +38,7 @@ def strict_faults(plan: Plan, error: Exception, traced: list[Fault]) -> list[Fau
         subject.reset()
         for path in guilty:
             _stand_in([call for call in eager.calls.values() if call.id[0] == path])
-        error = try_export(subject.model, *plan.visible(eager.inputs).copied(), strict=True)
-        if not isinstance(error, Exception) or (plan.opaque and _line(error) is None):
-            break
+        outcome = try_export(subject.model, *plan.visible(eager.inputs).copied(), strict=True)
     return faults + [fault for fault in traced if fault.kind in _SHARED]
 
 
@@ -58,7 +59,7 @@ def _located(plan: Plan, log: LineLog, error: Exception, traced: list[Fault]) ->
         if id_ in plan.eager.calls and any(moment.next == line for moment in moments)
     ]
     if line is None or not ran:
-        calls = deepest_failing(plan.subject, plan.eager, fails)
+        calls = deepest_failing(plan, fails)
         return [Fault(cause, Place(c.id, *line) if line else c.place, error) for c in calls]
     guilty = list(filter(Alone(plan.subject, fails).fails, ran)) if len(ran) > 1 else ran
     return [Fault(cause, Place(call.id, *line), error) for call in guilty or ran[:1]]

@@ -12,6 +12,7 @@ from pt2kit._check.surroundings import Surroundings, shifted_clock
 from pt2kit._check.values import comparable, copy_inputs
 from pt2kit._check.walker import Call, Walker
 from pt2kit._check.watcher import Watcher
+from pt2kit._torch.containers import flatten
 
 SEED = 0x5EED
 
@@ -22,6 +23,9 @@ class Inputs(Struct, frozen=True):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     when: str = "on the example"
+
+    def leaves(self) -> list[Any]:
+        return flatten((self.args, self.kwargs))[0]
 
     def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = copy_inputs((self.args, self.kwargs))
@@ -44,6 +48,11 @@ class Run(Struct):
     reseeded: bool = False
     drew_in_torch: bool = False
 
+    def generators(self) -> list[Place]:
+        """Where an operator was given a torch.Generator."""
+        steps = (step for call in self.calls.values() for step in call.steps.values())
+        return [step.place for step in steps if step.has_generator]
+
 
 class Subject:
     def __init__(self, model: torch.nn.Module, origin: Place) -> None:
@@ -51,6 +60,7 @@ class Subject:
         self._surroundings = Surroundings()
         self._snapshot = Snapshot(model)
         self._has_run = False
+        self._stance: dict[str, Any] = {"stance": "force_eager"}
 
     def close(self) -> None:
         self._snapshot.restore(thorough=True)
@@ -60,6 +70,10 @@ class Subject:
         self._snapshot.restore()
         self._surroundings.restore()
         torch.manual_seed(SEED)
+
+    def uncompiled(self) -> Any:
+        """A context in which torch.compile builds no kernels, as in export."""
+        return torch.compiler.set_stance(**self._stance)
 
     def run(
         self,
@@ -80,12 +94,16 @@ class Subject:
         run, dice = Run(inputs, watcher.calls, watcher.reached), torch.get_rng_state()
         try:
             with (
-                torch.compiler.set_stance("force_eager"),
+                self.uncompiled(),
                 shifted_clock(clock) as clocks,
                 watcher.following(),
             ):
                 run.output = self.model(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
+            if not self._has_run and "stance" in self._stance:
+                # torch.cond needs dynamo to find the weights that its branches use.
+                self._stance = {"force_backend": "eager"}
+                return self.run(inputs, prepare=prepare, watch=watch, clock=clock)
             run.error, run.failure = error, watcher.failure
             return run
         run.result = comparable((run.output, args, kwargs))

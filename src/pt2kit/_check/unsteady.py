@@ -8,8 +8,10 @@ from typing import Any
 from pt2kit._check.advice import Fault
 from pt2kit._check.lines import LineLog, Note, parting, parting_step
 from pt2kit._check.places import ROOT, CallId, Place
+from pt2kit._check.plan import Plan
+from pt2kit._check.sizes import resized, with_other_values
 from pt2kit._check.state import MISSING, Change, same
-from pt2kit._check.subject import Inputs, Run, Subject
+from pt2kit._check.subject import Run, Subject
 from pt2kit._check.surroundings import load_dice
 from pt2kit._check.values import comparable, difference, fingerprint, is_dense
 
@@ -111,21 +113,28 @@ def _locals(frame: Any, returned: Any) -> Any:
     return fingerprint(dict(frame.f_locals)), fingerprint(returned)
 
 
-def state_faults(
-    subject: Subject, eager: Run, others: list[Inputs], noisy: set[str]
-) -> list[Fault]:
+def state_faults(plan: Plan, kept_up: set[str], baked: Callable[[], list[Fault]]) -> list[Fault]:
     """Python state is a fault only if starting from its later values changes a result.
 
-    `noisy` are the modules that differ between runs anyway.
+    `kept_up` are the buffers that the program does update.
     """
-    first = _python_changes(eager)
+    subject, eager = plan.subject, plan.eager
+    first = _python_changes(eager, kept_up)
     if not first:
         return []
+    is_noisy = baked() and differs(eager, subject.run(eager.inputs))
+    noisy = {fault.place.call[0] for fault in baked() if is_noisy}
+    others = [with_other_values(eager.inputs), *(run.inputs for run in plan.more)]
+    others += [resized(eager.inputs, {size: n}) for size in plan.sizes for n in size.others()[:1]]
     baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
     later = subject.run(eager.inputs)
     for _ in range(4):
         later = subject.run(eager.inputs, fresh=False)
-    futures = [first, _python_changes(later), *([_ahead(c, n) for c in first] for n in _LEAPS)]
+    futures = [
+        first,
+        _python_changes(later, kept_up),
+        *([_ahead(c, n) for c in first] for n in _LEAPS),
+    ]
 
     def matters(changes: list[Change], inputs: list[Run]) -> bool:
         for baseline in inputs:
@@ -154,16 +163,15 @@ def _only_noise(baseline: Run, run: Run, noisy: set[str]) -> bool:
     return not run.error and all(path in noisy for path, _ in _partings(baseline, run))
 
 
-def _python_changes(run: Run) -> list[Change]:
-    """Export itself keeps up with a buffer that is assigned anew, and with a torch.Generator."""
+def _python_changes(run: Run, kept_up: set[str]) -> list[Change]:
+    """A torch.Generator is left out too: the program holds one, which a second call judges."""
 
-    def is_declared(change: Change) -> bool:
-        old, new = change.before, change.value
-        if change.cell.name.endswith("._buffers") and is_dense(old) and is_dense(new):
-            return bool(old.shape == new.shape)
-        return change.cell.is_generator and is_dense(new.items)
+    def is_in_program(change: Change) -> bool:
+        if change.cell.is_generator:
+            return is_dense(change.value.items)
+        return f"{change.cell.owner}.{change.key}".lstrip(".") in kept_up
 
-    return [change for change in run.changes if not is_declared(change)]
+    return [change for change in run.changes if not is_in_program(change)]
 
 
 def _ahead(change: Change, calls: int) -> Change:

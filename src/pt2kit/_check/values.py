@@ -146,10 +146,16 @@ def leaf_difference(expected: Any, got: Any) -> str:
         return f"{int((a != b).sum())} of {a.numel()} values differ"
     tolerance = _TOLERANCES.get(a.dtype, 1e-4)
     a, b = (t if t.element_size() >= 4 else t.float() for t in (a, b))
-    scale = float(a.abs().nan_to_num(0, 0, 0).median())
+    scale = _typical(a)
     if torch.allclose(b, a, tolerance, tolerance * scale + 1e-12, equal_nan=True):
         return ""
     return f"values differ by up to {float((a - b).abs().nan_to_num(0, torch.inf).max()):.3g}"
+
+
+def _typical(tensor: torch.Tensor) -> float:
+    """A median size, which neither a mask's huge entries nor a ReLU's zeros decide."""
+    sizes = tensor.flatten()[:: tensor.numel() // 10_007 + 1].abs().nan_to_num(0, 0, 0)
+    return float(sizes[sizes > 0].median().nan_to_num())
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """Looks into torch.export while it traces: module calls, symbolic sizes and the growing graph."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
     GuardOnDataDependentSymNode,
 )
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NEEDS_DATA = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
@@ -68,6 +72,9 @@ class Symbols:
     def guard_count(self) -> int:
         return len(self._env.guards)
 
+    def last_guard(self) -> str:
+        return str(PythonPrinter().doprint(self._env.guards[-1].expr))
+
     def is_ignoring_guards(self) -> bool:
         return bool(self._env._suppress_guards_tls())
 
@@ -105,16 +112,25 @@ def last_node() -> Any:
     return next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
 
 
-def froze_a_traced_tensor(since: Any) -> bool:
-    """Whether a node after `since` took for a constant a traced tensor that it didn't know."""
+def nodes_after(since: Any) -> list[Any]:
+    nodes = reversed(since.graph.nodes) if since is not None else ()
+    return list(takewhile(lambda node: node is not since, nodes))
+
+
+def thaw(node: Any) -> bool:
+    """Whether the tracer took a traced tensor that it didn't know for a constant.
+
+    Export would fail on that at its very end, so zeros take its place.
+    """
     mode: Any = proxy_tensor.get_proxy_mode()
-    for node in reversed(mode.tracer.graph.nodes) if mode and since else ():
-        if node is since:
-            break
-        value = getattr(mode.tracer.root, node.target, None) if node.op == "get_attr" else None
-        if isinstance(value, fake_tensor.FakeTensor) and value.constant is None:
-            return True
-    return False
+    value = getattr(mode.tracer.root, node.target, None) if node.op == "get_attr" else None
+    if not isinstance(value, fake_tensor.FakeTensor) or value.constant is not None:
+        return False
+    shape = [example_value(size) or 0 for size in value.shape]
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        zeros = torch.zeros(shape, dtype=value.dtype, requires_grad=value.requires_grad)
+    setattr(mode.tracer.root, node.target, zeros)
+    return True
 
 
 def drop_unfinished_node() -> None:
@@ -152,3 +168,19 @@ def is_about_sizes(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+def names_guard(error: BaseException, guard: str) -> bool:
+    """Whether the error quotes the guard. It spells the symbols as sizes of inputs."""
+    size = r"L\[\S*?\.size\(\)\[\d+\]|\bs\d+"
+    return f"guard {re.sub(size, 'n', guard)}" in re.sub(size, "n", str(error))
+
+
+def written_buffers(exported: Any) -> set[str]:
+    """The buffers that a program copies a new value into."""
+    if exported is None:
+        return set()
+    signature = exported.graph_signature
+    copies = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    written = {signature.inputs_to_buffers.get(node.args[0].name) for node in copies}
+    return {*filter(None, written), *signature.buffers_to_mutate.values()}

@@ -1,0 +1,121 @@
+"""Judges a finished program: beside its model, after save and load, and after lowering."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pt2kit._check.advice import Fault, describe
+from pt2kit._check.culprit import departures
+from pt2kit._check.evidence import Evidence
+from pt2kit._check.lines import LineLog
+from pt2kit._check.mismatch import explain
+from pt2kit._check.nodes import unplaced
+from pt2kit._check.subject import Run
+from pt2kit._check.tracer import Tracer
+from pt2kit._check.trials import Runnable, is_refusal, narrowing_faults, second_call, trials
+
+
+class Comparison:
+    """`program` is stock export's, or else the tracer's repaired one, which proves less.
+
+    `baked` looks for frozen Python values, and is called only on a mismatch.
+    """
+
+    def __init__(
+        self, tracer: Tracer, evidence: Evidence, program: Any, baked: Callable[[], list[Fault]]
+    ) -> None:
+        self._plan, self._tracer, self._evidence = tracer.plan, tracer, evidence
+        self._program, self._baked = program, baked
+        self._is_stock = program is evidence.exported
+        self._original = Runnable(self._plan, program)
+
+    def with_model(self, reloaded: Any, on_trial: Callable[[str], Any]) -> None:
+        """The reloaded copy is what users run, so the original is asked only when that differs."""
+        plan, evidence, guards = self._plan, self._evidence, self._tracer.guards
+        runnable = Runnable(plan, reloaded) if reloaded else self._original
+        if self._is_stock:
+            evidence.faults += narrowing_faults(plan, guards, runnable)
+        is_narrow = bool(guards) or any(size.mode == "AUTO" for size in plan.sizes)
+        for run in trials(plan, is_narrow=is_narrow):
+            on_trial(run.inputs.when)
+            if not run.error:
+                self._judge(run, runnable)
+            elif not evidence.faults:
+                evidence.notes.append(f"Not compared {run.inputs.when}: the model itself fails.")
+        if self._is_stock and plan.eager.inputs.when in evidence.verified:
+            self._judge_second_call(runnable)
+        if evidence.verified and reloaded:
+            evidence.verified.append("after save and load")
+
+    def after_lowering(self) -> None:
+        plan, evidence, eager = self._plan, self._evidence, self._plan.eager
+        plan.subject.reset()
+        lowered = _lowered(self._program)
+        if isinstance(lowered, Exception):
+            evidence.faults += unplaced(plan, "lowering", lowered, _lowered)
+            return
+        outcome = Runnable(plan, lowered).against(eager)
+        error = outcome if isinstance(outcome, Exception) else None
+        if not outcome:
+            evidence.verified.append("after lowering")
+        elif not evidence.faults and (error or not eager.drew_in_torch):  # It may draw otherwise.
+            calls = departures(plan.subject, lowered, eager.inputs, eager.inputs)
+            place = eager.calls[calls[0]].place if calls else plan.root
+            details = {"error": describe(error) or outcome}
+            evidence.faults.append(Fault("lowering", place, error, details))
+
+    def _judge(self, run: Run, runnable: Runnable) -> None:
+        evidence, when = self._evidence, run.inputs.when
+        outcome = runnable.against(run)
+        # A generator that the program keeps makes each copy's answer depend on its earlier calls.
+        may_be_reload = self._is_stock and runnable is not self._original and not run.generators()
+        if not outcome:
+            evidence.verified += [when] if self._is_stock else []
+        elif may_be_reload and not self._original.against(run):
+            error = outcome if isinstance(outcome, Exception) else None
+            place = runnable.crash(run, error).place if error else self._plan.root
+            details = {"error": f"{describe(error) or outcome} {when}"}
+            evidence.faults.append(Fault("reload", place, error, details))
+        elif isinstance(outcome, Exception):
+            self._judge_crash(run, outcome)
+        else:
+            evidence.faults += [*self._baked(), *evidence.suspects]
+            evidence.faults += explain(self._tracer, evidence, self._program, run, outcome)
+
+    def _judge_crash(self, run: Run, error: Exception) -> None:
+        evidence = self._evidence
+        is_users = any(run is own for own in (self._plan.eager, *self._plan.more))
+        if any(f.kind in ("dim-specialized", "missing-fake-kernel") for f in evidence.faults):
+            return
+        if is_refusal(error) and not is_users:
+            evidence.notes.append(f"The program refuses to run {run.inputs.when}.")
+        elif self._is_stock:
+            evidence.faults += evidence.suspects or [self._original.crash(run, error)]
+
+    def _judge_second_call(self, runnable: Runnable) -> None:
+        """Without any state, the calls so far were second calls already."""
+        plan, evidence, eager = self._plan, self._evidence, self._plan.eager
+        if any(f.kind in ("state-mutation", "baked-in-value") for f in evidence.faults):
+            return
+        if not (eager.written or eager.changes):
+            evidence.verified += ["on a second call"] if len(evidence.verified) > 1 else []
+        elif not (run := second_call(plan)).error:
+            outcome = runnable.against(run, after=eager.inputs)
+            evidence.verified += [] if outcome else [run.inputs.when]
+            if outcome:
+                evidence.faults += evidence.suspects or self._lost_writes(run, str(outcome))
+
+    def _lost_writes(self, run: Run, difference: str) -> list[Fault]:
+        """The lines that write into the model's tensors, for a program that later goes wrong."""
+        plan, details = self._plan, {"difference": difference, "when": run.inputs.when}
+        log = LineLog(None, lambda *_: [cell.has_changed(True) for cell in plan.eager.written])
+        plan.subject.run(plan.eager.inputs, watch=log.attach)
+        faults = [Fault("generator", place, None, details) for place in run.generators()]
+        places = [moment.place for moment in log.changes()] or [plan.root]
+        return faults or [Fault("lost-write", place, None, details) for place in places]
+
+
+def _lowered(exported: Any) -> Any:
+    try:
+        return exported.run_decompositions()
+    except Exception as error:  # noqa: BLE001
+        return error
