@@ -55,13 +55,13 @@ def check(
 def check_from(
     origin: Place,
     model: torch.nn.Module,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    more_inputs: Iterable[Any],
-    strict: bool,
-    decompose: bool,
-    progress: Progress | None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[Any] = (),
+    strict: bool = False,
+    decompose: bool = False,
+    progress: Progress | None = None,
 ) -> CheckReport:
     """`check`, with the line to blame for a fault that is in none of the model's own."""
     if not isinstance(model, torch.nn.Module):
@@ -72,7 +72,9 @@ def check_from(
     example = _inputs(args, kwargs, "on the example")
     if isinstance(more_inputs, torch.Tensor):
         raise InputError("more_inputs must be a list of args tuples", "Write more_inputs=[(x,)].")
-    more = [_inputs(each, kwargs, f"on more_inputs[{i}]") for i, each in enumerate(more_inputs)]
+    more = [
+        _inputs(each, kwargs, f"on more_inputs[{i}]") for i, each in enumerate(more_inputs or ())
+    ]
     shapes, interrupted = resolved(model, example, dynamic_shapes), False
     evidence = Evidence()
     with quiet():

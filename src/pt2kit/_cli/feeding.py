@@ -1,4 +1,4 @@
-"""Where a verb's inputs come from: files, the user's code, the samples, or a seed."""
+"""Where a verb's inputs come from: files, the user's code, a processor, the samples, or a seed."""
 
 from __future__ import annotations
 
@@ -29,11 +29,14 @@ class Feeding(Struct):
     inputs: tuple[str, ...] = ()
     seed: int = 0
     dims: dict[str, int] = {}
+    texts: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    processor: str | None = None
 
     @property
     def is_given(self) -> bool:
         """Whether the user supplied data."""
-        return bool(self.inputs)
+        return bool(self.inputs or self.texts or self.images)
 
     def feed(self, program: Program) -> Fed:
         import torch
@@ -52,7 +55,10 @@ class Feeding(Struct):
         if self.is_given:
             if self.dims:
                 raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
-            return self._read(program), f"inputs from {', '.join(self.inputs)}"
+            sources = (*self.inputs, *self.images, *map(repr, self.texts))
+            return self._read(program), f"inputs from {', '.join(sources)}"
+        if self.processor:
+            raise InputError("--processor has nothing to process", "Add --text or --image.")
         if not self.dims and (samples := sample_inputs(program)) is not None:
             return samples, "the archive's sample inputs"
         return seeded_inputs(
@@ -64,6 +70,11 @@ class Feeding(Struct):
         from pt2kit._api.tensor_files import read_tensors
 
         loose = LooseInputs(program, note)
+        if self.texts or self.images:
+            from pt2kit._api.processors import program_inputs
+
+            source = named_processor(self.processor)
+            loose.add(program_inputs(program, source, self.texts, self.images, note), source)
         for text in self.inputs:
             name, equals, place = text.partition("=")
             if not equals or Path(text).exists():
@@ -76,6 +87,21 @@ class Feeding(Struct):
         return loose.leaves()
 
 
+def named_processor(processor: str | None) -> str:
+    if processor is None:
+        raise InputError("--text and --image need a processor", "Add --processor hf:OWNER/NAME.")
+    return processor
+
+
+PROCESSOR_OPTIONS = (
+    click.option("--text", "texts", multiple=True, help="Text to tokenize. Repeat it for a batch."),
+    click.option(
+        "--image", "images", multiple=True, metavar="FILE", help="An image. Repeat it for a batch."
+    ),
+    click.option(
+        "--processor", metavar="hf:ID", help="The model whose processor reads --text and --image."
+    ),
+)
 feeding = options.grouped(
     "feeding",
     Feeding,
@@ -95,4 +121,5 @@ feeding = options.grouped(
         help="The seed for made-up inputs and random operators.",
     ),
     options.dims,
+    *PROCESSOR_OPTIONS,
 )

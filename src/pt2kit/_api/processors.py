@@ -1,0 +1,131 @@
+"""Text, images and sound as tensors, through a Hugging Face processor. No remote code is run."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pt2kit._errors import Error, InputError, first_line, listing
+from pt2kit._ir.program import Program
+
+
+def is_pretrained(source: str) -> bool:
+    return source.startswith("hf:") or Path(source).is_dir()
+
+
+def extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Error(f"this needs {name.partition('.')[0]}", "pip install 'pt2kit[hf]'") from error
+
+
+@contextmanager
+def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
+    """Gives `load(transformers_class)`, and reports its failures as bad input."""
+    if not is_pretrained(source) or source == "hf:":
+        raise InputError(f"{source!r} is no folder", "Name a model on the hub as hf:OWNER/NAME.")
+    logs = extra("transformers").logging
+    level = logs.get_verbosity()
+    logs.set_verbosity_error()
+
+    def load(kind: Any, **options: Any) -> Any:
+        return kind.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False, **options)
+
+    try:
+        yield load
+    except Error:
+        raise
+    except Exception as error:
+        hint = "Check the name or the folder, and your connection."
+        if "trust_remote_code" in str(error):
+            hint = "pt2 never runs a model's own code. Load it yourself, in script.py:func."
+        raise InputError(f"can't load the {what} of {source}: {first_line(error)}", hint) from error
+    finally:
+        logs.set_verbosity(level)
+
+
+class Processor:
+    """A model's tokenizer, image processor and feature extractor: those of them that it has."""
+
+    def __init__(self, source: str) -> None:
+        transformers = extra("transformers")
+        with loading(source, "processor") as load:
+            whole = load(transformers.AutoProcessor)
+        self._source = source
+        self._parts = {
+            name: whole if isinstance(whole, kind) else getattr(whole, name, None)
+            for name, kind in {
+                "tokenizer": transformers.PreTrainedTokenizerBase,
+                "image_processor": transformers.ImageProcessingMixin,
+                "feature_extractor": transformers.SequenceFeatureExtractor,
+            }.items()
+        }
+
+    def part(self, name: str) -> Any:
+        if self._parts[name] is None:
+            has = listing(key for key, part in self._parts.items() if part is not None)
+            raise InputError(
+                f"{self._source} has no {name.replace('_', ' ')}",
+                f"It has {has}. Give the sort of input that the model takes.",
+            )
+        return self._parts[name]
+
+    def text(self, texts: Sequence[str], length: int | None = None) -> dict[str, Any]:
+        """One padded batch. It is longer than `length` only if a text is."""
+        tokenizer = self.part("tokenizer")
+        if tokenizer.pad_token is None:  # The mask hides whatever pads.
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        longest = max(map(len, tokenizer(list(texts), verbose=False)["input_ids"]))
+        if longest == 0:
+            raise InputError("the text is empty", "Give --text some words.")
+        padding = {"padding": "max_length", "max_length": max(longest, length or 0)}
+        return dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
+
+    def images(self, images: Sequence[Any]) -> dict[str, Any]:
+        """`images` are paths, or PIL images."""
+        opened = [_open(image) if isinstance(image, str) else image for image in images]
+        return dict(self.part("image_processor")(opened, return_tensors="pt"))
+
+    def sound(self, waves: Sequence[Any]) -> dict[str, Any]:
+        extractor = self.part("feature_extractor")
+        rate = extractor.sampling_rate
+        return dict(extractor(list(waves), sampling_rate=rate, return_tensors="pt"))
+
+
+def program_inputs(
+    program: Program,
+    source: str,
+    texts: Sequence[str],
+    images: Sequence[str],
+    note: Callable[[str], None],
+) -> dict[str, Any]:
+    """Those of the processor's tensors that the program takes, by name."""
+    processor, specs = Processor(source), {port.name: port.spec for port in program.inputs}
+    made: list[dict[str, Any]] = [processor.images(images)] if images else []
+    if texts:
+        shape = specs["input_ids"].shape if "input_ids" in specs else ()
+        fixed = shape[-1] if shape and isinstance(shape[-1], int) else None
+        made.append(processor.text(texts, fixed))
+        if fixed and fixed > processor.text(texts)["input_ids"].shape[-1]:
+            note(f"padded the text to the program's fixed length of {fixed} tokens")
+    for tensors in made:
+        if specs.keys().isdisjoint(tensors):
+            raise InputError(
+                f"the processor makes {listing(tensors)}, but the program takes {listing(specs)}",
+                "Check that --processor belongs to this model.",
+            )
+    return {name: value for tensors in made for name, value in tensors.items() if name in specs}
+
+
+def _open(path: str) -> Any:
+    pillow = extra("PIL.Image")
+    try:
+        with pillow.open(path) as image:
+            return extra("PIL.ImageOps").exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, pillow.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(
+            f"can't read the image {path!r}: {reason}", "Give a JPEG or PNG."
+        ) from error

@@ -1,0 +1,23 @@
+"""pt2 check"""
+
+import sys
+
+import click
+
+from pt2kit._cli import options
+from pt2kit._cli.checking import INTERRUPTED, Checking, checking
+from pt2kit._cli.console import show
+
+
+@options.verb("check")
+@click.argument("source")
+@checking
+def command(source: str, checking: Checking, as_json: bool) -> None:
+    """Find every reason why a model won't export, or exports wrongly.
+
+    SOURCE is script.py:func, hf:ID or a model's folder. The function returns (model, args), and
+    then, if needed, kwargs, dynamic_shapes and more_inputs. Exits 1 if anything is found.
+    """
+    report = checking.check(source)
+    show(report, as_json)
+    sys.exit(INTERRUPTED if report.interrupted else 0 if report.ok else 1)
