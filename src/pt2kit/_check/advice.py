@@ -22,7 +22,7 @@ _ADVICE = {
         "data-dependent-branch",
         "This call reaches a test of a tensor's values in {function}, and tracing has no values.",
         "Switch that test off or answer it with an argument (validate_args=False for a "
-        "distribution, is_causal= for a transformer), or write the formula out in tensor operators.",
+        "distribution, is_causal= for a transformer), or write the formula out yourself.",
     ),
     "number": (
         "data-dependent-value",
@@ -120,9 +120,9 @@ _ADVICE = {
     "narrowed": (
         "dim-specialized",
         "The program would hold only if {condition}, which leaves out {size} = {witness}.",
-        "Write one path for every size: pad by (-n) % k without an if, use torch.sym_min and "
-        "sym_max, or pick with torch.where(torch.full((), n) % 2 == 1, a, b). Or declare only "
-        "the sizes that it takes, as in Dim('n', max=512) or 4 * Dim('n').",
+        "Declare only the sizes that it takes, as in Dim('n', max=512) or 4 * Dim('n'). Or write "
+        "one path for all: pick with torch.where(torch.full((), n) % 2 == 1, a, b), or pad by "
+        "(-n) % k with no if, and declare the size as Dim.DYNAMIC.",
     ),
     "size-one": (
         "dim-specialized",
@@ -154,7 +154,7 @@ _ADVICE = {
     ),
     "state": (
         "state-mutation",
-        "forward changes {name} here and later calls depend on it, but the program won't change it.",
+        "forward changes {name} here and later calls read it, but the program won't change it.",
         "Keep it in a tensor made in __init__ with register_buffer, and update that in place "
         "(add_, copy_, with torch.where for a first-call flag). Or pass it in and return it.",
     ),

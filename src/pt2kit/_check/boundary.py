@@ -21,7 +21,7 @@ _BASIC = (torch.Tensor, type(None), bool, int, float, str)
 class _Probe(torch.nn.Module):
     def __init__(self, returned: Any = None) -> None:
         super().__init__()
-        self.give = lambda: returned
+        self.give: Callable[[], Any] = lambda: returned
 
     def forward(self, x: torch.Tensor, given: Any = None) -> Any:
         return x + 1, self.give()

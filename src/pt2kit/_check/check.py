@@ -13,7 +13,7 @@ from pt2kit._check.inquiry import Inquiry, Progress
 from pt2kit._check.places import Place, address
 from pt2kit._check.sizes import resolved
 from pt2kit._check.subject import Inputs, Subject
-from pt2kit._check.surroundings import quiet
+from pt2kit._check.surroundings import quiet, young_garbage_only
 from pt2kit._errors import InputError
 from pt2kit._results import check as results
 from pt2kit._results.check import CheckReport, Finding
@@ -77,7 +77,7 @@ def check_from(
     ]
     shapes, interrupted = resolved(model, example, dynamic_shapes), False
     evidence = Evidence()
-    with quiet():
+    with quiet(), young_garbage_only():
         subject = Subject(model, origin)
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]

@@ -1,6 +1,7 @@
 """Judges a finished program: beside its model, after save and load, and after lowering."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from pt2kit._check.advice import Fault, describe
@@ -12,6 +13,8 @@ from pt2kit._check.nodes import unplaced
 from pt2kit._check.subject import Run
 from pt2kit._check.tracer import Tracer
 from pt2kit._check.trials import Runnable, is_refusal, narrowing_faults, second_call, trials
+
+_LARGE = 10**7  # weights
 
 
 class Comparison:
@@ -35,14 +38,22 @@ class Comparison:
         if self._is_stock:
             evidence.faults += narrowing_faults(plan, guards, runnable)
         is_narrow = bool(guards) or any(size.mode == "AUTO" for size in plan.sizes)
-        for run in trials(plan, is_narrow=is_narrow):
+        # The example itself is the easiest trial, so a large model that passes the rest skips it.
+        weights = sum(weight.numel() for weight in plan.subject.model.parameters())
+        is_stateful = bool(plan.eager.written or plan.eager.changes or plan.eager.generators())
+        may_skip = self._is_stock and weights > _LARGE and not (is_stateful or evidence.suspects)
+        for run in chain(() if may_skip else [plan.eager], trials(plan, is_narrow=is_narrow)):
             on_trial(run.inputs.when)
             if not run.error:
                 self._judge(run, runnable)
             elif not evidence.faults:
                 evidence.notes.append(f"Not compared {run.inputs.when}: the model itself fails.")
-        if self._is_stock and plan.eager.inputs.when in evidence.verified:
+        if may_skip and not evidence.verified:
+            self._judge(plan.eager, runnable)
+        if is_stateful and plan.eager.inputs.when in evidence.verified:
             self._judge_second_call(runnable)
+        elif len(evidence.verified) > 1:
+            evidence.verified.append("on a second call")
         if evidence.verified and reloaded:
             evidence.verified.append("after save and load")
 
@@ -92,14 +103,11 @@ class Comparison:
             evidence.faults += evidence.suspects or [self._original.crash(run, error)]
 
     def _judge_second_call(self, runnable: Runnable) -> None:
-        """Without any state, the calls so far were second calls already."""
-        plan, evidence, eager = self._plan, self._evidence, self._plan.eager
+        evidence = self._evidence
         if any(f.kind in ("state-mutation", "baked-in-value") for f in evidence.faults):
             return
-        if not (eager.written or eager.changes):
-            evidence.verified += ["on a second call"] if len(evidence.verified) > 1 else []
-        elif not (run := second_call(plan)).error:
-            outcome = runnable.against(run, after=eager.inputs)
+        if not (run := second_call(self._plan)).error:
+            outcome = runnable.against(run, after=self._plan.eager.inputs)
             evidence.verified += [] if outcome else [run.inputs.when]
             if outcome:
                 evidence.faults += evidence.suspects or self._lost_writes(run, str(outcome))

@@ -69,7 +69,7 @@ def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs)
             module.register_forward_hook(after, always_call=True)
     args, kwargs = inputs.copied()
     try:
-        with subject.uncompiled():
+        with subject.running():
             output = subject.model(*args, **kwargs)
     except Exception:  # noqa: BLE001
         return list(dict.fromkeys(found))

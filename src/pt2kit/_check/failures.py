@@ -23,7 +23,7 @@ _BY_FUNCTION = {
 
 
 def operator_fault(step: Step, function: Any, error: Exception | None, caller: Any) -> Fault:
-    """`error` is None for an operator that ran, but left no node. `caller` is its caller's frame."""
+    """`error` is None for an operator that ran, but left no node. `caller` is a frame."""
     custom = tracing.custom_operator(function)
     cause = _BY_FUNCTION.get(step.name, "untraced")
     details = {"name": custom or step.name}

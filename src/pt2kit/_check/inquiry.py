@@ -53,7 +53,7 @@ class Inquiry:
 
         self._stage(2)
         subject.reset()
-        reloaded = round_trip(program)
+        reloaded = round_trip(program, [cell.tensor for cell in plan.eager.written])
         if isinstance(reloaded, Exception):
             faults = reload_faults(plan, program, reloaded)
             # A stand-in may be what can't be saved.

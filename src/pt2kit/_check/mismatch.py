@@ -35,10 +35,19 @@ def explain(
     if not calls and is_stock and not excused:
         calls = [c for c, call in run.calls.items() if parting_step(call, tracer.calls.get(c))]
     calls = [call for call in calls if call[0] not in excused and call in run.calls]
+    calls += [call for call in _alike(calls, run, tracer) if call[0] not in excused]
     causes = [*_unseen(plan, run), *(_partings(tracer, run, calls) if calls else ())]
     if is_stock and not causes and not excused:
         causes = [("mismatch", _likeliest(run.calls[calls[0] if located else ROOT]))]
     return [Fault(cause, place, None, details) for cause, place in causes]
+
+
+def _alike(guilty: list[CallId], run: Run, tracer: Tracer) -> list[CallId]:
+    """Other calls that part from the trace at a guilty one's line. The first may hide the rest."""
+    parts = {id_: parting_step(call, tracer.calls.get(id_)) for id_, call in run.calls.items()}
+    lines = {id_: place.at(ROOT) for id_, place in parts.items() if place}
+    known = {lines.get(id_) for id_ in guilty}
+    return [id_ for id_, line in lines.items() if line in known and id_ not in guilty]
 
 
 def _vanished(call: Call | None, tracer: Tracer) -> list[CallId]:

@@ -71,6 +71,7 @@ class Questions:
         if not cut.stops_export:
             return ask()
         self._tracer.is_faithful = False
+        self.symbols.stop_caching()
         if cut.pins:
             self._tracer.repair()
         return cut.answer

@@ -5,6 +5,7 @@ import inspect
 import linecache
 import re
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,46 @@ from pt2kit._check.nodes import node_place, unplaced
 from pt2kit._check.places import Place, is_plumbing
 from pt2kit._check.plan import Plan
 from pt2kit._check.subject import Run, Subject, try_export
+from pt2kit._check.values import is_dense
 from pt2kit._errors import Error
 from pt2kit._torch.tracing import load_cause
 
+_LARGE = 1 << 16  # elements
 
-def round_trip(exported: Any) -> Any:
-    """The program as stock torch loads it back, or the exception."""
+
+def round_trip(exported: Any, written: Collection[torch.Tensor] = ()) -> Any:
+    """The program as stock torch loads it back, or the exception.
+
+    Large plain parameters would only make the trip slow, so one element travels for each, and the
+    copy then shares the real ones. `written` are the tensors that it must not share.
+    """
+    weights, spared = exported.state_dict, {id(tensor) for tensor in written}
+    bulky = {name: w for name, w in weights.items() if _is_bulky(w) and id(w) not in spared}
+    tokens = {
+        id(w): torch.nn.Parameter(w.new_zeros([1] * w.dim()), w.requires_grad)
+        for w in bulky.values()
+    }
+    weights.update({name: tokens[id(w)] for name, w in bulky.items()})
+    try:
+        loaded = _saved_and_loaded(exported)
+    finally:
+        weights.update(bulky)
+    if not isinstance(loaded, Exception):
+        loaded.state_dict.update(bulky)
+    return loaded
+
+
+def _is_bulky(weight: Any) -> bool:
+    return (
+        type(weight) is torch.nn.Parameter
+        and is_dense(weight)
+        and weight.numel() > _LARGE
+        and weight.is_contiguous()
+        and weight.untyped_storage().nbytes() == weight.nbytes
+    )
+
+
+def _saved_and_loaded(exported: Any) -> Any:
     with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
         path = str(Path(folder, "model.pt2"))
         try:
@@ -30,7 +65,7 @@ def round_trip(exported: Any) -> Any:
             if isinstance(error, OSError) or "PytorchStreamWriter failed" in str(error):
                 raise Error(
                     f"can't save a trial copy of the program: {describe(error)}",
-                    "Set TMPDIR to a folder with room for the model's weights.",
+                    "Set TMPDIR to a folder that has room.",
                 ) from error
             return error
         try:

@@ -55,8 +55,9 @@ def declared(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> list[Size]:
         return []
     leaves, structure = flatten((inputs.args, inputs.kwargs))
     leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    args, kwargs = unflatten(leaves, structure)
     try:
-        pairs = declared_sizes(model, *unflatten(leaves, structure), shapes)
+        pairs = declared_sizes(model, args, kwargs, shapes)
     except Exception as error:
         raise InputError(
             f"dynamic_shapes doesn't fit the inputs: {first_line(error)}",
@@ -117,7 +118,8 @@ def resized(inputs: Inputs, new: Mapping[Size, int]) -> Inputs:
                 )
             leaves[axis.leaf] = other.requires_grad_(tensor.requires_grad)
     when = " and ".join(f"{size.name} = {value}" for size, value in new.items())
-    return Inputs(*unflatten(leaves, structure), f"with {when}")
+    args, kwargs = unflatten(leaves, structure)
+    return Inputs(args, kwargs, f"with {when}")
 
 
 def with_other_values(inputs: Inputs) -> Inputs:
@@ -134,4 +136,5 @@ def with_other_values(inputs: Inputs) -> Inputs:
         return other.requires_grad_(tensor.requires_grad)
 
     varied = [vary(leaf) if is_dense(leaf) and not leaf.is_meta else leaf for leaf in leaves]
-    return Inputs(*unflatten(varied, structure), "on other values")
+    args, kwargs = unflatten(varied, structure)
+    return Inputs(args, kwargs, "on other values")

@@ -60,8 +60,10 @@ class Change(Struct):
         is_name = isinstance(self.key, str) and self.key.isidentifier()
         return f"{base}.{self.key}".lstrip(".") if is_name else f"{base}[{self.key!r:.30}]"
 
-    def apply(self) -> None:
-        self.cell.write(self.key, self.value)
+
+def apply(changes: list[Change]) -> None:
+    for change in changes:
+        change.cell.write(change.key, change.value)
 
 
 class _Content(Struct):

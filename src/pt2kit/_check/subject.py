@@ -1,10 +1,12 @@
 """The model under check. Each run starts from the state in which the user handed it over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from msgspec import Struct
+from torch.autograd.graph import saved_tensors_hooks
 
 from pt2kit._check.places import CallId, Place
 from pt2kit._check.state import Change, Snapshot, TensorCell
@@ -60,7 +62,7 @@ class Subject:
         self._surroundings = Surroundings()
         self._snapshot = Snapshot(model)
         self._has_run = False
-        self._stance: dict[str, Any] = {"stance": "force_eager"}
+        self._is_lean = True
 
     def close(self) -> None:
         self._snapshot.restore(thorough=True)
@@ -71,9 +73,18 @@ class Subject:
         self._surroundings.restore()
         torch.manual_seed(SEED)
 
-    def uncompiled(self) -> Any:
-        """A context in which torch.compile builds no kernels, as in export."""
-        return torch.compiler.set_stance(**self._stance)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For any run: torch.compile builds no kernels, and autograd keeps no activations.
+
+        A model that needs more gets it: one that calls backward, or whose torch.cond needs dynamo.
+        """
+        if not self._is_lean:
+            with torch.compiler.set_stance(force_backend="eager"):
+                yield
+            return
+        with torch.compiler.set_stance("force_eager"), saved_tensors_hooks(_forget, _forget):
+            yield
 
     def run(
         self,
@@ -94,15 +105,14 @@ class Subject:
         run, dice = Run(inputs, watcher.calls, watcher.reached), torch.get_rng_state()
         try:
             with (
-                self.uncompiled(),
+                self.running(),
                 shifted_clock(clock) as clocks,
                 watcher.following(),
             ):
                 run.output = self.model(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
-            if not self._has_run and "stance" in self._stance:
-                # torch.cond needs dynamo to find the weights that its branches use.
-                self._stance = {"force_backend": "eager"}
+            if self._is_lean and not self._has_run:
+                self._is_lean = False
                 return self.run(inputs, prepare=prepare, watch=watch, clock=clock)
             run.error, run.failure = error, watcher.failure
             return run
@@ -119,6 +129,10 @@ class Subject:
         """Stock export: its program, or its exception."""
         self.reset()
         return try_export(self.model, *inputs.copied(), shapes, strict=strict)
+
+
+def _forget(_: Any) -> Any:
+    return None
 
 
 def try_export(

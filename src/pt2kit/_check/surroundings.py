@@ -1,5 +1,6 @@
 """The process around a model: its settings, random state, clock and noise."""
 
+import gc
 import random
 import sys
 import threading
@@ -54,7 +55,7 @@ def load_dice(luck: int) -> None:
     if luck < 2:
         words = _words()[luck]
         random.setstate((3, (*words.tolist(), 0), None))
-        np.random.set_state(("MT19937", words, 0))
+        np.random.set_state(("MT19937", words, 0, 0, 0.0))
 
 
 @cache
@@ -90,6 +91,19 @@ def shifted_clock(seconds: float) -> Iterator[list[str]]:
     finally:
         is_running = False
         vars(time).update(clocks)
+
+
+@contextmanager
+def young_garbage_only() -> Iterator[None]:
+    """Exporting makes so many objects that Python would rescan the whole heap again and again."""
+    is_ours = gc.get_freeze_count() == 0
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
 
 
 class _Muted:

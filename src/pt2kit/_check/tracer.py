@@ -136,6 +136,9 @@ class Tracer(Walker):
     def _instead(self, kept: Kept, operands: Any) -> Any:
         tracing.drop_unfinished_node()
         self._questions.symbols.forget_pending()
+        for operand in flatten(operands)[0]:
+            if isinstance(operand, torch.Tensor):
+                operand.ne(0)  # A comparison can only see a tensor that some node uses.
         if kept.leaves and isinstance(kept.leaves[0], Memory):
             return kept.leaves[0].address
         return _made_dynamic(kept.rebuilt(), operands)

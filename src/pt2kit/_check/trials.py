@@ -26,7 +26,6 @@ def trials(plan: Plan, *, is_narrow: bool) -> Iterator[Run]:
     Other values come with another size, to save a run, unless the program may refuse that size.
     """
     subject, example = plan.subject, plan.eager.inputs
-    yield plan.eager
     yield from plan.more
     varied = with_other_values(example)
     free = [size for size in plan.sizes if size.example > 1]
@@ -74,7 +73,8 @@ class Runnable:
                 self._snapshot.restore()
             for inputs in (after, run.inputs) if after else (run.inputs,):
                 args, kwargs = self._plan.visible(inputs).copied()
-                output = module(*args, **kwargs)
+                with self._plan.subject.running():
+                    output = module(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
             return error
         return difference(run.result, comparable((output, args, kwargs)))

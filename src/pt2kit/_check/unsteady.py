@@ -10,10 +10,11 @@ from pt2kit._check.lines import LineLog, Note, parting, parting_step
 from pt2kit._check.places import ROOT, CallId, Place
 from pt2kit._check.plan import Plan
 from pt2kit._check.sizes import resized, with_other_values
-from pt2kit._check.state import MISSING, Change, same
+from pt2kit._check.state import MISSING, Change, apply, same
 from pt2kit._check.subject import Run, Subject
 from pt2kit._check.surroundings import load_dice
 from pt2kit._check.values import comparable, difference, fingerprint, is_dense
+from pt2kit._check.walker import Call
 
 # Calls to skip ahead by. A count near the last is a multiple of most periods that people choose.
 _LEAPS = (2, 2**10 * 3**3 * 5**4 * 7 - 1, 2**10 * 3**3 * 5**4 * 7)
@@ -85,15 +86,15 @@ def _partings(one: Run, other: Run) -> dict[CallId, Place]:
     return found
 
 
-def _read_other_values(one: Any, other: Any) -> bool:
+def _read_other_values(one: Call, other: Call) -> bool:
     """Whether a number came out of a tensor that differed, before the two calls parted."""
     for key, step in one.steps.items():
         twin = other.steps.get(key)
         if twin is None or twin.given != step.given:
             return False
-        if step.result and twin.result and step.name != "data_ptr":
-            if fingerprint(step.result.leaves) != fingerprint(twin.result.leaves):
-                return True
+        ours, theirs = (fingerprint(each.result and each.result.leaves) for each in (step, twin))
+        if ours != theirs:
+            return True
     return False
 
 
@@ -138,7 +139,7 @@ def state_faults(plan: Plan, kept_up: set[str], baked: Callable[[], list[Fault]]
 
     def matters(changes: list[Change], inputs: list[Run]) -> bool:
         for baseline in inputs:
-            run = subject.run(baseline.inputs, prepare=lambda: [c.apply() for c in changes])
+            run = subject.run(baseline.inputs, prepare=partial(apply, changes))
             if differs(baseline, run) and not (noisy and _only_noise(baseline, run, noisy)):
                 return True
         return False

@@ -67,7 +67,11 @@ class Symbols:
 
     def __init__(self) -> None:
         mode: Any = torch._guards.detect_fake_mode()
-        self._env = mode.shape_env
+        self._mode, self._env = mode, mode.shape_env
+
+    def stop_caching(self) -> None:
+        """An operator whose result is cached doesn't ask its questions again."""
+        self._mode.cache_enabled = False
 
     def guard_count(self) -> int:
         return len(self._env.guards)

@@ -1,0 +1,34 @@
+"""Each marked fault is found with its module, kind and line, and nothing else is."""
+
+import inspect
+
+import pytest
+
+import pt2kit
+from tests.cases import export_faults
+from tests.check import more_faults
+from tests.check.marks import check, expected, found, marked
+
+CASES = [case for case in export_faults.CASES if case is not export_faults.example_of_size_one]
+
+
+@pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)
+def test_known_cases(build):
+    report = check(build())
+    assert found(report) == expected(build.__name__)
+    assert report.ok == (not report.findings)
+    assert all(finding.file == export_faults.__file__ for finding in report.findings)
+
+
+@pytest.mark.parametrize("name", more_faults.BUILDERS)
+def test_further_cases(name):
+    build, path, item = more_faults.BUILDERS[name]
+    assert found(check(build())) == sorted((path, *mark) for mark in marked(item))
+
+
+def test_an_example_of_size_one_is_blamed_on_the_line_that_passed_it():
+    case = export_faults.example_of_size_one()
+    line = inspect.currentframe().f_lineno + 1
+    report = pt2kit.check(case.model, case.args, dynamic_shapes=case.dynamic_shapes)
+    assert found(report) == [("", "dim-specialized", line)]
+    assert report.findings[0].file == __file__
