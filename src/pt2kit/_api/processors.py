@@ -1,6 +1,7 @@
 """Text, images and sound as tensors, through a Hugging Face processor. No remote code is run."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Program
+from pt2kit._torch.serde import quiet_logs
 
 
 def is_pretrained(source: str) -> bool:
@@ -16,7 +18,8 @@ def is_pretrained(source: str) -> bool:
 
 def extra(name: str) -> Any:
     try:
-        return importlib.import_module(name)
+        with quiet_logs():
+            return importlib.import_module(name)
     except ImportError as error:
         raise Error(f"this needs {name.partition('.')[0]}", "pip install 'pt2kit[hf]'") from error
 
@@ -27,14 +30,16 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
     if not is_pretrained(source) or source == "hf:":
         raise InputError(f"{source!r} is no folder", "Name a model on the hub as hf:OWNER/NAME.")
     logs = extra("transformers").logging
-    level = logs.get_verbosity()
-    logs.set_verbosity_error()
+    hides_bars = logs.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hides_bars:
+        logs.disable_progress_bar()
 
     def load(kind: Any, **options: Any) -> Any:
         return kind.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False, **options)
 
     try:
-        yield load
+        with quiet_logs():
+            yield load
     except Error:
         raise
     except Exception as error:
@@ -43,7 +48,8 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
             hint = "pt2 never runs a model's own code. Load it yourself, in script.py:func."
         raise InputError(f"can't load the {what} of {source}: {first_line(error)}", hint) from error
     finally:
-        logs.set_verbosity(level)
+        if hides_bars:
+            logs.enable_progress_bar()
 
 
 class Processor:

@@ -37,7 +37,7 @@ class Comparison:
         runnable = Runnable(plan, reloaded) if reloaded else self._original
         if self._is_stock:
             evidence.faults += narrowing_faults(plan, guards, runnable)
-        is_narrow = bool(guards) or any(size.mode == "AUTO" for size in plan.sizes)
+        is_narrow = bool(guards or not self._is_stock) or any(s.mode == "AUTO" for s in plan.sizes)
         # The example itself is the easiest trial, so a large model that passes the rest skips it.
         weights = sum(weight.numel() for weight in plan.subject.model.parameters())
         is_stateful = bool(plan.eager.written or plan.eager.changes or plan.eager.generators())

@@ -20,7 +20,7 @@ def lines(report: CheckReport) -> list[str]:
     for note in report.notes:
         result += wrapped(note)
     if report.ok:
-        result += wrapped(f"The program matches the model {_series(report.verified)}.")
+        result += ["The program matches the model:", *(join("  ", w) for w in report.verified)]
         return [*result, style("No findings.", "green")]
     count = plural(len(report.findings), "finding")
     if report.interrupted:
@@ -45,7 +45,7 @@ def _finding(number: int, finding: Finding) -> list[str]:
     return result + wrapped(f"Fix: {finding.hint}", "   ")
 
 
-def _series(items: "tuple[str, ...] | list[str]") -> str:
+def _series(items: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
