@@ -12,7 +12,9 @@ _MARK = re.compile(r"# fault: (\S+)")
 
 def check(case, **options):
     inputs = {"dynamic_shapes": case.dynamic_shapes, "more_inputs": case.more_inputs}
-    return pt2kit.check(case.model, case.args, case.kwargs, **inputs | options)
+    report = pt2kit.check(case.model, case.args, case.kwargs, **inputs | options)
+    assert not any("stopped early" in note for note in report.notes), report.notes
+    return report
 
 
 def found(report):

@@ -136,6 +136,21 @@ def logs_a_value(self, x):
     return x
 
 
+@case()
+def tensor_of_tensors(self, x):
+    return x + torch.tensor([x.sum(), x.mean()]).sum()  # fault: data-dependent-value
+
+
+@case()
+def legacy_constructor(self, x):
+    return x + torch.FloatTensor([x.sum()])  # fault: data-dependent-value
+
+
+@case()
+def one_hot_without_a_count(self, x):
+    return x + F.one_hot(x.argmax(1)).sum()  # fault: data-dependent-value
+
+
 # Other libraries, and torch features that aren't traced.
 @case()
 def numpy_function_on_a_tensor(self, x):
@@ -306,6 +321,13 @@ def changes_after_many_calls(self, x):
 def remembers_the_first_input(self, x):
     first = self.memo.setdefault("first", x.detach())  # fault: state-mutation
     return x - first.mean(0)
+
+
+@case()
+def keeps_its_first_noise(self, x):
+    if self.cached is None:
+        self.cached = torch.randn(D)  # fault: state-mutation
+    return x + self.cached
 
 
 STEPS = 0
@@ -578,6 +600,11 @@ def uses_its_no_grad_block(self, x):
     with torch.no_grad():
         scale = x.abs().mean()
     return x / scale
+
+
+@case()
+def maps_over_rows(self, x):
+    return x + torch.vmap(torch.dot)(x, x)[:, None]
 
 
 @case()

@@ -42,6 +42,11 @@ _ADVICE = {
         "A tensor is iterated or unpacked here, and its length depends on data.",
         "Loop over every possible entry (for i in range(limit)), and mask those that don't apply.",
     ),
+    "tensor-list": (
+        "data-dependent-value",
+        "{name}() reads the value of each tensor in its list, and tracing has no values.",
+        "Join them with torch.stack([a, b]).",
+    ),
     "format": (
         "data-dependent-value",
         "A tensor's value is formatted as text here, and tracing has no values.",

@@ -14,7 +14,7 @@ from pt2kit._check.places import Place, address
 from pt2kit._check.sizes import resolved
 from pt2kit._check.subject import Inputs, Subject
 from pt2kit._check.surroundings import quiet, young_garbage_only
-from pt2kit._errors import InputError
+from pt2kit._errors import Error, InputError
 from pt2kit._results import check as results
 from pt2kit._results.check import CheckReport, Finding
 
@@ -86,6 +86,11 @@ def check_from(
                 inquiry.run(example, shapes, more, strict=strict, decompose=decompose)
         except KeyboardInterrupt:
             interrupted = True
+        except Exception as error:
+            # A faulty model can break a later stage in any way, and what was found still holds.
+            if isinstance(error, Error) or not evidence.faults:
+                raise
+            evidence.notes.append(f"The check stopped early, on {describe(error)}")
         finally:
             subject.close()
     findings = _findings(evidence)

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -11,8 +12,18 @@ from pt2kit._check.places import ROOT, CallId, address
 from pt2kit._check.subject import Inputs, Subject
 from pt2kit._check.values import comparable, difference, leaf_difference
 from pt2kit._errors import Error
+from pt2kit._ir.program import Program
 from pt2kit._runtime.capture import capture
 from pt2kit._torch.containers import flatten, unflatten
+
+
+_PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
+
+
+def _program(exported: Any) -> Program:
+    if exported not in _PROGRAMS:
+        _PROGRAMS[exported] = from_exported(exported)
+    return _PROGRAMS[exported]
 
 
 def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs) -> list[CallId]:
@@ -23,7 +34,7 @@ def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs)
     """
     subject.reset()
     try:
-        trace = capture(from_exported(exported), *visible.copied(), select=["**#*", "**#in*"])
+        trace = capture(_program(exported), *visible.copied(), select=["**#*", "**#in*"])
     except Error:
         return []
     borders: dict[tuple[str, bool], list[torch.Tensor]] = {}

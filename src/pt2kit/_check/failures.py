@@ -36,6 +36,10 @@ def operator_fault(step: Step, function: Any, error: Exception | None, caller: A
             cause = "no-fake"
         elif _mentions_symbol(error):
             cause = "symbolic-size"
+        elif isinstance(error, TypeError) and "FakeTensor" in str(error):
+            cause = "size"
+        elif step.name in ("tensor", "as_tensor", "new_tensor"):
+            cause = "tensor-list"
     return Fault(cause, step.place, error, details)
 
 

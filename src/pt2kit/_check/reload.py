@@ -71,7 +71,8 @@ def _saved_and_loaded(exported: Any) -> Any:
         try:
             return torch.export.load(path)
         except Exception as error:  # noqa: BLE001
-            return load_cause(path) or error
+            general = error
+        return load_cause(path) or general
 
 
 def reload_faults(plan: Plan, exported: Any, error: Exception) -> list[Fault]:

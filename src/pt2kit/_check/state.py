@@ -54,7 +54,9 @@ class Change(Struct):
 
     @property
     def name(self) -> str:
-        base = self.cell.name.removesuffix("._buffers").removesuffix("._parameters")
+        base = self.cell.name
+        for store in ("._buffers", "._parameters", "._modules"):
+            base = base.removesuffix(store)
         if self.key is ...:
             return base
         is_name = isinstance(self.key, str) and self.key.isidentifier()

@@ -137,8 +137,7 @@ class Tracer(Walker):
         tracing.drop_unfinished_node()
         self._questions.symbols.forget_pending()
         for operand in flatten(operands)[0]:
-            if isinstance(operand, torch.Tensor):
-                operand.ne(0)  # A comparison can only see a tensor that some node uses.
+            tracing.use(operand)  # A comparison can only see a tensor that some node uses.
         if kept.leaves and isinstance(kept.leaves[0], Memory):
             return kept.leaves[0].address
         return _made_dynamic(kept.rebuilt(), operands)

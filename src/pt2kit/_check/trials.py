@@ -75,9 +75,9 @@ class Runnable:
                 args, kwargs = self._plan.visible(inputs).copied()
                 with self._plan.subject.running():
                     output = module(*args, **kwargs)
+            return difference(run.result, comparable((output, args, kwargs)))
         except Exception as error:  # noqa: BLE001
             return error
-        return difference(run.result, comparable((output, args, kwargs)))
 
     def crash(self, run: Run, error: Exception) -> Fault:
         """The fault for an error that `against` returned."""

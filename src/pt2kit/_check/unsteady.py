@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
+
 from pt2kit._check.advice import Fault
 from pt2kit._check.lines import LineLog, Note, parting, parting_step
 from pt2kit._check.places import ROOT, CallId, Place
@@ -128,7 +130,7 @@ def state_faults(plan: Plan, kept_up: set[str], baked: Callable[[], list[Fault]]
     others = [with_other_values(eager.inputs), *(run.inputs for run in plan.more)]
     others += [resized(eager.inputs, {size: n}) for size in plan.sizes for n in size.others()[:1]]
     baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
-    later = subject.run(eager.inputs)
+    later = subject.run(eager.inputs, prepare=partial(torch.manual_seed, 1))  # It may keep a draw.
     for _ in range(4):
         later = subject.run(eager.inputs, fresh=False)
     futures = [

@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.tracing import is_transformed
 
 _MOST_KEPT = 1 << 14  # elements; of a larger tensor, only the shape is kept
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
@@ -53,7 +54,7 @@ def is_dense(value: object) -> bool:
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and isinstance(value, torch.Tensor)
         and value.layout is torch.strided
-        and not (value.is_nested or value.is_quantized)
+        and not (value.is_nested or value.is_quantized or is_transformed(value))
     )
 
 

@@ -101,6 +101,11 @@ def example_value(value: Any) -> Any:
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is what a function sees inside vmap or torch.func.grad."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_unrecorded(value: object) -> bool:
     """Whether this is a traced tensor that no node of the graph makes."""
     mode: Any = proxy_tensor.get_proxy_mode()
@@ -109,6 +114,14 @@ def is_unrecorded(value: object) -> bool:
         and mode is not None
         and not proxy_tensor.has_proxy_slot(value, mode.tracer)
     )
+
+
+def use(value: object) -> None:
+    """Adds a node that reads a traced tensor, if that can be done."""
+    # Inside torch.Tensor([...]), an operator would reach a real kernel with no data, and crash.
+    is_safe = not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    if is_safe and isinstance(value, fake_tensor.FakeTensor) and value.layout is torch.strided:
+        value.ne(0)
 
 
 def last_node() -> Any:
