@@ -112,7 +112,7 @@ def test_every_module_has_a_verdict():
 )
 def test_the_exception_is_the_one_that_stock_export_raises(build):
     case = build()
-    with pytest.raises(Exception) as stock:  # noqa: B017
+    with pytest.raises(Exception) as stock:
         torch.export.export(case.model, case.args, case.kwargs, dynamic_shapes=case.dynamic_shapes)
     assert type(check(build()).findings[0].exception) is stock.type
 
@@ -130,6 +130,33 @@ def test_a_guard_that_always_holds_but_cannot_be_proved_has_its_line():
 
     report = check(Case(Net(Pads()), (batch(8),), {}, ({0: Dim("rows", min=8)},)))
     assert found(report) == [("body.core", *marked(Pads)[0])]
+
+
+class Pairs(nn.Module):
+    def forward(self, x, other):
+        if isinstance(other, list):
+            other.append(x + 1)  # fault: state-mutation
+            return x
+        return x - 2 * other
+
+
+def test_faults_in_how_the_inputs_are_passed():
+    x = batch()
+    assert found(pt2kit.check(Pairs(), (x, [x * 2]))) == [("", *marked(Pairs)[0])]
+    assert "one tensor twice" in pt2kit.check(Pairs(), (x, x)).findings[0].message
+    assert pt2kit.check(Pairs(), (x, x.clone())).ok
+    assert pt2kit.check(
+        Pairs(), (x, 3), dynamic_shapes=(None, Dim.DYNAMIC), more_inputs=[(x, 5)]
+    ).ok
+
+
+def test_a_large_models_weights_come_back_from_the_trial_save():
+    model = nn.Sequential(nn.Linear(D, 4000), nn.Linear(4000, 3000)).eval()
+    report = pt2kit.check(model, (batch(),))
+    assert report.ok and "after save and load" in report.verified
+    assert report.exported.state_dict["1.weight"] is model[1].weight
+    model.append(more_faults.exact_type_test().eval())
+    assert summary(pt2kit.check(model, (batch(),))) == [("trace-divergence", "2")]
 
 
 def test_a_lazy_module_is_reported_and_left_lazy():

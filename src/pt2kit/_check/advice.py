@@ -168,6 +168,11 @@ _ADVICE = {
         "The program doesn't repeat this write to the model's state: {difference} {when}.",
         "Keep the state in a buffer, and update it with `with torch.no_grad(): buffer.copy_(new)`.",
     ),
+    "input-mutation": (
+        "state-mutation",
+        "forward changes a list or dict of its caller's here, but the program won't change it.",
+        "Return the new entries, or write into the tensors that it holds with copy_.",
+    ),
     "lazy": (
         "state-mutation",
         "This lazy module makes its weights on its first call, which hasn't happened yet.",
@@ -232,6 +237,11 @@ _ADVICE = {
         "The program doesn't match the model from here on: {difference} {when}.",
         "Look for what the tracer can't see: writes through .data, NumPy or a shared storage, "
         "and tests of identity such as `a is b`. `pt2 compare` shows each module's error.",
+    ),
+    "shared-input": (
+        "other",
+        "The example passes one tensor twice, so the program takes those inputs for the same.",
+        "Give each input a tensor of its own, as in (x, x.clone()).",
     ),
     "crash": (
         "other",

@@ -16,7 +16,6 @@ from pt2kit._ir.program import Program
 from pt2kit._runtime.capture import capture
 from pt2kit._torch.containers import flatten, unflatten
 
-
 _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 

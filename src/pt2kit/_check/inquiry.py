@@ -116,7 +116,7 @@ class Inquiry:
         # The model caught the error itself, and its fallback may be just as good.
         for fault in tracer.faults:
             is_certain = fault.cause == "wrong-fake" or (fault.cause == "branch" and not strict)
-            if is_certain or not strict or fault.cause == "data-assignment":
+            if is_certain or not strict or fault.kind == "untraced-op":
                 (evidence.faults if is_certain else evidence.suspects).append(fault)
         evidence.exported = stock
         return tracer, stock

@@ -34,7 +34,7 @@ class LineLog:
         self._wanted, self._note = wanted, note
 
     def attach(self, walker: Walker) -> None:
-        self._walker = walker
+        self.walker = walker
         walker.around_call = self._during
 
     def changes(self) -> list[Moment]:
@@ -52,7 +52,7 @@ class LineLog:
             sys.settrace(before)
 
     def _enter(self, frame: FrameType, *_: Any) -> Any:
-        walker = self._walker
+        walker = self.walker
         call = walker.stack[-1]
         if walker.in_operator or not places.is_own(frame, call.module):
             return None

@@ -13,6 +13,7 @@ from pt2kit._check.plan import Plan
 from pt2kit._check.subject import Run
 from pt2kit._check.tracer import Tracer
 from pt2kit._check.walker import Call
+from pt2kit._torch.containers import flatten
 
 # These faults don't change what the program gives for the example.
 _HARMLESS = ("train-mode", "wont-reload", "unregistered-type", "data-dependent-branch")
@@ -36,9 +37,16 @@ def explain(
         calls = [c for c, call in run.calls.items() if parting_step(call, tracer.calls.get(c))]
     calls = [call for call in calls if call[0] not in excused and call in run.calls]
     calls += [call for call in _alike(calls, run, tracer) if call[0] not in excused]
-    causes = [*_unseen(plan, run), *(_partings(tracer, run, calls) if calls else ())]
+    causes = [
+        *_unseen(plan, run),
+        *_altered_containers(plan, run),
+        *(_partings(tracer, run, calls) if calls else ()),
+    ]
     if is_stock and not causes and not excused:
         causes = [("mismatch", _likeliest(run.calls[calls[0] if located else ROOT]))]
+        tensors = [id(v) for v in plan.eager.inputs.leaves() if isinstance(v, torch.Tensor)]
+        if run is not plan.eager and len(set(tensors)) < len(tensors):
+            causes = [("shared-input", plan.subject.origin)]
     return [Fault(cause, place, None, details) for cause, place in causes]
 
 
@@ -91,6 +99,15 @@ def _unseen(plan: Plan, run: Run) -> list[tuple[str, Place]]:
     log = LineLog(None, lambda *_: torch.initial_seed())
     plan.subject.run(run.inputs, watch=log.attach)
     return [("reseed", moment.place) for moment in log.changes()]
+
+
+def _altered_containers(plan: Plan, run: Run) -> list[tuple[str, Place]]:
+    """The lines that change a list or dict that the caller passed in."""
+    if not run.altered_containers:
+        return []
+    log: LineLog = LineLog(None, lambda *_: [id(leaf) for leaf in flatten(log.walker.arguments)[0]])
+    plan.subject.run(run.inputs, watch=log.attach)
+    return [("input-mutation", moment.place) for moment in log.changes()]
 
 
 def _likeliest(call: Call) -> Place:

@@ -21,6 +21,9 @@ _SHARED = ("data-dependent-branch", "missing-fake-kernel")
 def strict_faults(plan: Plan, error: Exception, traced: list[Fault]) -> list[Fault]:
     """`traced` has the faults of non-strict export, which name a cause better than dynamo does."""
     subject, eager = plan.subject, plan.eager
+    shared = [fault for fault in traced if fault.kind in _SHARED]
+    if any(type(leaf) in plan.opaque for leaf in eager.inputs.leaves()):
+        return shared  # Dynamo can't even start.
     log = LineLog()
     subject.run(eager.inputs, watch=log.attach)
     faults: list[Fault] = []
@@ -39,7 +42,7 @@ def strict_faults(plan: Plan, error: Exception, traced: list[Fault]) -> list[Fau
         for path in guilty:
             _stand_in([call for call in eager.calls.values() if call.id[0] == path])
         outcome = try_export(subject.model, *plan.visible(eager.inputs).copied(), strict=True)
-    return faults + [fault for fault in traced if fault.kind in _SHARED]
+    return faults + shared
 
 
 def _located(plan: Plan, log: LineLog, error: Exception, traced: list[Fault]) -> list[Fault]:

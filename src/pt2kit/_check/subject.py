@@ -48,6 +48,7 @@ class Run(Struct):
     written: list[TensorCell] = []
     used_chance: bool = False  # It drew from Python's or NumPy's generator, or read a clock.
     reseeded: bool = False
+    altered_containers: bool = False  # It changed a list or dict among its inputs.
     drew_in_torch: bool = False
 
     def generators(self) -> list[Place]:
@@ -100,6 +101,7 @@ class Subject:
             self.reset()
         prepare()
         args, kwargs = inputs.copied()
+        given = flatten((args, kwargs))[0]
         watcher = Watcher(self.model, self.origin)
         watch(watcher)
         run, dice = Run(inputs, watcher.calls, watcher.reached), torch.get_rng_state()
@@ -120,6 +122,7 @@ class Subject:
         run.changes = self._snapshot.changes()
         run.written = self._snapshot.written(thorough=not self._has_run)
         run.used_chance = bool(clocks) or self._surroundings.drew_in_python()
+        run.altered_containers = [*map(id, given)] != [*map(id, flatten((args, kwargs))[0])]
         run.reseeded = torch.initial_seed() != SEED
         run.drew_in_torch = not torch.equal(dice, torch.get_rng_state())
         self._has_run = True

@@ -67,6 +67,7 @@ class Walker(TorchFunctionMode):
         self.calls: dict[CallId, Call] = {}
         self.reached: set[str] = set()
         self.stack: list[Call] = []
+        self.arguments: Any = None  # the model's own, as they are now
         self.in_operator = False
         self.around_call: Callable[[Call], Any] | None = None
         self._counts: Counter[str] = Counter()
@@ -137,6 +138,7 @@ class Walker(TorchFunctionMode):
         try:
             if parent:
                 return self.module_call(call, run, args, kwargs)
+            self.arguments = args, kwargs
             with self:  # Entered here, it lies above export's own modes and sees their failures.
                 return self.module_call(call, run, args, kwargs)
         finally:

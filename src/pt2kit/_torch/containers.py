@@ -38,6 +38,7 @@ def declared_sizes(model: Any, args: Any, kwargs: Any, shapes: Any) -> list[tupl
     """Each input leaf with its entry in `dynamic_shapes`. Raises as export would if malformed."""
     from torch.export import dynamic_shapes as module
 
+    args, kwargs = _pytree.tree_map_only(int, module._IntWrapper, (args, kwargs))
     arguments = module._combine_args(model, args, kwargs)
     module._check_dynamic_shapes(arguments, shapes)
     pairs: list[tuple[Any, Any]] = []
