@@ -14,9 +14,11 @@ import tempfile
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import torch
 from torch._export.tools import report_exportability
+from torch._logging.structured import INTERN_TABLE
 from torch.export import Dim
 
 import pt2kit
@@ -47,7 +49,14 @@ def _export(case):
     return []
 
 
+def _quoted(text):
+    """The marked lines that a report quotes without a number."""
+    lines = enumerate(Path(export_faults.__file__).read_text().splitlines(), 1)
+    return {number for number, line in lines if "# fault:" in line and line.strip() in text}
+
+
 def _draft_export(case):
+    INTERN_TABLE.clear()  # Otherwise only a process's first report can name its files.
     try:
         exported = torch.export.draft_export(
             case.model, case.args, case.kwargs, dynamic_shapes=case.dynamic_shapes
@@ -56,7 +65,7 @@ def _draft_export(case):
         return [(None, None, _lines(error))]
     report = exported._report
     texts = (failure.print(report.str_to_filename) for failure in report.failures)
-    return [(None, None, set(map(int, _LINE.findall(text)[-1:]))) for text in texts]
+    return [(None, None, {*map(int, _LINE.findall(text)[-1:]), *_quoted(text)}) for text in texts]
 
 
 def _report_exportability(case):
@@ -152,8 +161,9 @@ def planted_time() -> str:
     _warm_up()
     model, kwargs = zoo.eager("gpt2"), zoo.inputs("gpt2")
     clean, _ = _seconds(lambda: pt2kit.check(model, (), kwargs))
-    faulty, report = _seconds(lambda: pt2kit.check(planted.plant(model), (), kwargs))
-    named = sum((f.module, f.kind) in planted.EXPECTED for f in report.findings)
+    faults = planted.plant(model)
+    faulty, report = _seconds(lambda: pt2kit.check(model, (), kwargs))
+    named = sum((f.module, f.kind) in faults for f in report.findings)
     return (
         f"GPT-2 with three planted faults: {len(report.findings)} findings, {named} of them right, "
         f"in {faulty:.1f} s. That is {faulty / clean:.2f} times the clean model's {clean:.1f} s."

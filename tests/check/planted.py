@@ -4,12 +4,6 @@ import numpy as np
 import torch
 from torch import nn
 
-EXPECTED = [
-    ("transformer.h.2.mlp.act", "data-dependent-branch"),
-    ("transformer.h.6.mlp.act", "leaves-torch"),
-    ("transformer.h.10.mlp.act", "state-mutation"),
-]
-
 
 class GuardedGelu(nn.Module):
     def forward(self, x):
@@ -34,6 +28,13 @@ class WarmingGelu(nn.Module):
 
 
 def plant(gpt2):
-    for layer, act in ((2, GuardedGelu()), (6, NumpyRelu()), (10, WarmingGelu())):
-        gpt2.transformer.h[layer].mlp.act = act
-    return gpt2.eval()
+    """Changes the model, and gives the (module, kind) of each fault."""
+    faults = {
+        "data-dependent-branch": GuardedGelu(),
+        "leaves-torch": NumpyRelu(),
+        "state-mutation": WarmingGelu(),
+    }
+    layers = [len(gpt2.transformer.h) * sixths // 6 for sixths in (1, 3, 5)]
+    for layer, act in zip(layers, faults.values(), strict=True):
+        gpt2.transformer.h[layer].mlp.act = act.eval()
+    return [(f"transformer.h.{n}.mlp.act", kind) for n, kind in zip(layers, faults, strict=True)]

@@ -37,7 +37,7 @@ def save_bert(folder):
 
 
 def tiny_gpt2():
-    config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_head=2, n_layer=12, use_cache=False)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_head=2, n_layer=3, use_cache=False)
     return transformers.GPT2LMHeadModel(config).eval()
 
 
@@ -114,8 +114,9 @@ def assert_planted_faults_and_cache_are_found(model, kwargs):
     (finding,) = pt2kit.check(model, (), kwargs | {"use_cache": True}).findings
     assert (finding.module, finding.kind) == ("transformer", "unregistered-type")
     assert "DynamicCache" in finding.code and "use_cache=False" in finding.hint
-    findings = pt2kit.check(planted.plant(model), (), kwargs).findings
-    assert [(finding.module, finding.kind) for finding in findings] == planted.EXPECTED
+    faults = planted.plant(model)
+    findings = pt2kit.check(model, (), kwargs).findings
+    assert [(finding.module, finding.kind) for finding in findings] == faults
     assert all(finding.code.endswith(f"# fault: {finding.kind}") for finding in findings)
 
 
