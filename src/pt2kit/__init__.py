@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pt2kit._api.shapes import shapes
     from pt2kit._bridge.decompose import decompose
     from pt2kit._bridge.to_exported import to_exported
+    from pt2kit._check.check import check
     from pt2kit._dataset.store import open_store
     from pt2kit._debug.nan import find_nan
     from pt2kit._debug.reduce import reduce
@@ -34,6 +35,7 @@ __all__ = [
     "Trace",
     "audit",
     "capture",
+    "check",
     "compare",
     "decompose",
     "diff",
@@ -61,6 +63,7 @@ _HOMES = {
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
     "capture": "_runtime.capture",
+    "check": "_check.check",
     "compare": "_api.compare",
     "decompose": "_bridge.decompose",
     "diff": "_api.diff",

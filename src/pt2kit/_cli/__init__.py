@@ -17,6 +17,8 @@ VERBS = (
     "run",
     "shapes",
     "capture",
+    "check",
+    "export",
     "compare",
     "diff",
     "reduce",
