@@ -95,6 +95,24 @@ def test_silent_faults_are_found_behind_loud_ones_and_each_other():
     assert found(report) == [(f"trunk.layers.{n}", *mark) for n, mark in marks]
 
 
+def test_a_difference_in_a_second_output_is_blamed_on_its_maker():
+    class Both(nn.Module):
+        def forward(self, x):
+            if torch.compiler.is_exporting():  # fault: trace-divergence
+                return x + 1, x.sin()
+            return x + 1, x.cos()
+
+    class Joins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both = Both()
+
+        def forward(self, x):
+            return torch.mul(*self.both(x))
+
+    assert found(check(Case(Net(Joins()), (batch(),)))) == [("body.core.both", *marked(Both)[0])]
+
+
 def test_every_module_has_a_verdict():
     case = cases.multi_parent_after_child()
     case.model.spare = nn.Linear(1, 1)

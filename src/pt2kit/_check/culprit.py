@@ -1,5 +1,6 @@
-"""The first module call at which a program departs from its model."""
+"""The module calls at which a program departs from its model."""
 
+import re
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -11,6 +12,10 @@ from pt2kit._bridge.from_exported import from_exported
 from pt2kit._check.places import ROOT, CallId, address
 from pt2kit._check.subject import Inputs, Subject
 from pt2kit._check.values import comparable, difference, leaf_difference
+from pt2kit._debug.compare import compare_sides
+from pt2kit._debug.eager_side import EagerSide
+from pt2kit._debug.metrics import Tolerance
+from pt2kit._debug.program_side import ProgramSide
 from pt2kit._errors import Error
 from pt2kit._ir.program import Program
 from pt2kit._runtime.capture import capture
@@ -25,11 +30,25 @@ def _program(exported: Any) -> Program:
     return _PROGRAMS[exported]
 
 
+def first_culprit(subject: Subject, exported: Any, inputs: Inputs) -> CallId | None:
+    """What `pt2kit.compare` blames. It pairs every output of a call, but names only one call."""
+    subject.reset()
+    try:
+        sides = EagerSide(subject.model), ProgramSide(_program(exported), None, False)
+        culprit = compare_sides(*sides, [inputs.copied()], Tolerance()).culprit
+    except Error:
+        return None
+    finally:
+        subject.reset()
+    match = re.fullmatch(r"([^%#]*?)(?:@(\d+))?(?:#\w+)?", culprit or "%")
+    return (match[1], int(match[2] or 0)) if match else None
+
+
 def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs) -> list[CallId]:
     """Every call whose own code makes a difference, in order. Empty if that can't be told.
 
     Wherever a tensor crosses a module's border and differs, the model gets the program's, so
-    that the next difference is again a first one.
+    that the next difference is again a first one. Only a call's first tensor is followed.
     """
     subject.reset()
     try:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pt2kit._check.advice import Fault
-from pt2kit._check.culprit import departures
+from pt2kit._check.culprit import departures, first_culprit
 from pt2kit._check.evidence import Evidence
 from pt2kit._check.lines import LineLog, parting, parting_step
 from pt2kit._check.places import ROOT, CallId, Place
@@ -32,6 +32,9 @@ def explain(
     excused = {fault.place.call[0] for fault in evidence.faults if fault.kind not in harmless}
     excused |= {path for path, _ in tracer.repaired if not is_stock}
     located = departures(plan.subject, program, run.inputs, plan.visible(run.inputs))
+    first = first_culprit(plan.subject, program, run.inputs) if is_stock and not excused else None
+    if first and first in run.calls and first not in located:
+        located.insert(0, first)
     calls = [*located, *(c for call in located for c in _vanished(run.calls.get(call), tracer))]
     if not calls and is_stock and not excused:
         calls = [c for c, call in run.calls.items() if parting_step(call, tracer.calls.get(c))]
