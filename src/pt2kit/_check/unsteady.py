@@ -1,7 +1,7 @@
 """Faults that eager runs alone show: what makes the model differ from one call to the next."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -130,14 +130,6 @@ def state_faults(plan: Plan, kept_up: set[str], baked: Callable[[], list[Fault]]
     others = [with_other_values(eager.inputs), *(run.inputs for run in plan.more)]
     others += [resized(eager.inputs, {size: n}) for size in plan.sizes for n in size.others()[:1]]
     baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
-    later = subject.run(eager.inputs, prepare=partial(torch.manual_seed, 1))  # It may keep a draw.
-    for _ in range(4):
-        later = subject.run(eager.inputs, fresh=False)
-    futures = [
-        first,
-        _python_changes(later, kept_up),
-        *([_ahead(c, n) for c in first] for n in _LEAPS),
-    ]
 
     def matters(changes: list[Change], inputs: list[Run]) -> bool:
         for baseline in inputs:
@@ -147,19 +139,32 @@ def state_faults(plan: Plan, kept_up: set[str], baked: Callable[[], list[Fault]]
         return False
 
     guilty: dict[str, list[Change]] = {}
-    for future in futures:
+    for future in _futures(plan, first, kept_up):
         inputs = baselines if future is first else baselines[:1]
         open_changes = [change for change in future if change.cell.owner not in guilty]
-        is_new = future is first or any(
-            not same(c.value, d.value) for c, d in zip(future, first, strict=False)
-        )
-        if not is_new or not open_changes or not matters(open_changes, inputs):
+        if not open_changes or not matters(open_changes, inputs):
             continue
         for owner in dict.fromkeys(change.cell.owner for change in open_changes):
             own = [change for change in open_changes if change.cell.owner == owner]
             if len(own) == len(open_changes) or matters(own, inputs):
                 guilty[owner] = _essential(own, partial(matters, inputs=inputs))
+        if all(change.cell.owner in guilty for change in first):
+            break
     return _writers(subject, eager, [c for changes in guilty.values() for c in changes])
+
+
+def _futures(plan: Plan, first: list[Change], kept_up: set[str]) -> Iterator[list[Change]]:
+    """The state after one call, after five, and with its counters far ahead."""
+    yield first
+    inputs = plan.eager.inputs
+    later = plan.subject.run(inputs, prepare=partial(torch.manual_seed, 1))  # It may keep a draw.
+    for _ in range(4):
+        later = plan.subject.run(inputs, fresh=False)
+    yield _python_changes(later, kept_up)
+    for calls in _LEAPS:
+        ahead = [_ahead(change, calls) for change in first]
+        if any(a is not b for a, b in zip(ahead, first, strict=True)):
+            yield ahead
 
 
 def _only_noise(baseline: Run, run: Run, noisy: set[str]) -> bool:
