@@ -124,10 +124,14 @@ def score() -> str:
 
 
 def _seconds(work):
-    gc.collect()
-    start = time.perf_counter()
-    result = work()
-    return time.perf_counter() - start, result
+    """The least processor time of two runs, which other load disturbs less than the clock."""
+    times = []
+    for _ in range(2):
+        gc.collect()
+        start = time.process_time()
+        result = work()
+        times.append(time.process_time() - start)
+    return min(times), result
 
 
 def _stock(model, kwargs, shapes):

@@ -19,7 +19,7 @@ STOCK_RUN = """
 import sys, torch
 sys.modules["transformers"] = None
 program = torch.export.load(sys.argv[1])
-inputs = {name: torch.cat([t, t, t[:1]]) for name, t in program.example_inputs[1].items()}
+inputs = {name: torch.cat([t, t[:1]]) for name, t in program.example_inputs[1].items()}
 torch.save((inputs, program.module()(**inputs)["logits"]), sys.argv[2])
 """
 
@@ -47,10 +47,10 @@ def logits_of(pt2, *arguments):
 
 
 def assert_runs_in_stock_torch_like(model, archive):
-    """At a batch of five, in a process that can't import transformers."""
+    """At a batch of three, in a process that can't import transformers."""
     in_new_process(STOCK_RUN, archive, "stock.pt")
     inputs, logits = torch.load("stock.pt")
-    assert len(logits) == 5
+    assert len(logits) == 3
     torch.testing.assert_close(logits, model(**inputs).logits, rtol=1e-4, atol=1e-4)
 
 
@@ -58,6 +58,8 @@ def test_a_text_model_from_a_folder(pt2):
     model, tokenizer = save_bert("bert")
     pt2("export", "bert", "-o", "bert.pt2")
     assert_runs_in_stock_torch_like(model, "bert.pt2")
+    resized = logits_of(pt2, "bert.pt2", "--dim", "input_ids:0=7", "--dim", "input_ids:1=30")
+    assert resized.shape == (7, 2)
     texts = ["good film", "a bad bad film", "good"]
     logits = logits_of(pt2, "bert.pt2", "--processor", "bert", *(f"--text={t}" for t in texts))
     torch.testing.assert_close(

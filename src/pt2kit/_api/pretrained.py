@@ -10,6 +10,7 @@ from torch.export import Dim
 
 from pt2kit._api.processors import Processor, extra, loading
 from pt2kit._errors import InputError, listing
+from pt2kit._torch.tracing import assume
 
 # Of unequal length, so that the example has padding and the mask is really traced.
 _TEXTS = ("A short example.", "Exported programs run the same way everywhere, or so we hope.")
@@ -33,6 +34,7 @@ def pretrained_model(source: str, note: Callable[[str], None]) -> Any:
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = False
+    model.register_forward_pre_hook(_tie_sizes, with_kwargs=True)
     return model.eval()
 
 
@@ -68,6 +70,16 @@ def dynamic_sizes(names: Collection[str]) -> dict[str, Any]:
     return {
         name: {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if name in _SEQUENCES else {}) for name in names
     }
+
+
+def _tie_sizes(_: Any, __: Any, inputs: dict[str, Any]) -> None:
+    """Tells export which sizes are one. It would give a mask that is only indexed its own."""
+    first, *others = inputs.values()
+    for tensor in others:
+        assume(tensor.shape[0] == first.shape[0])
+    for name in ("attention_mask", "token_type_ids"):
+        if name in inputs and "input_ids" in inputs:
+            assume(inputs[name].shape[1] == inputs["input_ids"].shape[1])
 
 
 def _sees(model: Any, main: str) -> bool:

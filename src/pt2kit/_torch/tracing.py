@@ -91,6 +91,11 @@ class Symbols:
         self._env.pending_fresh_unbacked_symbols.clear()
 
 
+def assume(condition: Any) -> None:
+    """Lets a trace rely on a fact about sizes, and raises if it is false."""
+    torch._check(condition)
+
+
 def expression_of(value: Any) -> Any:
     """The sympy expression of a symbolic number as it was made, before any guard simplified it."""
     return value.node._expr if isinstance(value, SYMBOLIC) else None
