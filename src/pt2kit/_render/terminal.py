@@ -78,7 +78,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = ""
     def excess() -> int:
         return max(0, len(indent) + sum(widths.values()) + 2 * (len(widths) - 1) - screen)
 
-    constants = []
+    constants: list[str] = []
     for index in kept[:0:-1] if len(body) > 1 and any(titles) else ():
         if excess() and len({row[index] for row in body}) == 1:
             constants.insert(0, without_colour(f"{titles[index]} {body[0][index]}"))
