@@ -129,7 +129,8 @@ def test_across_a_wrapper_renaming_and_a_dtype():
     assert pt2kit.compare(before, program_of(renamed, (randn(2, 3),))).culprit == "2"
     model, (x,) = models.convnet()
     low = program_of(copy.deepcopy(model).bfloat16(), (x.bfloat16(),))
-    assert pt2kit.compare(model, low, (x,)).ok
+    result = pt2kit.compare(model, low, (x,))
+    assert result.ok and "head" in result.ranking
     assert pt2kit.compare(model, low, (x,), rtol=1e-5).culprit == "stem"
 
 

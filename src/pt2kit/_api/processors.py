@@ -3,13 +3,19 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Program
 from pt2kit._torch.serde import quiet_logs
+
+_AUTO_CLASSES = {
+    "tokenizer": "AutoTokenizer",
+    "image_processor": "AutoImageProcessor",
+    "feature_extractor": "AutoFeatureExtractor",
+}
 
 
 def is_pretrained(source: str) -> bool:
@@ -21,7 +27,9 @@ def extra(name: str) -> Any:
         with quiet_logs():
             return importlib.import_module(name)
     except ImportError as error:
-        raise Error(f"this needs {name.partition('.')[0]}", "pip install 'pt2kit[hf]'") from error
+        raise Error(
+            f"this needs {name.partition('.')[0]}", "Install pt2kit with its `hf` extra."
+        ) from error
 
 
 @contextmanager
@@ -70,6 +78,10 @@ class Processor:
         }
 
     def part(self, name: str) -> Any:
+        if self._parts[name] is None:
+            # For a model made of two others, AutoProcessor may find only one of their parts.
+            with suppress(InputError), loading(self._source, name) as load:
+                self._parts[name] = load(getattr(extra("transformers"), _AUTO_CLASSES[name]))
         if self._parts[name] is None:
             has = listing(key for key, part in self._parts.items() if part is not None)
             raise InputError(

@@ -103,7 +103,7 @@ def _connected(address: str, workers: int | None) -> Iterator[Any]:
         try:
             import ray
         except ImportError:
-            raise InputError("--ray needs Ray", "Install it: pip install 'pt2kit[ray]'.") from None
+            raise InputError("--ray needs Ray", "Install pt2kit with its `ray` extra.") from None
         stack.callback(ray.shutdown)
         options: dict[str, Any] = {}
         if address == "local":

@@ -31,6 +31,7 @@ def compare_sides(
     )
     if ranked and tolerance.is_default:
         tolerance = Tolerance(min_sqnr=QUANTIZED_SQNR)
+    ranked = ranked or len({side.dtype for side in sides} - {None}) > 1
     tolerance = structs.replace(
         tolerance, coarsest=coarsest(side.dtype for side in sides if side.dtype)
     )

@@ -43,7 +43,7 @@ class Comparison(Report, frozen=True):
     """`culprit` is the first, deepest address whose own error is out of tolerance.
 
     `step` and `buffer` are the first step that goes wrong, and the first state that does.
-    `ranking` has a quantised model's layers, worst own error first.
+    `ranking` has the layers, worst own error first, if one side has less precision.
     """
 
     ok: bool
