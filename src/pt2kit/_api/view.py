@@ -1,0 +1,79 @@
+"""pt2kit.view"""
+
+import re
+import sys
+from typing import Any
+
+from pt2kit._api.load import load
+from pt2kit._errors import InputError
+from pt2kit._ir.selector import parse_selector
+from pt2kit._render.page import overlays
+from pt2kit._render.page.document import View
+from pt2kit._render.page.folding import fold
+from pt2kit._render.page.outline import Outline, ProgramOutline, modules_outline
+from pt2kit._results.check import CheckReport
+from pt2kit._results.comparison import Comparison
+from pt2kit._results.difference import Difference
+from pt2kit._results.profile import Profile
+
+_MODULE_ADDRESS = re.compile(r"(?!%|[a-z]+:)(?:\\.|[^\\@#])+", re.DOTALL)
+
+
+def view(program: Any, result: Any = None, *, name: str | None = None) -> View:
+    """A program as one HTML page, which shows inline in a notebook and has `save(path)`.
+
+    `program` is anything that `load` takes, and `name` picks one of several in an archive.
+    `result` is laid over it: what `capture` or `compare` gave for that program, or what `diff`
+    gave with it as the second. What `check` or `compare` gave may also be passed alone or with its
+    `nn.Module`, and is then laid over the tree of modules.
+    """
+    if result is None and isinstance(program, CheckReport | Comparison):
+        program, result = None, program
+    outline = _outline(program, result, name)
+    if isinstance(result, CheckReport):
+        overlays.add_check(outline, result)
+    elif isinstance(result, Comparison):
+        overlays.add_comparison(outline, result)
+    elif isinstance(result, Difference):
+        overlays.add_difference(outline, result)
+    elif isinstance(result, Profile):
+        overlays.add_profile(outline, result)
+    elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
+        from pt2kit._runtime.previews import previews
+
+        overlays.add_capture(outline, previews(result))
+    elif result is not None:
+        raise InputError(
+            f"can't show a {type(result).__name__} over a program",
+            "Pass what pt2kit.capture, compare, diff or check returned.",
+        )
+    fold(outline)
+    return View(outline.page)
+
+
+def _outline(program: Any, result: Any, name: str | None) -> Outline:
+    is_module = _is_a(program, "torch.nn", "Module")
+    if isinstance(result, CheckReport):
+        return modules_outline({path: result.types.get(path, "") for path in result.modules})
+    if isinstance(result, Comparison) and (is_module or program is None):
+        found = ((_MODULE_ADDRESS.match(row.address), row.class_name) for row in result.rows)
+        classes = {parse_selector(match[0]).name: kind for match, kind in found if match}
+        return modules_outline(classes | ({"": type(program).__name__} if is_module else {}))
+    if is_module:
+        raise InputError(
+            "an nn.Module has no graph to show",
+            "Pass torch.export.export(model, args), or pt2kit.check(model, args) if that fails.",
+        )
+    if isinstance(program, Difference | Profile) or _is_a(
+        program, "pt2kit._runtime.trace", "Trace"
+    ):
+        raise InputError(
+            f"a {type(program).__name__} is shown over its program",
+            "Write pt2kit.view(program, result).",
+        )
+    return ProgramOutline(load(program, name=name))
+
+
+def _is_a(value: object, module: str, class_name: str) -> bool:
+    """`isinstance`, for a class whose import would bring in torch."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], class_name))

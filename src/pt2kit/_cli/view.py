@@ -1,0 +1,61 @@
+"""pt2 view, and the --html option of the verbs whose results it can show."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pt2kit._cli import options
+from pt2kit._cli.console import note
+
+html = click.option(
+    "--html",
+    type=options.PATH,
+    callback=options.writable,
+    help="Save a page that shows the result over the model.",
+)
+
+
+def save_page(path: str | None, program: Any, result: Any) -> None:
+    """Do what --html asks, if it was given."""
+    if path is not None:
+        from pt2kit._api.view import view
+
+        view(program, result).save(path)
+        note(f"saved the page to {path}")
+
+
+@options.verb("view")
+@click.argument("file", type=options.PATH)
+@options.output("Write the page here, and don't open it.")
+@options.program_option
+@options.ignored_import
+def command(file: str, out: str | None, program: str | None, as_json: bool) -> None:
+    """Draw a program as one HTML page, and open it in a browser.
+
+    The page needs no network, and holds no weights. Without -o it goes in a temporary folder.
+    """
+    import tempfile
+
+    from pt2kit._api.view import view
+
+    options.spare_input(out, file)
+    page = view(file, name=program)
+    path = Path(tempfile.mkdtemp(prefix="pt2-"), f"{Path(file).stem}.html") if out is None else out
+    page.save(path)
+    opened = out is None and _open_in_browser(Path(path))
+    if out is None and not opened:
+        note("found no browser to open the page in")
+    click.echo(json.dumps({"path": str(path), "opened": opened}, indent=2) if as_json else path)
+
+
+def _open_in_browser(path: Path) -> bool:
+    import webbrowser
+
+    # With no display, Python would start a text browser, which can't run the page.
+    signs = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
+    has_screen = sys.platform in ("darwin", "win32") or any(map(os.environ.get, signs))
+    return has_screen and webbrowser.open(path.absolute().as_uri())

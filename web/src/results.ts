@@ -1,0 +1,81 @@
+// What a result says about the selection, as sections of the side panel.
+
+import type { Errors, Note, Preview, Row } from "./data";
+import { type Child, html } from "./dom";
+import { count, number } from "./format";
+import { type Box, toneOf } from "./model";
+import { capped, section, sourceOf } from "./sections";
+import type { State } from "./state";
+import { previewOf } from "./tensors";
+
+const MEASURES: [string, (errors: Errors) => string][] = [
+  ["tolerance", (e) => (e.ok ? "within" : "exceeded")],
+  ["max absolute", (e) => number(e.max_abs)],
+  ["max relative", (e) => number(e.max_rel)],
+  ["cosine", (e) => e.cosine?.toFixed(6) ?? "–"],
+  ["SQNR", (e) => (e.sqnr === null ? (e.max_abs === 0 ? "exact" : "–") : `${number(e.sqnr)} dB`)],
+  ["mismatched", (e) => `${number((100 * e.mismatched) / (e.elements || 1))}%`],
+  ["NaNs", (e) => count(e.nan_count)],
+];
+
+export function resultSections({ model: { page } }: State, box: Box): Child[] {
+  const own = <T>(entries: [string, T][]) =>
+    entries.flatMap(([key, entry]) => (key === box.key ? [entry] : []));
+  const notes = page.notes.filter((note) => !("share" in note) && note.items.includes(box.key));
+  const tensors = own(page.tensors).sort((a, b) => Number(isAttention(b)) - Number(isAttention(a)));
+  return [
+    section(page.kind === "diff" ? "Changes" : "Findings", ...capped(notes, noteOf)),
+    ...capped(own(page.rows), (row) => errorsOf(row, box)),
+    ...capped(tensors, (preview) => tensorSections(preview, box)),
+  ];
+}
+
+function isAttention(preview: Preview): boolean {
+  return preview.summary.address.endsWith("#probs");
+}
+
+/** What an address adds to the box's own, such as `#in0`. */
+function suffixOf(address: string, box: Box): string {
+  return box.key && address.startsWith(box.key) ? address.slice(box.key.length) : address;
+}
+
+function tensorSections(preview: Preview, box: Box): Child {
+  const suffix = html("code", {}, suffixOf(preview.summary.address, box));
+  const titled = (title: string, shown: Preview) =>
+    html("section", {}, html("h3", {}, title, suffix.cloneNode(true)), ...previewOf(shown));
+  return html(
+    "div",
+    {},
+    titled(isAttention(preview) ? "Attention" : "Activation", preview),
+    preview.gradient && titled("Gradient", preview.gradient),
+  );
+}
+
+function errorsOf(row: Row, box: Box): Child {
+  const sides = row.own ? [row.own, row] : [row];
+  const heads = ["", ...(row.own ? ["own"] : []), "with inherited"];
+  const lines = MEASURES.map(([name, text], i) => {
+    const cells = sides.map((side) => html("td", !i && !side.ok ? "alarm" : "", text(side)));
+    return html("tr", {}, html("th", {}, name), ...cells);
+  });
+  const title = `${row.kind} error${row.step ? ` at step ${row.step}` : ""}`;
+  return html(
+    "section",
+    {},
+    html("h3", {}, title, html("code", {}, suffixOf(row.address, box))),
+    html("table", {}, html("tr", {}, ...heads.map((head) => html("th", {}, head))), ...lines),
+    row.candidate !== row.address && html("p", "caption", `Paired with ${row.candidate}`),
+  );
+}
+
+function noteOf(note: Note): HTMLElement {
+  return html(
+    "div",
+    "note",
+    html("div", {}, html("span", `badge ${toneOf(note.mark)}`, note.mark), " ", note.title),
+    note.text && html("p", {}, note.text),
+    note.source && sourceOf(note.source),
+    note.hint && html("p", "hint", note.hint),
+    note.error && html("p", "caption mono", note.error),
+  );
+}

@@ -1,0 +1,44 @@
+// How much room a box and its text take.
+
+import { shortened } from "./format";
+import type { Box } from "./model";
+
+export const HEADER = 28;
+export const TOGGLE = 26;
+const FIGURE = 54;
+const context = document.createElement("canvas").getContext("2d");
+
+export function textWidth(text: string, font: string): number {
+  if (!context) return text.length * 8;
+  context.font = `${font} ${getComputedStyle(document.body).fontFamily}`;
+  return Math.ceil(context.measureText(text).width);
+}
+
+export const titleOf = (box: Box) => shortened(box.label, 40);
+
+export function subtitleOf(box: Box): string {
+  return box.kind === "node" ? "" : shortened(box.type ?? "", 36);
+}
+
+export function isTall(box: Box): boolean {
+  return box.kind === "module" || box.kind === "fold" || box.kind === "run";
+}
+
+export const titleWidth = (box: Box) => textWidth(titleOf(box), "600 12.5px");
+export const badgeWidth = (mark: string) => textWidth(mark, "600 10px") + 12;
+
+export function closedSize(box: Box): { width: number; height: number } {
+  const subtitle = textWidth(subtitleOf(box), "11px");
+  const toggle = box.children.length ? TOGGLE : 0;
+  const least = box.mark ? badgeWidth(box.mark) + 40 : 0;
+  if (!isTall(box)) {
+    const width = titleWidth(box) + (subtitle && subtitle + 8) + 24 + toggle;
+    return { width: Math.max(width, least), height: 26 };
+  }
+  const inner = Math.max(titleWidth(box), subtitle + FIGURE);
+  return { width: Math.max(inner + 22 + toggle, 150, least), height: 42 };
+}
+
+export function headerWidth(box: Box): number {
+  return titleWidth(box) + textWidth(subtitleOf(box), "11px") + TOGGLE + 24;
+}

@@ -1,0 +1,92 @@
+// What is open, selected and coloured. Each part of the page redraws itself when told.
+
+import type { Metric, Page } from "./data";
+import { ancestors, type Box, holds, type Model } from "./model";
+
+/** `anchor` should stay where it is on screen, and `reveal` should come into view. */
+export interface Change {
+  anchor?: Box;
+  reveal?: Box;
+}
+
+const BOXES_AT_FIRST = 22;
+const FIRST_METRICS: Record<Page["kind"], Metric[]> = {
+  program: ["parameters", "flops"],
+  capture: ["gradient", "size"],
+  profile: ["time"],
+  compare: ["error"],
+  diff: [],
+  check: [],
+};
+
+export class State {
+  readonly open = new Set<Box>();
+  selected: Box;
+  metric: Metric | undefined;
+  private readonly listeners: ((change: Change) => void)[] = [];
+
+  constructor(readonly model: Model) {
+    this.selected = model.root;
+    this.metric = FIRST_METRICS[model.page.kind].find((name) => model.metrics.has(name));
+    this.open.add(model.root);
+    this.openWrappers();
+  }
+
+  listen(listener: (change: Change) => void): void {
+    this.listeners.push(listener);
+  }
+
+  select(box: Box | undefined, reveal = true): void {
+    if (!box) return;
+    for (const outer of ancestors(box)) this.open.add(outer);
+    this.selected = box;
+    this.tell(reveal ? { reveal: box } : {});
+  }
+
+  selectKey(key: string): void {
+    this.select(this.model.byKey.get(key));
+  }
+
+  toggle(box: Box): void {
+    if (!box.parent || !box.children.length) return;
+    if (!this.open.delete(box)) this.open.add(box);
+    this.selected = box;
+    this.tell({ anchor: box, reveal: box });
+  }
+
+  closeAll(): void {
+    this.open.clear();
+    this.open.add(this.model.root);
+    this.select(this.model.root.children.find((box) => holds(box, this.selected)) ?? this.selected);
+  }
+
+  colourBy(metric: Metric | undefined): void {
+    this.metric = metric;
+    this.tell({});
+  }
+
+  /** The boxes that are drawn, in order of execution. */
+  visible(outer = this.model.root): Box[] {
+    if (!this.open.has(outer)) return [];
+    return outer.children.flatMap((box) => [box, ...this.visible(box)]);
+  }
+
+  private tell(change: Change): void {
+    for (const listener of this.listeners) listener(change);
+  }
+
+  /** Most models are one big module and a head, which would make a dull first picture. */
+  private openWrappers(): void {
+    const share = (box: Box) => (box.end - box.index) / this.model.boxes.length;
+    for (;;) {
+      const shown = this.visible();
+      const [next] = shown
+        .filter((box) => box.kind === "module" && !this.open.has(box) && share(box) > 0.3)
+        .filter((box) => box.children.some((child) => child.children.length))
+        .filter((box) => !box.parent?.children.some((b) => b !== box && b.type === box.type))
+        .sort((a, b) => share(b) - share(a));
+      if (!next || shown.length + next.children.length > BOXES_AT_FIRST) return;
+      this.open.add(next);
+    }
+  }
+}
