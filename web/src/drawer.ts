@@ -3,7 +3,6 @@
 import { darkMode } from "./colour";
 import type { Note, Preview } from "./data";
 import { classes, fill, html } from "./dom";
-import { shortened } from "./format";
 import { toneOf } from "./model";
 import { plotView } from "./plot";
 import { capped } from "./sections";
@@ -80,9 +79,12 @@ function filmstrip(state: State): HTMLElement {
     const { address, nan_count } = preview.summary;
     const thumbnail = html("div", "thumbnail");
     const click = () => state.selectKey(key);
-    const name = html("span", {}, shortened(address.split(".").slice(-3).join("."), 40));
+    const cut = address.search(/\.[^.]*(\.\d+)*$/);
+    const name = html("span", "leaf", address.slice(cut + 1));
+    const place = html("span", "place", html("bdi", {}, address.slice(0, Math.max(cut, 0))));
     const flag = nan_count > 0 && html("span", "badge bad", "NaN");
-    strip.append(html("button", { title: address, "data-key": key, click }, thumbnail, flag, name));
+    const attributes = { title: address, "data-key": key, click };
+    strip.append(html("button", attributes, thumbnail, flag, name, place));
     previews.set(thumbnail, preview);
   }
   const watch = () => {

@@ -27,7 +27,7 @@ const id = (end: Box | number, side = "") =>
 
 export function rank(sizes: Map<Box, Size>, links: Link[], labels: Map<Link, string>): Ranking {
   const graph = new Graph<GraphLabel, NodeLabel, EdgeLabel>();
-  graph.setGraph({ ranksep: 22, nodesep: 24, edgesep: 14 });
+  graph.setGraph({ ranksep: 24, nodesep: 24, edgesep: 14 });
   graph.setDefaultNodeLabel(() => ({ width: 0, height: 0 }));
   for (const [box, { width, height }] of sizes) graph.setNode(id(box), { width, height });
   for (const link of links) {

@@ -28,7 +28,7 @@ export function route(from: Rect, bends: Point[], to: Rect, boxes: Rect[]): stri
     { x: start, y: from.y + from.height },
     { x: start, y: above + reach(above) },
     ...bends.flatMap(({ x, y }) => [-1, 1].map((side) => ({ x, y: y + side * reach(y) }))),
-    { x: end, y: below - reach(below) },
+    { x: end, y: below - reach(below) - (to.height ? 4 : 0) },
     { x: end, y: to.y },
   ];
   const parts = points.map(({ x, y }, i) => {

@@ -1,6 +1,7 @@
 """Captured tensors as histograms and small pictures, within a budget of pixels."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ _MOST_EACH = 120_000
 _FEWEST_EACH = 64
 _FEWEST_IN_TILE = 28 * 28
 _MOST_TILES = {"channels": 16, "heads": 32, "features": 1}
+_FULL_GRIDS = (1, 2, 4, 6, 9, 12, 16, 24, 32)
 _LONGEST_SIDE = 384
 _BINS = 40
 
@@ -54,11 +56,12 @@ def _filled(preview: Preview, tensor: Any, share: int) -> Preview:
 def _histogram(values: torch.Tensor, low: float, high: float) -> list[int]:
     if low == high:
         return [values.numel()]
-    # Masks hold the least float32, so the range itself can overflow. Counts need doubles too.
+    parts: Iterable[torch.Tensor] = values.flatten().split(1 << 20)  # histc counts in floats
     scale = max(-low, high)
-    parts = (part.double() / scale for part in values.flatten().split(1 << 16))
-    counts = sum(torch.histc(part, _BINS, low / scale, high / scale) for part in parts)
-    return torch.as_tensor(counts).long().tolist()
+    if not 1e-15 < scale < 1e15:  # A mask holds the least float32, and its range overflows.
+        parts, low, high = (part.double() / scale for part in parts), low / scale, high / scale
+    counts = [torch.histc(part, _BINS, low, high).long() for part in parts]
+    return torch.stack(counts).sum(0).tolist()
 
 
 def _picture(values: torch.Tensor, is_attention: bool, share: int, is_clean: bool) -> Picture:
@@ -70,14 +73,16 @@ def _picture(values: torch.Tensor, is_attention: bool, share: int, is_clean: boo
     rows, columns = values.shape[-2:]
     planes = samples[sample].reshape(-1, rows, columns)
     fewest = _FEWEST_EACH if is_attention else _FEWEST_IN_TILE
-    count = max(1, min(len(planes), _MOST_TILES[kind], share // min(rows * columns, fewest)))
+    count = min(len(planes), _MOST_TILES[kind], share // min(rows * columns, fewest))
+    if count < len(planes):
+        count = max(full for full in _FULL_GRIDS if full <= max(count, 1))
     spread = (planes.amax((1, 2)) - planes.amin((1, 2))).nan_to_num(math.inf, math.inf)
     labels = sorted(spread.topk(count).indices.tolist())
     size = _fitted(rows, columns, share // count)
     low, high, pixels = _pixels(planes[labels], size, is_clean)
     parts = [f"sample {sample} of {len(samples)}"] * (len(samples) > 1)
     if kind != "features":
-        some = f"the {count} widest in range of " * (count < len(planes))
+        some = f"the {count} most varied of " * (count < len(planes))
         parts.append(f"{some}{len(planes):,} {kind}")
     times = "\N{MULTIPLICATION SIGN}"
     parts.append(f"{rows}{times}{columns}")
@@ -97,8 +102,10 @@ def _fitted(rows: int, columns: int, pixels: int) -> tuple[int, int]:
 def _pixels(planes: torch.Tensor, size: tuple[int, int], clean: bool) -> tuple[float, float, bytes]:
     """Each pixel is the value of largest magnitude under it, since a mean would hide outliers."""
     finite = planes if clean else planes.nan_to_num(0, 0, 0)
-    above, below = adaptive_max_pool2d(finite, size), adaptive_max_pool2d(-finite, size)
-    pooled = torch.where(above >= below, above, -below).double()
+    pooled = adaptive_max_pool2d(finite, size).double()
+    if finite.min() < 0:
+        below = adaptive_max_pool2d(-finite, size).double()
+        pooled = torch.where(pooled >= below, pooled, -below)
     # A few huge values would otherwise leave all the rest one colour.
     magnitudes = pooled.abs()
     high = float(magnitudes.quantile(0.99)) or float(magnitudes.max()) or 1.0

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Mapping
 from functools import cache
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import PureWindowsPath
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from pt2kit._render.page.data import Item, Page, Source, SpecText, WeightEntry
 from pt2kit._render.terminal import size
 
 T = TypeVar("T")
+_FRAME_START = 'File "'
 _SUFFIX = re.compile(r"(?<!\\)#[^#]*$")
 _CALL_NUMBER = re.compile(r"(?<!\\)@\d+$")
 
@@ -50,7 +51,7 @@ class Outline:
     def add_module(self, path: str, class_name: str) -> Item:
         """A module of which only the path is known."""
         holder = self.holder(path)
-        label = escape(path).removeprefix(holder.key + ".")
+        label = _label(escape(path), holder.key)
         return self.add(holder, Item("module", escape(path), label, class_name))
 
     def find(self, address: str) -> Item | None:
@@ -142,9 +143,7 @@ class ProgramOutline(Outline):
             return self._subgraph(scope, scope.step)
         if call not in self._places:
             assert call.parent
-            label = call.path.removeprefix(call.parent.path + ".") + f"@{call.index}" * bool(
-                call.index
-            )
+            label = _label(call.path, call.parent.path) + f"@{call.index}" * bool(call.index)
             item = Item("module", call.address, label, call.short_class)
             self._places[call] = self.add(self._container(call.parent, scope), item)
             returned = outputs_of(self._program, call).values
@@ -222,10 +221,17 @@ class ProgramOutline(Outline):
         return None
 
 
+def _label(path: str, parent: str) -> str:
+    """A module's name in its parent. A bare number says too little, so it keeps its list's name."""
+    own = path.removeprefix(parent + ".")
+    return ".".join(path.split(".")[-2:]) if own.isdecimal() else own
+
+
 def _calling_trace(call: Call) -> str:
     """The frames that a call's first and last nodes share, which end where it was called."""
-    traces = (call.steps[end].node.metadata.get("stack_trace", "") for end in (0, -1))
-    return 'File "'.join(commonprefix([trace.split('File "') for trace in traces]))
+    first, last = (call.steps[end].node.metadata.get("stack_trace", "") for end in (0, -1))
+    pairs = zip(first.split(_FRAME_START), last.split(_FRAME_START), strict=False)
+    return _FRAME_START.join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _appended(table: list[T], entry: T) -> int:
