@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pt2kit._api.record import record
     from pt2kit._api.save import save
     from pt2kit._api.shapes import shapes
+    from pt2kit._api.view import view
     from pt2kit._bridge.decompose import decompose
     from pt2kit._bridge.to_exported import to_exported
     from pt2kit._check.check import check
@@ -54,6 +55,7 @@ __all__ = [
     "shapes",
     "to_exported",
     "to_module",
+    "view",
 ]
 
 # Each name is imported on first use, so that reading a file never waits for torch.
@@ -82,6 +84,7 @@ _HOMES = {
     "shapes": "_api.shapes",
     "to_exported": "_bridge.to_exported",
     "to_module": "_runtime.module",
+    "view": "_api.view",
 }
 
 

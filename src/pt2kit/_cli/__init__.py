@@ -24,6 +24,7 @@ VERBS = (
     "reduce",
     "edit",
     "pack",
+    "view",
 )
 
 
