@@ -2,7 +2,8 @@
 
 /** null stands for a NaN or an infinity. */
 export type Float = number | null;
-export type Metric = "parameters" | "flops" | "time" | "size" | "gradient" | "error" | "own";
+export type Metric =
+  "parameters" | "flops" | "time" | "size" | "gradient" | "error" | "own" | "change";
 
 export const INFINITE = 254;
 export const NAN = 255;

@@ -23,6 +23,7 @@ const amount = (value: number) => scaled(value, ["", "K", "M", "G", "T", "P"]);
 export const METRICS: Record<Metric, { name: string; text: (value: number) => string }> = {
   own: { name: "own error", text: number },
   error: { name: "error", text: number },
+  change: { name: "weight change", text: number },
   time: { name: "time", text: (value) => scaled(value * 1000, [" µs", " ms", " s"]) },
   gradient: { name: "gradient norm", text: number },
   parameters: { name: "parameters", text: amount },

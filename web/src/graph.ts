@@ -99,9 +99,12 @@ function legendOf(metric: Metric, scale: Scale): Child[] {
   bar.style.background = gradient(boxRamp());
   const swatch = html("i", "swatch");
   swatch.style.background = css(NAN_COLOUR);
-  const texts = scale.high
-    ? [figure(metric, scale.low), "log", figure(metric, scale.high)]
-    : ["none in these boxes"];
+  const [low, high] = [figure(metric, scale.low), figure(metric, scale.high)];
+  const texts = !scale.high
+    ? ["none in these boxes"]
+    : low === high
+      ? ["", low, ""]
+      : [low, "log", high];
   return [
     scale.high > 0 && bar,
     html("div", "ends", ...texts.map((text) => html("span", {}, text))),

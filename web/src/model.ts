@@ -15,6 +15,7 @@ export interface Box extends Item {
 const TONES: Record<string, string> = {
   added: "good",
   changed: "warn",
+  "own error": "warn",
   "fails through a child": "warn",
   "never called": "quiet",
   "not judged": "quiet",

@@ -34,7 +34,8 @@ export function plotView(state: State): HTMLElement {
   plot.addEventListener("click", (event) => state.selectKey(rows[indexAt(event)]?.[0] ?? ""));
   state.listen(pointAtSelection);
   new ResizeObserver(() => {
-    const culprit = rows.findIndex(([key]) => state.model.byKey.get(key)?.mark);
+    const { focus } = state.model.page;
+    const culprit = rows.findIndex(([key, row]) => key === focus && !(row.own ?? row).ok);
     const bare = rows.map(([, row]) => row);
     fill(plot, cursor, ...marks(bare, culprit, xOf, plot.clientWidth, plot.clientHeight));
     pointAtSelection();

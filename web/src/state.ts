@@ -15,7 +15,7 @@ const FIRST_METRICS: Record<Page["kind"], Metric[]> = {
   capture: ["gradient", "size"],
   profile: ["time"],
   compare: ["error"],
-  diff: [],
+  diff: ["change"],
   check: [],
 };
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.calls import escape
-from pt2kit._render.page.data import Item, Note, Preview
+from pt2kit._render.page.data import Item, Note, Preview, Source
 from pt2kit._render.page.outline import Outline, source_of
 from pt2kit._render.terminal import plural, size
 from pt2kit._results.check import EXPORTS, CheckReport
@@ -64,8 +64,17 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
             if errors:
                 known, new = item.metrics.get(name, 0), _relative(errors)
                 item.metrics[name] = new if math.isnan(new) else max(known, new)
-        if row.address == comparison.culprit:
-            item.mark, page.focus = "culprit", item.key
+        if row.own and not row.own.ok:
+            item.mark = "own error"
+    if comparison.culprit is not None:
+        rows = (key for key, row in page.rows if row.address == comparison.culprit)
+        item = outline.find(comparison.culprit) or outline.items[next(rows, "")]
+        item.mark, page.focus = "culprit", item.key
+        if comparison.source:  # The line of code goes in the side panel, where there is room.
+            place, _, code = comparison.source.partition(": ")
+            page.verdict = page.verdict.replace(comparison.source, place)
+            item.source = len(page.sources)
+            page.sources.append(Source(place, code))
 
 
 def _relative(errors: Errors) -> float:
@@ -92,6 +101,7 @@ def add_difference(outline: Outline, difference: Difference) -> None:
             text += f"{', ' * bool(text)}largest change {change.max_abs:.3g}"
         if change.relative is not None:
             text += f", {change.relative:.3g} of its norm"
+            item.metrics["change"] = max(item.metrics.get("change", 0), change.relative)
         page.notes.append(Note([item.key], change.kind, f"{change.what} {change.name}", text))
     page.focus = page.notes[0].items[0] if page.notes else None
 
