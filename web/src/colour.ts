@@ -40,22 +40,26 @@ export const css = (rgb: Rgb) => `rgb(${rgb.join(" ")})`;
 export const gradient = (ramp: Ramp) => `linear-gradient(90deg, #${ramp.join(", #")})`;
 export const inkOn = ([r, g, b]: Rgb) => (0.3 * r + 0.59 * g + 0.11 * b > 135 ? "#10151f" : "#fff");
 
-/** A logarithmic scale over some figures. Zero is left uncoloured. */
+/** A scale over some figures. Zero is left uncoloured. */
 export class Scale {
   readonly low: number;
   readonly high: number;
   readonly hasNonFinite: boolean;
 
-  constructor(values: (Float | undefined)[]) {
+  constructor(
+    values: (Float | undefined)[],
+    readonly isLinear: boolean,
+  ) {
     const positive = values.filter((value): value is number => Boolean(value));
     this.high = positive.reduce((a, b) => Math.max(a, b), 0);
-    this.low = positive.reduce((a, b) => Math.min(a, b), this.high);
+    this.low = isLinear ? 0 : positive.reduce((a, b) => Math.min(a, b), this.high);
     this.hasNonFinite = values.includes(null);
   }
 
   colour(value: Float | undefined): Rgb | undefined {
     if (value === null) return NAN_COLOUR;
     if (!value) return undefined;
+    if (this.isLinear) return colourAt(boxRamp(), value / this.high);
     const span = Math.log(this.high / this.low);
     return colourAt(boxRamp(), span ? Math.log(value / this.low) / span : 0.5);
   }

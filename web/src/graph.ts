@@ -58,7 +58,9 @@ export class GraphView {
     const coloured = state
       .visible()
       .filter((box) => !state.open.has(box) && box.kind !== "input" && box.kind !== "output");
-    const scale = new Scale(coloured.map((box) => state.metric && box.metrics?.[state.metric]));
+    const figures = coloured.map((box) => state.metric && box.metrics?.[state.metric]);
+    // A logarithm would hide which box takes most of the time.
+    const scale = new Scale(figures, state.metric === "time");
     fill(this.scene, ...drawLayout(state, this.layout, scale));
     fill(this.legend, ...(state.metric ? legendOf(state.metric, scale) : []));
     if (anchor && before) this.camera.follow(before, this.rectOf(anchor));
@@ -104,7 +106,7 @@ function legendOf(metric: Metric, scale: Scale): Child[] {
     ? ["none in these boxes"]
     : low === high
       ? ["", low, ""]
-      : [low, "log", high];
+      : [low, scale.isLinear ? "" : "log", high];
   return [
     scale.high > 0 && bar,
     html("div", "ends", ...texts.map((text) => html("span", {}, text))),

@@ -81,16 +81,25 @@ function ranked(state: State, group: Box, links: Links, inners: (Layout | undefi
   const mirror = () => {
     for (const part of parts) part.x = -part.x - (part.width ?? 0);
   };
-  const detours = () =>
-    courses.reduce((sum, course) => {
-      const gap = ({ x, width }: Rect, bend = { x }) => Math.abs(x + width / 2 - bend.x);
-      const { bends } = course;
-      return sum + gap(endOf(course, "from"), bends[0]) + gap(endOf(course, "to"), bends.at(-1));
-    }, 0);
+  const crossings = () => {
+    let total = 0;
+    for (const [end, at] of [
+      ["from", 0],
+      ["to", -1],
+    ] as const) {
+      const arrivals = courses
+        .filter(({ link }) => innerOf.get(link[end] as Box))
+        .map((c) => ({ box: c.link[end], port: endOf(c, end).x, x: c.bends.at(at)?.x ?? 0 }));
+      for (const a of arrivals) {
+        total += arrivals.filter((b) => a.box === b.box && a.port < b.port && a.x > b.x).length;
+      }
+    }
+    return total;
+  };
   // Dagre doesn't know the order of the ports in open boxes. The mirror image may suit it better.
-  const asRanked = detours();
+  const asRanked = crossings();
   mirror();
-  if (detours() > asRanked - 1) mirror();
+  if (crossings() >= asRanked) mirror();
 
   const left = Math.min(...parts.map((part) => part.x));
   const right = Math.max(...parts.map((part) => part.x + (part.width ?? 0)));

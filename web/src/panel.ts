@@ -27,10 +27,10 @@ export function panelView(state: State): HTMLElement {
 function contents(state: State, box: Box): Child[] {
   const { page } = state.model;
   const address = addressOf(box);
-  const isGathering = !box.parent || ["fold", "run", "subgraph"].includes(box.kind);
+  const isGathering = ["fold", "run", "subgraph"].includes(box.kind);
   const figures = (Object.keys(METRICS) as Metric[]).map((name): [string, string] => [
     (isGathering && !SUMS.includes(name) ? "largest " : "") + METRICS[name].name,
-    figure(name, box.metrics?.[name]),
+    box.parent || SUMS.includes(name) ? figure(name, box.metrics?.[name]) : "",
   ]);
   const source = page.sources[box.source ?? -1];
   const kind = box.parent ? box.kind.replace("node", "operator") : "model";

@@ -82,7 +82,12 @@ function pictureOf(picture: Picture): Child[] {
     const tile = html("figure", { click }, canvas, label);
     grid.append(tile);
   });
-  grid.style.setProperty("--columns", String(Math.min(4, Math.ceil(Math.sqrt(labels.length)))));
+  grid.style.setProperty(
+    "--columns",
+    String(
+      Math.min(picture.width > 2 * picture.height ? 2 : 4, Math.ceil(Math.sqrt(labels.length))),
+    ),
+  );
   const bar = html("div", "bar");
   bar.style.background = gradient(rampOf(picture));
   const axes = {

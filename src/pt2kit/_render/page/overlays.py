@@ -47,7 +47,7 @@ def add_profile(outline: Outline, profile: Profile) -> None:
         item.metrics["time"] = cost.milliseconds
         if len(page.notes) < _SLOWEST:
             share = cost.milliseconds / (profile.milliseconds or 1)
-            text = f"{item.label} in {owners.get(item, item).key or outline.root.label}"
+            text = f"in {owners.get(item, item).key or outline.root.label}"
             time = f"{cost.milliseconds:,.2f} ms"
             page.notes.append(Note([item.key], time, cost.name, text, share=share))
 
