@@ -2,7 +2,7 @@
 
 import click
 
-from pt2kit._cli import dataset, objectives, options
+from pt2kit._cli import dataset, objectives, options, view
 from pt2kit._cli.console import note, show
 from pt2kit._cli.feeding import Feeding, feeding
 
@@ -25,6 +25,7 @@ from pt2kit._cli.feeding import Feeding, feeding
 @feeding
 @dataset.recording
 @options.output("A safetensors file, with gradients under grad/ADDRESS. With --dataset, a folder.")
+@view.html
 @options.device
 @options.opening
 def command(
@@ -39,6 +40,7 @@ def command(
     feeding: Feeding,
     recording: dataset.Recording,
     out: str | None,
+    html: str | None,
     device: str | None,
     opening: options.Opening,
     as_json: bool,
@@ -51,8 +53,10 @@ def command(
     """
     from pt2kit._ir import selection
 
-    options.spare_input(out, file)
-    if recording.is_wanted({"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}):
+    for path in (out, html):
+        options.spare_input(path, file)
+    for_one_run = {"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}
+    if recording.is_wanted(for_one_run | {"--html": html}):
         asked = (select, skip, grad, through_no_grad, feeding.seed, device)
         dataset.record_dataset(dataset.Request(file, out, opening, recording, *asked), as_json)
         return
@@ -84,4 +88,5 @@ def command(
         )
     if out:
         note(f"saved {write_capture(out, trace, fed.leaves)} tensors to {out}")
+    view.save_page(html, program, trace)
     show(capture_report(trace, targets, fed.source, grad), as_json)

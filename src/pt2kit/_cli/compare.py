@@ -6,7 +6,7 @@ from typing import Any
 import click
 from msgspec import structs
 
-from pt2kit._cli import objectives, options, user_code
+from pt2kit._cli import objectives, options, user_code, view
 from pt2kit._cli.console import note, show
 from pt2kit._cli.feeding import Feeding, feeding
 from pt2kit._errors import InputError
@@ -33,6 +33,7 @@ from pt2kit._ir.program import Program
     help="script.py:func that lists the inputs of several calls, between which state is carried.",
 )
 @feeding
+@view.html
 @options.device
 @options.opening
 def command(
@@ -42,6 +43,7 @@ def command(
     grad: str | None,
     steps: str | None,
     feeding: Feeding,
+    html: str | None,
     opening: options.Opening,
     as_json: bool,
     **choices: Any,
@@ -54,6 +56,7 @@ def command(
     from pt2kit._api.compare import compare
     from pt2kit._cli.allocator import keep_freed_memory
 
+    options.spare_input(html, reference, candidate or reference)
     keep_freed_memory()
     opened = [_open(text, opening) for text in (reference, candidate) if text is not None]
     sides = [side for side, _ in opened]
@@ -84,7 +87,9 @@ def command(
         grad_of=grad_of,
         **choices,
     )
-    show(structs.replace(result, inputs=source), as_json)
+    result = structs.replace(result, inputs=source)
+    view.save_page(html, program, result)
+    show(result, as_json)
     sys.exit(0 if result.ok else 1)
 
 

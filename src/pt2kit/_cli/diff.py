@@ -4,16 +4,17 @@ import sys
 
 import click
 
-from pt2kit._cli import options
+from pt2kit._cli import options, view
 from pt2kit._cli.console import show
 
 
 @options.verb("diff")
 @click.argument("old", type=options.PATH)
 @click.argument("new", type=options.PATH)
+@view.html
 @options.program_option
 @options.ignored_import
-def command(old: str, new: str, program: str | None, as_json: bool) -> None:
+def command(old: str, new: str, html: str | None, program: str | None, as_json: bool) -> None:
     """Show what changed between two files, without running them.
 
     Exits 1 if they differ in anything but numbering and source lines.
@@ -21,7 +22,9 @@ def command(old: str, new: str, program: str | None, as_json: bool) -> None:
     from pt2kit._api.diff import diff
     from pt2kit._api.load import load
 
+    options.spare_input(html, old, new)
     programs = load(old, name=program), load(new, name=program)
     difference = diff(*programs)
+    view.save_page(html, programs[1], difference)
     show(difference, as_json)
     sys.exit(0 if difference.ok else 1)

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from pt2kit._cli import objectives, options
+from pt2kit._cli import objectives, options, view
 from pt2kit._cli.console import note, show
 from pt2kit._cli.feeding import Fed, Feeding, feeding
 from pt2kit._ir.program import Program
@@ -30,6 +30,7 @@ from pt2kit._results.tensors import RunReport
 @options.any_batch
 @feeding
 @options.output("Save the outputs as safetensors.")
+@view.html
 @options.device
 @options.opening
 def command(
@@ -41,6 +42,7 @@ def command(
     any_batch: bool,
     feeding: Feeding,
     out: str | None,
+    html: str | None,
     device: str | None,
     opening: options.Opening,
     as_json: bool,
@@ -50,7 +52,9 @@ def command(
         raise click.UsageError("--profile, --find-nan and --any-batch can't go together.")
     if grad and not find_nan:
         raise click.UsageError("--grad goes with --find-nan. For gradients, use `pt2 capture`.")
-    for path in (out, timeline):
+    if html and not (profile or timeline):
+        raise click.UsageError("--html goes with --profile. For the graph alone, use `pt2 view`.")
+    for path in (out, timeline, html):
         options.spare_input(path, file)
     program = opening.load(file)
 
@@ -61,6 +65,7 @@ def command(
         report: Report = _outputs(program, fed, device, any_batch, out)
         if profile or timeline:
             report = _profile(program, fed, device, timeline)
+            view.save_page(html, program, report)
     if find_nan:
         from pt2kit._debug import nan
 
