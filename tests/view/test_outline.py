@@ -8,6 +8,8 @@ from torch import nn
 
 import pt2kit
 from pt2kit._render.page.folding import MOST_CHILDREN
+from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._runtime.profile import profile
 from tests import zoo
 from tests.files import ARCHIVES, READABLE, in_new_process, program_of
 from tests.models import Lambda, randn
@@ -63,6 +65,20 @@ def test_each_node_of_every_reference_archive_is_drawn_once(name):
     steps = [s for s in program.flow.steps if not s.control or s.control.kind != "block"]
     assert sum(item["kind"] == "node" for item in items) == len(steps)
     assert len({item["key"] for item in items}) == len(items)
+
+
+@pytest.mark.parametrize("name", [n for n in READABLE if n.startswith(("torch-2.6", "torch-2.13"))])
+def test_every_captured_tensor_and_timed_node_has_a_box(name):
+    program = pt2kit.load(ARCHIVES / name)
+    trace = pt2kit.capture(program, select=["**", "%*", "input:*", "output:*"])
+    view = pt2kit.view(program, trace)
+    keys = [key for key, _ in data_of(view)["tensors"]]
+    assert len(keys) == len(trace.activations)
+    assert set(keys) <= items_of(view).keys()
+
+    timed = profile(program, flat_inputs(program, None, None), "", None)
+    total = items_of(pt2kit.view(program, timed))[""]["metrics"]["time"]
+    assert 0 < total <= timed.milliseconds * 1.0001
 
 
 def test_a_no_grad_block_is_drawn_in_line():

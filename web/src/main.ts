@@ -25,6 +25,8 @@ function show(page: Page): void {
   );
   state.select(linkedBox(state) ?? state.model.byKey.get(page.focus ?? ""));
   graph.frame();
+  // A notebook may load the page in a cell that is still hidden, where nothing can be measured.
+  if (!innerWidth) addEventListener("resize", () => graph.frame(), { once: true });
   keepLink(state);
 }
 

@@ -7,15 +7,22 @@ import type { State } from "./state";
 
 const MOST_SHOWN = 100;
 
+const knownNames: string[] = [];
+
+function namesOf({ index, key, label, type = "", mark = "" }: Box): string {
+  knownNames[index] ??= `\n${key}\n${label}\n${type}\n${mark}\n`.toLowerCase();
+  return knownNames[index];
+}
+
 /** Every word has to occur. Whole names come before parts of names, and modules before nodes. */
 function matches(boxes: Box[], query: string): Box[] {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
   const ranks: Box[][] = [[], [], [], []];
   for (const box of words.length ? boxes : []) {
     if (box.kind === "run" || box.kind === "fold") continue;
-    const names = [box.key, box.label, box.type ?? "", box.mark ?? ""].map((n) => n.toLowerCase());
-    if (words.every((word) => names.some((name) => name.includes(word)))) {
-      const isWhole = words.some((word) => names.includes(word));
+    const names = namesOf(box);
+    if (words.every((word) => names.includes(word))) {
+      const isWhole = words.some((word) => names.includes(`\n${word}\n`));
       ranks[(isWhole ? 0 : 2) + (box.kind === "module" ? 0 : 1)]?.push(box);
     }
   }

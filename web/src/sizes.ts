@@ -6,11 +6,16 @@ import type { Box } from "./model";
 export const HEADER = 28;
 export const TOGGLE = 26;
 const FIGURE = 54;
-const context = document.createElement("canvas").getContext("2d");
+// Setting a font is slow, so each has a context of its own.
+const contexts = new Map<string, CanvasRenderingContext2D>();
 
 export function textWidth(text: string, font: string): number {
-  if (!context) return text.length * 8;
-  context.font = `${font} ${getComputedStyle(document.body).fontFamily}`;
+  let context = contexts.get(font);
+  if (!context) {
+    context = document.createElement("canvas").getContext("2d") as CanvasRenderingContext2D;
+    context.font = `${font} ${getComputedStyle(document.body).fontFamily}`;
+    contexts.set(font, context);
+  }
   return Math.ceil(context.measureText(text).width);
 }
 

@@ -68,8 +68,10 @@ class Outline:
 def modules_outline(classes: Mapping[str, str]) -> Outline:
     """For a model that has no program: each module's class name by path."""
     outline = Outline(classes.get("") or "model", "")
-    for path in sorted(filter(None, classes), key=lambda path: path.count(".")):
-        outline.add_module(path, classes[path])
+    for path in classes:
+        for outer in (*reversed(prefixes(path)), path):
+            if outer in classes and escape(outer) not in outline.items:
+                outline.add_module(outer, classes[outer])
     return outline
 
 
@@ -93,6 +95,8 @@ class ProgramOutline(Outline):
         self._weights = {name: index for index, name in enumerate(program.weights)}
         self._add_graph()
         self._add_weights()
+        for name, same in self._flow.synonyms.items():
+            self.items.setdefault(f"%{escape(name)}", self.items.get(f"%{escape(same)}", self.root))
         self.page.facts = [
             ("nodes", f"{len(self._flow.steps):,}"),
             ("weights", size(bytes_in_use(program.weights.values()))),
@@ -117,9 +121,6 @@ class ProgramOutline(Outline):
             port = self.add(self.root, Item("output", key, output.name, role))
             port.reads = self._indices(self._names(operand))
             self.root.makes += port.reads * is_result
-        for name, same in flow.synonyms.items():
-            if maker := self.items.get(f"%{escape(same)}"):
-                self.items.setdefault(f"%{escape(name)}", maker)
 
     def _add_weights(self) -> None:
         first: dict[Hashable, str] = {}

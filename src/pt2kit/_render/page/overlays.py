@@ -41,9 +41,11 @@ def add_profile(outline: Outline, profile: Profile) -> None:
         f"of activations alive (the median of {profile.runs} runs)"
     )
     page.facts.append(("inputs", profile.inputs))
-    owners = {child: item for item in outline.items.values() for child in item.children}
-    items = _located(outline, ["%" + escape(cost.name[1:]) for cost in profile.nodes], "profile")
-    for item, cost in zip(items, profile.nodes, strict=True):
+    owners = {child: item for item in set(outline.items.values()) for child in item.children}
+    # In older files, a node that makes no value has no name.
+    costs = [cost for cost in profile.nodes if not cost.name.endswith(("%", "/"))]
+    items = _located(outline, ["%" + escape(cost.name[1:]) for cost in costs], "profile")
+    for item, cost in zip(items, costs, strict=True):
         item.metrics["time"] = cost.milliseconds
         if len(page.notes) < _SLOWEST:
             share = cost.milliseconds / (profile.milliseconds or 1)
