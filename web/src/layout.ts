@@ -68,14 +68,20 @@ function stacked(group: Box, inners: (Layout | undefined)[]): Layout {
 function ranked(state: State, group: Box, links: Links, inners: (Layout | undefined)[]): Layout {
   const innerOf = new Map(group.children.map((box, i) => [box, inners[i]]));
   const sizes = new Map(group.children.map((box, i) => [box, inners[i] ?? closedSize(box)]));
-  const ranking = rank(sizes, links.drawn, labelsOf(state, links.drawn));
+  const portOf = (link: Link, end: "from" | "to") => {
+    const ports = innerOf.get(link[end] as Box)?.[end === "from" ? "exits" : "entries"];
+    return link.values.map((value) => ports?.get(value)).find((x) => x !== undefined);
+  };
+  // Dagre breaks its ties by the order that it is given, so give it that of the ports.
+  const side = (link: Link) => portOf(link, "to") ?? portOf(link, "from") ?? 0;
+  const inOrder = [...links.drawn].sort((a, b) => side(a) - side(b));
+  const ranking = rank(sizes, inOrder, labelsOf(state, links.drawn));
   const { rects, courses } = ranking;
   const parts = partsOf(ranking);
 
   /** An edge meets an open box at the port of its value. */
   const endOf = ({ link, ...ends }: Course, end: "from" | "to"): Rect => {
-    const ports = innerOf.get(link[end] as Box)?.[end === "from" ? "exits" : "entries"];
-    const port = link.values.map((value) => ports?.get(value)).find((x) => x !== undefined);
+    const port = portOf(link, end);
     return port === undefined ? ends[end] : { ...ends[end], x: ends[end].x + port, width: 0 };
   };
   const mirror = () => {
@@ -96,7 +102,7 @@ function ranked(state: State, group: Box, links: Links, inners: (Layout | undefi
     }
     return total;
   };
-  // Dagre doesn't know the order of the ports in open boxes. The mirror image may suit it better.
+  // It may reverse that order, and then the mirror image is the better one.
   const asRanked = crossings();
   mirror();
   if (crossings() >= asRanked) mirror();

@@ -29,7 +29,6 @@ export function rank(sizes: Map<Box, Size>, links: Link[], labels: Map<Link, str
   const graph = new Graph<GraphLabel, NodeLabel, EdgeLabel>();
   graph.setGraph({ ranksep: 24, nodesep: 24, edgesep: 14 });
   graph.setDefaultNodeLabel(() => ({ width: 0, height: 0 }));
-  for (const [box, { width, height }] of sizes) graph.setNode(id(box), { width, height });
   for (const link of links) {
     const [from, to, text] = [id(link.from, "in"), id(link.to, "out"), labels.get(link)];
     // A heavy edge to a common end keeps all the ports of one side in one rank.
@@ -38,6 +37,7 @@ export function rank(sizes: Map<Box, Size>, links: Link[], labels: Map<Link, str
     const room = text ? { width: textWidth(text, "10px") + 4, height: 10 } : {};
     graph.setEdge(from, to, { ...room, labelpos: "c" });
   }
+  for (const [box, { width, height }] of sizes) graph.setNode(id(box), { width, height });
   for (const name of graph.hasNode("top") ? [...sizes.keys()].map((box) => id(box)) : []) {
     if (!graph.inEdges(name)?.length) graph.setEdge("top", name, { minlen: 2 });
   }
