@@ -27,7 +27,10 @@ export class State {
 
   constructor(readonly model: Model) {
     this.selected = model.root;
-    this.metric = FIRST_METRICS[model.page.kind].find((name) => model.metrics.has(name));
+    const { kind, ok } = model.page;
+    // In a capture with NaNs, their marks should be all the colour there is.
+    const wanted = kind === "capture" && ok === false ? [] : FIRST_METRICS[kind];
+    this.metric = wanted.find((name) => model.metrics.has(name));
     this.open.add(model.root);
     this.openWrappers();
   }

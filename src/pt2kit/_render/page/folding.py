@@ -103,6 +103,8 @@ def _run(items: list[Item]) -> Item:
     noun = kinds.pop().replace("node", "operator") + "s" if len(kinds) == 1 else "steps"
     names = Counter(item.label for item in items if not item.label.startswith("_assert"))
     common = ", ".join(name for name, _ in names.most_common(3)) + ", …" * (len(names) > 3)
+    if len(names) == 1:
+        common = f"{first.key} to {last.key}"
     key = f"run:{first.key}..{last.key}"
     parts = [_run(part) if len(part) > 1 else part[0] for part in _parts(items)]
     return Item("run", key, f"{len(items):,} {noun}", common, parts)

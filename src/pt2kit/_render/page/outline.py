@@ -118,7 +118,8 @@ class ProgramOutline(Outline):
             is_result = output.role in RESULT_ROLES
             key = f"output:{escape(output.name)}" if is_result else f"{output.role}:{output.name}"
             role = "" if is_result else output.role.replace("_", " ")
-            port = self.add(self.root, Item("output", key, output.name, role))
+            label = key if output.name.isdecimal() else output.name
+            port = self.add(self.root, Item("output", key, label, role))
             port.reads = self._indices(self._names(operand))
             self.root.makes += port.reads * is_result
 
