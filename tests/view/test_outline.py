@@ -81,6 +81,13 @@ def test_every_captured_tensor_and_timed_node_has_a_box(name):
     assert 0 < total <= timed.milliseconds * 1.0001
 
 
+def test_a_module_is_coloured_by_the_gradient_of_its_output(language):
+    picks = ["layers.0.attn#in0", "layers.0.attn#probs", "layers.0.attn"]
+    trace = pt2kit.capture(language, select=picks, grad_of=lambda out: out["logits"].sum())
+    shown = items_of(pt2kit.view(language, trace))["layers.0.attn"]["metrics"]["gradient"]
+    assert shown == pytest.approx(trace.gradients["layers.0.attn"].norm().item())
+
+
 def test_a_no_grad_block_is_drawn_in_line():
     def forward(model, x):
         with torch.no_grad():

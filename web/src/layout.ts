@@ -57,7 +57,8 @@ function stacked(group: Box, inners: (Layout | undefined)[]): Layout {
   const widest = Math.max(headerWidth(group) - 2 * MARGIN, ...sizes.map((size) => size.width));
   const result = empty(widest + 2 * MARGIN, HEADER + MARGIN);
   group.children.forEach((box, i) => {
-    const { width, height } = sizes[i] as Rect;
+    const { height } = sizes[i] as Rect;
+    const width = inners[i]?.width ?? widest;
     const x = MARGIN + (widest - width) / 2;
     result.children.set(box, { x, y: result.height, width, height, inner: inners[i] });
     result.height += height + MARGIN;

@@ -45,7 +45,8 @@ def _with_folds(siblings: list[Item], forms: dict[Item, int]) -> list[Item]:
 
 
 def _follows(last: Item, item: Item) -> bool:
-    if not last.kind == item.kind == "module":
+    # Without a graph, nothing tells whether two leaves such as `fc1` and `fc2` are alike.
+    if not (last.kind == item.kind == "module" and item.children):
         return False
     before, after = _NUMBERED.fullmatch(last.label), _NUMBERED.fullmatch(item.label)
     return bool(before and after and before[1] == after[1] and int(before[2]) + 1 == int(after[2]))

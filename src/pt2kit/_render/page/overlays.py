@@ -24,8 +24,9 @@ def add_capture(outline: Outline, previews: Sequence[Preview]) -> None:
     for item, preview in zip(items, previews, strict=True):
         summary = preview.summary
         page.tensors.append((item.key, preview))
-        if summary.grad_norm is not None:
-            item.metrics.setdefault("gradient", summary.grad_norm)
+        is_best = summary.address == item.key or "gradient" not in item.metrics
+        if summary.grad_norm is not None and is_best:
+            item.metrics["gradient"] = summary.grad_norm
         if summary.nan_count:
             item.mark = "NaN"
             if page.ok is None:
