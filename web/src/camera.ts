@@ -3,7 +3,7 @@
 import { clamp, type Point, type Rect } from "./route";
 
 const PADDING = 24;
-const LEAST_READABLE = 0.8;
+const LEAST_READABLE = 0.7;
 
 export class Camera {
   private x = 0;

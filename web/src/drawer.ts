@@ -79,7 +79,7 @@ function filmstrip(state: State): HTMLElement {
     const { address, nan_count } = preview.summary;
     const thumbnail = html("div", "thumbnail");
     const click = () => state.selectKey(key);
-    const cut = address.search(/[^.]*(\.\d+)*$/);
+    const cut = address.search(/[^.]*(\.\d+(#.*)?)*$/);
     const name = html("span", "leaf", address.slice(cut));
     const place = html("span", "place", html("bdi", {}, address.slice(0, Math.max(cut - 1, 0))));
     const flag = nan_count > 0 && html("span", "badge bad", "NaN");
