@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from pt2kit._cli import options
+from pt2kit._cli import options, view
 from pt2kit._cli.checking import INTERRUPTED, Checking, checking
 from pt2kit._cli.console import show
 
@@ -12,12 +12,15 @@ from pt2kit._cli.console import show
 @options.verb("check")
 @click.argument("source")
 @checking
-def command(source: str, checking: Checking, as_json: bool) -> None:
+@view.html
+def command(source: str, checking: Checking, html: str | None, as_json: bool) -> None:
     """Find every reason why a model won't export, or exports wrongly.
 
     SOURCE is script.py:func, hf:ID or a model's folder. The function returns (model, args), and
     then, if needed, kwargs, dynamic_shapes and more_inputs. Exits 1 if anything is found.
     """
+    options.spare_input(html, source.rpartition(":")[0] or source)
     report = checking.check(source)
+    view.save_page(html, None, report)
     show(report, as_json)
     sys.exit(INTERRUPTED if report.interrupted else 0 if report.ok else 1)
