@@ -26,6 +26,8 @@ COMMANDS = [
     "run m.pt2 --find-nan",
     "compare m.pt2 m.pt2",
     "diff m.pt2 m.pt2",
+    "view m.pt2 -o page.html",
+    "reduce m.pt2 -o out.pt2 --test absent-command{}",
     "pack m.pt2 -o out.pt2",
     "edit rename m.pt2 mask=keep -o out.pt2",
     "edit extract m.pt2 proj -o out.pt2",

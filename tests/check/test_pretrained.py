@@ -67,6 +67,17 @@ def test_a_text_model_from_a_folder(pt2):
     )
 
 
+def test_a_dataset_of_texts_goes_through_the_processor(pt2):
+    model, tokenizer = save_bert("bert")
+    pt2("export", "bert", "-o", "bert.pt2")
+    texts = ["good film", "bad film", "a bad bad film", "good"]
+    Path("texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    options = ("--dataset", "texts.jsonl", "--processor", "bert", "--select", "output:logits")
+    pt2("capture", "bert.pt2", *options, "-o", "store")
+    expected = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(pt2kit.open_store("store")["output:logits"][:], expected)
+
+
 def test_text_is_padded_to_a_fixed_length(pt2):
     model, tokenizer = save_bert("bert")
     example = dict(tokenizer("a a a a a a", return_tensors="pt"))

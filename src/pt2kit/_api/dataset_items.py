@@ -1,6 +1,6 @@
 """Fits what a dataset gives to a program: a sample or a batch, as a tensor, a tuple or a dict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,11 @@ from pt2kit._runtime.containers import flatten_arguments
 class ItemParser:
     """An item is a batch if it has the rank of the program's input, and a sample if one less."""
 
-    def __init__(self, batching: Batching, note: Note) -> None:
+    def __init__(
+        self, batching: Batching, note: Note, prepare: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`prepare` turns an item's raw columns, such as text, into tensors."""
+        self._prepare = prepare
         self._batching = batching
         self._program = batching.program
         self._ports = batching.program.inputs
@@ -57,6 +61,7 @@ class ItemParser:
         """The flat inputs, the other columns, and the item's form."""
         program, arguments = self._program, self._program.arguments
         if isinstance(item, Mapping):
+            item = self._prepare(item) if self._prepare else item
             given = {key: item[key] for key in item if key in arguments}
             if given:
                 extras = {key: item[key] for key in item if key not in given}

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -114,13 +114,13 @@ class Processor:
 
 def program_inputs(
     program: Program,
-    source: str,
+    processor: Processor,
     texts: Sequence[str],
     images: Sequence[str],
     note: Callable[[str], None],
 ) -> dict[str, Any]:
     """Those of the processor's tensors that the program takes, by name."""
-    processor, specs = Processor(source), {port.name: port.spec for port in program.inputs}
+    specs = {port.name: port.spec for port in program.inputs}
     made: list[dict[str, Any]] = [processor.images(images)] if images else []
     if texts:
         shape = specs["input_ids"].shape if "input_ids" in specs else ()
@@ -135,6 +135,21 @@ def program_inputs(
                 "Check that --processor belongs to this model.",
             )
     return {name: value for tensors in made for name, value in tensors.items() if name in specs}
+
+
+def processed_item(
+    program: Program, processor: Processor, item: Mapping[Any, Any]
+) -> dict[Any, Any]:
+    """A dataset's sample, with the tensors for its `text` and `image` columns added."""
+    texts, images = (
+        [item[key]] if isinstance(item.get(key), str) else [] for key in ("text", "image")
+    )
+    if not texts and not images:
+        raise InputError(
+            f"--processor needs a 'text' or 'image' column, but it has {listing(item)}"
+        )
+    tensors = program_inputs(program, processor, texts, images, lambda _: None)
+    return {**item, **{name: tensor[0] for name, tensor in tensors.items()}}
 
 
 def _open(path: str) -> Any:

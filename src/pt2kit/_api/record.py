@@ -89,7 +89,12 @@ def record(
 
 
 def open_job(
-    program: Program, source: Any, out: Path, settings: Settings, note: Note = lambda _: None
+    program: Program,
+    source: Any,
+    out: Path,
+    settings: Settings,
+    note: Note = lambda _: None,
+    prepare: Callable[[Any], Any] | None = None,
 ) -> Job:
     if isinstance(source, str | os.PathLike):
         source = open_dataset(Path(source))
@@ -104,6 +109,6 @@ def open_job(
             "Give an iterable of samples or batches, something with a length and items, or a path.",
         )
     batching = Batching(program)
-    feed = Feed(source, ItemParser(batching, note), indexed=indexed)
+    feed = Feed(source, ItemParser(batching, note, prepare), indexed=indexed)
     settings = structs.replace(settings, device=own_rank().device(settings.device))
     return Job(batching, feed, out, settings)

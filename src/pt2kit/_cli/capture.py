@@ -56,8 +56,10 @@ def command(
     for path in (out, html):
         options.spare_input(path, file)
     for_one_run = {"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}
-    if recording.is_wanted(for_one_run | {"--html": html}):
-        asked = (select, skip, grad, through_no_grad, feeding.seed, device)
+    if recording.is_wanted(
+        for_one_run | {"--html": html, "--text": feeding.texts, "--image": feeding.images}
+    ):
+        asked = (select, skip, grad, through_no_grad, feeding.seed, device, feeding.processor)
         dataset.record_dataset(dataset.Request(file, out, opening, recording, *asked), as_json)
         return
     program = opening.load(file)

@@ -100,6 +100,7 @@ class Request(Struct):
     through_no_grad: bool
     seed: int
     device: str | None
+    processor: str | None = None
 
 
 def record_dataset(request: Request, as_json: bool) -> None:
@@ -164,7 +165,12 @@ def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
     )
     source = source() if callable(source) else source
     tell = note if speaks else lambda _: None
-    return open_job(program, source, Path(str(request.out)), settings, tell)
+    prepare = None
+    if request.processor:
+        from pt2kit._api.processors import Processor, processed_item
+
+        prepare = functools.partial(processed_item, program, Processor(request.processor))
+    return open_job(program, source, Path(str(request.out)), settings, tell, prepare)
 
 
 @contextmanager

@@ -71,10 +71,12 @@ class Feeding(Struct):
 
         loose = LooseInputs(program, note)
         if self.texts or self.images:
-            from pt2kit._api.processors import program_inputs
+            from pt2kit._api.processors import Processor, program_inputs
 
             source = named_processor(self.processor)
-            loose.add(program_inputs(program, source, self.texts, self.images, note), source)
+            loose.add(
+                program_inputs(program, Processor(source), self.texts, self.images, note), source
+            )
         for text in self.inputs:
             name, equals, place = text.partition("=")
             if not equals or Path(text).exists():

@@ -78,7 +78,7 @@ def select_calls(program: Program, selector: Selector) -> list[Call]:
         found = [call for call in calls.all if selector.matches(call.path)]
     numbered = [call for call in found if selector.call in (None, call.index)]
     # A model with no submodules has nothing for the default selector, and that is no mistake.
-    if not numbered and selector.text != "**":
+    if not numbered and (selector.kind, selector.pattern, selector.call) != ("module", "**", None):
         raise _no_call(program, selector, found)
     return numbered
 
