@@ -40,8 +40,10 @@ def assert_agrees_with_shape_prop(path, inputs, specs):
     assert nodes
 
 
-# Torch 2.6 recorded the dtypes inside an autocast block as if there were no autocast.
-@pytest.mark.parametrize("name", [name for name in READABLE if name != "torch-2.6/cond.pt2"])
+# Torch 2.6 and 2.7 recorded the dtypes inside an autocast block as if there were no autocast.
+@pytest.mark.parametrize(
+    "name", [name for name in READABLE if name not in ("torch-2.6/cond.pt2", "torch-2.7/cond.pt2")]
+)
 def test_real_fake_and_symbolic_shapes_agree(name):
     program = pt2kit.load(ARCHIVES / name)
     for dims in ({"x:0": 3}, {"x:0": 7, "x:1": 9}) if "dynamic" in name else ({},):
