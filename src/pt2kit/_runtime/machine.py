@@ -97,8 +97,9 @@ def execute(instructions: Iterable[Instruction], slots: list[Any]) -> None:
     try:
         for function, pick, slot, dead, step in instructions:  # noqa: B007
             slots[slot] = function(*pick(slots))
-            for unused in dead:
-                slots[unused] = None
+            if dead:
+                for unused in dead:
+                    slots[unused] = None
     except KERNEL_ERRORS as error:
         if step is None or isinstance(error, Error):
             raise

@@ -68,6 +68,7 @@ class Plan(Struct):
     inputs: list[int]
     written: set[int]
     has_writes: bool
+    filled: tuple[object, list[Any]] = (None, [])  # some weights, and the slots with them in
     has_data: bool = False  # whether its weights have been seen to have data
 
 

@@ -94,10 +94,18 @@ class Runner:
         """A run with its inputs and weights in their slots."""
         if len(self._state) < len(self.program.weights) or not self._state:
             self.program.check_unchanged()
-        slots = self.plan.slots.copy()
-        state = slots[RUN] = Run(slots, self.plan.has_writes, observer)
+        plan = self.plan
+        # Where every run reads the same mapped weights, they are put in their slots only once.
+        is_reusable = not (self._state or plan.has_writes or self.options.backward)
+        filled = plan.filled[1] if is_reusable and plan.filled[0] is self._weights else None
+        slots = (filled or plan.slots).copy()
+        state = Run(slots, plan.has_writes, observer)
+        state.weights = self._weights.shared
         try:
-            self._place_weights(state)
+            if not filled:
+                self._place_weights(state)
+                plan.filled = (self._weights, slots.copy()) if is_reusable else plan.filled
+            slots[RUN] = state
             self._place_inputs(state, inputs)
             yield state
         except StepFailure as failure:
@@ -139,7 +147,6 @@ class Runner:
                 if self.options.backward and type(value) is torch.Tensor:
                     # Each run has its own leaves, so that no gradient lands in the program.
                     slots[slot] = value.detach().requires_grad_(value.requires_grad)
-        state.weights = weights.shared
         self._entries = {}
         for slot, _ in own if plan.has_writes else ():
             self._entries.setdefault(storage_id(slots[slot]), []).append(slot)
