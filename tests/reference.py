@@ -5,10 +5,10 @@ import textwrap
 from pathlib import Path
 
 import click
-import pt2kit.testing
 
 import pt2kit
 import pt2kit.fx
+import pt2kit.testing
 from pt2kit import _cli
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"

@@ -187,7 +187,7 @@ def test_a_local_ray_cluster_stays_on_loopback(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
-@pytest.mark.parametrize("source", ["data", pytest.param("stream", marks=pytest.mark.large)])
+@pytest.mark.parametrize("source", ["data", pytest.param("stream", marks=pytest.mark.exhaustive)])
 def test_a_local_ray_cluster_that_loses_a_worker(job, tmp_path, source):
     command, whole = job(source)
     Path("kill").touch()
