@@ -56,6 +56,7 @@ class Archive:
         self.compiled = sorted({name.partition("/")[0] for name in self._between(COMPILED, "")})
         self._notes = read_manifest(self.members.get(manifest.MEMBER)).programs
         self._copies: dict[tuple[str, int], Member] = {}
+        self._fitting: set[tuple[Spec, int]] = set()  # Layers repeat, so each is checked once.
         order = self.members.get("byteorder")
         if order and order.read(limits.PICKLE_BYTES).strip() == b"big":
             raise ArchiveError(
@@ -187,7 +188,9 @@ class Archive:
             return structs.replace(weight, role=role, persistent=kind == "weights")
         spec = decode_spec("tensor", bytes(payload.tensor_meta))
         spec = structs.replace(spec, storage_offset=home.storage_offset) if home else spec
-        check_geometry(name, spec, member)
+        if (spec, member.nbytes) not in self._fitting:
+            check_geometry(name, spec, member)
+            self._fitting.add((spec, member.nbytes))
         # Tensors without data share one empty member, but they aren't tied.
         storage: Storage = member if member.nbytes else BytesStorage()
         return Weight(spec, storage, role, kind == "weights")

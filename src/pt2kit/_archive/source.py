@@ -25,7 +25,7 @@ class Source:
         else:
             self._data = memoryview(_read(source))
         self.nbytes = self._data.nbytes
-        self._tail = bytes(self._data[-_TAIL_BYTES:])
+        self._tail = self._read_tail()
 
     @property
     def label(self) -> str:
@@ -40,11 +40,14 @@ class Source:
         if self._descriptor is None:
             return
         # The tail holds a zip's checksums, and shows a rewrite within one tick of the clock.
-        if _stamp(self._descriptor) != self._stamp or self._data[-_TAIL_BYTES:] != self._tail:
+        if _stamp(self._descriptor) != self._stamp or self._read_tail() != self._tail:
             raise ArchiveError(
                 f"{self.label} was overwritten after it was loaded, so its contents have changed",
                 "Load it again. To replace a file that is in use, write a new one and rename it.",
             )
+
+    def _read_tail(self) -> bytes:
+        return bytes(self._data[-_TAIL_BYTES:])  # Memoryviews are compared a byte at a time.
 
     def _open(self, path: str) -> memoryview:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import Protocol
 
 from msgspec import Struct
@@ -130,10 +131,10 @@ def bytes_in_use(weights: Iterable[Weight]) -> int:
     for weight in weights:
         for leaf in weight.leaves():
             groups.setdefault(leaf.storage, {})[leaf.identity] = leaf.spec
-    return sum(
-        min(
-            sum(end - start for start, end in used_spans(g.values())),
-            sum(s.nbytes for s in g.values()),
-        )
-        for g in groups.values()
-    )
+    return sum(_bytes_read(tuple(group.values())) for group in groups.values())
+
+
+@lru_cache(maxsize=1024)  # Each module above a weight asks again, and layers repeat.
+def _bytes_read(specs: tuple[Spec, ...]) -> int:
+    spanned = sum(end - start for start, end in used_spans(specs))
+    return min(spanned, sum(spec.nbytes for spec in specs))

@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
@@ -52,11 +53,25 @@ def wrap_bytes(data: memoryview) -> torch.UntypedStorage:
     """A storage over the bytes, which must not be written to. Misaligned ones are copied."""
     if not data:
         return torch.UntypedStorage()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns that the buffer is read-only.
+    if torch.is_warn_always_enabled():
+        tensor = _quietly_from_buffer(data)
+    else:
+        _spend_warning()
         tensor = torch.frombuffer(data, dtype=torch.uint8)
     # Kernels sum in another order at another alignment, which would change the last bits.
     return (tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor).untyped_storage()
+
+
+def _quietly_from_buffer(data: memoryview) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns that the buffer is read-only.
+        return torch.frombuffer(data, dtype=torch.uint8)
+
+
+@cache
+def _spend_warning() -> None:
+    """Torch warns only once, and silencing it for each weight costs more than mapping one."""
+    _quietly_from_buffer(memoryview(b"\0"))
 
 
 class LiveStorage:
