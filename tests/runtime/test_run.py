@@ -39,6 +39,43 @@ def test_outputs_are_stocks_bit_for_bit_where_grad_mode_picks_the_kernel(mode):
     assert not output.requires_grad
 
 
+def residual_stack(add):
+    def forward(m, x):
+        for _ in range(30):
+            x = add(m.linear(x), x)
+        return x.tanh()
+
+    model, args = Lambda(forward, linear=nn.Linear(16, 16)), (randn(2048, 16),)
+    return model, args, program_of(model, args)
+
+
+def test_a_plain_run_keeps_no_long_autograd_history():
+    class Depth(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ == "tanh":
+                self.depth, level = 0, {args[0].grad_fn}
+                while level := {f for own in level if own for f, _ in own.next_functions}:
+                    self.depth += 1
+            return function(*args, **(kwargs or {}))
+
+    model, args, program = residual_stack(torch.add)
+    with Depth() as eager:
+        expected = model(*args)
+    with Depth() as ours:
+        output = pt2kit.run(program, args)
+    assert 0 < ours.depth < 5 < 60 <= eager.depth
+    assert_identical(output, expected.detach())
+
+
+@pytest.mark.parametrize("add", [torch.add, lambda a, b: (a + b).relu_()])
+def test_large_residual_sums_can_still_be_differentiated_and_overwritten(add):
+    model, (x,), program = residual_stack(add)
+    assert_identical(pt2kit.run(program, (x,)), model(x).detach())
+    x.requires_grad_()
+    ours = torch.autograd.grad(pt2kit.run(program, (x,)).sum(), x)
+    assert_identical(ours, torch.autograd.grad(model(x).sum(), x))
+
+
 def test_the_result_is_differentiable_when_an_input_requires_grad(convnet_file):
     model, (x,) = models.convnet()
     x.requires_grad_()

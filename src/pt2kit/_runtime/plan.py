@@ -20,7 +20,7 @@ from pt2kit._ir.graph import Device, Operand, Operator, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.pruning import needed_steps
 from pt2kit._ir.weights import Role
-from pt2kit._runtime import loops, wrappers
+from pt2kit._runtime import history, loops, wrappers
 from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.differentiable import differentiable
 from pt2kit._runtime.machine import DISCARD, RUN, Body, Operation
@@ -78,20 +78,22 @@ def memory_of(program: Program) -> Memory:
 
 def compile_plan(program: Program, options: Options, probes: Probes | None = None) -> Plan:
     with paused_collection():
-        return Builder(program, options, probes or Probes()).build()
+        return Builder(program, options, probes).build()
 
 
 class Builder:
-    def __init__(self, program: Program, options: Options, probes: Probes) -> None:
+    def __init__(self, program: Program, options: Options, probes: Probes | None) -> None:
         self.program = program
         self.options = options
         self.body = Body()
         self.slots: list[Any] = [None, None]
         self.value_slots: dict[str, int] = {}
         self._first_slots: dict[str, int] = {}  # A probe may move a value to another slot.
-        self._probes = probes
+        self._probes = probes or Probes()
         self._kernels = kernels(program)
         self._writes = writes(program)
+        is_plain = not (probes or options.backward or options.fake or self._writes)
+        self._cuts = history.cuts(program.flow) if is_plain else set()
         self._home = program.home_device
         self._constants: dict[int, int] = {}
         self._fixed = {RUN}
@@ -222,6 +224,8 @@ class Builder:
         if len(results) == 1 and kernel:  # A wrapper always returns a tuple.
             results = results[0]
         self._results(step, results, function, reads)
+        if step.index in self._cuts:
+            self.call(history.without_history, [self.slot(step.name)], self.slot(step.name), step)
 
     def _results(
         self,
