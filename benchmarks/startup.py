@@ -7,7 +7,7 @@ import sys
 from benchmarks.timing import in_turns, markdown, median_ratio, milliseconds, python, ratio
 from tests import zoo
 
-ROUNDS = 3
+ROUNDS = 5
 OURS = """
 import sys, time, torch
 start = time.perf_counter()

@@ -1,11 +1,14 @@
 """pt2 inspect"""
 
+import atexit
+import gc
 from typing import Any
 
 import click
 
 from pt2kit._cli import options
 from pt2kit._cli.console import show
+from pt2kit._ir.allocation import paused_collection
 
 
 @options.verb("inspect")
@@ -26,6 +29,8 @@ def command(file: str, program: str | None, as_json: bool, **choices: Any) -> No
     In the module tree, 'layer.0-11 x12' stands for twelve alike, with the figures of one, and '+'
     marks a module with more inside.
     """
-    from pt2kit._api.inspect import inspect
+    atexit.register(gc.freeze)  # Collecting, now and at exit, would take a tenth of the time.
+    with paused_collection():
+        from pt2kit._api.inspect import inspect
 
-    show(inspect(file, name=program, **choices), as_json)
+        show(inspect(file, name=program, **choices), as_json)
