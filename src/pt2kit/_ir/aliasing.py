@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from pt2kit._ir import policy
 from pt2kit._ir.flow import Flow, Step
 from pt2kit._ir.graph import Node, Operand, Operator, refs
 from pt2kit._ir.program import Program
@@ -49,7 +50,12 @@ def is_in_place(node: Node) -> bool:
 
 
 def may_write_undeclared(target: str) -> bool:
-    return "_norm" in target or any(op in target for op in _OTHER_WRITES)
+    return _takes_objects(target) or "_norm" in target or any(op in target for op in _OTHER_WRITES)
+
+
+def _takes_objects(target: str) -> bool:
+    """No schema says whether an operator or a method changes a custom object."""
+    return policy.is_custom(target) or target in (policy.TORCHBIND, "higher_order.with_effects")
 
 
 def written_operands(node: Node) -> list[Operand]:
@@ -65,6 +71,8 @@ def written_operands(node: Node) -> list[Operand]:
         written += [node.argument(name) for name in _OTHER_WRITES[op]]
     if node.target.endswith("out"):
         written += [arg.value for arg in node.arguments if arg.name in _OUT_NAMES]
+    if _takes_objects(node.target):
+        written += [ref for ref in refs(node.operands) if ref.kind == "object"]
     return written
 
 

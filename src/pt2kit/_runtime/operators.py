@@ -89,18 +89,21 @@ def writes(program: Program) -> dict[int, tuple[str, ...]]:
 
     def find() -> dict[int, tuple[str, ...]]:
         table = kernels(program)
-        writers = {t for t, kernel in table.items() if kernel.written or may_write_undeclared(t)}
+        writers = {t for t, kernel in table.items() if kernel.written}
+        writers.update(filter(may_write_undeclared, (*table, *policy.WRAPPERS)))
         found = {}
-        for step in program.flow.steps if writers else ():
+        for step in program.flow.steps:
             if step.node.target in writers:
-                names = step.scope.resolve(_written(step.node, table[step.node.target]))
+                names = step.scope.resolve(_written(step.node, table.get(step.node.target)))
                 found.update({step.index: tuple(dict.fromkeys(names))} if names else {})
         return found
 
     return program.memo("writes", find)
 
 
-def _written(node: Node, kernel: Kernel) -> list[Any]:
+def _written(node: Node, kernel: Kernel | None) -> list[Any]:
+    if kernel is None:
+        return written_operands(node)
     args, kwargs = bind(node, kernel)
     named = dict(zip(kernel.parameters, args, strict=False)) | kwargs
     return [named.get(name) for name in kernel.written] + written_operands(node)

@@ -30,8 +30,7 @@ class Session:
         }
         storages = {program.weights[name].storage for name in mutated}
         names = [name for name, weight in program.weights.items() if weight.storage in storages]
-        copies = Weights.of(program, device, trust).private(names)
-        self.state = {name: tensor.detach() for name, tensor in copies.items()}
+        self.state = _detached(Weights.of(program, device, trust).private(names))
         self._written = [
             isinstance(value, Ref) and (value.name in returned or bool(memory.writers(value.name)))
             for value in program.user_inputs.values()
@@ -53,9 +52,9 @@ class Session:
         """End a call, and give the state by address."""
         program = self._program
         write_back(program, outputs, self.state, inputs)
-        self.state = {name: tensor.detach() for name, tensor in self.state.items()}
+        self.state = _detached(self.state)
         named = zip(program.user_inputs, inputs, self._written, strict=True)
-        state = {f"weight:{name}": tensor for name, tensor in self.state.items()}
+        state = {f"weight:{n}": v for n, v in self.state.items() if isinstance(v, torch.Tensor)}
         state |= {f"input:{name}": leaf for name, leaf, is_written in named if is_written}
         return state
 
@@ -63,6 +62,10 @@ class Session:
         """The value, copied if it lies in state that the next call will change."""
         owned = (*self.state.values(), *(copy for _, copy in self._copies.values()))
         return value.clone() if storage_id(value) in set(map(storage_id, owned)) - {0} else value
+
+
+def _detached(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: v.detach() if isinstance(v, torch.Tensor) else v for name, v in state.items()}
 
 
 def write_back(

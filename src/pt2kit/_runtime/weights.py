@@ -1,5 +1,6 @@
 """A program's weights as tensors: mapped in place, and copied only to be written or given away."""
 
+import copy
 import io
 import pickle
 from collections.abc import Hashable, Iterable
@@ -31,6 +32,16 @@ def inner_tensor(outer: Any, attribute: str) -> Any:
     if attribute not in outer.__tensor_flatten__()[0]:
         raise KeyError(attribute)
     return getattr(outer, attribute)
+
+
+def _copied_object(name: str, value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except (RuntimeError, TypeError) as error:
+        raise RunError(
+            f"the custom object {name!r} can't be copied, and a run might change it: {error}",
+            "Make its class picklable, as saving the program also needs.",
+        ) from error
 
 
 class Weights:
@@ -113,6 +124,8 @@ class Weights:
             value = value if value.device == self._device else value.to(self._device)
             if copies is not None:
                 return value.detach().clone().requires_grad_(value.requires_grad)
+        elif copies is not None and weight.live is not None:
+            return _copied_object(name, value)
         return value
 
     def _is_inert(self, name: str, weight: Weight) -> bool:
