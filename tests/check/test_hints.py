@@ -129,7 +129,7 @@ REWRITES = {
         "pass the Python int",
         forward(lambda _, x: x + torch.linspace(-1, 1, x.shape[1])),
     ),
-    "MedianCentre": (TORCH, forward(lambda _, x: x - x.detach().quantile(0.5, 0))),
+    "MedianCentre": (TORCH, forward(lambda _, x: x - x.detach().median(0).values)),
     "ForeignCopy": (TORCH, forward(lambda _, x: x.detach().clone())),
     "FrozenProjection": (".detach()", forward(lambda self, x: x @ self.weight.detach())),
     "ForceField": ("formula", forward(lambda _, x: -x.detach().exp())),

@@ -42,7 +42,11 @@ class Inquiry:
 
         self._stage(1)
         tracer, program = self._export(plan, strict=strict)
-        evidence.faults += unsteady.state_faults(plan, tracing.written_buffers(program), baked)
+        if changes := unsteady.state_faults(plan, tracing.written_buffers(program), baked):
+            others = [
+                f for f in evidence.faults if not tracing.is_about_new_attributes(f.exception)
+            ]
+            evidence.faults = [*others, *changes]
         if evidence.exported is None:
             accepted = [guard for guard in tracer.guards if not guard.cut.stops_export]
             evidence.faults += [*baked(), *narrowing_faults(plan, accepted, None)]

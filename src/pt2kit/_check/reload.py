@@ -19,6 +19,7 @@ from pt2kit._check.plan import Plan
 from pt2kit._check.subject import Run, Subject, try_export
 from pt2kit._check.values import is_dense
 from pt2kit._errors import Error
+from pt2kit._torch.memory import storage_id
 from pt2kit._torch.tracing import load_cause
 
 _LARGE = 1 << 16  # elements
@@ -42,8 +43,23 @@ def round_trip(exported: Any, written: Collection[torch.Tensor] = ()) -> Any:
     finally:
         weights.update(bulky)
     if not isinstance(loaded, Exception):
+        _own_single_bytes([*loaded.state_dict.values(), *loaded.constants.values()])
         loaded.state_dict.update(bulky)
     return loaded
+
+
+def _own_single_bytes(weights: list[Any]) -> None:
+    """Torch 2.9 leaves a weight in the `bytes` that it read, and Python shares those of length 1.
+
+    Setting a flag would then change what `b"\\0"` means in the whole process.
+    """
+    single = [
+        (w, storage_id(w)) for w in weights if is_dense(w) and w.untyped_storage().nbytes() == 1
+    ]
+    copies = {key: w.untyped_storage().clone() for w, key in single}
+    with torch.no_grad():
+        for weight, key in single:
+            weight.set_(copies[key], weight.storage_offset(), weight.shape, weight.stride())
 
 
 def _is_bulky(weight: Any) -> bool:

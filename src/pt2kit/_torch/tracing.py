@@ -183,6 +183,11 @@ def load_cause(path: str) -> BaseException | None:
     return None
 
 
+def is_about_new_attributes(error: object) -> bool:
+    """Torch 2.9 refuses a `forward` that adds an attribute."""
+    return isinstance(error, ValueError) and "following attrs were created" in str(error)
+
+
 def is_about_sizes(error: BaseException | None) -> bool:
     """Whether export failed because the traced sizes don't fit the declared ones."""
     while error is not None:
