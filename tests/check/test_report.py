@@ -19,6 +19,7 @@ from tests.cases import export_faults as cases
 from tests.cases.export_faults import Case, D, DeepNet, Net, batch
 from tests.check import more_faults
 from tests.check.marks import check, found, marked
+from tests.files import needs_torch
 
 
 def summary(report):
@@ -129,6 +130,8 @@ def test_every_module_has_a_verdict():
     [cases.branch_on_any, cases.weight_dot_data, cases.pad_when_ragged, cases.dataclass_input],
 )
 def test_the_exception_is_the_one_that_stock_export_raises(build):
+    if build is cases.weight_dot_data:
+        needs_torch("2.10", "tell that `.data` isn't traced")
     case = build()
     with pytest.raises(Exception) as stock:
         torch.export.export(case.model, case.args, case.kwargs, dynamic_shapes=case.dynamic_shapes)
@@ -223,7 +226,8 @@ def test_the_model_inputs_and_process_are_left_as_they_were():
 
     before = copy.copy(everything())
     kinds = {finding.kind for finding in pt2kit.check(model, (x,)).findings}
-    assert kinds == {"untraced-op", "train-mode", "state-mutation"}
+    assert kinds - {"untraced-op"} == {"train-mode", "state-mutation"}
+    assert "untraced-op" in kinds or torch.__version__ < "2.10"
     assert everything() == before
 
 
