@@ -4,14 +4,15 @@ python -m benchmarks.check [score] [planted] [MODEL ...]
 """
 
 import contextlib
+import copy
 import gc
 import io
 import logging
 import os
 import re
+import statistics
 import sys
 import tempfile
-import time
 import traceback
 import warnings
 from pathlib import Path
@@ -22,10 +23,12 @@ from torch._logging.structured import INTERN_TABLE
 from torch.export import Dim
 
 import pt2kit
+from benchmarks.timing import in_turns, markdown, ratio, seconds
 from tests import zoo
 from tests.cases import export_faults
 from tests.check import marks, planted
 
+ROUNDS = 5
 _LINE = re.compile(r'export_faults\.py(?:", line |, line(?:no)? |:)(\d+)')
 
 
@@ -124,14 +127,12 @@ def score() -> str:
 
 
 def _seconds(work):
-    """The least processor time of two runs, which other load disturbs less than the clock."""
-    times = []
-    for _ in range(2):
-        gc.collect()
-        start = time.process_time()
-        result = work()
-        times.append(time.process_time() - start)
-    return min(times), result
+    gc.collect()
+    return seconds(work)
+
+
+def _median(times):
+    return f"{statistics.median(times):.1f} s"
 
 
 def _stock(model, kwargs, shapes):
@@ -146,31 +147,40 @@ def _warm_up():
     pt2kit.check(torch.nn.Linear(2, 2), (torch.ones(2, 2),), dynamic_shapes=({0: Dim.DYNAMIC},))
 
 
+def _row(name):
+    model, kwargs, findings = zoo.eager(name), zoo.inputs(name), []
+    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    shapes = dict.fromkeys(kwargs, sizes) if name == "smollm2" else None
+
+    def check():
+        findings[:] = pt2kit.check(model, (), kwargs, dynamic_shapes=shapes).findings
+
+    both = {"ours": check, "stock": lambda: _stock(model, kwargs, shapes)}
+    ours, stock = in_turns(both, ROUNDS, _seconds, warm_up=0).values()
+    return [name, _median(stock), _median(ours), ratio(ours, stock), len(findings)]
+
+
 def times(names) -> str:
     _warm_up()
-    rows = ["| Model | Export, save and load | `check` | Ratio | Findings |", "| --- " * 5 + "|"]
-    for name in names:
-        model, kwargs = zoo.eager(name), zoo.inputs(name)
-        sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-        shapes = dict.fromkeys(kwargs, sizes) if name == "smollm2" else None
-        ours, report = _seconds(lambda: pt2kit.check(model, (), kwargs, dynamic_shapes=shapes))  # noqa: B023
-        count = len(report.findings)
-        del report
-        stock, _ = _seconds(lambda: _stock(model, kwargs, shapes))  # noqa: B023
-        rows.append(f"| {name} | {stock:.1f} s | {ours:.1f} s | {ours / stock:.2f} | {count} |")
-    return "\n".join(rows)
+    header = ["Model", "Export, save and load", "`check`", "Ratio", "Findings"]
+    return markdown(header, [_row(name) for name in names])
 
 
 def planted_time() -> str:
     _warm_up()
-    model, kwargs = zoo.eager("gpt2"), zoo.inputs("gpt2")
-    clean, _ = _seconds(lambda: pt2kit.check(model, (), kwargs))
-    faults = planted.plant(model)
-    faulty, report = _seconds(lambda: pt2kit.check(model, (), kwargs))
-    named = sum((f.module, f.kind) in faults for f in report.findings)
+    model, kwargs, findings = zoo.eager("gpt2"), zoo.inputs("gpt2"), []
+    spoiled = copy.deepcopy(model)
+    faults = planted.plant(spoiled)
+
+    def check():
+        findings[:] = pt2kit.check(spoiled, (), kwargs).findings
+
+    both = {"faulty": check, "clean": lambda: pt2kit.check(model, (), kwargs)}
+    faulty, clean = in_turns(both, ROUNDS, _seconds, warm_up=0).values()
+    named = sum((f.module, f.kind) in faults for f in findings)
     return (
-        f"GPT-2 with three planted faults: {len(report.findings)} findings, {named} of them right, "
-        f"in {faulty:.1f} s. That is {faulty / clean:.2f} times the clean model's {clean:.1f} s."
+        f"GPT-2 with three planted faults: {len(findings)} findings, {named} of them right, in "
+        f"{_median(faulty)}.\nThat is {ratio(faulty, clean)} times the clean model's time."
     )
 
 
