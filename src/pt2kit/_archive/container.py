@@ -13,6 +13,7 @@ from pt2kit._ir.weights import Storage
 LOCAL_HEADER = b"PK\x03\x04"
 _HEADER_SIZE = 30
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"
+# zipfile raises NotImplementedError for a version field that is too high, as damage can leave it.
 _UNREADABLE = (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError, OverflowError)
 
 

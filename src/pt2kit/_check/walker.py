@@ -1,6 +1,7 @@
 """Follows one run of a model, eager or traced: which call is running, and at which line."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -58,7 +59,7 @@ class Call:
         return places.definition(self.module.forward, self.id) or self.site
 
 
-class Walker(TorchFunctionMode):
+class Walker(TorchFunctionMode, ABC):
     """Subclasses say what happens around a module call, and around a torch function."""
 
     def __init__(self, model: torch.nn.Module, origin: Place) -> None:
@@ -74,11 +75,11 @@ class Walker(TorchFunctionMode):
         # Export wraps a shared module in a proxy, which has the same __dict__.
         self._modules = {id(vars(module)): (path, module) for path, module in model.named_modules()}
 
-    def module_call(self, call: Call, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def module_call(self, call: Call, run: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
-    def operator(self, step: Step, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def operator(self, step: Step, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any: ...
 
     @contextmanager
     def following(self) -> Iterator[None]:

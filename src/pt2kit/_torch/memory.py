@@ -19,7 +19,7 @@ def storage_id(value: object) -> int:
     """Equal for tensors that share a storage. Zero for anything that has none."""
     try:
         return _C._storage_id(value) if isinstance(value, torch.Tensor) else 0
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError):  # Sparse tensors and functorch's wrappers.
         return 0
 
 

@@ -50,7 +50,7 @@ def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
     try:
         encode = definition.to_dumpable_context if definition else None
         saved = encode(spec.context) if encode else json.dumps(spec.context)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError):  # The context can't be saved, but the live one works.
         saved = None
     return name, saved, spec.context, children
 
