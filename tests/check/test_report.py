@@ -226,8 +226,9 @@ def test_the_model_inputs_and_process_are_left_as_they_were():
 
     before = copy.copy(everything())
     kinds = {finding.kind for finding in pt2kit.check(model, (x,)).findings}
-    assert kinds - {"untraced-op"} == {"train-mode", "state-mutation"}
-    assert "untraced-op" in kinds or torch.__version__ < "2.10"
+    # torch 2.9's export accepts the write through `.data`, and the other faults hide its effect.
+    untraced = {"untraced-op"} if torch.__version__ >= "2.10" else set()
+    assert kinds == {"train-mode", "state-mutation"} | untraced
     assert everything() == before
 
 
