@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from pt2kit._api.tensor_files import SUFFIXES, parse_json, read_tensors
 from pt2kit._errors import InputError, first_line, listing
+from pt2kit._notices import notify
 
 
 def open_dataset(path: Path) -> Any:
@@ -84,12 +85,19 @@ class Folder:
             return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
         self._path = path
-        files = (file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)
-        self._names = sorted((f.name for f in files if not f.name.startswith(".")), key=natural)
+        entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+        folders = {entry.name for entry in entries if entry.is_dir()}
+        names = {entry.name for entry in entries if entry.suffix.lower() in SUFFIXES}
+        self._names = sorted(names - folders, key=natural)
         if not self._names or (path / "dataset_info.json").exists():
             raise InputError(
                 f"the folder {str(path)!r} has no tensor files ({', '.join(SUFFIXES)})",
                 "Subfolders aren't searched. Load anything else in script.py:func.",
+            )
+        if skipped := sorted(folders - {"__pycache__"}):
+            notify(
+                f"skipped the subfolders of {str(path)!r}: {listing(skipped)}. Only the "
+                f"{len(self._names):,} tensor files directly in it are samples"
             )
 
     def __len__(self) -> int:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pt2kit._api.images import read_image
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Program
 from pt2kit._torch.serde import quiet_logs
@@ -103,7 +104,7 @@ class Processor:
 
     def images(self, images: Sequence[Any]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
-        opened = [_open(image) if isinstance(image, str) else image for image in images]
+        opened = [read_image(image) if isinstance(image, str) else image for image in images]
         return dict(self.part("image_processor")(opened, return_tensors="pt"))
 
     def sound(self, waves: Sequence[Any]) -> dict[str, Any]:
@@ -150,15 +151,3 @@ def processed_item(
         )
     tensors = program_inputs(program, processor, texts, images, lambda _: None)
     return {**item, **{name: tensor[0] for name, tensor in tensors.items()}}
-
-
-def _open(path: str) -> Any:
-    pillow = extra("PIL.Image")
-    try:
-        with pillow.open(path) as image:
-            return extra("PIL.ImageOps").exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, pillow.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(
-            f"can't read the image {path!r}: {reason}", "Give a JPEG or PNG."
-        ) from error

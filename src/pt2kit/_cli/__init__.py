@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from pt2kit import __version__
-from pt2kit._cli.console import complain
+from pt2kit._cli.console import complain, note
 from pt2kit._errors import Error
+from pt2kit._notices import notices_to
 
 VERBS = (
     "inspect",
@@ -40,7 +41,8 @@ class _Verbs(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with notices_to(note):
+                return super().invoke(ctx)
         except Error as error:
             if ctx.params["debug"] or ctx.meta.get("debug"):
                 import traceback
