@@ -13,7 +13,7 @@ from pt2kit._archive.source import Readable
 from pt2kit._errors import Error
 from pt2kit._ir import control, policy
 from pt2kit._ir.aliasing import operator_targets
-from pt2kit._ir.graph import Device
+from pt2kit._ir.graph import Device, without_dialect
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import ABSOLUTE_PATH, frames
@@ -22,6 +22,7 @@ from pt2kit._ir.weights import Weight, bytes_in_use
 from pt2kit._results.audit import KINDS, Audit, AuditFinding
 
 _BLOB = re.compile(r"data/(weights|constants)/(?!.*(\.json|\.pt)$)")
+_UNVOUCHED = "Custom operators that pt2kit can't vouch for. They do whatever their library does:"
 
 
 def audit(source: Readable) -> Audit:
@@ -48,6 +49,8 @@ def audit(source: Readable) -> Audit:
     if samples:
         items = tuple(str(weight.spec) for weight in samples)
         findings.append(AuditFinding("leak", "Sample inputs, with their values:", items))
+    unvouched = _unvouched(programs)
+    findings += _found("need", _UNVOUCHED, unvouched)
     loads_in = _releases(programs, archive)
     findings.append(AuditFinding("need", f"Stock torch that can load it: {loads_in}."))
     waste = list(_waste(archive, programs, samples)) if len(programs) == len(archive.names) else []
@@ -56,7 +59,14 @@ def audit(source: Readable) -> Audit:
     ]
     ordered = sorted(dict.fromkeys(findings), key=lambda finding: KINDS.index(finding.kind))
     ok = not any(finding.kind in ("danger", "damage") for finding in ordered)
-    return Audit(archive.source.path, ok, tuple(ordered), loads_in, sum(n for n, _ in waste))
+    return Audit(
+        path=archive.source.path,
+        ok=ok,
+        findings=tuple(ordered),
+        loads_in=loads_in,
+        wasted_bytes=sum(amount for amount, _ in waste),
+        unvouched=unvouched,
+    )
 
 
 def _is_intact(member: Member) -> bool:
@@ -98,10 +108,25 @@ def _leaks(program: Program) -> list[AuditFinding]:
     ]
 
 
+def _targets(program: Program) -> list[str]:
+    """Every operator, also in the subgraphs of one that we can't run."""
+    nodes = (node for graph in program.graph.walk() for node in graph.nodes)
+    return list(dict.fromkeys(target for node in nodes for target in operator_targets(node)))
+
+
+def _unvouched(programs: list[Program]) -> tuple[str, ...]:
+    """The operators that are neither known to be harmless nor reported as dangerous."""
+    targets = dict.fromkeys(target for program in programs for target in _targets(program))
+    unknown = (t for t in targets if not policy.is_vouched_for(t) and not policy.danger(t))
+    return tuple(map(without_dialect, unknown))
+
+
 def _needs(program: Program) -> list[AuditFinding]:
     nodes = [step.node for step in program.flow.steps]
-    targets = dict.fromkeys(target for node in nodes for target in operator_targets(node))
-    custom = filter(policy.is_custom, targets)
+    targets = _targets(program)
+    custom = [
+        without_dialect(t) for t in targets if policy.is_custom(t) and policy.is_vouched_for(t)
+    ]
     trees = (*program.in_tree.walk(), *program.out_tree.walk())
     types = [tree.type for tree in trees if tree.type and tree.type not in BUILT_IN]
     devices = [weight.spec.device for weight in program.weights.values()]
@@ -109,7 +134,7 @@ def _needs(program: Program) -> list[AuditFinding]:
     devices += [value.name for node in nodes for value in node.operands if type(value) is Device]
     weights = program.weights.items()
     return [
-        *_found("need", "Custom operators:", custom),
+        *_found("need", "Custom operators that only compute tensors:", custom),
         *_found("need", "Types that stock torch must have registered (pt2kit doesn't):", types),
         *_found("need", "Devices (--device changes them):", (d for d in devices if d != "cpu")),
         *_found("need", "Weights that have no data:", (n for n, w in weights if not w.has_data)),
@@ -119,6 +144,8 @@ def _needs(program: Program) -> list[AuditFinding]:
 def _releases(programs: list[Program], archive: Archive) -> str:
     if not programs:
         return "none as a graph; it is compiled" if archive.compiled else "none"
+    if any(without_dialect(target) != target for target in _targets(programs[0])):
+        return "none; it is in one of ExecuTorch's dialects"
     origin = programs[0].origin
     if origin.schema < (8, 0):
         return f"only {origin.torch_version or 'the release that wrote it'}"

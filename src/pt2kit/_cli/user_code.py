@@ -2,16 +2,18 @@
 
 import importlib
 import importlib.util
+import itertools
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pt2kit._errors import Error, InputError, did_you_mean, first_line
+from pt2kit._torch.provenance import users_imports
 
 _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)", re.IGNORECASE)
 
@@ -22,10 +24,13 @@ def is_reference(text: str) -> bool:
 
 
 @contextmanager
-def running(what: str) -> Iterator[None]:
-    """Reports a failure of the user's code as theirs, and keeps its prints out of the report."""
+def running(what: str, *, may_import: bool = True) -> Iterator[None]:
+    """Reports a failure of the user's code as theirs, and keeps its prints out of the report.
+
+    With `may_import`, the operators that it registers count as brought by the user.
+    """
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), users_imports() if may_import else nullcontext():
             yield
     except Error:
         raise
@@ -81,8 +86,12 @@ def function(reference: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{reference} is a {type(found).__name__}, not a function")
 
+    calls = itertools.count()
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        with running(reference):
+        # Listing the operators takes milliseconds, too long for a function of every batch.
+        with running(reference, may_import=next(calls) == 0):
             return found(*args, **kwargs)
 
+    vars(call)["described_by"] = (found, reference)  # How a store's recipe knows it again.
     return call

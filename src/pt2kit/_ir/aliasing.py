@@ -29,6 +29,7 @@ VIEWS = SPLITS | _names("""
     real imag conj _conj _neg_view view_as_real view_as_complex sum_to_size cartesian_prod
     indices values _indices _values coalesce slice_inverse data
     access_subclass_inner_tensor _add_batch_dim _remove_batch_dim
+    _make_dual _unpack_dual _unwrap_for_grad
 """)
 _MAY_ALIAS = PASS_THROUGH | VIEWS
 # Normalisations update their running statistics, though their schemas don't all say so.

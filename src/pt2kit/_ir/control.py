@@ -11,9 +11,14 @@ COND = "higher_order.cond"
 WHILE = "higher_order.while_loop"
 MAP = "higher_order.map_impl"
 SCAN = "higher_order.scan"
+ASSOCIATIVE_SCAN = "higher_order.associative_scan"
 INVOKE = "higher_order.invoke_subgraph"
 HINTS = "higher_order.hints_wrapper"
-TARGETS = frozenset((GRAD_BLOCK, AUTOCAST_BLOCK, COND, WHILE, MAP, SCAN, INVOKE, HINTS))
+TARGETS = frozenset(
+    (GRAD_BLOCK, AUTOCAST_BLOCK, COND, WHILE, MAP, SCAN, ASSOCIATIVE_SCAN, INVOKE, HINTS)
+)
+# A note for compilers. The writes themselves are nodes of the subgraph.
+_MUTATION_NOTE = "mutated_arg_indices"
 
 
 class Control(Struct, frozen=True):
@@ -64,7 +69,7 @@ def flat_results(node: Node) -> tuple[Operand, ...]:
 
 def _match(node: Node) -> Control | None:
     target = node.target
-    match node.operands:
+    match [argument.value for argument in node.arguments if argument.name != _MUTATION_NOTE]:
         case [bool(flag), Subgraph(_, body), *rest] if target == GRAD_BLOCK:
             return Control("block", {"body": body}, (flag,), tuple(rest))
         case [str(device), dtype, on, cache, Subgraph(_, body), *rest] if target == AUTOCAST_BLOCK:
@@ -80,6 +85,8 @@ def _match(node: Node) -> Control | None:
                 return Control("loop", {"cond": test, "body": body}, (), shared, carried)
         case [Subgraph(_, body), tuple(sliced), tuple(shared)] if target == MAP:
             return Control("loop", {"body": body}, (), shared, (), sliced)
+        case [Subgraph(_, body), tuple(items), tuple(shared)] if target == ASSOCIATIVE_SCAN:
+            return Control("loop", {"body": body}, (), shared, items, items)  # It joins two.
         case [Subgraph(_, body), tuple(carried), tuple(sliced), tuple(shared)] if target == SCAN:
             return Control("loop", {"body": body}, (), shared, carried, sliced)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -12,6 +13,8 @@ from pt2kit._ir.spec import Spec
 
 # A Ref, TorchEnum, Device, Operator, Subgraph or Python literal, or a tuple or dict of operands.
 Operand: TypeAlias = Any
+# Decoding puts `#` before a target that lies outside torch.
+_DIALECT = re.compile(r"^#executorch\.exir\.dialects\.(edge|backend)\._?ops\.")
 
 
 class Ref(Struct, frozen=True, gc=False):
@@ -104,10 +107,15 @@ class Graph(Struct, frozen=True):
                     yield from subgraph.graph.walk()
 
 
+def without_dialect(target: str) -> str:
+    """ExecuTorch's dialects wrap registered operators. This gives the target inside."""
+    return _DIALECT.sub("", target)
+
+
 @lru_cache(maxsize=4096)
 def op_name(target: str) -> str:
     """The operator's bare name: `add` for `aten.add.Tensor`."""
-    parts = target.split(".")
+    parts = without_dialect(target).split(".")
     return parts[1] if len(parts) == 3 and parts[0] != "torch" else parts[-1]
 
 

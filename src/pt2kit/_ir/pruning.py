@@ -63,7 +63,7 @@ def needed_steps(
 
 
 def _has_effect(step: Step, checks: bool) -> bool:
-    """Runtime checks guard what follows them, and vmap changes what it means."""
+    """Runtime checks guard what follows them, and vmap and jvp change what it means."""
     node = step.node
     is_check = node.op.startswith(("_assert_scalar", "_assert_async", "sym_constrain_range"))
-    return (checks and is_check) or node.target in policy.VMAP_FUNCTIONS
+    return (checks and is_check) or node.target in policy.TRANSFORM_FUNCTIONS

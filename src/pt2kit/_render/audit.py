@@ -16,6 +16,8 @@ _MOST_ITEMS = 5
 def lines(report: Audit) -> list[str]:
     kinds = {finding.kind for finding in report.findings}
     verdict = style("no danger and no damage", "green")
+    if report.unvouched:
+        verdict = style("no known danger and no damage, but it calls unknown operators", "yellow")
     if not report.ok:
         words = "dangerous: don't open it with stock torch" if "danger" in kinds else "damaged"
         verdict = style(words, "red")
@@ -25,7 +27,11 @@ def lines(report: Audit) -> list[str]:
             result += ["", style(title, colour)]
         for finding in (finding for finding in report.findings if finding.kind == kind):
             result += wrapped(finding.message, "  ")
-            result += [f"    {safe(item[:200])}" for item in finding.items[:_MOST_ITEMS]]
-            if len(finding.items) > _MOST_ITEMS:
-                result.append(f"    and {len(finding.items) - _MOST_ITEMS} more (see --json)")
+            # A file mustn't be able to hide an operator behind five others.
+            shown = (
+                finding.items if finding.items == report.unvouched else finding.items[:_MOST_ITEMS]
+            )
+            result += [f"    {safe(item[:200])}" for item in shown]
+            if len(shown) < len(finding.items):
+                result.append(f"    and {len(finding.items) - len(shown)} more (see --json)")
     return result

@@ -16,10 +16,14 @@ class AuditFinding(Struct, frozen=True):
 
 
 class Audit(Report, frozen=True):
-    """`ok` is False for danger or damage. `loads_in` names the stock releases that open it."""
+    """`ok` is False for danger or damage. `loads_in` names the stock releases that open it.
+
+    `unvouched` lists the operators that pt2kit knows nothing of. `ok` doesn't cover what they do.
+    """
 
     path: str
     ok: bool
     findings: tuple[AuditFinding, ...]
     loads_in: str
     wasted_bytes: int
+    unvouched: tuple[str, ...] = ()

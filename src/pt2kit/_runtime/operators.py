@@ -12,7 +12,8 @@ from pt2kit._ir.aliasing import may_write_undeclared, operator_targets, written_
 from pt2kit._ir.graph import Node, Operand
 from pt2kit._ir.program import Program
 from pt2kit._runtime.weights import INNER_TENSOR, inner_tensor
-from pt2kit._torch.dispatcher import Kernel, call_method, find_kernel, vmap_function
+from pt2kit._torch.dispatcher import Kernel, call_method, find_kernel, transform_function
+from pt2kit._torch.provenance import user_brought
 
 _MODULES = {"_operator": operator, "math": math, "torch": torch}
 
@@ -41,22 +42,34 @@ def _resolve(program: Program) -> dict[str, Kernel]:
         target: _kernel(target) for target in targets.keys() - control.TARGETS - policy.WRAPPERS
     }
     if missing := sorted(target for target, kernel in found.items() if kernel is None):
-        only_torch = all(target.startswith("aten.") for target in missing)
+        only_torch = all(target.startswith(("aten.", "torch.")) for target in missing)
         raise RunError(
             f"the program needs operators that aren't registered: {listing(missing, len(missing))}",
             f"Torch {torch.__version__} doesn't have them. Try the release that wrote the file."
             if only_torch
             else "Import the module that defines them first, or pass --import MODULE.",
         )
+    if uninvited := sorted(filter(_is_uninvited, found)):
+        raise UnsafeError(
+            f"refused to run the program: pt2kit can't vouch for {listing(uninvited)}",
+            "A library that pt2kit imported defines this, but you didn't ask for it. If you trust "
+            "it with this file, pass --import MODULE, or in Python import that module first.",
+        )
     return {target: kernel for target, kernel in found.items() if kernel}
+
+
+def _is_uninvited(target: str) -> bool:
+    parts = policy.split_operator(target)
+    return parts is not None and not policy.is_vouched_for(target) and not user_brought(*parts)
 
 
 def _kernel(target: str) -> Kernel | None:
     module, _, name = target.rpartition(".")
     if target in policy.SCALAR_FUNCTIONS:
         return Kernel(round if module == "builtins" else getattr(_MODULES[module], name))
-    if target in policy.VMAP_FUNCTIONS:
-        return Kernel(vmap_function(name))
+    if target in policy.TRANSFORM_FUNCTIONS:
+        function = transform_function(name)
+        return Kernel(function) if function else None
     if target in (INNER_TENSOR, policy.TORCHBIND):
         return Kernel(inner_tensor if target == INNER_TENSOR else call_method)
     parts = policy.split_operator(target)

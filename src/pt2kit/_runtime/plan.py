@@ -20,14 +20,13 @@ from pt2kit._ir.graph import Device, Operand, Operator, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.pruning import needed_steps
 from pt2kit._ir.weights import Role
-from pt2kit._runtime import history, loops, wrappers
+from pt2kit._runtime import history, loops, transforms, wrappers
 from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.differentiable import differentiable
 from pt2kit._runtime.machine import DISCARD, RUN, Body, Operation
 from pt2kit._runtime.operators import bind, kernels, writes
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import torch_constant
-from pt2kit._torch.dispatcher import vmap_function
 from pt2kit._torch.fake import assume
 
 _METADATA_CHECK = "aten._assert_tensor_metadata.default"
@@ -216,8 +215,8 @@ class Builder:
                 function = partial(_call_with_keywords, function)
             else:
                 function = partial(function, **{k: self._literal(v) for k, v in kwargs.items()})
-        if node.target in policy.VMAP_FUNCTIONS and "_nesting" in node.target:
-            function, reads = partial(_vmap_level, "increment" in node.target), [RUN, *reads]
+        if node.target in policy.TRANSFORM_FUNCTIONS and node.op in transforms.LEVEL_CHANGES:
+            function, reads = partial(transforms.change_level, node.op, function), [RUN, *reads]
         if step.index in self._writes:
             self.call(Run.before_write, [RUN, *map(self.slot, self._writes[step.index])])
         results = node.results
@@ -277,8 +276,10 @@ class Builder:
             bodies.append(self.body)
         self.body = outer
         operands = (*layout.settings, *layout.carried, *layout.sliced)
+        if step.node.target in (control.MAP, control.SCAN):
+            operands += layout.shared  # With no rows to run on, they give the results' sizes.
         reads = [RUN, *(self.operand(step.scope, operand) for operand in operands)]
-        function = loops.runner(step.node.target, layout, bodies)
+        function = loops.runner(step, layout, bodies)
         self._results(step, control.flat_results(step.node), function, reads, bodies)
 
     def _literals(
@@ -304,12 +305,3 @@ def _same(value: Any) -> Any:
 
 def _call_with_keywords(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands[:-1], **operands[-1])
-
-
-def _vmap_level(entering: bool, run: Run, *args: Any) -> None:
-    """Levels are closed through the run, so that a failure leaves none open."""
-    if entering:
-        vmap_function("_vmap_increment_nesting")(*args)
-        run.exits.append(vmap_function("_vmap_decrement_nesting"))
-    else:
-        run.leave()

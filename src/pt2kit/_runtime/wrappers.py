@@ -1,11 +1,11 @@
-"""Higher-order operators that wrap one operator: effects, and mutation made functional."""
+"""Higher-order operators that wrap one operator: effects, functional mutation, `out_dtype`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pt2kit._torch.dispatcher import Kernel
+from pt2kit._torch.dispatcher import Kernel, call_with_out_dtype
 
 
 def with_effects(token: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -13,6 +13,12 @@ def with_effects(token: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> tu
         raise ValueError("an operator with effects may not write to its arguments")
     result = kernel.call(*args, **kwargs)
     return (token, *result) if isinstance(result, tuple) else (token, result)
+
+
+def out_dtype(kernel: Kernel, dtype: torch.dtype, /, *args: Any) -> tuple[Any, ...]:
+    if kernel.written:
+        raise ValueError("out_dtype takes no operator that writes to its arguments")
+    return (call_with_out_dtype(kernel, dtype, *args),)
 
 
 def auto_functionalized(kernel: Kernel, /, **kwargs: Any) -> tuple[Any, ...]:
@@ -65,6 +71,7 @@ def _copy(value: Any) -> Any:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "higher_order.with_effects": with_effects,
+    "higher_order.out_dtype": out_dtype,
     "higher_order.auto_functionalized": auto_functionalized,
     "higher_order.auto_functionalized_v2": auto_functionalized_v2,
 }

@@ -28,6 +28,8 @@ class Kernel(Struct, frozen=True):
     lists: tuple[str, ...] = ()  # the written parameters that are lists
     is_random: bool = False
     binding: Callable[..., Any] | None = None  # a faster way in, for positional arguments
+    name: str = ""
+    is_pointwise: bool = False
 
 
 _FOUND: dict[tuple[str, str, str], Kernel] = {}
@@ -49,12 +51,14 @@ def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
         return None
     written = [arg for arg in arguments if arg.alias_info and arg.alias_info.is_write]
     _FOUND[key] = Kernel(
-        call,
-        tuple(arg.name for arg in arguments if not arg.kwarg_only),
-        tuple(arg.name for arg in written),
-        tuple(arg.name for arg in written if "List" in str(arg.type)),
-        torch.Tag.nondeterministic_seeded in tags,
-        _binding(name, overload) if namespace == "aten" else None,
+        call=call,
+        parameters=tuple(arg.name for arg in arguments if not arg.kwarg_only),
+        written=tuple(arg.name for arg in written),
+        lists=tuple(arg.name for arg in written if "List" in str(arg.type)),
+        is_random=torch.Tag.nondeterministic_seeded in tags,
+        binding=_binding(name, overload) if namespace == "aten" else None,
+        name=f"{qualified}.{overload}" if overload else qualified,
+        is_pointwise=torch.Tag.pointwise in tags,
     )
     return _FOUND[key]
 
@@ -74,10 +78,21 @@ def _register_quantized_decomposed() -> None:
     import torch.ao.quantization.fx._decomposed  # noqa: F401
 
 
-def vmap_function(name: str) -> Callable[..., Any]:
+def transform_function(name: str) -> Callable[..., Any] | None:
+    """A function that `vmap` or `jvp` leaves in a graph, if this torch has it."""
     from torch._functorch import predispatch
 
-    return vars(predispatch)[name]  # type: ignore[no-any-return]
+    function: Callable[..., Any] | None = vars(predispatch).get(name)
+    return function
+
+
+def call_with_out_dtype(kernel: Kernel, dtype: torch.dtype, *args: Any) -> Any:
+    """Call a kernel that accumulates in `dtype`, as the `out_dtype` operator does."""
+    from torch._higher_order_ops.out_dtype import out_dtype_dense
+
+    # A GPU has a kernel for integer products that torch uses only if it recognises the operator.
+    operator: Any = torch.ops.aten.mm.default if kernel.name == "aten::mm" else kernel.call
+    return out_dtype_dense(operator, dtype, *args)
 
 
 def call_method(script_object: Any, method: str, *args: Any, **kwargs: Any) -> Any:

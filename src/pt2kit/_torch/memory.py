@@ -33,11 +33,11 @@ def is_fake(tensor: object) -> bool:
 
 
 def unbatched(value: Any) -> Any:
-    """A value from inside vmap as an ordinary tensor, with the mapped axis first."""
-    while isinstance(value, torch.Tensor) and _C._functorch.is_batchedtensor(value):
+    """A value from inside vmap or jvp as an ordinary tensor, with any mapped axis first."""
+    while isinstance(value, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(value):
         axis = _C._functorch.maybe_get_bdim(value)
         value = _C._functorch.get_unwrapped(value)
-        value = value.movedim(axis, 0) if axis else value
+        value = value.movedim(axis, 0) if axis > 0 else value
     return value
 
 
