@@ -14,6 +14,8 @@ for section in sys.argv[1:] or re.findall(r"<!-- (\w+) -->", PAGE.read_text("utf
         [sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True
     )
     table = printed.stdout.rpartition("<table>")[2].strip()
+    if table == "None":  # This machine lacks what the section needs, so its table stays.
+        continue
     print(f"\n{section}\n\n{table}", flush=True)
     before, marker, rest = PAGE.read_text("utf-8").partition(f"<!-- {section} -->\n")
     PAGE.write_text(f"{before}{marker}{table}\n{rest[rest.index('<!-- /') :]}", "utf-8")

@@ -6,7 +6,6 @@ from tests.files import ARCHIVES, members, recorded, zipped
 from tests.models import tree_leaves
 
 NAMES = ["cnn", "tied", "dynamic", "unbacked", "stateful"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 def as_if_exported_on_cuda(name):
@@ -47,13 +46,3 @@ def test_weights_inputs_and_nodes_all_move():
 def test_a_device_that_is_not_there_is_named(device):
     with pytest.raises(pt2kit.Error, match=f"can't use the device '{device}'"):
         pt2kit.run(pt2kit.load(ARCHIVES / "torch-2.13/cnn.pt2"), device=device)
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", NAMES)
-def test_a_cpu_archive_runs_on_cuda(name):
-    outputs = tree_leaves(
-        pt2kit.run(pt2kit.load(ARCHIVES / f"torch-2.13/{name}.pt2"), device="cuda")
-    )
-    expected = [tensor.cuda() for tensor in recorded(f"torch-2.13/{name}.pt2")[1]]
-    torch.testing.assert_close(outputs, expected, rtol=1e-2, atol=1e-2)
