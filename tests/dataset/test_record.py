@@ -88,7 +88,9 @@ def test_each_row_has_the_gradient_of_its_own_loss(tmp_path, fixed):
 def test_gradients_stay_apart_in_a_program_that_mixes_rows(tmp_path):
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5, track_running_stats=False))
     x, y = models.randn(4, 3), torch.arange(4)
-    store = pt2kit.record(program_of(model, (x,)), [(x, y)], tmp_path, select="0", grad_of=losses)
+    with pytest.warns(UserWarning, match="in '1', a row depends on the others"):
+        store = pt2kit.record(program_of(model, (x,)), [(x, y)], tmp_path, grad_of=losses)
+    assert "depends on the other rows" in repr(store)
     for row in range(4):
         assert_close(store.gradients["0"][row], own_gradient(model, x, y, row, "0")[1])
 
@@ -129,14 +131,55 @@ def test_padding_that_isnt_finite_is_left_out(tmp_path, how, expected):
     assert pt2kit.record(program, data, tmp_path, pool=how, mask="real")["0"][0] == expected
 
 
-def test_a_token_axis_that_the_file_cant_tell_must_be_given(tmp_path):
+def test_a_fixed_token_axis_is_told_from_an_equal_width(tmp_path):
     model, program = tagger((2, 8))
     real = sentences(2, 5)
-    data = [padded(real, 0, 3)]
-    with pytest.raises(pt2kit.Error, match="can't tell which axis of 'embed'"):
-        pt2kit.record(program, data, tmp_path, select="embed", pool="mean:2")
-    store = pt2kit.record(program, data, tmp_path, select="embed", pool="mean", token_axes=1)
+    store = pt2kit.record(program, [padded(real, 0, 3)], tmp_path, select="embed", pool="mean")
     assert_close(store["embed"][:], model.embed(real["input_ids"]).mean(1))
+
+
+def test_heads_are_not_taken_for_as_many_tokens(tmp_path):
+    def forward(self, ids):
+        return self.heads(self.embed(ids).mean(1))
+
+    model = models.Lambda(forward, embed=nn.Embedding(20, 16), heads=nn.Unflatten(1, (8, 2)))
+    ids = sentences(4, 8)["input_ids"]
+    store = pt2kit.record(program_of(model, (ids,)), ids, tmp_path, pool="mean")
+    assert_close(store["heads"][:], model(ids))
+    assert_close(store["embed"][:], model.embed(ids).mean(1))
+
+
+def test_a_token_axis_that_the_file_cant_tell_must_be_given(tmp_path):
+    def forward(self, ids):
+        windows = self.embed(ids).unflatten(1, (2, 4)).transpose(1, 2)
+        return self.act(windows.flatten(1, 2))
+
+    model = models.Lambda(forward, embed=nn.Embedding(20, 8), act=nn.Tanh())
+    ids = sentences(2, 8)["input_ids"]
+    program, options = program_of(model, (ids,)), {"select": "act", "pool": "mean"}
+    with pytest.raises(pt2kit.Error, match="can't tell which axis of 'act'"):
+        pt2kit.record(program, ids, tmp_path, **options)
+    store = pt2kit.record(program, ids, tmp_path, **options, token_axes=1)
+    assert_close(store["act"][:], model(ids).mean(1))
+
+
+def test_a_decoder_of_the_same_length_is_not_pooled_by_the_encoders_mask(tmp_path):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = nn.Embedding(20, 3), nn.Embedding(20, 3)
+
+        def forward(self, input_ids, attention_mask, decoder_input_ids):
+            memory = self.encoder(input_ids) * attention_mask[..., None]
+            return self.decoder(decoder_input_ids) @ memory.mT
+
+    model, real = Pair(), sentences(2, 3)
+    data = padded(real, 0, 2) | {"decoder_input_ids": sentences(2, 5)["input_ids"]}
+    program = program_of(model, (), data)
+    with pytest.raises(pt2kit.Error, match="can't tell which axis of 'decoder'"):
+        pt2kit.record(program, data, tmp_path, pool="mean")
+    store = pt2kit.record(program, data, tmp_path, select="encoder", pool="mean")
+    assert_close(store["encoder"][:], model.encoder(real["input_ids"]).mean(1))
 
 
 def test_a_dynamic_token_axis_is_told_from_an_equal_width(tmp_path):

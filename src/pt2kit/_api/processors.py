@@ -10,6 +10,9 @@ from typing import Any
 from pt2kit._api.images import read_image
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Program
+from pt2kit._notices import notify
+from pt2kit._runtime.padding import MASK
+from pt2kit._torch.provenance import our_imports
 from pt2kit._torch.serde import quiet_logs
 
 _AUTO_CLASSES = {
@@ -25,7 +28,7 @@ def is_pretrained(source: str) -> bool:
 
 def extra(name: str) -> Any:
     try:
-        with quiet_logs():
+        with quiet_logs(), our_imports():
             return importlib.import_module(name)
     except ImportError as error:
         raise Error(
@@ -47,7 +50,7 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
         return kind.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False, **options)
 
     try:
-        with quiet_logs():
+        with quiet_logs(), our_imports():
             yield load
     except Error:
         raise
@@ -68,14 +71,15 @@ class Processor:
         transformers = extra("transformers")
         with loading(source, "processor") as load:
             whole = load(transformers.AutoProcessor)
-        self._source = source
-        self._parts = {
-            name: whole if isinstance(whole, kind) else getattr(whole, name, None)
-            for name, kind in {
+            kinds = {
                 "tokenizer": transformers.PreTrainedTokenizerBase,
                 "image_processor": transformers.ImageProcessingMixin,
                 "feature_extractor": transformers.SequenceFeatureExtractor,
-            }.items()
+            }
+        self._source = source
+        self._parts = {
+            name: whole if isinstance(whole, kind) else getattr(whole, name, None)
+            for name, kind in kinds.items()
         }
 
     def part(self, name: str) -> Any:
@@ -91,15 +95,26 @@ class Processor:
             )
         return self._parts[name]
 
-    def text(self, texts: Sequence[str], length: int | None = None) -> dict[str, Any]:
-        """One padded batch. It is longer than `length` only if a text is."""
+    def text(
+        self, texts: Sequence[str], length: int | None = None, *, keeps_side: bool = False
+    ) -> dict[str, Any]:
+        """One padded batch, with its mask. It is longer than `length` only if a text is.
+
+        A model that counts positions from 0 needs the padding on the right, so it goes there unless
+        `keeps_side` leaves that to the tokenizer.
+        """
         tokenizer = self.part("tokenizer")
         if tokenizer.pad_token is None:  # The mask hides whatever pads.
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         longest = max(map(len, tokenizer(list(texts), verbose=False)["input_ids"]))
         if longest == 0:
             raise InputError("the text is empty", "Give --text some words.")
-        padding = {"padding": "max_length", "max_length": max(longest, length or 0)}
+        padding = {
+            "padding": "max_length",
+            "max_length": max(longest, length or 0),
+            "padding_side": tokenizer.padding_side if keeps_side else "right",
+            "return_attention_mask": True,
+        }
         return dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
 
     def images(self, images: Sequence[Any]) -> dict[str, Any]:
@@ -114,28 +129,36 @@ class Processor:
 
 
 def program_inputs(
-    program: Program,
-    processor: Processor,
-    texts: Sequence[str],
-    images: Sequence[str],
-    note: Callable[[str], None],
+    program: Program, processor: Processor, texts: Sequence[str], images: Sequence[str]
 ) -> dict[str, Any]:
-    """Those of the processor's tensors that the program takes, by name."""
+    """The processor's tensors that the program takes, by name, and the mask of any padding."""
     specs = {port.name: port.spec for port in program.inputs}
     made: list[dict[str, Any]] = [processor.images(images)] if images else []
     if texts:
         shape = specs["input_ids"].shape if "input_ids" in specs else ()
         fixed = shape[-1] if shape and isinstance(shape[-1], int) else None
-        made.append(processor.text(texts, fixed))
-        if fixed and fixed > processor.text(texts)["input_ids"].shape[-1]:
-            note(f"padded the text to the program's fixed length of {fixed} tokens")
+        made.append(processor.text(texts, fixed, keeps_side="position_ids" in specs))
     for tensors in made:
         if specs.keys().isdisjoint(tensors):
             raise InputError(
                 f"the processor makes {listing(tensors)}, but the program takes {listing(specs)}",
                 "Check that --processor belongs to this model.",
             )
-    return {name: value for tensors in made for name, value in tensors.items() if name in specs}
+    inputs = {name: value for tensors in made for name, value in tensors.items() if name in specs}
+    if texts and not (mask := made[-1][MASK]).all():
+        inputs[MASK] = mask
+        if fixed and MASK in specs:
+            notify(f"padded the text to the program's fixed length of {fixed} tokens")
+        elif fixed:
+            notify(
+                f"padded the text to the program's fixed length of {fixed} tokens; it takes no "
+                "mask, so it reads the padding as text"
+            )
+        if processor.part("tokenizer").padding_side != "right" and "position_ids" not in specs:
+            notify(
+                "padded on the right, unlike the tokenizer, as the program takes no position_ids"
+            )
+    return inputs
 
 
 def processed_item(
@@ -149,5 +172,5 @@ def processed_item(
         raise InputError(
             f"--processor needs a 'text' or 'image' column, but it has {listing(item)}"
         )
-    tensors = program_inputs(program, processor, texts, images, lambda _: None)
+    tensors = program_inputs(program, processor, texts, images)
     return {**item, **{name: tensor[0] for name, tensor in tensors.items()}}

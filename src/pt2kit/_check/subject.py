@@ -15,6 +15,7 @@ from pt2kit._check.values import comparable, copy_inputs
 from pt2kit._check.walker import Call, Walker
 from pt2kit._check.watcher import Watcher
 from pt2kit._torch.containers import flatten
+from pt2kit._torch.generators import GeneratorStates, seed_generators
 
 SEED = 0x5EED
 
@@ -72,7 +73,7 @@ class Subject:
     def reset(self) -> None:
         self._snapshot.restore()
         self._surroundings.restore()
-        torch.manual_seed(SEED)
+        seed_generators(SEED)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -104,7 +105,7 @@ class Subject:
         given = flatten((args, kwargs))[0]
         watcher = Watcher(self.model, self.origin)
         watch(watcher)
-        run, dice = Run(inputs, watcher.calls, watcher.reached), torch.get_rng_state()
+        run, dice = Run(inputs, watcher.calls, watcher.reached), GeneratorStates()
         try:
             with (
                 self.running(),
@@ -124,7 +125,7 @@ class Subject:
         run.used_chance = bool(clocks) or self._surroundings.drew_in_python()
         run.altered_containers = [*map(id, given)] != [*map(id, flatten((args, kwargs))[0])]
         run.reseeded = torch.initial_seed() != SEED
-        run.drew_in_torch = not torch.equal(dice, torch.get_rng_state())
+        run.drew_in_torch = dice.have_moved()
         self._has_run = True
         return run
 

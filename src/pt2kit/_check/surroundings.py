@@ -12,8 +12,8 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 
+from pt2kit._torch.generators import GeneratorStates
 from pt2kit._torch.serde import quiet_logs
 from pt2kit._torch.settings import SWITCHES
 
@@ -27,8 +27,7 @@ class Surroundings:
         self._switches = [read() for read, _ in SWITCHES]
         self._python: Any = random.getstate()
         self._numpy: Any = np.random.get_state()
-        self._torch = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._torch = GeneratorStates()
 
     def restore(self) -> None:
         for (read, write), value in zip(SWITCHES, self._switches, strict=True):
@@ -36,8 +35,7 @@ class Surroundings:
                 write(value)
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        torch.cuda.set_rng_state_all(self._cuda)
+        self._torch.restore()
 
     def drew_in_python(self) -> bool:
         now: Any = np.random.get_state()

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
-
 from pt2kit._check.advice import Fault
 from pt2kit._check.lines import LineLog, Note, parting, parting_step
 from pt2kit._check.places import ROOT, CallId, Place
@@ -17,6 +15,7 @@ from pt2kit._check.subject import Run, Subject
 from pt2kit._check.surroundings import load_dice
 from pt2kit._check.values import comparable, difference, fingerprint, is_dense
 from pt2kit._check.walker import Call
+from pt2kit._torch.generators import seed_generators
 
 # Calls to skip ahead by. A count near the last is a multiple of most periods that people choose.
 _LEAPS = (2, 2**10 * 3**3 * 5**4 * 7 - 1, 2**10 * 3**3 * 5**4 * 7)
@@ -157,7 +156,7 @@ def _futures(plan: Plan, first: list[Change], kept_up: set[str]) -> Iterator[lis
     """The state after one call, after five, and with its counters far ahead."""
     yield first
     inputs = plan.eager.inputs
-    later = plan.subject.run(inputs, prepare=partial(torch.manual_seed, 1))  # It may keep a draw.
+    later = plan.subject.run(inputs, prepare=partial(seed_generators, 1))  # It may keep a draw.
     for _ in range(4):
         later = plan.subject.run(inputs, fresh=False)
     yield _python_changes(later, kept_up)

@@ -75,7 +75,7 @@ class Memory:
 def _content(tensor: torch.Tensor) -> Any:
     if tensor.is_meta:
         return None
-    return fingerprint(tensor.detach().flatten()[:_SMALL].to("cpu", torch.complex128).numpy())
+    return fingerprint(tensor.detach().flatten()[:_SMALL].cpu().to(torch.complex128).numpy())
 
 
 def _is_equal(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -137,7 +137,7 @@ def record_dataset(request: Request, as_json: bool) -> None:
 
 def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
     from pt2kit._api.record import open_job
-    from pt2kit._dataset.objective import row_objective
+    from pt2kit._dataset.objective import RowObjective
     from pt2kit._dataset.settings import Settings
 
     def resolved(text: str | None) -> Any:
@@ -149,7 +149,7 @@ def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
     settings = Settings(
         select=request.select,
         skip=request.skip,
-        grad_of=row_objective(program, grad) if isinstance(grad, str) else grad,
+        grad_of=RowObjective(program, grad) if isinstance(grad, str) else grad,
         through_no_grad=request.through_no_grad,
         pool=resolved(recording.pool),
         mask=recording.mask,

@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 
 
 class Fed(Struct):
-    """A program's flat inputs, the same as `args` and `kwargs`, and a phrase for their source."""
+    """A program's flat inputs, the same as `args` and `kwargs`, and a phrase for their source.
+
+    `columns` has them by name, and the mask of any padding even if the program doesn't take it.
+    """
 
     leaves: list[Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     source: str
+    columns: dict[str, Any]
 
 
 class Feeding(Struct):
@@ -43,12 +47,14 @@ class Feeding(Struct):
 
         from pt2kit._runtime.containers import unflatten
 
-        leaves, source = self._leaves(program)
+        extras: dict[str, Any] = {}
+        leaves, source = self._leaves(program, extras)
         torch.manual_seed(self.seed)
         args, kwargs = unflatten(program.in_tree, iter(leaves))
-        return Fed(leaves, args, kwargs, source)
+        columns = dict(zip(program.user_inputs, leaves, strict=True)) | extras
+        return Fed(leaves=leaves, args=args, kwargs=kwargs, source=source, columns=columns)
 
-    def _leaves(self, program: Program) -> tuple[list[Any], str]:
+    def _leaves(self, program: Program, extras: dict[str, Any]) -> tuple[list[Any], str]:
         from pt2kit._runtime.inputs import sample_inputs
         from pt2kit._runtime.seeded import seeded_inputs
 
@@ -56,7 +62,7 @@ class Feeding(Struct):
             if self.dims:
                 raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
             sources = (*self.inputs, *self.images, *map(repr, self.texts))
-            return self._read(program), f"inputs from {', '.join(sources)}"
+            return self._read(program, extras), f"inputs from {', '.join(sources)}"
         if self.processor:
             raise InputError("--processor has nothing to process", "Add --text or --image.")
         if not self.dims and (samples := sample_inputs(program)) is not None:
@@ -65,28 +71,42 @@ class Feeding(Struct):
             program, self.seed, self.dims
         ), f"seeded random inputs (seed {self.seed})"
 
-    def _read(self, program: Program) -> list[Any]:
+    def _read(self, program: Program, extras: dict[str, Any]) -> list[Any]:
+        """The given inputs. A mask that the program doesn't take goes to `extras`."""
         from pt2kit._api.loose_inputs import LooseInputs
-        from pt2kit._api.tensor_files import read_tensors
 
+        # The user's scripts run first, so that what they import is theirs and not a processor's.
+        given = [_content(text) for text in self.inputs]
         loose = LooseInputs(program, note)
         if self.texts or self.images:
             from pt2kit._api.processors import Processor, program_inputs
 
             source = named_processor(self.processor)
-            loose.add(
-                program_inputs(program, Processor(source), self.texts, self.images, note), source
-            )
-        for text in self.inputs:
-            name, equals, place = text.partition("=")
-            if not equals or Path(text).exists():
-                name, place = "", text
-            is_code = user_code.is_reference(place)
-            content = user_code.function(place)() if is_code else read_tensors(place)
-            if is_code and isinstance(content, list):
-                content = tuple(content)
-            loose.add(content, repr(place), name or None)
-        return loose.leaves()
+            made = program_inputs(program, Processor(source), self.texts, self.images)
+            extras |= {name: made.pop(name) for name in made.keys() - program.user_inputs.keys()}
+            loose.add(made, source)
+        for content, place, name in given:
+            loose.add(content, place, name)
+        leaves = loose.leaves()
+        for mask in extras.values():
+            from pt2kit._api.unmasked import require_harmless_padding
+
+            require_harmless_padding(program, leaves, mask)
+        return leaves
+
+
+def _content(text: str) -> tuple[Any, str, str | None]:
+    """What one --input holds, a phrase for its source, and the name that it was given."""
+    from pt2kit._api.tensor_files import read_tensors
+
+    name, equals, place = text.partition("=")
+    if not equals or Path(text).exists():
+        name, place = "", text
+    is_code = user_code.is_reference(place)
+    content = user_code.function(place)() if is_code else read_tensors(place)
+    if is_code and isinstance(content, list):
+        content = tuple(content)
+    return content, repr(place), name or None
 
 
 def named_processor(processor: str | None) -> str:

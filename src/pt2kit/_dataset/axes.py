@@ -1,9 +1,11 @@
-"""Which axes of a captured tensor are the batch and the tokens."""
+"""Which axes of a captured tensor are the batch and the tokens.
 
-from collections.abc import Callable, Mapping
+A dynamic size has a symbol, which the file repeats wherever that axis goes. A fixed size may equal
+another by chance, so such an axis is followed through the graph.
+"""
 
 import torch
-from msgspec import structs
+from msgspec import Struct
 
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError
@@ -11,108 +13,152 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import shape_text
 from pt2kit._ir.symbolic import Term, symbols
+from pt2kit._runtime.axes.tracking import Tracked, track
 
-Tensors = Mapping[str, torch.Tensor]
-Shapes = Mapping[str, tuple[Term, ...]]
-
-
-def declared_shapes(program: Program, targets: tuple[Target, ...]) -> Shapes:
-    """Shapes as the file has them. It has none for attention probabilities."""
-    own = (target for target in targets if target.kind in ("value", "input"))
-    return {target.address: program.flow.spec(target.value).shape for target in own}
+MIXED_REMARK = "depends on the other rows of its batch"
 
 
-def batch_axes(
-    batching: Batching, shapes: Shapes, rows: Rows, tensors: Tensors, run: Callable[[Rows], Tensors]
-) -> dict[str, int | None]:
-    """Each tensor's batch axis, if it has one. `tensors` came from running `rows`."""
-    count = len(rows.samples)
-    axes: dict[str, int | None] = {}
-    doubtful = {}
-    for address, tensor in tensors.items():
-        shape = shapes.get(address, tuple(tensor.shape))
-        named = [axis for axis, term in enumerate(shape) if str(term) in batching.terms]
-        axes[address] = None
-        if address.startswith("weight:"):
-            continue
-        if batching.fixed == 1 and named[:1] == [0]:
-            axes[address] = 0
-        elif batching.fixed == 1 or (batching.fixed is None and address in shapes):
-            axes[address] = named[0] if len(named) == 1 else None
-        elif sized := named or [a for a, size in enumerate(shape) if size == count]:
-            doubtful[address] = sized
-    if doubtful:
-        # An equal size proves nothing. The batch axis is the one that turns with the samples.
-        before = tensors if (varied := _varied(batching, rows)) is rows else run(varied)
-        after = run(batching.take(varied, [count - 1, *range(count - 1)]))
-        for address, sized in doubtful.items():
-            if address in before and address in after:
-                axes[address] = _turning_axis(before[address], after[address], sized)
-    return axes
+class Found(Struct, frozen=True):
+    """Some axes of a tensor, and what the store should say if they aren't certain."""
+
+    axes: tuple[int, ...] = ()
+    remark: str = ""
 
 
-def _varied(batching: Batching, rows: Rows) -> Rows:
-    """The rows, with the first made to differ if they are all alike."""
-    lead = rows.inputs[batching.lead]
-    if not (lead == lead[0]).all():
-        return rows
-    inputs = list(rows.inputs)
-    inputs[batching.lead] = lead = lead.clone()
-    lead[0] = lead[0] / 2 + 0.25 if lead.is_floating_point() else lead[0].long() // 2
-    return structs.replace(rows, inputs=inputs)
+def declared_shape(program: Program, target: Target) -> tuple[Term, ...] | None:
+    """The shape as the file has it. It has none for attention probabilities."""
+    return program.flow.spec(target.value).shape if target.kind in ("value", "input") else None
 
 
-def _turning_axis(before: torch.Tensor, after: torch.Tensor, axes: list[int]) -> int | None:
-    def distance(expected: torch.Tensor) -> float:
-        wide = torch.complex128 if after.is_complex() else torch.float64
-        gap = (expected.cpu().to(wide) - after.cpu().to(wide)).abs()
-        return float(gap.nan_to_num(0, 0, 0).sum())
+def _followed(
+    program: Program, tracked: Tracked, target: Target, tensor: torch.Tensor, size: int
+) -> list[int]:
+    """The axes of a captured tensor that are the followed one, whole."""
+    mark = tracked.marks.get(target.value)
+    positions = mark.positions if mark else ()
+    # Probabilities are shown with their heads apart, where the graph may merge them with the batch.
+    unfolded = tensor.dim() - len(tracked.links.shape(target.value))
+    axes = [
+        position.axis + (unfolded if position.axis else 0)
+        for position in positions
+        if position.is_whole or (unfolded and position.axis == 0 and position.outer == 1)
+    ]
+    if target.kind == "fused":  # Its value is the weighted sum, which lacks the keys' axis.
+        key = tracked.marks.get(program.flow.steps[target.time].reads[1])
+        if key and any(position.axis == tensor.dim() - 2 for position in key.positions):
+            axes.append(tensor.dim() - 1)
+    return sorted({axis for axis in axes if axis < tensor.dim() and tensor.shape[axis] == size})
 
-    if before.shape != after.shape or not (change := distance(before)):
-        return None
-    turning = [axis for axis in axes if distance(before.roll(1, axis)) < change / 100]
-    return turning[0] if len(turning) == 1 else None
+
+class BatchAxis:
+    """The batch of the inputs, in any tensor of the program."""
+
+    def __init__(self, batching: Batching) -> None:
+        self._batching = batching
+        self._program = batching.program
+        values = zip(self._program.user_inputs.values(), batching.batched, strict=True)
+        self._tracked = track(self._program, {value.name: 0 for value, own in values if own})
+
+    @property
+    def may_mix_outputs(self) -> bool:
+        marks = map(self._tracked.marks.get, self._program.flow.outputs)
+        return any(mark.mixed or mark.unsure for mark in marks if mark)
+
+    def of(self, target: Target, tensor: torch.Tensor, count: int) -> Found:
+        """The one axis that has the tensor's `count` rows, if there is one."""
+        batching, shape = self._batching, declared_shape(self._program, target)
+        if target.address.startswith("weight:"):
+            return Found()
+        axes = _followed(self._program, self._tracked, target, tensor, count)
+        if batching.fixed is None and shape is not None:
+            axes = [axis for axis, term in enumerate(shape) if str(term) in batching.terms]
+        elif batching.fixed == 1 and len(axes) != 1:
+            # The whole tensor is one sample's, so taking any axis of size 1 loses nothing.
+            axes = [axis for axis, size in enumerate(tensor.shape) if size == 1]
+            axes = [0] if axes[:1] == [0] else axes
+        mark = self._tracked.marks.get(target.value)
+        remark = ""
+        if mark and batching.fixed != 1 and mark.mixed:
+            remark = MIXED_REMARK
+        elif mark and batching.fixed != 1 and mark.unsure:
+            remark = f"may depend on the other rows of its batch, through %{mark.unsure.name}"
+        return Found(tuple(axes) if len(axes) == 1 else (), remark)
 
 
 class Tokens:
     """The token axis of the inputs: that of the mask, or else of the ids, or else a dynamic one."""
 
     def __init__(self, batching: Batching, rows: Rows, mask: str | None) -> None:
-        program, columns = batching.program, batching.columns(rows)
+        self._program = program = batching.program
+        self._mask = mask
+        columns = batching.columns(rows)
         specs = {p.name: p.spec for p in program.inputs if p.name in columns and p.spec.shape[1:]}
-        ids = (name for name, spec in specs.items() if len(spec.shape) == 2 and "int" in spec.dtype)
-        dynamic = (name for name, spec in specs.items() if not isinstance(spec.shape[1], int))
-        source = mask or next(ids, None) or next(dynamic, None)
+        ids = [name for name, spec in specs.items() if len(spec.shape) == 2 and "int" in spec.dtype]
+        dynamic = [name for name, spec in specs.items() if not isinstance(spec.shape[1], int)]
+        source = mask or next(iter(ids + dynamic), None)
         self.length: int | None = columns[source].shape[1] if source else None
         alike = [name for name in specs if columns[name].shape[1] == self.length]
         own = [n for n in alike if n.startswith("decoder_") == str(source).startswith("decoder_")]
         self._terms = {str(specs[name].shape[1]) for name in own}
         self._symbols = {symbol for name in own for symbol in symbols(specs[name].shape[1])}
-        rivals = {str(specs[name].shape[1]) for name in alike if name not in own}
-        self._has_rival = mask is not None and bool(rivals & self._terms)
-        self._is_width = any(self.length in w.spec.shape for w in program.weights.values())
 
-    def axes(
-        self, address: str, tensor: torch.Tensor, batch: int, shape: tuple[Term, ...] | None
-    ) -> tuple[int, ...]:
+        # The mask belongs to the ids that are named like it, or else to the first input that fits.
+        prefix = str(source).removesuffix("mask").removesuffix("attention_")
+        others = sorted(
+            (name for name in specs if name != mask and self.length in columns[name].shape[1:]),
+            key=lambda name: (name not in own, name not in ids, not name.startswith(prefix)),
+        )
+        seeds = {mask: 1} if mask in specs else {}
+        if others and list(columns[others[0]].shape[1:]).count(self.length) == 1:
+            seeds[others[0]] = list(columns[others[0]].shape).index(self.length, 1)
+        self._own = self._track(seeds)
+        if self._own:  # Any other input that must line up with the tokens has them too.
+            for name in others:
+                if position := self._own.implied.get(program.user_inputs[name].name):
+                    seeds.setdefault(name, position.axis)
+            self._own = self._track(seeds)
+        self._rivals = self._track({n: 1 for n in alike if n in ids and n not in seeds})
+
+    def _track(self, seeds: dict[str, int]) -> Tracked | None:
+        values = {self._program.user_inputs[name].name: axis for name, axis in seeds.items()}
+        return track(self._program, values) if values else None
+
+    def of(self, address: str, target: Target, tensor: torch.Tensor, batch: int) -> Found:
         """The tensor's token axes. Raises if the file can't tell them."""
         sized = [a for a, size in enumerate(tensor.shape) if size == self.length and a != batch]
-        last = tensor.dim() - 1
+        if not sized:
+            return Found()
+        found, rivals = (
+            self._axes(each, target, tensor, sized) for each in (self._own, self._rivals)
+        )
+        shape = declared_shape(self._program, target)
         if self._symbols and shape is not None:
-            found, doubtful = [a for a in sized if str(shape[a]) in self._terms], False
-        elif address.endswith("#probs"):
-            found, doubtful = [a for a in sized if a >= last - 1], False
-        else:
-            found, doubtful = sized, len(sized) > 1 or (sized == [last] and self._is_width)
-        if doubtful or (found and self._has_rival):
+            found = [a for a in sized if str(shape[a]) in self._terms and a not in rivals] or found
+        elif not self._mask:
+            found = sorted({*found, *rivals})
+        mark = self._own.marks.get(target.value) if self._own else None
+        is_lost = not self._symbols and (self._own is None or bool(mark and mark.lost))
+        if is_lost and not found and not rivals and len(sized) == 1:
+            return Found(tuple(sized), f"axis {sized[0]} is taken for the tokens by its size alone")
+        if (is_lost and found != sized) or (self._mask and set(rivals) - set(found)):
             raise SettingError(
                 f"can't tell which axis of {address!r}, {shape_text(tensor.shape)}, has the "
                 f"{self.length} tokens: something else in the program has that size too",
                 "Say which with --token-axis (token_axes= in Python), or skip this address.",
             )
-        return tuple(found)
+        return Found(tuple(found))
 
-    def reshaped(self, shape: tuple[Term, ...] | None) -> set[int]:
+    def _axes(
+        self, tracked: Tracked | None, target: Target, tensor: torch.Tensor, sized: list[int]
+    ) -> list[int]:
+        if tracked is None or self.length is None:
+            return []
+        axes = _followed(self._program, tracked, target, tensor, self.length)
+        if position := tracked.implied.get(target.value):
+            axes += [position.axis] if position.is_whole else []
+        return [axis for axis in sized if axis in axes]
+
+    def reshaped(self, target: Target) -> set[int]:
         """Axes that grow with the tokens but aren't them, so that the mask doesn't fit."""
-        terms = enumerate(shape or ())
+        terms = enumerate(declared_shape(self._program, target) or ())
         return {a for a, t in terms if symbols(t) & self._symbols and str(t) not in self._terms}

@@ -3,14 +3,17 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 from unittest import mock
 
+from pt2kit._dataset.feed import Items
 from pt2kit._dataset.job import Job, Progress
 from pt2kit._dataset.rows import Bad, Rows
 from pt2kit._errors import Error, InputError, RunError, first_line
+from pt2kit._notices import notify
+from pt2kit._torch.provenance import our_imports
 
 _RETRIES = 3
 _PRIVATE = {
@@ -28,7 +31,8 @@ class _Worker:
         self._folder = folder
         self._job: Job | None = None
 
-    def record(self, index: int, items: list[Rows | Bad] | None) -> int | Error:
+    def record(self, index: int, items: list[Rows | Bad] | None, is_replay: bool) -> int | Error:
+        """Write a shard and count its samples, or else check a finished one."""
         counts: list[int] = []
         try:
             if self._job is None:
@@ -38,10 +42,18 @@ class _Worker:
                         "Work in a folder that every node has at the same path.",
                     )
                 os.chdir(self._folder)
-                self._job = self._open_job()
+                with our_imports():
+                    self._job = self._open_job()
             job = self._job
-            own = job.feed.shard(index, job.manifest.items_per_shard)
-            job.compute(index, own if items is None else iter(items), counts.append).write()
+            own = (
+                job.feed.shard(index, job.manifest.items_per_shard)
+                if items is None
+                else iter(items)
+            )
+            if is_replay:
+                job.replay(index, own)
+            else:
+                job.compute(index, own, counts.append).write()
         except Error as error:
             return error
         return sum(counts)
@@ -59,14 +71,12 @@ def run_on_ray(
     """`open_job` is sent to each actor, and must make the same job there."""
     # Ray repeats what its workers print, and standard output is for the report.
     with redirect_stdout(sys.stderr), _connected(address, workers) as ray:
-        available = int(ray.cluster_resources().get("GPU" if gpu else "CPU", 0))
-        if not available:
-            raise InputError(f"the Ray cluster has no {'GPU' if gpu else 'CPU'}")
+        count = actor_count(ray.cluster_resources(), workers, gpu=gpu, is_local=address == "local")
         actor = ray.remote(
             num_cpus=1, num_gpus=int(gpu), max_restarts=-1, max_task_retries=_RETRIES
         )(_Worker)
         pool = ray.util.ActorPool([])
-        unstarted, done, left = min(workers or available, available), 0, job.rows_left()
+        unstarted, done, left = count, 0, job.rows_left()
 
         def collect() -> None:
             nonlocal done
@@ -76,15 +86,23 @@ def run_on_ray(
             done += result
             progress(done, left and max(done, left))
 
+        def submit(index: int, items: Items, *, is_replay: bool = False) -> None:
+            nonlocal unstarted
+            if unstarted and not pool.has_free():
+                pool.push(actor.remote(open_job, os.getcwd()))
+                unstarted -= 1
+            while not pool.has_free():
+                collect()
+            task = index, None if job.feed.size is not None else list(items), is_replay
+            pool.submit(lambda worker, task: worker.record.remote(*task), task)
+
+        def replay(index: int, items: Items) -> None:
+            submit(index, items, is_replay=True)  # The driver may have other hardware.
+            collect()
+
         try:
-            for index, items in job.remaining():
-                if unstarted:
-                    pool.push(actor.remote(open_job, os.getcwd()))
-                    unstarted -= 1
-                while not pool.has_free():
-                    collect()
-                task = index, None if job.feed.size is not None else list(items)
-                pool.submit(lambda worker, task: worker.record.remote(*task), task)
+            for index, items in job.remaining(replay=replay):
+                submit(index, items)
             while pool.has_next():
                 collect()
         except ray.exceptions.RayError as error:
@@ -93,6 +111,23 @@ def run_on_ray(
                 "Finished shards are kept. Run the same command to resume.",
             ) from error
     job.finish()
+
+
+def actor_count(
+    resources: Mapping[str, float], workers: int | None, *, gpu: bool, is_local: bool
+) -> int:
+    """How many actors to ask for. A cluster that autoscales adds nodes only once they wait."""
+    kind = "GPU" if gpu else "CPU"
+    available = int(resources.get(kind, 0))
+    if is_local and not available:
+        raise InputError(f"this machine has no {kind} for Ray")
+    if available:
+        return min(workers or available, available)
+    notify(
+        f"the Ray cluster has no {kind} yet; waiting for it to scale up, which never ends if it "
+        "doesn't autoscale"
+    )
+    return workers or 1
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Hashes that tell whether a resumed job has the same program, functions and data."""
+"""Hashes that tell whether a resumed job has the same program, functions and data.
+
+A function's hash can't cover all that it reads, so `replay` judges it by what it computes too.
+"""
 
 import functools
 import inspect
@@ -9,6 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
+from pt2kit._dataset.objective import RowObjective
 from pt2kit._dataset.rows import Bad, Rows, raw_bytes
 from pt2kit._ir.graph import Subgraph
 from pt2kit._ir.program import Program
@@ -48,6 +52,10 @@ def describe(option: Any) -> str | None:
 def _facts(value: Any, depth: int) -> Any:
     if isinstance(value, _PLAIN):
         return value
+    if inspect.isfunction(value) or isinstance(value, RowObjective):
+        parts = vars(value).get("described_by", ())
+        if parts:
+            return [part if type(part) is list else _facts(part, depth - 1) for part in parts]
     if isinstance(value, functools.partial):
         bound = (value.func, *value.args, *value.keywords.values())
         return [_facts(item, depth) for item in bound]

@@ -12,13 +12,17 @@ import torch
 from pt2kit._dataset import pooling
 from pt2kit._dataset.feed import Feed, Items
 from pt2kit._dataset.identity import DataHash, describe, program_hash
+from pt2kit._dataset.objective import RowObjective
 from pt2kit._dataset.reducer import Reduced, Reducer
+from pt2kit._dataset.replay import check_replay
 from pt2kit._dataset.rows import Bad, Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings
 from pt2kit._dataset.shards import OpenShard, background_writer
 from pt2kit._errors import InputError, RunError, listing
+from pt2kit._ir.policy import is_vouched_for
 from pt2kit._ir.selection import select
 from pt2kit._render.terminal import size
+from pt2kit._runtime.operators import kernels
 from pt2kit._store import folder as store_folder
 from pt2kit._store.folder import START_OVER, read_note, shard_path
 from pt2kit._store.manifest import Manifest, Recipe, Skipped
@@ -113,25 +117,55 @@ class Job:
             error.hint,
         ) from error
 
-    def remaining(self, rank: int = 0, ranks: int = 1) -> Iterator[tuple[int, Items]]:
-        """This rank's shards that aren't on disk. The others are checked against the data."""
-        per_shard = self.manifest.items_per_shard
-        for index, items in self.feed.shards(per_shard):
+    def remaining(
+        self, rank: int = 0, ranks: int = 1, replay: Callable[[int, Items], None] | None = None
+    ) -> Iterator[tuple[int, Items]]:
+        """This rank's shards that aren't on disk. The others are checked against the data.
+
+        If the job calls the user's code, the first finished shard is computed again, by `replay` if
+        that is given. No shard is handed out before it has matched.
+        """
+        finished = (
+            int(path.stem.removeprefix("shard-")) for path in self.folder.glob("shard-[0-9]*")
+        )
+        witness = min(finished, default=-1) if self._calls_user_code() else -1
+        waiting: list[tuple[int, Items]] = []
+        for index, items in self.feed.shards(self.manifest.items_per_shard):
             self._shard_count = index + 1
-            path = shard_path(self.folder, index)
-            if not path.exists():
-                if self.manifest.complete and index >= len(self.manifest.shards):
-                    return
-                if index % ranks == rank:
-                    yield index, items
-                continue
-            # A stream is read anyway. Of indexed data, only this rank's last shard is.
-            is_last = index % ranks == rank and not shard_path(self.folder, index + ranks).exists()
-            if (self.feed.size is None or is_last) and read_note(path).data != str(DataHash(items)):
-                raise InputError(
-                    f"the data differs from what {str(path)!r} was made from",
-                    f"Shuffling and random transforms must be seeded. {START_OVER}",
-                )
+            is_own, is_stream = index % ranks == rank, self.feed.size is None
+            if index == witness:
+                (replay or self.replay)(index, items)
+                yield from waiting
+            elif shard_path(self.folder, index).exists():
+                if is_own or is_stream:  # A stream is read anyway.
+                    self._check_data(index, DataHash(items))
+            elif self.manifest.complete and index >= len(self.manifest.shards):
+                return
+            elif is_own and index < witness:
+                waiting.append((index, iter(list(items)) if is_stream else items))
+            elif is_own:
+                yield index, items
+
+    def _calls_user_code(self) -> bool:
+        settings, targets = self._settings, kernels(self._batching.program)
+        is_users_loss = settings.grad_of and not isinstance(settings.grad_of, RowObjective)
+        return (
+            bool(is_users_loss) or callable(settings.pool) or not all(map(is_vouched_for, targets))
+        )
+
+    def replay(self, index: int, items: Items) -> None:
+        """Compute a finished shard again. Raises unless that gives what is stored."""
+        shard = self.compute(index, items, lambda _: None, skip_bad=True)
+        self._check_data(index, shard.data)
+        check_replay(shard_path(self.folder, index), shard.take_tensors(), self.manifest.recipe)
+
+    def _check_data(self, index: int, data: DataHash) -> None:
+        path = shard_path(self.folder, index)
+        if read_note(path).data != str(data):
+            raise InputError(
+                f"the data differs from what {str(path)!r} was made from",
+                f"Shuffling and random transforms must be seeded. {START_OVER}",
+            )
 
     def rows_left(self) -> int | None:
         """About how many rows all ranks have yet to write."""
@@ -152,12 +186,15 @@ class Job:
             "Pool, select less, use a smaller dtype, or free some space and resume."
         )
 
-    def compute(self, index: int, items: Items, advance: Callable[[int], None]) -> OpenShard:
+    def compute(
+        self, index: int, items: Items, advance: Callable[[int], None], *, skip_bad: bool = False
+    ) -> OpenShard:
         recipe = store_folder.recipe_hash(self.manifest.recipe)
         shard = OpenShard(shard_path(self.folder, index), recipe)
 
         def refuse(bad: Bad) -> None:
-            self._refuse(bad)
+            if not skip_bad:
+                self._refuse(bad)
             shard.skipped += [Skipped(sample, bad.error.message) for sample in bad.samples]
 
         while group := list(itertools.islice(items, self._group)):

@@ -1,6 +1,6 @@
 """An objective such as `logits[:, 281]`, as one loss for each row."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,26 +9,43 @@ from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._runtime.objective import parse_objective
-from pt2kit._torch.pytree import tree_leaves
+from pt2kit._runtime.padding import output_axes
 
 
-def row_objective(program: Program, text: str) -> Callable[[Any, Any], torch.Tensor]:
-    """The objective is applied to each row, as to a batch of one."""
-    objective, batching = parse_objective(program, text), Batching(program)
-    shapes = [port.spec.shape for port in program.outputs]
-    has_rows = [bool(shape) and str(shape[0]) in batching.terms for shape in shapes]
+class RowObjective:
+    """The objective, applied to each row as to a batch of one."""
 
-    def losses(output: Any, _: Any) -> torch.Tensor:
-        if batching.fixed == 1:
-            return objective(output)
-        pairs = zip(tree_leaves(output), has_rows, strict=False)
-        split = [leaf.split(1) if own else () for leaf, own in pairs]
-        if not any(split):
+    def __init__(self, program: Program, text: str) -> None:
+        self.text = text
+        self._objective = parse_objective(program, text)
+        # Stores hold a hash of exactly this, so it can't change without stopping their resumes.
+        self.described_by = (
+            "Batching",
+            "list",
+            ["list", self._objective.output, "list", text],
+            text,
+        )
+        self._batching = batching = Batching(program)
+        batched = {
+            name: 0 for name, own in zip(batching.names, batching.batched, strict=True) if own
+        }
+        self._axes = output_axes(program, self._objective.output, batched)
+
+    def __call__(self, output: Any, batch: Any) -> torch.Tensor:
+        columns = batch
+        if not isinstance(batch, Mapping):
+            items = batch if isinstance(batch, tuple) else (batch,)
+            columns = dict(zip(self._batching.program.arguments, items, strict=False))
+        if self._batching.fixed == 1:
+            return self._objective(output, columns)
+        if len(self._axes) != 1:
             raise InputError(
-                f"{text!r} needs an output whose first axis is the batch",
+                f"{self.text!r} needs an output with one axis for the batch",
                 "Give --grad script.py:func, which returns one loss for each row.",
             )
-        rows = range(max(map(len, split)))
-        return torch.stack([objective([s[row] if s else None for s in split]) for row in rows])
-
-    return losses
+        matrices = {name: v for name, v in columns.items() if getattr(v, "ndim", 0) == 2}
+        losses = [
+            self._objective.of_tensor(part, {n: v[row : row + 1] for n, v in matrices.items()})
+            for row, part in enumerate(self._objective.tensor_in(output).split(1, self._axes[0]))
+        ]
+        return torch.stack(losses)

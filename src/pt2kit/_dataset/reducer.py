@@ -1,21 +1,25 @@
 """Turns a batch into the named tensors that a store keeps of it."""
 
 import json
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from msgspec import Struct
 
 from pt2kit._dataset import pooling
-from pt2kit._dataset.axes import Tokens, batch_axes, declared_shapes
+from pt2kit._dataset.axes import MIXED_REMARK, BatchAxis, Found, Tokens
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings, call_user
 from pt2kit._dataset.tracing import Traced, Tracer
 from pt2kit._errors import Error, InputError, did_you_mean, listing
 from pt2kit._ir.selection import Target
+from pt2kit._notices import notify
 from pt2kit._runtime.tensors import short_name, spec_of, torch_constant
 from pt2kit._store.manifest import Entry
 
+_CALL_NUMBER = re.compile(r"(?<!\\)@\d+")
 _UNSAVABLE = (torch.complex32, torch.complex128)
 
 
@@ -47,7 +51,6 @@ class Reducer:
         self._tracer = tracer = Tracer(batching, settings)
         self._pool = None if callable(settings.pool) else settings.pool
         self._dtype = torch_constant(settings.dtype) if settings.dtype else None
-        self._shapes = declared_shapes(batching.program, targets)
         rows = batching.filled(rows, 2)
         traced = tracer.trace(rows)
         if settings.grad_of and not traced.gradients:
@@ -56,18 +59,29 @@ class Reducer:
                 "If the model uses no_grad, add --through-no-grad (through_no_grad=True).",
             )
         self._names = (set(traced.activations), set(traced.gradients))
-        self._axes = batch_axes(
-            batching, self._shapes, rows, traced.activations, lambda r: tracer.trace(r).activations
-        )
-        self._mixes = tracer.mixes_rows(rows, self._axes)
+        target_of = _targets_by_address(targets, traced.activations)
+        batch_axis = BatchAxis(batching)
+        batches = {
+            address: batch_axis.of(target_of[address], tensor, len(rows.samples))
+            for address, tensor in traced.activations.items()
+        }
+        self._axes = {address: next(iter(own.axes), None) for address, own in batches.items()}
+        # The program may mix the rows, and so may the user's loss, which only a run can show.
+        may_mix = batch_axis.may_mix_outputs and batching.fixed != 1
+        self._mixes = bool(settings.grad_of) and (may_mix or tracer.mixes_rows(rows, self._axes))
         columns = batching.columns(rows)
         self._is_text = {name: isinstance(_column(columns, name), list) for name in settings.keep}
         self.mask = self._mask_name(columns)
         tokens = Tokens(batching, rows, self.mask)
         self._layouts = {
-            address: self._layout(address, tensor, tokens)
+            address: self._layout(address, target_of[address], tensor, batches[address], tokens)
             for address, tensor in traced.activations.items()
         }
+        if mixed := [address for address, own in batches.items() if own.remark == MIXED_REMARK]:
+            notify(
+                f"in {listing(mixed, 3)}, a row depends on the others of its batch, and on the "
+                "copies that fill a short one; check that the inputs' first axis is the batch"
+            )
         self._ambiguous = traced.ambiguous
 
     def _mask_name(self, columns: dict[str, Any]) -> str | None:
@@ -79,16 +93,23 @@ class Reducer:
         pooling.real_tokens(name, _column(columns, name))
         return name
 
-    def _layout(self, address: str, tensor: torch.Tensor, tokens: Tokens) -> Layout:
+    def _layout(
+        self, address: str, target: Target, tensor: torch.Tensor, rows: Found, tokens: Tokens
+    ) -> Layout:
         batch, given = self._axes[address], self._settings.token_axes
         if batch is None:
-            return Layout(None, remark="no batch axis" + ", so not pooled" * bool(self._pool))
+            return Layout(
+                None, remark="no batch axis, so not pooled" if self._pool else "no batch axis"
+            )
         pool = pooling.parse_pool(self._pool) if self._pool else None
-        shape = self._shapes.get(address)
+        remarks = [rows.remark]
         along: set[int] = set()
         if self.mask or (pool and not pool.axes):
             along = pooling.checked_axes(given, address, tensor, batch)
-            along = along or set(tokens.axes(address, tensor, batch, shape))
+            if not along:
+                found = tokens.of(address, target, tensor, batch)
+                along = set(found.axes)
+                remarks.append(found.remark)
         axes = pooling.checked_axes(pool.axes, address, tensor, batch) if pool else set()
         if pool and not pool.axes:
             if tokens.length is None and not given:
@@ -97,7 +118,7 @@ class Reducer:
                     f"Give the axes, as in '{pool.how}:1' or '{pool.how}:2,3'.",
                 )
             axes = along
-        if self.mask and (unfit := axes & tokens.reshaped(shape) - along):
+        if self.mask and (unfit := axes & tokens.reshaped(target) - along):
             raise SettingError(
                 f"the mask {self.mask!r} doesn't fit axis {min(unfit)} of {address!r}",
                 "Pool it with a function, or count padding too with --mask '' (mask='').",
@@ -106,12 +127,11 @@ class Reducer:
         def moved(axes: set[int]) -> tuple[int, ...]:
             return tuple(sorted(axis + (axis < batch) for axis in axes))
 
-        remark = ""
         if pool and not axes:
-            remark = "no token axis, so not pooled"
+            remarks.append("no token axis, so not pooled")
         elif pool and self.mask and not along:
-            remark = "no token axis, so not masked"
-        return Layout(batch, moved(axes), moved(along), remark)
+            remarks.append("no token axis, so not masked")
+        return Layout(batch, moved(axes), moved(along), "; ".join(filter(None, remarks)))
 
     def reduce(self, real: Rows) -> Reduced:
         count, rows = len(real.samples), self._batching.filled(real)
@@ -185,6 +205,19 @@ class Reducer:
                 f"sample {rows.samples[0]} differ",
                 "Select what lies outside the program's branches and loops.",
             )
+
+
+def _targets_by_address(targets: tuple[Target, ...], addresses: Iterable[str]) -> dict[str, Target]:
+    """A loop's later passes, and the parts of a quantised weight, have addresses of their own."""
+    exact = {target.address: target for target in targets}
+    repeated = {_CALL_NUMBER.sub("", target.address): target for target in targets}
+    found = {}
+    for address in addresses:
+        stem = address
+        while stem not in exact and _CALL_NUMBER.sub("", stem) not in repeated and "." in stem:
+            stem = stem.rpartition(".")[0]
+        found[address] = exact.get(stem) or repeated[_CALL_NUMBER.sub("", stem)]
+    return found
 
 
 def _column(columns: dict[str, Any], name: str) -> Any:

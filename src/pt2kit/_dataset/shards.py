@@ -45,7 +45,8 @@ class OpenShard:
         for name, values in reduced.counted.items():
             self._tallies[name].add(values.numpy())
 
-    def write(self) -> None:
+    def take_tensors(self) -> dict[str, torch.Tensor]:
+        """The shard's tensors as its file has them. The batches are let go of on the way."""
         tensors = {
             "0/sample": torch.tensor(self._samples, dtype=torch.int64),
             "0/batch_size": torch.tensor(self._sizes, dtype=torch.int64),
@@ -59,6 +60,10 @@ class OpenShard:
         for name, tally in self._tallies.items():
             moments, bins = map(torch.from_numpy, tally.saved())
             tensors |= {f"moments/{name}": moments, f"bins/{name}": bins}
+        return tensors
+
+    def write(self) -> None:
+        tensors = self.take_tensors()
         skipped = tuple(sorted(self.skipped, key=lambda one: one.sample))
         counts = len(self._samples), len(self._sizes)
         note = ShardNote(self._recipe, str(self.data), *counts, skipped, dict(self._texts))

@@ -1,7 +1,6 @@
 """Runs one batch: its activations, each row's loss, and each row's own gradient."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from pt2kit._runtime.capture import capture
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.tensors import spec_of
+from pt2kit._torch.generators import seeded_generators
 
 Axes = Mapping[str, int | None]
 
@@ -44,7 +44,8 @@ class Tracer:
             return losses[0][counted].sum()
 
         args, kwargs = unflatten(program.in_tree, iter(rows.inputs))
-        with torch.no_grad(), _seeded(settings.seed + rows.samples[0], self.device):
+        # Random operators draw the same on any rank, and after a resume.
+        with torch.no_grad(), seeded_generators((settings.seed + rows.samples[0]) % 2**63):
             trace = capture(
                 program,
                 args,
@@ -98,19 +99,3 @@ def _one_per_row(losses: Any, count: int) -> torch.Tensor:
 def _dense(value: Any) -> torch.Tensor:
     tensor = torch.as_tensor(value)
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Random operators draw the same on any rank and after a resume, and the caller's don't see."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed % 2**63)
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

@@ -27,6 +27,7 @@ from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs
 from pt2kit._runtime.parts import with_samples
+from pt2kit._torch.generators import seeded_generators
 from pt2kit._torch.inductor import compile_ahead
 from pt2kit._torch.pytree import tree_leaves, tree_map
 
@@ -129,8 +130,7 @@ class BackendJudge:
         args, kwargs = unflatten(program.in_tree, leaves)
         try:
             compiled = self._backend(exported)
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
+            with torch.no_grad(), seeded_generators(0):
                 result = compiled(*args, **kwargs)
         except Error:
             raise

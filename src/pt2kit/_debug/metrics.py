@@ -104,10 +104,12 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _chunks(
     a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype
 ) -> "zip[tuple[torch.Tensor, torch.Tensor]]":
+    if dtype is torch.float64:  # Some devices have none.
+        a, b = a.cpu(), b.cpu()
     size = _CHUNK if a.device.type == "cpu" else max(a.numel(), 1)
     return zip(
         (x.to(dtype) for x in a.split(size)),
-        (y.to(a.device, dtype) for y in b.split(size)),
+        (y.to(a.device).to(dtype) for y in b.split(size)),
         strict=True,
     )
 

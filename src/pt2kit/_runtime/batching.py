@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from pt2kit._errors import Error
+from pt2kit._ir import policy
 from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._runtime.lanes import Batch, Joint, in_step, output_values
 from pt2kit._runtime.machine import KERNEL_ERRORS
+from pt2kit._runtime.operators import kernels
 from pt2kit._runtime.runner import Runner
 
 T = TypeVar("T")
@@ -33,9 +35,14 @@ def run_batch(runner: Runner, batch: Batch, make_observer: Callable[[], T]) -> t
         checked_inputs(program, lane, options.device, any_float=any_float) for lane in batch.lanes()
     ]
     values = output_values(program) if options.outputs else []
+    for value in values:
+        batch.vet(value)
     has_joints = any(isinstance(item[0], Joint) for item in plan.body.instructions)
+    # A graph's own vmap and jvp name their levels by number, which one more would shift.
+    has_levels = not policy.TRANSFORM_FUNCTIONS.isdisjoint(kernels(program))
     failures: set[object] = program.memo("vmap failures", set)
-    if not (has_joints or plan.written or options in failures or options.device.type == "meta"):
+    needs_loop = has_joints or has_levels or plan.written or options.device.type == "meta"
+    if not needs_loop and options not in failures:
         try:
             stacked = _under_vmap(runner, batch, lanes[0])
             return [batch.join(v, s) for v, s in zip(values, stacked, strict=True)], make_observer()

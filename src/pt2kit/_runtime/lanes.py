@@ -2,7 +2,8 @@
 
 The batch is cut into lanes of the program's size. They run under vmap where that works, and
 otherwise one after another. Where something must see the whole batch at once (a hook, a capture),
-the lanes wait for each other, and their tensors are joined for it.
+the lanes wait for each other, and their tensors are joined for it. `batch_axes` says on which axis,
+and whether the rows are independent, as all of this needs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,11 @@ import torch
 from pt2kit._errors import InputError
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
+from pt2kit._ir.weights import MUTATION_ROLES
 from pt2kit._runtime.machine import Body, Instruction, execute
+from pt2kit._runtime.plan import memory_of
+from pt2kit._runtime.state import Run
+from pt2kit._runtime.tensors import overlaps
 
 
 class Batch:
@@ -29,9 +34,11 @@ class Batch:
         self.size = size
         self.rows: int = inputs[positions[0]].shape[0]
         self.count = -(-self.rows // size)
-        names = list(program.user_inputs.values())
-        varying = {names[position].name for position in positions}
-        self._varying = program.memo(("varying", *positions), lambda: _downstream(program, varying))
+        # Imported here, so that a run with no lanes doesn't wait for it.
+        from pt2kit._runtime.batch_axes import BatchAxes
+
+        values = list(program.user_inputs.values())
+        self._axes = BatchAxes(program, [values[position].name for position in positions], size)
 
     @staticmethod
     def of(program: Program, inputs: list[Any]) -> "Batch | None":
@@ -63,29 +70,47 @@ class Batch:
         """The batched inputs with a leading axis of lanes, for vmap."""
         return [self._padded(self._inputs[p]).unflatten(0, (-1, self.size)) for p in self.positions]
 
+    def vet(self, value: str | None) -> None:
+        """Refuse a value that lanes would get wrong, and warn of one that they might."""
+        self._axes.vet(value if value in self._program.flow.values else None)
+
     def join(self, value: str | None, parts: Sequence[Any]) -> Any:
-        """One value of every lane as one tensor. Without a batch axis, it gets one of lanes."""
-        if value not in self._varying or not isinstance(parts[0], torch.Tensor):
+        """One value of every lane as one tensor. A row with no axis for the batch gets a first."""
+        if value is None or not self._axes.varies(value):
+            return parts[0]
+        if not isinstance(parts[0], torch.Tensor):
+            if any(part != parts[0] for part in parts):
+                raise InputError(f"the number %{value} differs from row to row")
             return parts[0]
         if any(part.shape != parts[0].shape for part in parts):
             raise InputError(
                 f"the shape of %{value} differs from row to row, so it can't be batched"
             )
-        whole = parts if isinstance(parts, torch.Tensor) else torch.stack(list(parts))
-        return whole.flatten(0, 1)[: self.rows] if self._has_rows(parts[0]) else whole
+        lanes = parts if isinstance(parts, torch.Tensor) else torch.stack(list(parts))
+        position = self._axes.position(value, parts[0].shape)
+        if position is None:
+            return lanes
+        axis = position.axis
+        split = lanes.unflatten(axis + 1, (position.outer, self.size, position.inner))
+        rows = split.movedim(0, axis + 1).flatten(axis + 1, axis + 2)
+        return rows.narrow(axis + 1, 0, self.rows).flatten(axis, axis + 2).contiguous()
 
-    def part(self, value: str, whole: Any, like: Any) -> list[Any]:
-        """The reverse of `join`. The parts are copies, since later operators may write to them."""
-        if value not in self._varying or not isinstance(whole, torch.Tensor):
-            return [
-                whole.clone() if isinstance(whole, torch.Tensor) else whole
-                for _ in range(self.count)
-            ]
-        pieces = self._padded(whole).split(self.size) if self._has_rows(like) else whole.unbind()
-        return [torch.empty_like(like).copy_(piece) for piece in pieces]
+    def split(self, value: str, whole: Any, old: Sequence[Any]) -> list[Any]:
+        """The reverse of `join`, as views. The rows that fill the last lane come from `old`."""
+        if not self._axes.varies(value) or not isinstance(whole, torch.Tensor):
+            return [whole] * self.count
+        position = self._axes.position(value, old[0].shape)
+        if position is None:
+            return list(whole.unbind())
+        axis, sizes = position.axis, (position.outer, -1, position.inner)
+        *pieces, last = whole.unflatten(axis, sizes).split(self.size, axis + 1)
+        if missing := self.size - last.shape[axis + 1]:
+            filler = old[-1].detach().unflatten(axis, sizes).narrow(axis + 1, -missing, missing)
+            last = torch.cat([last, filler], axis + 1)
+        return [piece.flatten(axis, axis + 2) for piece in (*pieces, last)]
 
-    def _has_rows(self, tensor: torch.Tensor) -> bool:
-        return tensor.dim() > 0 and tensor.shape[0] == self.size
+    def is_written(self, value: str) -> bool:
+        return value in self._program.flow.values and bool(memory_of(self._program).writers(value))
 
     def _padded(self, tensor: torch.Tensor) -> torch.Tensor:
         missing = self.count * self.size - tensor.shape[0]
@@ -93,21 +118,12 @@ class Batch:
         return torch.cat([tensor, filler]) if missing else tensor
 
 
-def _downstream(program: Program, values: set[str]) -> set[str]:
-    """The values that may differ from lane to lane."""
-    memory = program.calls.memory
-    groups = {memory.group(value) for value in values}
-    for step in program.flow.steps:
-        inside = any(scope.kind == "loop" for scope in step.scope.lineage())
-        if inside or any(memory.group(name) in groups for name in step.reads):
-            groups.update(map(memory.group, (*step.defines, *memory.writes.get(step.index, ()))))
-    return {name for name in program.flow.values if memory.group(name) in groups}
-
-
 def output_values(program: Program) -> list[str | None]:
+    """The value of each graph output that the caller gets. A mutation's has None."""
     names = program.flow.root.names
     return [
-        names[value.name] if isinstance(value, Ref) else None for value in program.graph.outputs
+        names[value.name] if isinstance(value, Ref) and binding.role not in MUTATION_ROLES else None
+        for binding, value in zip(program.output_bindings, program.graph.outputs, strict=True)
     ]
 
 
@@ -136,17 +152,25 @@ class Joint:
 
     def on_lanes(self, batch: Batch, runs: Sequence[Any]) -> None:
         body = self._body
+        gathered: list[Any] = []
 
         def gather(pairs: Iterable[tuple[str, int]]) -> list[Any]:
-            return [batch.join(value, [run.slots[slot] for run in runs]) for value, slot in pairs]
+            wholes = []
+            for value, slot in pairs:
+                batch.vet(value)
+                wholes.append(batch.join(value, [run.slots[slot] for run in runs]))
+            gathered.extend(wholes)
+            return wholes
 
         def scatter(
-            pairs: Iterable[tuple[str, int]], wholes: Sequence[Any], likes: Iterable[int]
+            pairs: Iterable[tuple[str, int]], wholes: Sequence[Any], sources: Iterable[int]
         ) -> None:
-            for (value, slot), whole, like in zip(pairs, wholes, likes, strict=True):
-                parts = batch.part(value, whole, runs[0].slots[like])
-                for run, part in zip(runs, parts, strict=True):
-                    run.slots[slot] = part
+            for (value, slot), whole, source in zip(pairs, wholes, sources, strict=True):
+                old = [run.slots[source] for run in runs]
+                # A tensor that wasn't replaced must go on sharing writes with its aliases.
+                in_place = batch.is_written(value) and any(whole is own for own in gathered)
+                for run, own, piece in zip(runs, old, batch.split(value, whole, old), strict=True):
+                    run.slots[slot] = _taken_back(run, own, piece, in_place)
 
         def forward(*given: Any) -> list[Any]:
             names, slots = [value for value, _ in self._inputs], [slot for _, slot in self._inputs]
@@ -156,6 +180,18 @@ class Joint:
 
         results = self._function(runs[0], gather(self._inputs), forward)
         scatter(self._outputs, results, body.outputs or [slot for _, slot in self._outputs])
+
+
+def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> Any:
+    """A lane's share of a joined tensor, laid out as the one that it replaces."""
+    if not isinstance(piece, torch.Tensor) or piece is old:
+        return piece
+    if overlaps(old) or piece.shape != old.shape:
+        return piece.clone()
+    if in_place and run.owns(old):
+        run.before_write(old)
+        return old.copy_(piece)
+    return old.new_empty_strided(old.shape, old.stride()).copy_(piece)
 
 
 def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[Any]) -> None:

@@ -17,8 +17,9 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.dequantize()
     tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
     tensor = tensor.abs() if tensor.is_complex() else tensor
-    is_wide = tensor.dtype in (torch.float64, torch.int64) and tensor.device.type != "mps"
-    return tensor.to(torch.float64 if is_wide else torch.float32)
+    if tensor.dtype == torch.int64:  # Float32 would round it, and some devices have no float64.
+        return tensor.cpu().double()
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def summarize(
