@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+_DAMAGED = "the archive is damaged: "
+
 
 class Error(Exception):
     """A problem with a file, an input or a request. `hint` says what to do about it."""
@@ -23,6 +25,18 @@ class UnsafeError(ArchiveError):
     """A file that asks for code to be run, or exceeds a limit."""
 
 
+class DamageError(ArchiveError):
+    """A file that no release of torch would have written."""
+
+    @property
+    def detail(self) -> str:
+        return self.message.removeprefix(_DAMAGED)
+
+
+class UnsupportedError(ArchiveError):
+    """A file that may well be sound, but uses something that pt2kit doesn't support."""
+
+
 class InputError(Error, ValueError):
     """Inputs or options that the program can't take."""
 
@@ -36,7 +50,11 @@ class RunError(Error, RuntimeError):
 
 
 def damaged(detail: str) -> ArchiveError:
-    return ArchiveError(f"the archive is damaged: {detail}", "Download or export it again.")
+    return DamageError(_DAMAGED + detail, "Download or export it again.")
+
+
+def unsupported(what: str, hint: str = "A newer pt2kit may.") -> ArchiveError:
+    return UnsupportedError(f"pt2kit doesn't support {what}", hint)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import logging
 
 import pytest
@@ -259,3 +260,13 @@ def test_random_edits_leave_unique_names_and_unchanged_values(layers, data):
     assert len(set(names)) == len(names)
     for result in (on_samples(exported), pt2kit.run(program)):
         torch.testing.assert_close(tree_leaves(result)[0], model(x))
+
+
+def test_what_an_edit_breaks_is_not_blamed_on_the_file(convnet_file, monkeypatch):
+    def losing_weights(program, names):
+        return dataclasses.replace(program, weights={})
+
+    monkeypatch.setattr("pt2kit._edit.rename._rename_outputs", losing_weights)
+    with pytest.raises(pt2kit.Error, match="edit gave an invalid program") as caught:
+        pt2kit.rename(pt2kit.load(convnet_file), {"x": "image"})
+    assert "damaged" not in str(caught.value)

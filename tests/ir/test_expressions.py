@@ -81,3 +81,36 @@ def test_guards_and_rare_functions(text, expected):
 def test_anything_else_is_refused(text):
     with pytest.raises(pt2kit.Error):
         evaluate(parse(text), {"s0": 7})
+
+
+def test_every_function_that_torch_defines_is_known():
+    bases = ("MinMaxBase", "Application")
+    for name, kind in vars(functions).items():
+        is_function = isinstance(kind, type) and issubclass(kind, sympy.core.function.Application)
+        if is_function and name not in bases:
+            assert parse(f"{name}(s0)").op == name
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ITE(StrictGreaterThan(s0, 5), false, true)", False),
+        ("Xor(s0 > 1, s0 > 2, s0 > 3)", True),
+        ("torch._sym_log2(s0 + 1)", 3),
+        ("s0 == 7 or 1 // (s0 - 7) > 0", True),
+        ("(1 // (s0 - 7) if s0 != 7 else 4)", 4),
+        (" + ".join(["s0"] * 500) + " - s0", 499 * 7),
+        ("torch.sym_max(" * 150 + "1" + ", s0)" * 150, 7),
+    ],
+    ids=lambda text: str(text)[:12],
+)
+def test_what_torch_prints_for_logic_and_for_many_sizes(text, expected):
+    assert evaluate(parse(text), {"s0": 7}) == expected
+
+
+def test_an_unknown_function_is_unsupported_unless_it_could_be_code():
+    with pytest.raises(pt2kit.Error, match="doesn't support the function 'OpaqueUnaryFn_erf'"):
+        parse("OpaqueUnaryFn_erf(s0)")
+    for text in ("exit(1)", "Erf(s0) + open('x')", "L['x'][open('x')].size()[0]"):
+        with pytest.raises(pt2kit.Error, match="refused the expression"):
+            parse(text)

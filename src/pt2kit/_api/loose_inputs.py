@@ -11,11 +11,12 @@ from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
-from pt2kit._runtime.containers import as_call, flatten_arguments
+from pt2kit._runtime.containers import as_call, flatten_argument, flatten_arguments
 from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.tensors import is_inexact, short_name, torch_constant
 
 _NUMBERED = re.compile(r"(?:in\.|arr_)(\d{1,6})")
+_LEAF_TYPES = (torch.Tensor, np.ndarray, np.generic, list, int, float, str, type(None))
 Note = Callable[[str], None]
 
 
@@ -55,7 +56,11 @@ class LooseInputs:
                 raise InputError(
                     f"{source} is one input too many", f"The inputs are {listing(self._names)}."
                 )
-            self._put(open_names[0], content, source)
+            argument, *inner = self._program.input_paths[self._names.index(open_names[0])]
+            if inner and not isinstance(content, _LEAF_TYPES):
+                self._put_container(argument, content, source)
+            else:
+                self._put(open_names[0], content, source)
 
     def leaves(self) -> list[Any]:
         if missing := self._open():
@@ -98,11 +103,20 @@ class LooseInputs:
                 f"{did_you_mean(key, self._names)}It takes {listing(self._names)}.",
             )
         if key not in self._aliases:
-            for name, path in zip(self._names, self._program.input_paths, strict=True):
-                if path[0] == key:
-                    self._put(name, _follow(value, path, source), source)
+            self._put_container(key, value, source)
         elif self._given.setdefault(self._aliases[key], value) is not value:
             raise InputError(f"the input {self._aliases[key]!r} was given twice")
+
+    def _put_container(self, argument: Any, value: Any, source: str) -> None:
+        """Its leaves, checked as in a call. The rows of one array may stand in for a list."""
+        inputs = zip(self._names, self._program.input_paths, strict=True)
+        paths = {name: path for name, path in inputs if path[0] == argument}
+        if isinstance(value, torch.Tensor | np.ndarray):
+            leaves = [_follow(value, path, source) for path in paths.values()]
+        else:
+            leaves = flatten_argument(value, self._program.arguments[argument], str(argument))
+        for name, leaf in zip(paths, leaves, strict=True):
+            self._put(name, leaf, source)
 
 
 def _follow(value: Any, path: tuple[Any, ...], source: str) -> Any:

@@ -15,7 +15,7 @@ from pt2kit._ir.graph import Operand, Ref
 from pt2kit._ir.program import Binding, ModuleSignature, Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.symbolic import InputProperty, leaves, substitute, to_python
-from pt2kit._ir.tree import BUILT_IN, NAMED_TUPLE
+from pt2kit._ir.tree import BUILT_IN, NAMED_TUPLE, literal_key
 from pt2kit._ir.weights import Role
 
 # One line, with neither a comment nor an attribute of an input.
@@ -85,7 +85,8 @@ def _guards(program: Program) -> list[str]:
     constraints, paths = Constraints.of(program), program.input_paths
 
     def placed(leaf: InputProperty) -> InputProperty:
-        return InputProperty(paths[constraints.positions[leaf.path]], leaf.kind, leaf.axis)
+        path = literal_key(paths[constraints.position(leaf)])
+        return InputProperty(path, leaf.kind, leaf.axis)
 
     guards = []
     for text, guard in zip(program.guards, constraints.guards, strict=True):

@@ -14,5 +14,5 @@ def enforce(what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise UnsafeError(
             f"refused the archive: {what} is {amount:,}, over the limit of {limit:,}",
-            "No real model comes near this limit, so the file is damaged or hostile.",
+            "pt2kit reads nothing over this limit, which is far above what real models need.",
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from pt2kit._errors import damaged
+from pt2kit._errors import damaged, unsupported
 
 
 class Global(Struct, frozen=True):
@@ -118,7 +118,7 @@ class _Machine:
             case "OBJ":
                 maker, *args = self._marked()
                 return _record(maker, tuple(args))
-        raise ValueError(f"the opcode {opcode} is not supported")
+        raise unsupported(f"the pickle opcode {opcode}")
 
     def _fill(self, opcode: str) -> bool:
         if opcode in ("APPEND", "APPENDS", "ADDITEMS"):

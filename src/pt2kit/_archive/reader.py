@@ -71,7 +71,7 @@ class Archive:
                     f"{self.source.label} is a compiled AOTInductor package, with no graph",
                     "pt2kit never loads its library. Use the .pt2 that torch.export.save wrote.",
                 )
-            raise damaged("it holds no program")
+            raise damaged("it holds no program, as when torch.export.save has failed partway")
         if name is None and len(self.names) == 1:
             return self.names[0]
         if (name or DEFAULT_NAME) in self.names:

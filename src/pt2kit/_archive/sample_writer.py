@@ -59,10 +59,9 @@ def _container(tree: Tree, leaves: Iterator[Any], blobs: list[Blob]) -> bytes:
     if tree.keys is None:
         as_list = pickle.EMPTY_LIST + pickle.MARK + b"".join(children) + pickle.APPENDS
         return as_list if tree.type == trees.LIST else _tuple(*children)
-    empty = (
-        _call("collections.OrderedDict") if tree.type == trees.ORDERED_DICT else pickle.EMPTY_DICT
-    )
-    items = (_literal(key) + child for key, child in zip(tree.keys, children, strict=True))
+    empty = _call(trees.ORDERED_DICT) if tree.type == trees.ORDERED_DICT else pickle.EMPTY_DICT
+    pairs = zip(map(trees.literal_key, tree.keys), children, strict=True)
+    items = (_literal(key) + child for key, child in pairs)
     return empty + pickle.MARK + b"".join(items) + pickle.SETITEMS
 
 

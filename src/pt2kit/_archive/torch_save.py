@@ -9,7 +9,7 @@ from pt2kit._archive import limits
 from pt2kit._archive.container import Member, is_zip, read_members
 from pt2kit._archive.decode_values import decode_spec
 from pt2kit._archive.pickles import DICT, Global, Persistent, Record, read_pickle
-from pt2kit._errors import UnsafeError, damaged, listing
+from pt2kit._errors import ArchiveError, UnsafeError, damaged, listing, unsupported
 from pt2kit._ir.dtypes import ITEM_SIZES
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.validate import check_geometry
@@ -36,12 +36,14 @@ _UTILS = "torch._utils._rebuild_"
 TENSOR_V2 = _UTILS + "tensor_v2"
 TENSOR_V3 = _UTILS + "tensor_v3"
 META = _UTILS + "meta_tensor_no_storage"
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first of the pickles in a file that isn't a zip
 UNTYPED_STORAGE = "torch.storage.UntypedStorage"
 _PARAMETERS = (_UTILS + "parameter", _UTILS + "parameter_with_state")
 _WRAPPER = _UTILS + "wrapper_subclass"
 _FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
 _FAKE = "torch._export.serde.serialize._reconstruct_fake_tensor"
 _PLAIN_TYPES = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
+_BUILT_IN_TYPES = "set frozenset complex list dict tuple int long float bool str unicode".split()
 _DEVICE = re.compile(r"[a-z][a-z0-9_]{0,31}(:\d{1,3})?")
 
 # What stock load may meet in a pickle without running anything but torch's own rebuilding.
@@ -52,12 +54,8 @@ HARMLESS_GLOBALS = frozenset(
         *(f"torch.{name}" for name in (*ITEM_SIZES, "device", "Size")),
         *(f"torch.{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
         *("torch.serialization._get_layout", "_codecs.encode", _UTILS + "sparse_tensor"),
-        *(f"collections.{name}" for name in ("OrderedDict", "defaultdict", "deque")),
-        *(
-            f"{module}.{name}"
-            for module in ("builtins", "__builtin__")
-            for name in ("set", "complex", "list", "dict", "int", "long", "float")
-        ),
+        *(f"collections.{name}" for name in ("OrderedDict", "defaultdict", "deque", "Counter")),
+        *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _BUILT_IN_TYPES),
     ]
 )
 
@@ -111,10 +109,12 @@ class SavedFile:
             self._seen[id(value)] = weight
         return self._seen[id(value)]
 
-    def refusal(self, problem: str) -> UnsafeError:
+    def refusal(self, problem: str) -> ArchiveError:
         odd = sorted(set(self.globals) - HARMLESS_GLOBALS)
+        if not odd:
+            return unsupported(f"this pickle: {problem}", "Save plain, dense tensors.")
         return UnsafeError(
-            f"refused a pickle: {problem}" + (f". It would call {listing(odd)}" if odd else ""),
+            f"refused a pickle: {problem}. It would call {listing(odd)}",
             "`pt2 audit` lists what the file would run. Nothing has been run.",
         )
 

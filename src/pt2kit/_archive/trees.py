@@ -1,16 +1,25 @@
 """Call structures to and from their JSON. Type names stay names: nothing is imported."""
 
+import collections
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 from pt2kit._archive import limits
 from pt2kit._errors import damaged
 from pt2kit._ir import tree as trees
-from pt2kit._ir.tree import LEAF, Key, Tree
+from pt2kit._ir.tree import LEAF, EnumKey, Factory, Key, Tree
 
 _PROTOCOL = 1
 FACTORIES = ("list", "dict", "set", "int", "float", "str", "tuple")
+STANDARD_FACTORIES: dict[Factory | None, Callable[[], object]] = {
+    Factory(kind.__module__, kind.__name__): kind
+    for kind in (
+        *(list, dict, set, int, float, str, tuple, bool, frozenset),
+        *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),
+    )
+}
 
 
 def decode_tree(text: str, fields: Mapping[str, Sequence[str]]) -> Tree:
@@ -24,10 +33,19 @@ def decode_tree(text: str, fields: Mapping[str, Sequence[str]]) -> Tree:
 def encode_tree(tree: Tree) -> str:
     def encode(node: Tree) -> dict[str, Any]:
         kind, context = node.type, node.context
-        if kind == trees.DEFAULT_DICT and context is None:
-            kind = trees.DICT
-        if context is None and kind is not None:
-            context = json.dumps(node.keys, default=lambda key: getattr(key, "name", str(key)))
+        keys = json.dumps(node.keys, default=_key_json)
+        if kind == trees.DEQUE:
+            context = json.dumps(context)
+        elif kind == trees.DEFAULT_DICT and context is None:
+            kind, context = trees.DICT, keys
+        elif kind == trees.DEFAULT_DICT:
+            context = {
+                "default_factory_module": context.module,
+                "default_factory_name": context.name,
+                "dict_context": json.loads(keys),
+            }
+        elif context is None and kind is not None:
+            context = keys
         return {
             "type": kind,
             "context": context,
@@ -35,6 +53,22 @@ def encode_tree(tree: Tree) -> str:
         }
 
     return json.dumps([_PROTOCOL, encode(tree)])
+
+
+def _key_json(key: object) -> object:
+    if isinstance(key, Enum):
+        key = EnumKey(f"{type(key).__module__}:{type(key).__qualname__}", key.name)
+    if isinstance(key, EnumKey):
+        return {"__enum__": True, "fqn": key.qualified_class, "name": key.name}
+    return getattr(key, "name", str(key))
+
+
+def loose_json(context: object) -> object:
+    """A saved context in one form, whether it is JSON text or not, and has tuples or lists."""
+    try:
+        return json.loads(context if isinstance(context, str) else json.dumps(context))
+    except (TypeError, ValueError, RecursionError):
+        return context
 
 
 def _loads(text: object) -> Any:
@@ -59,23 +93,25 @@ def _tree(node: object, fields: Mapping[str, Sequence[str]], depth: int) -> Tree
                 keys = None
             elif keys is None and name in (trees.DICT, trees.ORDERED_DICT, trees.DEFAULT_DICT):
                 raise damaged("a dict among the inputs or outputs has the wrong keys")
-            # A built-in's context is written anew from its keys, so it can't carry an import.
-            keep = name not in trees.BUILT_IN or name == trees.NAMED_TUPLE
-            return Tree(name, children, keys, context if keep else plain_factory(context, keys))
+            context = kept_context(name, context)
+            if name == trees.DEQUE and isinstance(context, int) and context < len(children):
+                raise damaged("a deque among the inputs or outputs is longer than its maxlen")
+            return Tree(name, children, keys, context)
     raise damaged("the structure of the inputs or outputs can't be parsed")
 
 
-def plain_factory(context: object, keys: tuple[Key, ...] | None) -> dict[str, Any] | None:
-    """A defaultdict's context, if its factory is a built-in type."""
-    match context:
-        case {"default_factory_module": "builtins", "default_factory_name": str(name)} if (
-            name in FACTORIES
-        ):
-            return {
-                "default_factory_module": "builtins",
-                "default_factory_name": name,
-                "dict_context": keys,
-            }
+def kept_context(name: str, saved: object) -> object:
+    """What a Tree keeps of a saved context. A built-in's is written anew from that and its keys."""
+    if name not in trees.BUILT_IN or name == trees.NAMED_TUPLE:
+        return saved
+    match name, _loads(saved):
+        case trees.DEQUE, int(maxlen) if maxlen < 2**63:
+            return maxlen
+        case trees.DEFAULT_DICT, {
+            "default_factory_module": str(module),
+            "default_factory_name": str(factory),
+        }:
+            return Factory(module, factory)
     return None
 
 
@@ -99,5 +135,5 @@ def _keys(names: object, count: int) -> tuple[Key, ...] | None:
 def _key(name: object, depth: int) -> Key:
     limits.enforce("the nesting of a dict's key", depth, limits.NESTING)
     if isinstance(name, dict):
-        return str(name.get("name"))  # An enum member, whose class we don't import.
+        return EnumKey(str(name.get("fqn")), str(name.get("name")))
     return tuple(_key(part, depth + 1) for part in name) if isinstance(name, list) else name

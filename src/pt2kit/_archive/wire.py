@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from pt2kit._errors import ArchiveError, damaged
+from pt2kit._errors import ArchiveError, UnsupportedError, damaged
 
 T = TypeVar("T")
 Union = dict[str, Raw]
@@ -192,7 +192,7 @@ def decode(data: bytes | Raw, kind: type[T], what: str = "the program's JSON") -
 
 
 def too_new(what: str) -> ArchiveError:
-    return ArchiveError(
+    return UnsupportedError(
         f"the archive has {what}, which pt2kit doesn't know",
-        "It is damaged, or a newer torch wrote it and pt2kit needs an upgrade.",
+        "If a newer torch wrote it, upgrade pt2kit.",
     )

@@ -18,6 +18,7 @@ from pt2kit._archive.zip_writer import ZipWriter
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Role, Storage, Weight
+from pt2kit._notices import notify
 
 _TOP = "archive/"
 _MARKERS = {
@@ -43,6 +44,8 @@ def write_archive(programs: Mapping[str, Program], file: BinaryIO) -> Packing:
             )
         samples = program.read_samples()
         usable = samples is not None and all(s.is_plain for s in samples if isinstance(s, Weight))
+        if samples is not None and not usable:
+            notify("saved without the sample inputs, since they aren't all plain, dense tensors")
         leaves = samples if samples is not None and usable else placeholders(program)
         members[f"data/sample_inputs/{name}.pt"] = samples_file(program.in_tree, leaves)
         notes.placeholder_samples, notes.output_names = not usable, dict(program.output_names)

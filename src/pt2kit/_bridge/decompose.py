@@ -15,7 +15,8 @@ from pt2kit._edit.shipping import retargeted
 from pt2kit._errors import RunError, first_line
 from pt2kit._ir.graph import Node
 from pt2kit._ir.program import Program, require_program
-from pt2kit._ir.validate import validate
+from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.validate import validate_edit
 from pt2kit._ir.weights import Role
 from pt2kit._runtime.machine import KERNEL_ERRORS
 from pt2kit._torch.serde import quiet_logs
@@ -57,12 +58,12 @@ def decompose(program: Program, *, trust: bool = False) -> Program:
         out_tree=program.out_tree,
         argument_names=program.argument_names,
         output_names=program.output_names,
-        guards=program.guards,
+        guards=Constraints.of(program).guards_by_position(),
         modules=dict.fromkeys(program.modules),
         read_samples=program.read_samples,
         origin=structs.replace(program.origin, verifiers=lowered.origin.verifiers),
     )
-    return validate(_with_input_names(_with_sources(result), program))
+    return validate_edit(_with_input_names(_with_sources(result), program))
 
 
 def _with_sources(program: Program) -> Program:

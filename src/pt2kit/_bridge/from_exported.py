@@ -9,8 +9,8 @@ import torch
 from msgspec import structs
 
 from pt2kit._archive.decode_program import decode_program
-from pt2kit._archive.trees import context_keys, encode_tree, plain_factory
-from pt2kit._errors import InputError, first_line
+from pt2kit._archive.trees import context_keys, encode_tree, kept_context
+from pt2kit._errors import DamageError, InputError, first_line, unsupported
 from pt2kit._ir import tree as trees
 from pt2kit._ir.dtypes import ITEM_SIZES
 from pt2kit._ir.program import Origin, Program
@@ -45,10 +45,20 @@ def from_exported(exported: Any, name: str = "model") -> Program:
     }
     for key, value in (objects | exported.constants).items():
         weights[key] = weight_of(value, Role.CONSTANT, persistent=False)
-    program = decode_program(name, data, lambda: weights, lambda _: None, Origin())
+    try:
+        program = decode_program(name, data, lambda: weights, lambda _: None, Origin())
+    except DamageError as error:
+        raise unsupported(
+            f"this ExportedProgram: {error.detail}",
+            "If a pass has changed its graph, check that its signature still matches.",
+        ) from error
     calls = exported.call_spec
+    in_tree = tree_of(calls.in_spec)
     program = dataclasses.replace(
-        program, in_tree=tree_of(calls.in_spec), out_tree=tree_of(calls.out_spec)
+        program,
+        in_tree=in_tree,
+        out_tree=tree_of(calls.out_spec),
+        guards=tuple(_with_quoted_keys(guard, in_tree) for guard in program.guards),
     )
     samples = _samples(program, exported.example_inputs)
     return dataclasses.replace(program, read_samples=lambda: samples)
@@ -67,9 +77,9 @@ def tree_of(spec: Any) -> Tree:
         keys = tuple(context[1] if name == trees.DEFAULT_DICT else context)
     elif name not in trees.BUILT_IN:
         keys = context_keys(context, len(children))
-    keep = name not in trees.BUILT_IN or name == trees.NAMED_TUPLE
-    native = (spec.type, context) if keep or name == trees.DEFAULT_DICT else None
-    return Tree(name, children, keys, saved if keep else plain_factory(saved, keys), native)
+    keep = name not in trees.BUILT_IN or name in (trees.NAMED_TUPLE, trees.DEFAULT_DICT)
+    native = (spec.type, context) if keep else None
+    return Tree(name, children, keys, kept_context(name, saved), native)
 
 
 def _by_position(tree: Tree) -> Tree:
@@ -78,9 +88,15 @@ def _by_position(tree: Tree) -> Tree:
         return tree
     children = tuple(map(_by_position, tree.children))
     keys = tree.keys and tuple(key if is_literal(key) else repr(key) for key in tree.keys)
-    return Tree(
-        tree.type, children, keys, None if tree.type == trees.DEFAULT_DICT else tree.context
-    )
+    return Tree(tree.type, children, keys, tree.context)
+
+
+def _with_quoted_keys(guard: str, tree: Tree) -> str:
+    """Torch prints a key by its `repr`, which for most objects is no literal until it is quoted."""
+    for key in (key for node in tree.walk() for key in node.keys or ()):
+        if type(key) not in (str, int, float, bool, type(None)):
+            guard = guard.replace(f"[{key!r}]", f"[{repr(key)!r}]")
+    return guard
 
 
 def _samples(program: Program, example_inputs: Any) -> tuple[Any, ...] | None:

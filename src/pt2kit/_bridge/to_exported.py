@@ -4,19 +4,21 @@ import dataclasses
 import keyword
 import re
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from pt2kit._archive.encode_program import encode_program
+from pt2kit._archive.trees import STANDARD_FACTORIES
 from pt2kit._edit.shipping import plain_tree, retargeted, with_plain_outputs
-from pt2kit._errors import Error, RunError, UnsafeError, first_line
+from pt2kit._errors import Error, RunError, UnsupportedError, first_line, unsupported
 from pt2kit._ir import tree as trees
 from pt2kit._ir.graph import Ref, refs
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.sizes import Constraints
-from pt2kit._ir.symbolic import to_python
-from pt2kit._ir.tree import Tree
+from pt2kit._ir.tree import EnumKey, Key, Tree
 from pt2kit._ir.weights import Role
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
@@ -43,14 +45,14 @@ def to_exported(program: Program, *, device: DeviceLike = None, trust: bool = Fa
 def as_exported(program: Program, device: DeviceLike, trust: bool, *, copy: bool) -> Any:
     """Without `copy`, the weights are mapped, and nothing may write to them."""
     kernels(program)
+    guards = Constraints.of(program).guards_by_position()
+    program = _without_imports(dataclasses.replace(program, guards=guards))
     _check_names(program)
     program.check_unchanged()
     place = choose_device(program, device)
     tensors = _weights(program, place, trust, copy)
     try:
         leaves = checked_inputs(program, sample_inputs(program) or seeded_inputs(program), place)
-    except UnsafeError:
-        raise
     except Error:
         leaves = None
     if str(place) != program.home_device:
@@ -58,7 +60,6 @@ def as_exported(program: Program, device: DeviceLike, trust: bool, *, copy: bool
     program = dataclasses.replace(
         with_plain_outputs(program, _is_registered),
         in_tree=plain_tree(program.in_tree, _is_registered),
-        guards=tuple(map(to_python, Constraints.of(program).guards)),
     )
     # Guards name an input by keys alone, so the examples that stock resolves them on are plain.
     examples = leaves and unflatten(
@@ -72,6 +73,37 @@ def as_exported(program: Program, device: DeviceLike, trust: bool, *, copy: bool
         raise
     except (*KERNEL_ERRORS, SyntaxError) as error:
         raise RunError(f"stock torch refuses this program: {first_line(error)}") from error
+
+
+def _without_imports(program: Program) -> Program:
+    """Torch would import the module that an enum key or a defaultdict's factory names."""
+
+    def cleaned(tree: Tree) -> Tree:
+        is_foreign = tree.type == trees.DEFAULT_DICT and tree.context not in STANDARD_FACTORIES
+        return structs.replace(
+            tree,
+            children=tuple(map(cleaned, tree.children)),
+            keys=tree.keys and tuple(map(_named, tree.keys)),
+            context=None if is_foreign else tree.context,
+        )
+
+    modules = {
+        path: call
+        and structs.replace(call, in_tree=cleaned(call.in_tree), out_tree=cleaned(call.out_tree))
+        for path, call in program.modules.items()
+    }
+    return dataclasses.replace(
+        program,
+        in_tree=cleaned(program.in_tree),
+        out_tree=cleaned(program.out_tree),
+        modules=modules,
+    )
+
+
+def _named(key: Key) -> Key:
+    if isinstance(key, EnumKey) or (isinstance(key, Enum) and not isinstance(key, int | str)):
+        return key.name
+    return key.value if isinstance(key, Enum) else key
 
 
 def _keyed(tree: Tree) -> Tree:
@@ -125,7 +157,10 @@ def _check_names(program: Program) -> None:
             raise _refusal(text)
     for key in keys:
         if not isinstance(key, str | int | float | None):
-            raise _refusal(repr(key))
+            raise unsupported(
+                f"handing stock torch a dict with the key {repr(key)[:100]}",
+                "It reads back only keys that are strings, numbers or None.",
+            )
 
 
 def _identifiers(program: Program) -> Iterator[str]:
@@ -143,8 +178,9 @@ def _identifiers(program: Program) -> Iterator[str]:
             yield from (key for value in dicts for key in value)
 
 
-def _refusal(text: str) -> UnsafeError:
-    return UnsafeError(
+def _refusal(text: str) -> Error:
+    """The name may be innocent, such as a key with an apostrophe, but torch wouldn't quote it."""
+    return UnsupportedError(
         f"refused to hand torch the name {text[:100]!r}, which it would put into generated code",
         "`pt2 edit rename` can give it a plain name.",
     )

@@ -17,7 +17,7 @@ from pt2kit._ir.selection import Selectors, Target
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import Expr, Term, evaluate
 from pt2kit._ir.tree import LEAF, dict_of, tuple_of
-from pt2kit._ir.validate import validate
+from pt2kit._ir.validate import validate_edit
 from pt2kit._ir.weights import GRADIENT_ROLES, Role
 
 
@@ -49,7 +49,7 @@ def expose_targets(program: Program, targets: Sequence[Target]) -> Program:
         extra.append(_output(program, rebuild, target, is_taken=target.value in taken))
         taken.add(target.value)
 
-    return validate(
+    return validate_edit(
         dataclasses.replace(
             program,
             graph=rebuild.whole(extra),

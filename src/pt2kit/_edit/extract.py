@@ -18,7 +18,7 @@ from pt2kit._ir.selection import Target, defined_at
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.symbolic import InputProperty, Symbol, Term, substitute, symbols, to_python
 from pt2kit._ir.tree import LEAF, dict_of, tuple_of
-from pt2kit._ir.validate import validate
+from pt2kit._ir.validate import validate_edit
 from pt2kit._ir.weights import MUTATION_ROLES, WEIGHT_ROLES, Role
 
 
@@ -168,7 +168,7 @@ def _assembled(
     results = [rebuild.ref(value) for value in (*(value for _, value in mutations), *returned)]
     graph = rebuild.graph([*map(rebuild.ref, weights), *arguments], results, steps)
     paths = {c.path for index in steps for c in program.calls.owners[index].lineage()}
-    return validate(
+    return validate_edit(
         dataclasses.replace(
             program,
             graph=graph,

@@ -12,9 +12,8 @@ from pt2kit._ir import tree as trees
 from pt2kit._ir.graph import Node, Operand, Ref, Subgraph, map_leaves
 from pt2kit._ir.program import Binding, Program, require_program
 from pt2kit._ir.sizes import Constraints
-from pt2kit._ir.symbolic import InputProperty, substitute, to_python
 from pt2kit._ir.tree import Key, Tree
-from pt2kit._ir.validate import validate
+from pt2kit._ir.validate import validate_edit
 from pt2kit._ir.weights import Role
 
 _NAMING_INPUTS = (
@@ -81,8 +80,9 @@ def rename_with_moves(program: Program, names: Mapping[str, str]) -> tuple[Progr
     arguments |= {whole[old]: new for old, new in values.items() if old in whole}
     arguments |= {old: new for old, new in moves.items() if old in nested}
     output_moves = displaced(program.user_outputs, outputs)
+    program = dataclasses.replace(program, guards=Constraints.of(program).guards_by_position())
     program = _rename_arguments(_rename_values(program, values), arguments)
-    return validate(_rename_outputs(program, outputs | output_moves)), moves | output_moves
+    return validate_edit(_rename_outputs(program, outputs | output_moves)), moves | output_moves
 
 
 def _user_bindings(program: Program) -> list[Binding]:
@@ -178,12 +178,6 @@ def _rename_values(program: Program, names: Mapping[str, str]) -> Program:
 def _rename_arguments(program: Program, names: Mapping[str, str]) -> Program:
     if not names:
         return program
-    constraints = Constraints.of(program)
-
-    def change(leaf: InputProperty) -> InputProperty:
-        first, *rest = program.input_paths[constraints.positions[leaf.path]]
-        return structs.replace(leaf, path=(names.get(first, first), *rest))
-
     positional, keywords = program.in_tree.children
     keywords = structs.replace(
         keywords, keys=tuple(names.get(key, key) for key in keywords.keys or ())
@@ -192,7 +186,6 @@ def _rename_arguments(program: Program, names: Mapping[str, str]) -> Program:
         program,
         in_tree=trees.tuple_of(positional, keywords),
         argument_names=tuple(names.get(name, name) for name in program.arguments),
-        guards=tuple(to_python(substitute(guard, change)) for guard in constraints.guards),
     )
 
 
@@ -211,9 +204,10 @@ def _rename_outputs(program: Program, names: Mapping[str, str]) -> Program:
         renamed = tuple(keys.get(key, key) for key in tree.keys)
         if len(set(renamed)) < len(renamed):
             raise InputError(f"the result already has a key among {listing(keys.values())}")
-        tree = Tree(
-            tree.type if tree.type == trees.ORDERED_DICT else trees.DICT, tree.children, renamed
-        )
+        if tree.type in (trees.ORDERED_DICT, trees.DEFAULT_DICT):
+            tree = Tree(tree.type, tree.children, renamed, tree.context)
+        else:
+            tree = Tree(trees.DICT, tree.children, renamed)
     program = dataclasses.replace(program, out_tree=tree, output_names={})
     own = {
         place: name

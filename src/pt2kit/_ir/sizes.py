@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec import structs
 
-from pt2kit._errors import Error, InputError, damaged, did_you_mean
+from pt2kit._errors import Error, InputError, did_you_mean, unsupported
 from pt2kit._ir import expressions
+from pt2kit._ir.guard_paths import BY_POSITION, input_position
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec, contiguous_strides, shape_text
 from pt2kit._ir.symbolic import (
@@ -18,8 +19,8 @@ from pt2kit._ir.symbolic import (
     leaves,
     substitute,
     symbols,
+    to_python,
 )
-from pt2kit._ir.tree import NAMED_TUPLE, Key
 
 Sizes = dict[str, Number]
 _SEARCH_STEPS = 2000
@@ -33,8 +34,8 @@ class Constraints:
         self.specs = [port.spec for port in program.inputs]
         self.ranges = [(expressions.parse(key), *bounds) for key, bounds in program.ranges.items()]
         self.guards = [expressions.parse(guard) for guard in program.guards]
-        self.positions = {
-            leaf.path: _input_position(program, leaf.path)
+        self._positions = {
+            leaf.path: input_position(program, leaf.path)
             for guard in self.guards
             for leaf in leaves(guard)
             if isinstance(leaf, InputProperty)
@@ -117,7 +118,10 @@ class Constraints:
         specs = [spec.at(sizes) for spec in self.specs]
         for name, spec in zip(self.names, specs, strict=True):
             if not all(type(size) is int and 0 <= size < 2**62 for size in spec.shape):
-                raise damaged(f"the input {name!r} has no valid shape")
+                raise InputError(
+                    f"the input {name!r} would have the shape {shape_text(spec.shape)}",
+                    "Give other sizes, or the inputs themselves.",
+                )
         return [
             spec
             if spec.is_static
@@ -125,17 +129,37 @@ class Constraints:
             for spec in specs
         ]
 
+    def position(self, leaf: InputProperty) -> int:
+        """Which of the user inputs a guard reads."""
+        position = self._positions[leaf.path]
+        if position is None:
+            raise unsupported(
+                f"a guard on {leaf}, since the file doesn't show which input that is",
+                "Export with strict=True, or pass that tensor as an argument of its own.",
+            )
+        return position
+
+    def guards_by_position(self) -> tuple[str, ...]:
+        """The guards in a form that holds whatever the inputs and their containers are named."""
+
+        def placed(leaf: Symbol | InputProperty) -> Term:
+            if isinstance(leaf, Symbol):
+                return leaf
+            return structs.replace(leaf, path=(BY_POSITION, self.position(leaf)))
+
+        return tuple(to_python(substitute(guard, placed)) for guard in self.guards)
+
     def over_symbols(self, guard: Term) -> Term:
         """A guard in terms of the symbols, in place of the inputs."""
         return substitute(guard, lambda leaf: self._property(leaf, self.specs, {}))
 
     def readable(self, guard: Term) -> str:
-        def named(leaf: Symbol | InputProperty) -> Symbol:
-            if isinstance(leaf, Symbol):
+        def named(leaf: Symbol | InputProperty) -> Symbol | InputProperty:
+            if isinstance(leaf, Symbol) or self._positions[leaf.path] is None:
                 return leaf
             part = {"size": ".shape", "value": ""}.get(leaf.kind, f".{leaf.kind}()")
             axis = "" if leaf.axis is None else f"[{leaf.axis}]"
-            return Symbol(self.names[self.positions[leaf.path]] + part + axis)
+            return Symbol(self.names[self.position(leaf)] + part + axis)
 
         return str(substitute(guard, named))
 
@@ -167,7 +191,7 @@ class Constraints:
 
     def _property(self, leaf: Symbol | InputProperty, given: Sequence[Spec], sizes: Sizes) -> Term:
         if isinstance(leaf, InputProperty):
-            spec = given[self.positions[leaf.path]]
+            spec = given[self.position(leaf)]
             values = {"size": spec.shape, "stride": spec.stride}.get(leaf.kind, ())
             if leaf.axis is not None and leaf.axis < len(values):
                 return values[leaf.axis]
@@ -175,7 +199,7 @@ class Constraints:
                 return spec.storage_offset
             if leaf.kind == "value" and spec.kind in ("int", "float", "bool"):
                 return spec.value  # type: ignore[no-any-return]
-        raise damaged(f"a guard reads {leaf}, which no input has")
+        raise unsupported(f"a guard on {leaf}, which is no size, stride or number of an input")
 
     def _place(self, position: int, axis: int) -> str:
         name = f"input {self.names[position]!r}"
@@ -273,26 +297,3 @@ def _unify(term: Term, size: Number, sizes: Sizes) -> bool:
     if remainder == 0:
         sizes[name] = steps + 1
     return remainder == 0
-
-
-def _input_position(program: Program, path: tuple[Key, ...]) -> int:
-    """Which user input a guard means. Guards follow `forward`'s signature, the file the call."""
-    root, rest = path[0], path[1:]
-    arguments = list(program.arguments)
-    candidates = [path]
-    if rest:
-        if root == "flat_args" and isinstance(rest[0], int) and rest[0] < len(program.input_paths):
-            return rest[0]
-        candidates += [(f"{root}_{rest[0]}", *rest[1:]), rest]  # *args, **kwargs
-        if isinstance(rest[0], int) and rest[0] < len(arguments):
-            candidates.append((arguments[rest[0]], *rest[1:]))
-    for candidate in candidates:
-        tree, keys = program.arguments.get(candidate[0]), [candidate[0]]
-        for key in candidate[1:]:
-            if tree and tree.type == NAMED_TUPLE and tree.keys and key in range(len(tree.keys)):
-                key = tree.keys[key]
-            tree = dict(tree.items()).get(key) if tree else None
-            keys.append(key)
-        if tuple(keys) in program.input_paths:
-            return program.input_paths.index(tuple(keys))
-    raise damaged(f"a guard reads {InputProperty(path, 'value')}, which is not an input")

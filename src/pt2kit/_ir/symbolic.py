@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from pt2kit._errors import damaged
+from pt2kit._errors import Error
 
 Number: TypeAlias = int | float | bool
 Term: TypeAlias = "Number | Expr | Symbol | InputProperty"
@@ -30,7 +30,7 @@ class Symbol(Struct, frozen=True):
 class InputProperty(Struct, frozen=True):
     """A guard's reference to an input: its `size`, `stride`, `storage_offset` or `value`."""
 
-    path: tuple[str | int, ...]
+    path: tuple[Hashable, ...]
     kind: str
     axis: int | None = None
 
@@ -67,7 +67,7 @@ def _is_dense(*sizes_and_strides: int) -> int:
     return 1
 
 
-_MATH = "sqrt cos cosh acos sin sinh asin asinh tan tanh atan exp log log2"
+MATH = "sqrt cos cosh acos sin sinh asin asinh tan tanh atan exp log log2".split()
 
 # By sympy's and torch's class names: the function, and how Python source spells it.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -100,6 +100,8 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "And": (lambda *terms: all(terms), "and"),
     "Or": (lambda *terms: any(terms), "or"),
     "Not": (operator.not_, "not "),
+    "Xor": (lambda *terms: sum(map(bool, terms)) % 2 == 1, "^"),
+    "ITE": (lambda test, a, b: a if test else b, "torch.sym_ite"),
     "Max": (lambda *terms: reduce(max, terms), "max"),
     "Min": (lambda *terms: reduce(min, terms), "min"),
     "Abs": (abs, "abs"),
@@ -118,7 +120,9 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "RoundDecimal": (lambda term, digits: round(float(term), digits), "round"),
     "IsNonOverlappingAndDenseIndicator": (_is_dense, "IsNonOverlappingAndDenseIndicator"),
     "IsNan": (math.isnan, "math.isnan"),
-    **{f"OpaqueUnaryFn_{name}": (getattr(math, name), f"math.{name}") for name in _MATH.split()},
+    "IsInf": (math.isinf, "math.isinf"),
+    "IsFinite": (math.isfinite, "math.isfinite"),
+    **{f"OpaqueUnaryFn_{name}": (getattr(math, name), f"math.{name}") for name in MATH},
 }
 _LEVELS = ("or", "and", "== != >= <= > <", "|", "^", "&", "<< >>", "+", "* / // %", "**")
 _PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS) for sign in signs.split()}
@@ -142,7 +146,7 @@ def substitute(term: Term, lookup: Callable[[Any], Term]) -> Term:
         return lookup(term)
     if not isinstance(term, Expr):
         return term
-    args = tuple(substitute(arg, lookup) for arg in term.args)
+    args = _substituted_args(term, lookup)
     if any(isinstance(arg, Expr | Symbol | InputProperty) for arg in args):
         return Expr(term.op, args)
     try:
@@ -152,8 +156,27 @@ def substitute(term: Term, lookup: Callable[[Any], Term]) -> Term:
         if isinstance(result, complex) or (type(result) is int and result.bit_length() > _MAX_BITS):
             raise OverflowError("the result is out of range")
     except (ArithmeticError, TypeError, ValueError, StopIteration) as error:
-        raise damaged(f"a symbolic {term.op} has no value ({error})") from None
+        raise Error(
+            f"the formula {to_python(term)[:200]} has no value here ({error})",
+            "The program can't take inputs of these sizes.",
+        ) from None
     return result  # type: ignore[no-any-return]
+
+
+def _substituted_args(term: Expr, lookup: Callable[[Any], Term]) -> tuple[Term, ...]:
+    """As in Python, what a known condition skips is not computed: it may divide by zero."""
+    if term.op in ("Where", "ITE") and len(term.args) == 3:
+        test = substitute(term.args[0], lookup)
+        if isinstance(test, int | float):
+            taken = substitute(term.args[1 if test else 2], lookup)
+            return test, taken, taken
+        return test, *(substitute(arg, lookup) for arg in term.args[1:])
+    args = []
+    for arg in term.args:
+        args.append(value := substitute(arg, lookup))
+        if (term.op == "And" and value is False) or (term.op == "Or" and value is True):
+            return (value,)
+    return tuple(args)
 
 
 def evaluate(term: Term, sizes: Mapping[str, Number]) -> Term:

@@ -1,6 +1,6 @@
 """The checks that make a program safe to analyse. Files and edits both pass through them."""
 
-from pt2kit._errors import damaged
+from pt2kit._errors import DamageError, Error, damaged, unsupported
 from pt2kit._ir.dtypes import ITEM_SIZES
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
@@ -33,11 +33,24 @@ def validate(program: Program) -> Program:
     return program
 
 
+def validate_edit(program: Program) -> Program:
+    """`validate`, for a program that we made from one that had passed it."""
+    try:
+        return validate(program)
+    except DamageError as error:
+        raise Error(
+            f"pt2kit's edit gave an invalid program: {error.detail}",
+            "The original is sound and unchanged. This is a fault in pt2kit: please report it.",
+        ) from error
+
+
 def check_geometry(name: str, spec: Spec, storage: Storage) -> None:
     """Refuse a tensor that reaches outside its storage. An empty storage means no data."""
+    if spec.dtype not in ITEM_SIZES:
+        raise unsupported(f"the dtype of the tensor {name!r} ({spec.dtype or 'unknown'})")
     numbers = (*spec.shape, *spec.stride, spec.storage_offset)
     valid = all(type(number) is int and 0 <= number < 2**63 for number in numbers)
-    if not valid or len(spec.shape) != len(spec.stride) or spec.dtype not in ITEM_SIZES:
+    if not valid or len(spec.shape) != len(spec.stride):
         raise damaged(f"the tensor {name!r} has an impossible shape, stride or offset")
     if len(spec.shape) > 64 or (spec.numel or 0) >= 2**63 or spec.extent >= 2**63:
         raise damaged(f"the tensor {name!r} is impossibly large")

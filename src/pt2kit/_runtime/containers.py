@@ -8,7 +8,8 @@ from typing import Any
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
-from pt2kit._ir.tree import Key, Tree
+from pt2kit._ir.tree import EnumKey, Key, Tree
+from pt2kit._runtime import contexts
 from pt2kit._torch import pytree
 
 
@@ -85,6 +86,12 @@ def _fixed_arguments(program: Program) -> list[list[Any] | None]:
     return program.memo("fixed arguments", find)
 
 
+def flatten_argument(value: object, tree: Tree, name: str) -> list[Any]:
+    leaves: list[Any] = []
+    _flatten(value, tree, name, leaves)
+    return leaves
+
+
 def _flatten(value: Any, tree: Tree, place: str, leaves: list[Any]) -> None:
     if tree.type is None:
         leaves.append(value)
@@ -94,33 +101,45 @@ def _flatten(value: Any, tree: Tree, place: str, leaves: list[Any]) -> None:
 
 
 def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
+    children = None
+    if tree.type not in trees.BUILT_IN and not isinstance(value, Fields):
+        children = contexts.registered_children(value, tree, place)
+    if children is None:
+        children = _children_by_form(value, tree, place)
+        contexts.check_built_in(value, tree, place)
+    if len(children) != len(tree.children):
+        raise InputError(
+            f"input {place} must have {len(tree.children)} item(s), but has {len(children)}"
+        )
+    return children
+
+
+def _children_by_form(value: Any, tree: Tree, place: str) -> Sequence[Any]:
+    """By key, by position or by attribute, so that a class can be stood in for."""
     count, keys = len(tree.children), tree.keys
-    if count == 0 and tree.type not in trees.BUILT_IN:
+    is_class = tree.type not in trees.BUILT_IN
+    has_fields = is_class or tree.type == trees.NAMED_TUPLE
+    if is_class and count == 0 and (value is None or (isinstance(value, Mapping) and not value)):
         return ()
     if keys is not None and isinstance(value, Mapping):
-        named = {key if key in keys else getattr(key, "name", key): value[key] for key in value}
-        if named.keys() != set(keys):
+        named = {contexts.own_key(key, keys): value[key] for key in value}
+        if named.keys() != set(keys) or len(named) != len(value):
             raise InputError(
-                f"input {place} must have the keys {listing(keys)}, but has {listing(named)}"
+                f"input {place} must have the keys {listing(keys)}, but has {listing(value)}"
             )
         return [named[key] for key in keys]
-    is_sequence = isinstance(value, tuple | list | collections.deque)
-    has_fields = tree.type not in trees.BUILT_IN or tree.type == trees.NAMED_TUPLE
-    if keys and has_fields and not is_sequence and all(hasattr(value, str(key)) for key in keys):
+    if isinstance(value, tuple | list | collections.deque):
+        if keys is None or tree.type == trees.NAMED_TUPLE or (is_class and count == 0):
+            return list(value)
+    elif keys is not None and has_fields and all(hasattr(value, str(key)) for key in keys):
+        contexts.check_absent_fields(value, tree, place)
         return [getattr(value, key) for key in keys]
-    if is_sequence and (keys is None or tree.type == trees.NAMED_TUPLE):
-        children = list(value)
-    elif tree.type not in trees.BUILT_IN and (parts := pytree.take_apart(value)):
-        children = parts[0]
-    else:
-        wanted = f"the keys {listing(keys)}" if keys else f"{count} item(s)"
-        kind = str(tree.type).rpartition(".")[2]
-        raise InputError(
-            f"input {place} must be a {kind} with {wanted}, not a {type(value).__name__}"
-        )
-    if len(children) != count:
-        raise InputError(f"input {place} must have {count} item(s), but has {len(children)}")
-    return children
+    wanted = f"the keys {listing(keys)}" if keys else f"{count} item(s)"
+    kind = str(tree.type).rpartition(".")[2]
+    raise InputError(
+        f"input {place} must be a {kind} with {wanted}, not a {type(value).__name__}",
+        "A class must be registered with torch's pytree, as at export." if is_class else "",
+    )
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
@@ -134,21 +153,31 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         if kind is None or len(kind._fields) != len(children):
             kind = _named_tuple(tree.keys) if tree.keys else None
         return kind(*children) if kind else tuple(children)
+    if tree.type == trees.DEQUE:
+        return collections.deque(children, tree.context)
     if tree.type in _SEQUENCES:
         return _SEQUENCES[tree.type](children)
-    if tree.type not in _MAPPINGS and (found := pytree.registered_class(tree.type, tree.context)):
+    if tree.type not in trees.BUILT_IN and (
+        found := pytree.registered_class(tree.type, tree.context, _with_enums)
+    ):
         return pytree.build(found, children)
     if tree.keys is None:
         return tuple(children)
-    return _MAPPINGS.get(tree.type, Fields)(zip(tree.keys, children, strict=True))
+    pairs = zip(contexts.live_keys(tree.keys), children, strict=True)
+    if tree.type == trees.DEFAULT_DICT:
+        return collections.defaultdict(contexts.default_factory(tree), pairs)
+    return _MAPPINGS.get(tree.type, Fields)(pairs)
 
 
-_SEQUENCES: dict[str, Any] = {trees.TUPLE: tuple, trees.LIST: list, trees.DEQUE: collections.deque}
-_MAPPINGS: dict[str, Any] = {
-    trees.DICT: dict,
-    trees.ORDERED_DICT: collections.OrderedDict,
-    trees.DEFAULT_DICT: lambda pairs: collections.defaultdict(None, pairs),
-}
+_SEQUENCES: dict[str, Any] = {trees.TUPLE: tuple, trees.LIST: list}
+_MAPPINGS: dict[str, Any] = {trees.DICT: dict, trees.ORDERED_DICT: collections.OrderedDict}
+
+
+def _with_enums(fields: dict[str, Any]) -> object:
+    if "__enum__" not in fields:
+        return fields
+    member = contexts.loaded_member(EnumKey(str(fields.get("fqn")), str(fields.get("name"))))
+    return fields if member is None else member
 
 
 @lru_cache(maxsize=64)

@@ -29,7 +29,10 @@ def flat_inputs(program: Program, args: Any, kwargs: Mapping[str, Any] | None) -
     samples = sample_inputs(program)
     if samples is None:
         names = ", ".join(f"{port.name}: {port.spec}" for port in program.inputs)
-        raise InputError("the archive has no sample inputs", f"Pass the program's inputs: {names}.")
+        raise InputError(
+            "the archive has no sample inputs that can be used",
+            f"Pass the program's inputs: {names}.",
+        )
     return samples
 
 
@@ -76,6 +79,8 @@ def checked_inputs(
                 leaf = leaf.item() if leaf.dim() == 0 else leaf
             elif leaf.device != (place := retarget(spec.device, home, device)):
                 leaf = leaf.to(place)
+            if spec.layout == "sparse_coo" and leaf.layout is torch.strided:
+                leaf = leaf.to_sparse()  # Tensor files and seeded inputs are dense.
         inputs.append(leaf)
     check_inputs(program, inputs, any_float=any_float)
     return inputs

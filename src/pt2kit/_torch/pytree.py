@@ -10,14 +10,18 @@ tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 tree_map: Callable[..., Any] = _pytree.tree_map
 
 
-def registered_class(name: str, context: object) -> tuple[type, Any] | None:
+def registered_class(
+    name: str, context: object, read_object: Callable[[dict[str, Any]], object] | None = None
+) -> tuple[type, Any] | None:
     """The class with this serialised name and its decoded context, if this process has one."""
     kind = _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
     if kind is None or kind not in _pytree.SUPPORTED_NODES:
         return None
     decode = _pytree.SUPPORTED_SERIALIZED_TYPES[kind].from_dumpable_context
     try:
-        return kind, decode(context) if decode else json.loads(str(context))
+        if decode:
+            return kind, decode(context)
+        return kind, json.loads(str(context), object_hook=read_object)
     except (ValueError, TypeError, KeyError):
         return None
 
@@ -43,16 +47,20 @@ def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
     if spec.is_leaf():
         return None
     children = spec.children() if hasattr(spec, "children") else spec.children_specs
-    definition = _pytree.SUPPORTED_SERIALIZED_TYPES.get(spec.type)
+    return *serialised(spec.type, spec.context), spec.context, children
+
+
+def serialised(kind: type, context: object) -> tuple[str, Any]:
+    """A container's type name and context as stock saves them. The context is None if it can't."""
+    definition = _pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
     name = definition.serialized_type_name if definition else _pytree.NO_SERIALIZED_TYPE_NAME_FOUND
-    if name == _pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
-        return f"{spec.type.__module__}.{spec.type.__qualname__}", None, spec.context, children
+    if definition is None or name == _pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
+        return f"{kind.__module__}.{kind.__qualname__}", None
     try:
-        encode = definition.to_dumpable_context if definition else None
-        saved = encode(spec.context) if encode else json.dumps(spec.context)
-    except (TypeError, NotImplementedError):  # The context can't be saved, but the live one works.
-        saved = None
-    return name, saved, spec.context, children
+        encode = definition.to_dumpable_context
+        return name, encode(context) if encode else json.dumps(context, cls=_pytree.EnumEncoder)
+    except (TypeError, AttributeError, NotImplementedError):  # The live context still works.
+        return name, None
 
 
 def register_mapping(kind: Any) -> None:
