@@ -1,28 +1,30 @@
 """What changed between two programs, without running either."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
-from typing import Any
 
 from pt2kit._analysis.graph_diff import node_changes
-from pt2kit._archive.blobs import Blob, elements
+from pt2kit._analysis.weight_diff import steady_names, weight_changes
+from pt2kit._archive.trees import loose_json
+from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
-from pt2kit._ir.weights import Weight
+from pt2kit._ir.symbolic import symbols
+from pt2kit._ir.tree import Tree
 from pt2kit._results.difference import Change, Difference
 
-_SYMBOL = re.compile(r"\b[su]\d+\b")
-_LIFTED = re.compile(r"lifted_tensor_\d+$")
+_SYMBOL = re.compile(r"\b(?:s|u|zuf)\d+\b")
 
 
 def diff_programs(old: Program, new: Program) -> Difference:
+    ours, theirs = steady_names(old), steady_names(new)
+    weights = {own: theirs[name] for name, own in ours.items() if name in theirs}
     changes = [
         *_compared("signature", _signature(old), _signature(new)),
+        *_structure_changes(old, new),
         *_compared("module", _modules(old), _modules(new)),
-        *node_changes(old, new),
-        *_weight_changes(_weights(old), _weights(new)),
+        *node_changes(old, new, weights),
+        *weight_changes(old, new),
     ]
     return Difference(not changes, tuple(changes))
 
@@ -53,13 +55,50 @@ def _signature(program: Program) -> dict[str, str]:
     lines = {}
     for side, ports in (("input", program.inputs), ("output", program.outputs)):
         for port in ports:
+            spec = port.spec
+            sizes = (spec.value,) if spec.kind == "int" else spec.shape
+            names = [name for size in sizes for name in (str(size), *sorted(symbols(size)))]
             bounds = [
-                f", {size} from {ranges[str(size)]}"
-                for size in port.spec.shape
-                if side == "input" and str(size) in ranges
+                f", {name} from {ranges[name]}"
+                for name in dict.fromkeys(names)
+                if side == "input" and name in ranges
             ]
-            lines[f"{side}:{port.name}"] = text(f"{port.spec}{''.join(bounds)}")
+            line = f"{spec}{''.join(bounds)}"
+            lines[f"{side}:{port.name}"] = line if spec.kind == "str" else text(line)
     return lines | {f"guard {constraints.readable(guard)}": "holds" for guard in constraints.guards}
+
+
+def _structure_changes(old: Program, new: Program) -> Iterator[Change]:
+    """The order and the containers of inputs, and of outputs, where their names are the same."""
+    before, after = {}, {}
+    if old.user_inputs.keys() == new.user_inputs.keys():
+        before["arguments"], after["arguments"] = _arguments(old), _arguments(new)
+    if old.user_outputs.keys() == new.user_outputs.keys():
+        before["result"], after["result"] = _tree_text(old.out_tree), _tree_text(new.out_tree)
+    return _compared("signature", before, after)
+
+
+def _arguments(program: Program) -> str:
+    """Whether export was given an argument by position or by keyword is no difference."""
+    return ", ".join(
+        str(name) if tree.type is None else f"{name}: {_tree_text(tree)}"
+        for name, tree in program.arguments.items()
+    )
+
+
+def _tree_text(tree: Tree) -> str:
+    if tree.type is None:
+        return "_"
+    items = [_tree_text(child) for child in tree.children]
+    if tree.keys is not None:
+        keys = map(trees.literal_key, tree.keys)
+        items = [f"{key!r}: {item}" for key, item in zip(keys, items, strict=True)]
+    context = loose_json(tree.context)
+    if tree.context is None and tree.native and tree.type not in trees.BUILT_IN:
+        context = tree.native[1]
+    if context is not None and context != list(tree.keys or ()):
+        items.append(f"context {context!r}")
+    return f"{tree.type.rpartition('.')[2]}({', '.join(items)})"
 
 
 def _modules(program: Program) -> dict[str, str]:
@@ -68,76 +107,3 @@ def _modules(program: Program) -> dict[str, str]:
         path: own[0].short_class + f", called {len(own)} times" * (len(own) > 1)
         for path, own in calls
     }
-
-
-def _weights(program: Program) -> dict[str, Weight]:
-    """Literal tensors are numbered across the model, so here each module counts its own."""
-    weights: dict[str, Weight] = {}
-    for name, weight in program.weights.items():
-        if _LIFTED.search(name):
-            stem = _LIFTED.sub("lifted_tensor_", name)
-            name = next(
-                stem + str(n) for n in range(len(weights) + 1) if stem + str(n) not in weights
-            )
-        parts = {f"{name}.{key}": part for key, part in weight.parts.items()}
-        weights |= parts or {name: weight}
-    return weights
-
-
-def _weight_changes(before: Mapping[str, Weight], after: Mapping[str, Weight]) -> Iterator[Change]:
-    for name in {**before, **after}:
-        a, b, module = before.get(name), after.get(name), name.rpartition(".")[0]
-        texts = [
-            "" if w is None else f"{w.spec}" + " without data" * (not w.has_data) for w in (a, b)
-        ]
-        if a is None or b is None:
-            yield Change(
-                "added" if a is None else "removed", "weight", name, module, texts[0], texts[1]
-            )
-        elif texts[0] != texts[1] or not _same_bytes(a, b):
-            measurable = a.spec.shape == b.spec.shape and all(
-                w.is_plain and w.has_data for w in (a, b)
-            )
-            size = _distance(a, b) if measurable else (None, None)
-            if texts[0] != texts[1] or size[0] != 0:
-                yield Change("changed", "weight", name, module, texts[0], texts[1], *size)
-
-
-def _same_bytes(a: Weight, b: Weight) -> bool:
-    if a.pickled and b.pickled:
-        return a.pickled.storage.view() == b.pickled.storage.view()
-    if not (a.is_plain and b.is_plain and a.has_data):
-        return a.live is b.live
-    alike = (a.spec.stride, a.conjugate, a.negative) == (b.spec.stride, b.conjugate, b.negative)
-    return alike and Blob(a.storage, [a]).has_bytes_of(Blob(b.storage, [b]))
-
-
-def _distance(a: Weight, b: Weight) -> tuple[float, float]:
-    """The largest change of an element, and the norm of the change over the old norm."""
-    import numpy as np
-
-    largest = change = norm = 0.0
-    pending = [np.empty(0), np.empty(0)]
-    for chunks in zip_longest(_numbers(a), _numbers(b), fillvalue=np.empty(0)):
-        pending = [np.concatenate(pair) for pair in zip(pending, chunks, strict=True)]
-        count = min(map(len, pending))
-        old, new = (own[:count] for own in pending)
-        pending = [own[count:] for own in pending]
-        with np.errstate(all="ignore"):
-            error = np.where((old == new) | (np.isnan(old) & np.isnan(new)), 0, np.abs(new - old))
-            largest = max(
-                largest, float(np.nan_to_num(error, nan=math.inf, posinf=math.inf).max(initial=0))
-            )
-            change += float(np.square(error).sum())
-            norm += float(np.square(np.abs(old[np.isfinite(old)])).sum())
-    return largest, math.sqrt(change / norm) if norm else math.inf
-
-
-def _numbers(weight: Weight) -> Iterator[Any]:
-    import ml_dtypes
-    import numpy as np
-
-    name = {"complex32": "float16"}.get(weight.spec.dtype, weight.spec.dtype)
-    dtype = np.dtype(getattr(ml_dtypes, name, name))
-    for chunk in elements(weight, range(len(weight.spec.shape))):
-        yield np.frombuffer(chunk, dtype).astype(complex if dtype.kind == "c" else float)

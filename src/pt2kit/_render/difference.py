@@ -36,6 +36,8 @@ def _lines(change: Change) -> list[str]:
         ]
     name = "module" if change.what == "module" else change.name.removeprefix(f"{change.module}.")
     detail = " to ".join(dict.fromkeys(filter(None, (change.before, change.after))))
-    if change.max_abs is not None:
+    if change.max_abs == 0 and change.before == change.after:
+        detail += ", only in the signs of zeros"
+    elif change.max_abs is not None:
         detail += f", by up to {number(change.max_abs)} ({change.relative:.2%} of its norm)"
     return [line(change.kind, f"{name}: {detail}")]
