@@ -4,12 +4,12 @@ import json
 import os
 from typing import Any
 
-import safetensors
+import msgspec
 import torch
 import xxhash
 
 from pt2kit._api.tensor_files import read_tensors, write_tensors
-from pt2kit._archive import wire
+from pt2kit._archive.safetensors_file import read_metadata
 from pt2kit._errors import InputError
 from pt2kit._runtime.trace import Trace
 
@@ -33,6 +33,10 @@ def write_capture(path: str | os.PathLike[str], trace: Trace, inputs: list[Any])
     return len(tensors)
 
 
+def is_own_capture(path: str) -> bool:
+    return os.path.isfile(path) and read_metadata(path).get("format") == FORMAT
+
+
 def fingerprint(inputs: list[Any]) -> str:
     """Tells whether two runs had the same inputs, without keeping them."""
     digest = xxhash.xxh3_64()
@@ -54,11 +58,15 @@ def read_capture(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
     Any safetensors file that is keyed by address will do, so another runtime can write one.
     """
     tensors = read_tensors(path)
-    with safetensors.safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
+    metadata = read_metadata(path)
     if metadata.get("format") == FORMAT and metadata.get("version") != str(VERSION):
         raise InputError(f"a newer pt2kit wrote {os.fspath(path)!r}", "Upgrade pt2kit.")
-    order = wire.decode(metadata.get("order", "[]").encode(), list[str], "the capture's order")
+    try:
+        order = msgspec.json.decode(metadata.get("order", "[]"), type=list[str])
+    except msgspec.DecodeError:
+        if metadata.get("format") == FORMAT:
+            raise InputError(f"the capture {os.fspath(path)!r} is damaged in its header") from None
+        order = []  # Another writer means something else by it.
     gradients = {
         k.removeprefix(GRADIENT_PREFIX): v
         for k, v in tensors.items()

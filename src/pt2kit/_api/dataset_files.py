@@ -29,11 +29,10 @@ def open_dataset(path: Path) -> Any:
         if suffix == ".npy":
             return np.lib.format.open_memmap(path, mode="r")
         if suffix == ".safetensors":
-            file = safe_open(path, "pt")
-            return Table({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
+            return Table(_mapped_columns(path))
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, SafetensorError) as error:
+    except (OSError, ValueError, EOFError) as error:
         raise InputError(f"can't read {str(path)!r}: {first_line(error)}") from None
     if suffix in SUFFIXES:
         content = read_tensors(path)
@@ -42,6 +41,15 @@ def open_dataset(path: Path) -> Any:
         f"can't tell the format of the dataset {str(path)!r}",
         "Give a folder of tensor files, a .npy, .safetensors or .jsonl file, or script.py:func.",
     )
+
+
+def _mapped_columns(path: Path) -> Mapping[str, Any]:
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError:  # Our own reader takes more, or else names the cause.
+        columns: Mapping[str, Any] = read_tensors(path)
+        return columns
+    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
 
 
 class Table:

@@ -14,11 +14,12 @@ import torch
 
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.pickles import Record
+from pt2kit._archive.safetensors_file import read_weights, write_weights
 from pt2kit._archive.source import Source
-from pt2kit._archive.torch_save import SavedFile
-from pt2kit._errors import Error, InputError, first_line
+from pt2kit._archive.torch_save import LEGACY_MAGIC, SavedFile
+from pt2kit._errors import DamageError, Error, InputError, first_line, unsupported
 from pt2kit._runtime.inputs import copy_of, from_numpy
-from pt2kit._torch.memory import storage_id
+from pt2kit._runtime.tensors import weight_of
 
 SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth", ".json")
 _MOST_ITEMS = 100_000
@@ -33,14 +34,18 @@ def read_tensors(path: str | os.PathLike[str]) -> Any:
         raise InputError(f"the file {str(file)!r} doesn't exist", "Check the path.")
     try:
         if suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
+            return _from_safetensors(file)
         if suffix in (".npy", ".npz"):
             return _from_numpy_file(np.load(file, allow_pickle=False))
         if suffix in (".pt", ".pth"):
             saved = SavedFile(Source(file))
+            if saved.value == LEGACY_MAGIC:
+                raise unsupported("the legacy format of torch.save", "Load it and save it again.")
             return _from_saved(saved, saved.value, [_MOST_ITEMS])
         if suffix == ".json":
             return parse_json(file.read_bytes())
+    except DamageError as error:
+        raise InputError(f"can't read {str(file)!r}: {error.detail}", "Save it again.") from None
     except Error as error:
         raise InputError(f"can't read {str(file)!r}: {error.message}", error.hint) from None
     except (*_UNREADABLE, safetensors.SafetensorError) as error:
@@ -57,6 +62,14 @@ def parse_json(data: bytes | str) -> Any:
         return fields
 
     return json.loads(data, object_pairs_hook=once)
+
+
+def _from_safetensors(file: Path) -> dict[str, torch.Tensor]:
+    try:
+        return safetensors.torch.load_file(file)
+    except safetensors.SafetensorError:
+        # The library refuses metadata that isn't text, and a path that isn't UTF-8.
+        return {name: copy_of(weight) for name, weight in read_weights(file).items()}
 
 
 def _from_numpy_file(loaded: Any) -> Any:
@@ -85,18 +98,13 @@ def _from_saved(saved: SavedFile, value: Any, budget: list[int]) -> Any:
 def write_tensors(
     path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: dict[str, str] | None = None
 ) -> None:
-    """Save as safetensors, which takes only dense tensors that share no memory."""
-    ready, seen = {}, set()
+    """Save as safetensors, which takes only dense tensors."""
+    weights = {}
     for name, value in tensors.items():
         tensor = torch.as_tensor(value).detach()
         if tensor.is_meta:
             raise InputError(f"can't save {name!r}: a tensor on the meta device has no values")
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-        ready[name] = tensor.clone() if storage_id(tensor) in seen else tensor
-        seen.add(storage_id(tensor))
-    with replacing(path) as partial:
-        try:
-            safetensors.torch.save_file(ready, partial, metadata)
-        except (KeyError, ValueError, safetensors.SafetensorError) as error:
-            raise Error(f"can't write {os.fspath(path)!r} as safetensors: {error}") from None
+        weights[name] = weight_of(tensor.cpu().resolve_conj().resolve_neg().contiguous())
+    with replacing(path) as partial, partial.open("wb") as file:
+        write_weights(file, weights, metadata)

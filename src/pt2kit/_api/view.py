@@ -1,11 +1,13 @@
 """pt2kit.view"""
 
+import os
 import re
 import sys
 from typing import Any
 
 from pt2kit._api.load import load
 from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
 from pt2kit._ir.selector import parse_selector
 from pt2kit._render.page import overlays
 from pt2kit._render.page.document import View
@@ -48,7 +50,11 @@ def view(program: Any, result: Any = None, *, name: str | None = None) -> View:
             "Pass what pt2kit.capture, compare, diff or check returned.",
         )
     fold(outline)
-    return View(outline.page)
+    if isinstance(program, Program):
+        return View(outline.page, program.origin.path)
+    return View(
+        outline.page, os.fsdecode(program) if isinstance(program, str | os.PathLike) else ""
+    )
 
 
 def _outline(program: Any, result: Any, name: str | None) -> Outline:

@@ -1,6 +1,7 @@
-"""A program's weights to and from a safetensors file.
+"""Weights and other tensors to and from a safetensors file.
 
-The library would need torch for bf16 and fp8, and would hold every tensor in memory at once.
+The library would need torch for bf16 and fp8, and would hold every tensor in memory at once. It
+also writes through a temporary file of its own, which a signal leaves behind.
 """
 
 import dataclasses
@@ -8,14 +9,16 @@ import json
 import os
 import struct
 from collections.abc import Mapping
+from typing import BinaryIO
 
-from msgspec import Struct, structs
+import msgspec
+from msgspec import Raw, Struct, structs
 
-from pt2kit._archive import limits, wire
-from pt2kit._archive.atomic import replacing
+from pt2kit._archive import limits
+from pt2kit._archive.atomic import is_same_file, replacing
 from pt2kit._archive.blobs import as_array, elements
 from pt2kit._archive.source import Source
-from pt2kit._errors import ArchiveError, InputError, listing
+from pt2kit._errors import ArchiveError, InputError, listing, unsupported
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec, contiguous_strides
 from pt2kit._ir.validate import check_geometry
@@ -38,23 +41,40 @@ _CODES = {
 
 
 class _Entry(Struct):
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
-    data_offsets: tuple[int, int] = (0, 0)
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Header(Struct):
+    metadata: object = msgspec.field(default=None, name="__metadata__")
 
 
 def save_weights(program: Program, path: str | os.PathLike[str]) -> None:
     """Every parameter and persistent buffer, as `state_dict()` has them."""
+    if is_same_file(path, program.origin.path):
+        raise InputError(
+            f"the output {os.fspath(path)!r} is also the input", "Choose another path."
+        )
     weights = {name: weight for name, weight in program.weights.items() if weight.persistent}
+    with replacing(path) as partial, partial.open("wb") as file:
+        write_weights(file, weights, {"format": "pt"})
+        program.check_unchanged()
+
+
+def write_weights(
+    file: BinaryIO, weights: Mapping[str, Weight], metadata: Mapping[str, str] | None
+) -> None:
     if odd := [
         n for n, w in weights.items() if not (w.is_plain and w.has_data and w.spec.dtype in _CODES)
     ]:
         raise InputError(
-            f"safetensors can't hold {listing(odd)}", "It takes plain tensors that have data."
+            f"safetensors can't hold {listing(odd)}",
+            "It takes plain tensors that have data, and of the complex dtypes only complex64.",
         )
     # Wide elements go first, so that every tensor is aligned.
     names = sorted(weights, key=lambda name: -Spec(dtype=weights[name].spec.dtype).nbytes)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in names:
         spec = weights[name].spec
@@ -62,11 +82,30 @@ def save_weights(program: Program, path: str | os.PathLike[str]) -> None:
         header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name in names:
-            file.writelines(elements(weights[name], range(len(weights[name].spec.shape))))
-        program.check_unchanged()
+    file.write(struct.pack("<Q", len(text)) + text)
+    for weight in (weights[name] for name in names):
+        spec = weight.spec
+        if spec.memory_format == "contiguous" and not (weight.conjugate or weight.negative):
+            file.write(weight.storage.view()[spec.extent - spec.nbytes : spec.extent])
+        else:
+            file.writelines(elements(weight, range(len(spec.shape))))
+
+
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """The texts in a file's metadata. There are none if it isn't a safetensors file."""
+    view = Source(path).view()
+    size = int.from_bytes(view[:8], "little")
+    try:
+        metadata = msgspec.json.decode(view[8 : 8 + size], type=_Header).metadata
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return {}
+    fields = metadata if isinstance(metadata, dict) else {}
+    return {key: text for key, text in fields.items() if isinstance(text, str)}
+
+
+def read_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
+    """A file's tensors, mapped."""
+    return _read(Source(path))
 
 
 def with_weights(program: Program, path: str | os.PathLike[str]) -> Program:
@@ -88,20 +127,27 @@ def with_weights(program: Program, path: str | os.PathLike[str]) -> Program:
 def _read(source: Source) -> dict[str, Weight]:
     view, dtypes = source.view(), {code: name for name, code in _CODES.items()}
     size = int.from_bytes(view[:8], "little")
-    if bytes(view[8:9]) != b"{" or size > min(len(view), limits.JSON_BYTES):
+    if size > limits.JSON_BYTES or not bytes(view[8 : 8 + size]).lstrip().startswith(b"{"):
         raise ArchiveError(f"{source.label} is not a safetensors file")
-    entries = wire.decode(
-        bytes(view[8 : 8 + size]), dict[str, _Entry], f"the header of {source.label}"
-    )
-    entries.pop("__metadata__", None)
+    try:
+        header = msgspec.json.decode(view[8 : 8 + size], type=dict[str, Raw])
+        header.pop("__metadata__", None)  # Writers put all sorts there, null included.
+        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ArchiveError(f"{source.label} is cut off or damaged in its header: {error}") from None
     weights = {}
     for name, entry in entries.items():
+        if entry.dtype not in dtypes:
+            raise unsupported(f"the dtype {entry.dtype!r} of {name!r} in {source.label}")
         start, end = (8 + size + offset for offset in entry.data_offsets)
-        spec = Spec(entry.shape, dtypes.get(entry.dtype, ""), contiguous_strides(entry.shape))
+        spec = Spec(entry.shape, dtypes[entry.dtype], contiguous_strides(entry.shape))
         weights[name] = Weight(spec, BytesStorage(view[start:end]))
-        check_geometry(name, spec, weights[name].storage)
-        if weights[name].storage.nbytes != spec.nbytes:
+        if (
+            min(*entry.data_offsets, *entry.shape) < 0
+            or weights[name].storage.nbytes != spec.nbytes
+        ):
             raise ArchiveError(f"{source.label} is cut off or damaged at {name!r}")
+        check_geometry(name, spec, weights[name].storage)
     return weights
 
 

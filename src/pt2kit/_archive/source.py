@@ -1,5 +1,6 @@
 """The bytes of a file, mapped read-only, and a check that they haven't changed."""
 
+import gc
 import mmap
 import os
 import stat
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from pt2kit._errors import ArchiveError, InputError
+from pt2kit._ir.program import forget_derived
 
 Readable: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 _TAIL_BYTES = 4096
+_MAPPED: "weakref.WeakSet[Source]" = weakref.WeakSet()
 
 
 class Source:
@@ -46,6 +49,15 @@ class Source:
                 "Load it again. To replace a file that is in use, write a new one and rename it.",
             )
 
+    def maps(self, file: os.stat_result) -> bool:
+        return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), file)
+
+    def detach(self) -> None:
+        """Copy the bytes into memory. The map goes with the last view that was taken of it."""
+        self._data = memoryview(bytes(self.view()))
+        self._descriptor = None
+        self._close()
+
     def _read_tail(self) -> bytes:
         return bytes(self._data[-_TAIL_BYTES:])  # Memoryviews are compared a byte at a time.
 
@@ -56,7 +68,8 @@ class Source:
                 if not stat.S_ISREG(status.st_mode) or status.st_size == 0:
                     return memoryview(b"" if stat.S_ISCHR(status.st_mode) else file.read())
                 self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
+                self._close = weakref.finalize(self, os.close, self._descriptor)
+                _MAPPED.add(self)
                 self._stamp = _stamp(self._descriptor)
                 return memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
         except FileNotFoundError:
@@ -64,6 +77,20 @@ class Source:
         except (OSError, ValueError) as error:
             reason = "it is a folder" if Path(path).is_dir() else getattr(error, "strerror", error)
             raise ArchiveError(f"can't read {path!r}: {reason}") from None
+
+
+def is_utf8(path: str) -> bool:
+    """Python holds any other byte of a name as a lone surrogate, which native code may refuse."""
+    return not any("\ud800" <= character <= "\udfff" for character in path)
+
+
+def release(path: Path) -> None:
+    """Let go of the file, so that any system can replace it. What it gave still works."""
+    file = path.stat()
+    for source in [source for source in _MAPPED if source.maps(file)]:
+        source.detach()
+        forget_derived(source.check)
+    gc.collect()
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

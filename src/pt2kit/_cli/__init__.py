@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from pt2kit import __version__
-from pt2kit._cli.console import complain, note
-from pt2kit._errors import Error
+from pt2kit._cli.console import CLOSED_PIPE, INTERRUPTED, complain, note
+from pt2kit._cli.streams import protect
+from pt2kit._errors import Error, first_line
 from pt2kit._notices import notices_to
 
 VERBS = (
@@ -43,13 +44,29 @@ class _Verbs(click.Group):
         try:
             with notices_to(note):
                 return super().invoke(ctx)
-        except Error as error:
+        except KeyboardInterrupt:
+            note("interrupted")
+            ctx.exit(INTERRUPTED)
+        except (Error, OSError, UnicodeError) as error:
             if ctx.params["debug"] or ctx.meta.get("debug"):
                 import traceback
 
                 traceback.print_exc()
-            complain(error)
+            complain(_explained(error))
             ctx.exit(2)
+
+
+def _explained(error: Exception) -> Error:
+    """Any file operation can fail for a reason outside pt2kit, such as a full disk."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, OSError):
+        place = f": {error.filename!r}" if error.filename else ""
+        return Error(f"{error.strerror or first_line(error)}{place}", "--debug shows where.")
+    return Error(
+        f"a name or a text isn't valid UTF-8: {first_line(error)}",
+        "If it is a file's name, rename the file. --debug shows where.",
+    )
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
@@ -63,9 +80,19 @@ def pt2(debug: bool) -> None:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    report = protect("stdout")
+    protect("stderr")
     # The user's own modules are found in the working folder, but can't shadow an installed one.
     sys.path.append(os.getcwd())
-    pt2(prog_name="pt2")
+    try:
+        pt2(prog_name="pt2")
+    except SystemExit:
+        if report is None:
+            raise
+        sys.stdout.flush()
+        if report.failure is None:
+            raise
+        if isinstance(report.failure, BrokenPipeError):
+            sys.exit(CLOSED_PIPE)
+        complain(Error(f"can't write to standard output: {report.failure.strerror}"))
+        sys.exit(2)

@@ -53,8 +53,6 @@ def command(
     """
     from pt2kit._ir import selection
 
-    for path in (out, html):
-        options.spare_input(path, file)
     for_one_run = {"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}
     if recording.is_wanted(
         for_one_run | {"--html": html, "--text": feeding.texts, "--image": feeding.images}

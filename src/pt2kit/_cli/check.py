@@ -5,8 +5,8 @@ import sys
 import click
 
 from pt2kit._cli import options, view
-from pt2kit._cli.checking import INTERRUPTED, Checking, checking
-from pt2kit._cli.console import show
+from pt2kit._cli.checking import Checking, checking
+from pt2kit._cli.console import INTERRUPTED, show
 
 
 @options.verb("check")
@@ -19,7 +19,6 @@ def command(source: str, checking: Checking, html: str | None, as_json: bool) ->
     SOURCE is script.py:func, hf:ID or a model's folder. The function returns (model, args), and
     then, if needed, kwargs, dynamic_shapes and more_inputs. Exits 1 if anything is found.
     """
-    options.spare_input(html, source.rpartition(":")[0] or source)
     report = checking.check(source)
     view.save_page(html, None, report)
     show(report, as_json)

@@ -16,7 +16,6 @@ from pt2kit._errors import InputError, listing
 if TYPE_CHECKING:
     from pt2kit._results.check import CheckReport
 
-INTERRUPTED = 130
 _FIELDS = ("model", "args", "kwargs", "dynamic_shapes", "more_inputs")
 
 
@@ -55,9 +54,11 @@ class Checking(Struct):
             if self.texts or self.images:
                 given = self._processed(given["model"], feeding.named_processor(self.processor))
         with progress("checking") as update:
-            return check_from(
+            report = check_from(
                 origin, **given, strict=self.strict, decompose=self.decompose, progress=update
             )
+        _refuse_odd_paths(report)
+        return report
 
     def _processed(self, model: Any, processor: str) -> dict[str, Any]:
         from pt2kit._api.pretrained import dynamic_sizes, example_inputs
@@ -67,6 +68,18 @@ class Checking(Struct):
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
         note(f"{type(model).__name__}, with the example {shapes}")
         return {"model": model, "kwargs": inputs, "dynamic_shapes": dynamic_sizes(inputs)}
+
+
+def _refuse_odd_paths(report: CheckReport) -> None:
+    """Torch fails on every line of such a file, which is no fault of the model's."""
+    from pt2kit._archive.source import is_utf8
+
+    for finding in report.findings if report.exported is None else ():
+        if not is_utf8(finding.file):
+            raise InputError(
+                f"torch can't trace the code in {finding.file!r}, since that path isn't UTF-8",
+                "Rename the file, or its folder.",
+            )
 
 
 def _fields(result: Any, source: str) -> dict[str, Any]:

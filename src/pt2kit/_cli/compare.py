@@ -56,7 +56,6 @@ def command(
     from pt2kit._api.compare import compare
     from pt2kit._cli.allocator import keep_freed_memory
 
-    options.spare_input(html, reference, candidate or reference)
     keep_freed_memory()
     opened = [_open(text, opening) for text in (reference, candidate) if text is not None]
     sides = [side for side, _ in opened]

@@ -11,6 +11,10 @@ from pt2kit._errors import Error
 from pt2kit._render.terminal import safe, style
 from pt2kit._results.report import Report
 
+# The statuses that a shell gives for SIGINT and SIGPIPE.
+INTERRUPTED = 130
+CLOSED_PIPE = 141
+
 
 def _echo(text: str, *, err: bool = False) -> None:
     click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)

@@ -22,7 +22,6 @@ def command(old: str, new: str, html: str | None, program: str | None, as_json: 
     from pt2kit._api.diff import diff
     from pt2kit._api.load import load
 
-    options.spare_input(html, old, new)
     programs = load(old, name=program), load(new, name=program)
     difference = diff(*programs)
     view.save_page(html, programs[1], difference)

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from pt2kit._cli import options
-from pt2kit._cli.checking import INTERRUPTED, Checking, checking
-from pt2kit._cli.console import note, show
+from pt2kit._cli.checking import Checking, checking
+from pt2kit._cli.console import INTERRUPTED, note, show
 from pt2kit._render.terminal import size
 
 
@@ -25,7 +25,6 @@ def command(source: str, out: str, force: bool, checking: Checking, as_json: boo
     Example:
       pt2 export hf:microsoft/resnet-50 -o resnet.pt2
     """
-    options.spare_input(out, source.rpartition(":")[0] or source)
     report = checking.check(source)
     show(report, as_json)
     if report.interrupted:

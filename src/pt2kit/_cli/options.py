@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec import Struct
 
-from pt2kit._errors import InputError
+from pt2kit._cli.outputs import check_outputs
 
 if TYPE_CHECKING:
     from pt2kit._ir.program import Program
@@ -20,13 +19,18 @@ PATH = click.Path(readable=False)
 
 
 def verb(name: str, *, group: click.Group | None = None) -> Callable[[Verb], click.Command]:
-    """A command with the options that all have: --json and --debug."""
+    """A command with the options that all have, --json and --debug, and checked outputs."""
 
     def remember(context: click.Context, _: object, value: bool) -> None:
         context.meta["debug"] = value or context.meta.get("debug")
 
     def decorate(function: Verb) -> click.Command:
-        command = (group.command if group else click.command)(name)(function)
+        @functools.wraps(function)
+        def checked(**values: Any) -> Any:
+            check_outputs(name, values)
+            return function(**values)
+
+        command = (group.command if group else click.command)(name)(checked)
         command.params += [
             click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON document."),
             click.Option(
@@ -141,23 +145,4 @@ dims = click.option(
 
 
 def output(help: str, *, required: bool = False) -> Callable[[Verb], Verb]:
-    return click.option(
-        "-o", "--output", "out", type=PATH, required=required, help=help, callback=writable
-    )
-
-
-def writable(_: click.Context, __: object, path: str | None) -> str | None:
-    """Fail before the work, and not after it."""
-    if path is not None and not Path(path).absolute().parent.is_dir():
-        raise InputError(f"can't write {path!r}: its folder doesn't exist", "Create it first.")
-    return path
-
-
-def spare_input(out: str | None, *inputs: str) -> None:
-    """Refuse to write something else over an archive that is being read."""
-    if (
-        out
-        and Path(out).exists()
-        and any(Path(p).exists() and Path(out).samefile(p) for p in inputs)
-    ):
-        raise InputError(f"the output {out!r} is also the input", "Choose another path.")
+    return click.option("-o", "--output", "out", type=PATH, required=required, help=help)

@@ -27,7 +27,6 @@ from pt2kit._results.written import Packed
 @click.option(
     "--save-weights",
     type=options.PATH,
-    callback=options.writable,
     help="Write the weights as safetensors.",
 )
 @click.option("--load-weights", type=options.PATH, help="Swap in a safetensors checkpoint.")
@@ -59,7 +58,6 @@ def command(
     programs, paths = _gather(files, program)
     before = sum(map(os.path.getsize, paths))
     if save_weights:
-        options.spare_input(save_weights, *paths)
         if len(programs) > 1:
             raise InputError("--save-weights takes one program", "Choose it with --program.")
         safetensors_file.save_weights(next(iter(programs.values())), save_weights)
@@ -73,7 +71,6 @@ def command(
         )
         return
     if load_weights:
-        options.spare_input(out, load_weights)
         programs = {
             name: safetensors_file.with_weights(p, load_weights) for name, p in programs.items()
         }

@@ -51,17 +51,21 @@ def command(
 ) -> None:
     """Shrink a failing program to a few nodes that still fail."""
     from pt2kit._api.save import save
+    from pt2kit._archive.signals import unwinding_on_signals
     from pt2kit._debug.reduce import reduce
     from pt2kit._results.written import Edited
 
-    options.spare_input(out, file)
     tester = _Tester(
         _words(test, backend, opening), fail_regex, timeout, same_status=backend is not None
     )
     program = opening.load(file)
     fed = feeding.feed(program)
     kept: list[object] = [None, 0]
-    with tempfile.TemporaryDirectory() as folder, progress("Reducing") as update:
+    with (
+        unwinding_on_signals(),
+        tempfile.TemporaryDirectory() as folder,
+        progress("Reducing") as update,
+    ):
 
         def fails(part: Program) -> bool:
             save(part, path := Path(folder, "part.pt2"))

@@ -18,7 +18,6 @@ from pt2kit._results.tensors import RunReport
 @click.option(
     "--timeline",
     type=options.PATH,
-    callback=options.writable,
     help="Profile, and save a timeline that Perfetto opens.",
 )
 @click.option(
@@ -54,8 +53,6 @@ def command(
         raise click.UsageError("--grad goes with --find-nan. For gradients, use `pt2 capture`.")
     if html and not (profile or timeline):
         raise click.UsageError("--html goes with --profile. For the graph alone, use `pt2 view`.")
-    for path in (out, timeline, html):
-        options.spare_input(path, file)
     program = opening.load(file)
 
     import torch

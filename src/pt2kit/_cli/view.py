@@ -10,11 +10,11 @@ import click
 
 from pt2kit._cli import options
 from pt2kit._cli.console import note
+from pt2kit._render.terminal import safe
 
 html = click.option(
     "--html",
     type=options.PATH,
-    callback=options.writable,
     help="Save a page that shows the result over the model.",
 )
 
@@ -42,14 +42,15 @@ def command(file: str, out: str | None, program: str | None, as_json: bool) -> N
 
     from pt2kit._api.view import view
 
-    options.spare_input(out, file)
     page = view(file, name=program)
     path = Path(tempfile.mkdtemp(prefix="pt2-"), f"{Path(file).stem}.html") if out is None else out
     page.save(path)
     opened = out is None and _open_in_browser(Path(path))
     if out is None and not opened:
         note("found no browser to open the page in")
-    click.echo(json.dumps({"path": str(path), "opened": opened}, indent=2) if as_json else path)
+    click.echo(
+        json.dumps({"path": str(path), "opened": opened}, indent=2) if as_json else safe(path)
+    )
 
 
 def _open_in_browser(path: Path) -> bool:

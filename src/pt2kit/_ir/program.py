@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _MEMO_SIZE = 64
+_WITH_MEMOS: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
 class Binding(Struct, frozen=True):
@@ -199,6 +201,7 @@ class Program:
 
     @cached_property
     def _memo(self) -> dict[Hashable, Any]:
+        _WITH_MEMOS.add(self)
         return {}
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -210,8 +213,17 @@ class Program:
             memo.pop(next(iter(memo)), None)
         return value
 
+    def __copy__(self) -> Program:
+        return self
+
     def __deepcopy__(self, memo: object) -> Program:
         return self
+
+    def __reduce__(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
+        """A pickle holds the weights' bytes, so it needs neither the file nor this process."""
+        from pt2kit._ir.portable import portable_fields, restored
+
+        return restored, (portable_fields(self),)
 
     def check_unchanged(self) -> None:
         for check in self.origin.checks:
@@ -222,6 +234,13 @@ class Program:
         outputs = ", ".join(f"{port.name}: {port.spec}" for port in self.outputs)
         size = f"{len(self.flow.steps)} nodes, {len(self.weights)} weights"
         return f"<Program {self.name!r} ({inputs}) -> ({outputs}), {size}>"
+
+
+def forget_derived(check: Callable[[], None]) -> None:
+    """Drop the plans and tensors of every program that maps the file which `check` watches."""
+    for program in list(_WITH_MEMOS):
+        if check in program.origin.checks:
+            program._memo.clear()
 
 
 def _distinct(names: list[str]) -> list[str]:

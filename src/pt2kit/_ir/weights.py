@@ -64,6 +64,9 @@ class BytesStorage:
     def view(self) -> memoryview:
         return self._data
 
+    def __reduce__(self) -> tuple[type[BytesStorage], tuple[bytes]]:
+        return BytesStorage, (bytes(self._data),)
+
 
 class Pickled(Struct, frozen=True):
     """An object that only real unpickling can rebuild: the whole of `storage`, or its `key`."""

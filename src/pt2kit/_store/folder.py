@@ -12,6 +12,7 @@ import xxhash
 from msgspec import structs
 from safetensors import SafetensorError, safe_open
 
+from pt2kit._archive.source import is_utf8
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._store.manifest import (
     MANIFEST,
@@ -58,6 +59,11 @@ def claim(folder: Path, wanted: Manifest) -> Manifest:
     """Start a store, or join the one that is there if it has the same recipe."""
     found = existing_manifest(folder)
     if found is None:
+        if not is_utf8(str(folder)):
+            raise InputError(
+                f"can't record to {str(folder)!r}: safetensors opens only paths that are UTF-8",
+                "Choose another name.",
+            )
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

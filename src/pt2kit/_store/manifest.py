@@ -112,7 +112,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def write_durably(path: Path, data: bytes) -> None:
     """A file that has its name counts as done, so its bytes must reach the disk first."""
-    with replacing(path) as partial, partial.open("wb") as file:
+    # A store sweeps its folder once, when it is complete.
+    with replacing(path, sweep=False) as partial, partial.open("wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
