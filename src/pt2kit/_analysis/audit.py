@@ -10,7 +10,7 @@ from pt2kit._archive import manifest
 from pt2kit._archive.container import Member
 from pt2kit._archive.reader import Archive
 from pt2kit._archive.source import Readable
-from pt2kit._errors import Error
+from pt2kit._errors import Error, UnsupportedError
 from pt2kit._ir import control, policy
 from pt2kit._ir.aliasing import operator_targets
 from pt2kit._ir.graph import Device, without_dialect
@@ -19,6 +19,7 @@ from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import ABSOLUTE_PATH, frames
 from pt2kit._ir.tree import BUILT_IN
 from pt2kit._ir.weights import Weight, bytes_in_use
+from pt2kit._notices import notices_to
 from pt2kit._results.audit import KINDS, Audit, AuditFinding
 
 _BLOB = re.compile(r"data/(weights|constants)/(?!.*(\.json|\.pt)$)")
@@ -44,6 +45,8 @@ def audit(source: Readable) -> Audit:
                 dict(graph.specs)
             findings += [*_leaks(program), *_needs(program)]
             samples += _samples(program, findings)
+        except UnsupportedError as error:
+            findings.append(AuditFinding("need", f"Not fully examined: {error.message}"))
         except Error as error:
             findings.append(AuditFinding("damage", f"Can't be read: {error.message}"))
     if samples:
@@ -78,7 +81,8 @@ def _is_intact(member: Member) -> bool:
 
 def _samples(program: Program, findings: list[AuditFinding]) -> list[Weight]:
     try:
-        return [leaf for leaf in program.read_samples() or () if isinstance(leaf, Weight)]
+        with notices_to(lambda message: findings.append(AuditFinding("need", message))):
+            return [leaf for leaf in program.read_samples() or () if isinstance(leaf, Weight)]
     except Error:
         if not any(finding.kind == "danger" for finding in findings):
             raise

@@ -14,9 +14,10 @@ from pt2kit._archive.decode_graph import short_target
 from pt2kit._archive.pickles import read_pickle
 from pt2kit._archive.reader import Archive
 from pt2kit._archive.torch_save import HARMLESS_GLOBALS, find_pickle
-from pt2kit._archive.trees import FACTORIES
-from pt2kit._errors import Error, UnsafeError
+from pt2kit._archive.trees import STANDARD_FACTORIES
+from pt2kit._errors import Error, UnsafeError, UnsupportedError
 from pt2kit._ir import expressions, policy
+from pt2kit._ir.tree import Factory
 from pt2kit._results.audit import AuditFinding
 
 _LIBRARY = re.compile(r"\.(so|dll|dylib|pyd|cubin|hsaco)(\.\d+)*$", re.IGNORECASE)
@@ -65,8 +66,10 @@ def _scan(archive: Archive) -> Found:
 def _is_pickle(archive: Archive, name: str) -> bool:
     if name.startswith("data/"):
         is_object = name.startswith(("data/constants/custom_obj_", "data/constants/opaque_obj_"))
-        compiled_weight = not archive.names and name.startswith("data/weights/weight_")
-        return is_object or compiled_weight or name.endswith(".pt")
+        compiled_weight = (
+            archive.compiled and not archive.names and name.startswith("data/weights/weight_")
+        )
+        return is_object or bool(compiled_weight) or name.endswith(".pt")
     return name.startswith("serialized_")
 
 
@@ -117,7 +120,7 @@ def _in_json(document: Any, field: str) -> Found:
             pending += [(key, element) for element in reversed(item)]
         elif isinstance(item, dict) and key != "metadata":
             module, factory = item.get("default_factory_module"), item.get("default_factory_name")
-            if module and not (module == "builtins" and factory in FACTORIES):
+            if module and Factory(str(module), str(factory)) not in STANDARD_FACTORIES:
                 yield "import", str(module)
             if "__enum__" in item:
                 yield "import", str(item.get("fqn"))
@@ -132,6 +135,8 @@ def _in_string(key: str, text: str) -> Found:
             expressions.parse(text)
         except UnsafeError:
             yield "expression", text
+        except UnsupportedError:
+            return  # It is arithmetic, with a function that we don't know.
     elif key in ("target", "as_operator"):
         if reason := policy.danger(short_target(text)):
             yield "operator", f"{text} {reason}"

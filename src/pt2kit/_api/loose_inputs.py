@@ -140,12 +140,12 @@ def fitted(name: str, value: Any, spec: Spec, note: Note) -> Any:
         raise InputError(f"input {name!r} must be {spec.dtype}, but is complex")
     cast = tensor.to(dtype)
     if is_inexact(cast):
-        lost = tensor.isfinite() & ~cast.to(torch.complex128).isfinite()
+        lost = tensor.cpu().isfinite() & ~cast.cpu().to(torch.complex128).isfinite()
     else:
-        lost = cast.to(torch.float64) != tensor.to(torch.float64)
+        lost = cast.cpu().double() != tensor.cpu().double()
     if lost.any():
         raise InputError(
-            f"input {name!r} must be {spec.dtype}, but holds {tensor[lost][0].item()}, "
+            f"input {name!r} must be {spec.dtype}, but holds {tensor.cpu()[lost][0].item()}, "
             "which that can't represent",
             "Check that this is the right data for this input.",
         )

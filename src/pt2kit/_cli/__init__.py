@@ -12,6 +12,7 @@ from pt2kit._cli.console import CLOSED_PIPE, INTERRUPTED, complain, note
 from pt2kit._cli.streams import protect
 from pt2kit._errors import Error, first_line
 from pt2kit._notices import notices_to
+from pt2kit._torch.provenance import our_imports
 
 VERBS = (
     "inspect",
@@ -85,7 +86,8 @@ def main() -> None:
     # The user's own modules are found in the working folder, but can't shadow an installed one.
     sys.path.append(os.getcwd())
     try:
-        pt2(prog_name="pt2")
+        with our_imports():
+            pt2(prog_name="pt2")
     except SystemExit:
         if report is None:
             raise

@@ -79,7 +79,7 @@ def command(
             fed.kwargs,
             select=select,
             skip=skip,
-            grad_of=grad_of,
+            grad_of=objectives.on_inputs(grad_of, fed),
             replace=replacements(program, patches),
             any_batch=any_batch,
             output=not no_output,

@@ -57,6 +57,7 @@ def command(
 
     import torch
 
+    grad_of = objectives.objective(program, grad)
     fed = feeding.feed(program)
     with torch.no_grad():
         report: Report = _outputs(program, fed, device, any_batch, out)
@@ -66,7 +67,7 @@ def command(
     if find_nan:
         from pt2kit._debug import nan
 
-        grad_of = objectives.objective(program, grad)
+        grad_of = objectives.on_inputs(grad_of, fed)
         report = nan.find_nan(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
     show(report, as_json)
     sys.exit(0 if getattr(report, "ok", True) else 1)

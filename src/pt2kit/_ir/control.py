@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pt2kit._errors import damaged
+from pt2kit._errors import damaged, unsupported
 from pt2kit._ir.graph import Graph, Node, Operand, Subgraph
 
 GRAD_BLOCK = "higher_order.wrap_with_set_grad_enabled"
@@ -42,7 +42,7 @@ def control_of(node: Node) -> Control | None:
     control = _match(node)
     if control is None:
         if node.target in TARGETS:
-            raise damaged(f"a {node.op} node has the wrong arguments")
+            raise unsupported(f"a {node.op} node with these arguments")
         return None
     given = len(control.carried) + len(control.sliced) + len(control.shared)
     results = len(flat_results(node))

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from msgspec import Struct
 
-from pt2kit._errors import damaged
+from pt2kit._errors import unsupported
 from pt2kit._ir import control, policy
 from pt2kit._ir.aliasing import Memory
 from pt2kit._ir.allocation import paused_collection
@@ -168,7 +168,7 @@ class Builder:
             return retarget(operand.name, self._home, self.options.device)
         if kind is Operator:
             if operand.target not in self._kernels:
-                raise damaged(f"the operator {operand.target!r} is passed where none is taken")
+                raise unsupported(f"passing the operator {operand.target!r} to this node")
             return self._kernels[operand.target]
         return operand
 
