@@ -13,7 +13,9 @@ from pt2kit._ir.program import Program
 MAX_DEPTH = 200
 _PLACEHOLDER = "_empty_nn_module_stack_from_metadata_hook"
 _TRACER_ROOT = re.compile(r"^_export_root(\.|$)")
-_SUBSCRIPT = re.compile(r", '([^']+)'\)|\['?([^]']+)'?\]")
+_STRING = r"'(?:[^'\\]|\\.)+'" + r'|"(?:[^"\\]|\\.)+"'
+_SUBSCRIPT = re.compile(rf", ({_STRING})\)|\[({_STRING}|[^]'\"]+)\]")
+_MODULES_SUBSCRIPT = re.compile(rf"(?:^|\.)_modules\[({_STRING})\]")
 
 
 class Frame(NamedTuple):
@@ -36,6 +38,8 @@ def step_stacks(program: Program) -> list[Stack | None]:
     stacks: list[Stack | None] = []
     for step in program.flow.steps:
         stack = node_stack(step.node)
+        if stack and "\\" in stack[-1].path:
+            stack = tuple(_as_listed(program, frame) for frame in stack)
         if step.control and step.control.kind == "block":
             stack = None  # A block carries the stack of its first node or of its caller.
         elif stack == () and "quantize_per_" in step.node.target:
@@ -56,8 +60,21 @@ def node_stack(node: Node) -> Stack | None:
 def _parse(text: str) -> Stack | None:
     if not text or text.startswith(_PLACEHOLDER):
         return None
-    frames = map(_frame, text.split(";")[:MAX_DEPTH])
+    frames = map(_frame, _entries(text))
     return tuple(frame for frame in frames if frame is not None)
+
+
+def _entries(text: str) -> list[str]:
+    """The `key,path,class` entries. A path may hold the semicolon that parts them."""
+    entries, pending = [], ""
+    for piece in text.split(";")[:MAX_DEPTH]:
+        pending += piece
+        if pending.count(",") >= 2:
+            entries.append(pending)
+            pending = ""
+        else:
+            pending += ";"
+    return entries
 
 
 @lru_cache(maxsize=8192)
@@ -81,13 +98,36 @@ def _frame(entry: str) -> Frame | None:
 
 
 def _plain_path(path: str) -> str:
-    """Strict export may leave a path as the source that reached it: `getattr(L['fn'], '0').a`."""
-    if "L['" in path:
-        path = _SUBSCRIPT.sub(
-            lambda found: "." + (found[1] or found[2]), path.replace("getattr(", "")
-        )
+    """Strict export may leave a path as the source that reached it: `getattr(L['fn'], '0').a`.
+
+    It does so too for a key with quotes or brackets: `heads._modules["it's"]`.
+    """
+    if path.startswith(("L['", "getattr(")):
+        path = _SUBSCRIPT.sub(_as_segment, re.sub(r"^(getattr\()+", "", path))
         path = re.sub(r"^L\.(self|fn)", "_export_root", path).replace("._modules.", ".")
+    else:
+        path = _MODULES_SUBSCRIPT.sub(_as_segment, path).removeprefix(".")
     return _TRACER_ROOT.sub("", path)
+
+
+def _as_segment(found: re.Match[str]) -> str:
+    key = next(group for group in found.groups() if group)
+    return "." + (_unescaped(key[1:-1]) if key[0] in "'\"" else key)
+
+
+def _unescaped(text: str) -> str:
+    """The string that `repr` spelt so."""
+    try:
+        return text.encode("latin-1", "backslashreplace").decode("unicode_escape")
+    except (UnicodeDecodeError, DeprecationWarning):
+        return text
+
+
+def _as_listed(program: Program, frame: Frame) -> Frame:
+    """Strict export leaves the escapes of `repr` in a key that has a backslash or a newline."""
+    path = _unescaped(frame.path)
+    is_escaped = frame.path not in program.modules and path in program.modules
+    return frame._replace(path=path) if is_escaped else frame
 
 
 def _outer_stack(scope: Scope) -> Stack:
