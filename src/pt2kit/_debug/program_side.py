@@ -66,8 +66,12 @@ class ProgramSide:
         if point.is_input:  # The program's own inputs differ by no more than their cast.
             made = (v for v in inputs_of(program, call).values if program.flow.values[v].step)
             return [value for value in made if is_inexact(program.flow.spec(value).dtype)]
-        values, users = outputs_of(program, call).values, program.flow.users
-        return [*values[:1], *(v for v in values[1:] if users[v] or v in program.flow.outputs)]
+        side, users = outputs_of(program, call), program.flow.users
+        if side.is_leftover:
+            return []
+        used = [v for v in side.values[1:] if users[v] or v in program.flow.outputs]
+        # Each of the other side's tensors goes with the most like it, so a run picks among rivals.
+        return list(dict.fromkeys([*side.values[:1], *used, *side.rivals]))
 
     def maker(self, point: Point, position: int) -> tuple[str | None, str]:
         """The call whose own code computed one of a point's values, and the source line."""

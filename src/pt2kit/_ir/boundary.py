@@ -1,30 +1,45 @@
 """What a call took and returned.
 
 A file records neither, unless export was asked to preserve the signature. So a call's outputs
-are the values made inside it and used outside it, and its inputs are the reverse.
+are the values made inside it and used outside it, and its inputs are the reverse. `doubts` says
+how far to trust that.
 """
 
-from msgspec import Struct
+from functools import cached_property
 
-from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
+from msgspec import Struct, structs
+
+from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS, alias_sources, is_in_place
+from pt2kit._ir.call_sites import site_of
 from pt2kit._ir.calls import Call
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Operand, Ref
 from pt2kit._ir.program import ModuleSignature, Program
-from pt2kit._ir.weights import RESULT_ROLES
+from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES, Role
 
 _RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell")
 _RECURRENT_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell")
 # These read a tensor's shape or type, which says nothing of who was handed it.
 _METADATA_OPS = ("_assert_tensor_metadata", "sym_size", "sym_numel", "sym_stride")
+# Decomposing turns a write to a view into one of these, which rebuilds the view's base.
+_SCATTER_OPS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
+# The files of torch.nn whose classes may take or return more than one tensor.
+_SEVERAL_TENSORS = ("container", "rnn", "transformer", "loss", "distance", "adaptive", "module")
 
 
 class Side(Struct, frozen=True):
-    """A call's inputs or outputs, in order. `guessed` if the file doesn't settle that order."""
+    """A call's inputs or outputs, in order. `guessed` if the file doesn't settle that order.
+
+    `is_known` if the file or the class states them. `rivals` are inputs that the call may have
+    returned instead, and `is_leftover` says that the values are only what it happened to make.
+    """
 
     values: tuple[str, ...]
     guessed: bool
+    is_known: bool = False
+    rivals: tuple[str, ...] = ()
+    is_leftover: bool = False
 
 
 def outputs_of(program: Program, call: Call) -> Side:
@@ -35,9 +50,40 @@ def inputs_of(program: Program, call: Call) -> Side:
     return _table(program).inputs(call)
 
 
-def renamed_inputs(program: Program, call: Call) -> dict[str, str]:
-    """Values of the call that are just one of its inputs under a new name, and that input."""
-    return _table(program).renamed(call)
+def readers_of(program: Program, call: Call, value: str) -> list[Step]:
+    """The steps after the call that read the value."""
+    return [step for step in program.flow.users[value] if step.index > call.steps[-1].index]
+
+
+def is_renaming(program: Program, step: Step) -> bool:
+    """Whether the step gave back its operand itself. Export uses the new name from there on."""
+    if not (step.node.op in PASS_THROUGH and step.reads and step.defines):
+        return False
+    before, after = program.flow.spec(step.reads[0]), program.flow.spec(step.defines[0])
+    alike = (before.dtype, before.device, before.stride) == (
+        after.dtype,
+        after.device,
+        after.stride,
+    )
+    acts = step.node.argument("train") or step.node.argument("copy")
+    return alike and not acts and step.node.op != "detach"
+
+
+def is_torch_leaf(call: Call) -> bool:
+    """Whether it is one of torch's layers that take one tensor first, and return one."""
+    file = call.class_name.removeprefix("torch.nn.modules.").partition(".")[0]
+    is_layer = call.class_name.startswith("torch.nn.modules.") and file not in _SEVERAL_TENSORS
+    return is_layer and call.short_class != "MultiheadAttention"
+
+
+def is_state(program: Program, value: str) -> bool:
+    """Whether the value is the contents of a buffer that the program updates."""
+    return value in _table(program).state
+
+
+def foreign_weights(program: Program, call: Call) -> list[str]:
+    """What the call reads that comes from weights alone, and is not one of its own weights."""
+    return _table(program).foreign(call)
 
 
 def weight_derived(program: Program) -> set[str]:
@@ -54,6 +100,7 @@ class _Boundaries:
         self._program = program
         self._flow = flow = program.flow
         self._outputs: dict[Call, Side] = {}
+        self._inputs: dict[Call, Side] = {}
         roles = [binding.role for binding in program.output_bindings]
         results = [
             v for v, r in zip(program.graph.outputs, roles, strict=True) if r in RESULT_ROLES
@@ -76,47 +123,129 @@ class _Boundaries:
             side = self._recorded(signature.outputs) if signature else None
             side = side or self._by_class(call) or self._by_use(call)
             if call.frame.guessed or self._may_be_several(call):
-                side = Side(side.values, True)
+                side = structs.replace(side, guessed=True)
             self._outputs[call] = side
         return self._outputs[call]
 
     def inputs(self, call: Call) -> Side:
-        signature = self._signature(call)
-        if signature and (side := self._recorded(signature.inputs)):
-            return side
-        made = {name for step in call.steps for name in step.defines}
-        taken = dict.fromkeys(
+        if call not in self._inputs:
+            signature = self._signature(call)
+            side = self._recorded(signature.inputs) if signature else None
+            self._inputs[call] = side or self._inputs_by_use(call)
+        return self._inputs[call]
+
+    def foreign(self, call: Call) -> list[str]:
+        weights = self._program.weight_inputs
+        return [
             name
-            for step in call.steps
-            for name in step.reads
+            for name in self._taken(call)
+            if name in self.derived
+            and not self._is_own_state(name, call)
+            and not (name in weights and self._is_own_weight(weights[name], call))
+        ]
+
+    @cached_property
+    def state(self) -> set[str]:
+        """The buffers that are updated, and the values that hold their later contents.
+
+        In a functional graph, those are the values like the buffer on the way from it to the
+        output that stands for its mutation.
+        """
+        program, flow = self._program, self._flow
+        memory = program.calls.memory
+        groups = {memory.group(value) for value in program.weight_inputs if memory.writers(value)}
+        found = {name for name in flow.values if memory.group(name) in groups} if groups else set()
+        buffers = {name: flow.root.names[value] for value, name in program.weight_inputs.items()}
+        for binding, output in zip(program.output_bindings, program.graph.outputs, strict=True):
+            if binding.role in MUTATION_ROLES and binding.target in buffers:
+                found |= self._versions(buffers[binding.target], flow.root.names[output.name])
+        return found
+
+    def _versions(self, buffer: str, last: str) -> set[str]:
+        flow = self._flow
+        shape = flow.spec(buffer).shape
+        later, pending = {buffer}, [buffer]
+        while pending:
+            for step in flow.users[pending.pop()]:
+                alike = [name for name in step.defines if flow.spec(name).shape == shape]
+                pending += [name for name in alike if name not in later]
+                later.update(alike)
+        found, pending = {buffer, last}, [last]
+        while pending:
+            if maker := flow.values[pending.pop()].step:
+                pending += [name for name in maker.reads if name in later and name not in found]
+                found.update(pending)
+        return found
+
+    def _is_own_weight(self, name: str, call: Call) -> bool:
+        """Under any of its tied names. A literal tensor in `forward` belongs to no module."""
+        weight = self._program.weights[name]
+        if weight.role not in (Role.PARAMETER, Role.BUFFER) and "lifted_tensor" in name:
+            return True
+        return any(tied.startswith(call.path + ".") for tied in self._tied[weight.identity])
+
+    @cached_property
+    def _tied(self) -> dict[object, list[str]]:
+        names: dict[object, list[str]] = {}
+        for name, weight in self._program.weights.items():
+            names.setdefault(weight.identity, []).append(name)
+        return names
+
+    def _taken(self, call: Call) -> list[str]:
+        """The tensors from outside that the call reads, in order of first use."""
+        made = {name for step in call.steps for name in step.defines}
+        reads = dict.fromkeys(name for step in call.steps for name in step.reads)
+        return [
+            name
+            for name in reads
             if name not in made and self._flow.is_tensor(name) and not self._is_carried(name, call)
-        )
-        values = [name for name in taken if name not in self.derived]
-        if not values:
-            weights, own = self._program.weight_inputs, call.path + "."
-            values = [name for name in taken if not weights.get(name, "").startswith(own)]
+        ]
+
+    def _inputs_by_use(self, call: Call) -> Side:
+        values = [name for name in self._taken(call) if name not in self.derived]
+        if len(values) > 1:  # What an earlier call left in the module's buffer is no argument.
+            values = [name for name in values if not self._is_own_state(name, call)] or values
+        foreign = self.foreign(call)
+        if len(values) == 1 and foreign and (named := self._as_named(call, values[0], foreign)):
+            return Side(named, guessed=False, is_known=True)
+        values = values or foreign
         return Side(tuple(values), len(values) > 1 or call.frame.guessed)
 
+    def _is_own_state(self, name: str, call: Call) -> bool:
+        """Whether the value is one of the module's buffers, after a write in place."""
+        root = self._written_root(name)
+        weights = self._program.weight_inputs
+        return root != name and root in weights and self._is_own_weight(weights[root], call)
+
+    def _as_named(self, call: Call, value: str, foreign: list[str]) -> tuple[str, ...]:
+        """The arguments of `self.pool(self.query, x)`: weights by name, and the one other."""
+        site = site_of(self._program, call)
+        if not (site and site.arguments and call.parent) or site.has_keywords:
+            return ()
+        program, prefix = self._program, call.parent.path + "." if call.parent.path else ""
+        by_name = {
+            tied: name
+            for name in foreign
+            if name in program.weight_inputs
+            for tied in self._tied[program.weights[program.weight_inputs[name]].identity]
+        }
+        arguments = [
+            by_name.get(prefix + text.partition(".")[2], value) if "." in text else value
+            for text in site.arguments
+        ]
+        return tuple(arguments) if sorted(arguments) == sorted([value, *foreign]) else ()
+
     def renamed(self, call: Call) -> dict[str, str]:
+        """Values of the call that are just one of its inputs under a new name, and that input."""
         made: set[str] = set()
         renamed: dict[str, str] = {}
         for step in call.steps:
             made.update(step.defines)
-            if step.node.op in PASS_THROUGH and step.reads and step.defines:
+            if is_renaming(self._program, step):
                 source, result = step.reads[0], step.defines[0]
-                if (source in renamed or source not in made) and self._unchanged(step):
+                if source in renamed or source not in made:
                     renamed[result] = renamed.get(source, source)
         return renamed
-
-    def _unchanged(self, step: Step) -> bool:
-        before, after = self._flow.spec(step.reads[0]), self._flow.spec(step.defines[0])
-        alike = (before.dtype, before.device, before.stride) == (
-            after.dtype,
-            after.device,
-            after.stride,
-        )
-        acts = step.node.argument("train") or step.node.argument("copy")
-        return alike and not acts and step.node.op != "detach"
 
     def _is_carried(self, name: str, call: Call) -> bool:
         """Whether the value is the input of a loop body that lies inside the call."""
@@ -131,7 +260,7 @@ class _Boundaries:
         names = self._flow.root.names
         tensors = [ref.name for ref in operands if type(ref) is Ref and ref.kind == "tensor"]
         if tensors and all(name in names for name in tensors):
-            return Side(tuple(names[name] for name in tensors), False)
+            return Side(tuple(names[name] for name in tensors), guessed=False, is_known=True)
         return None
 
     def _escaping(self, call: Call) -> list[str]:
@@ -158,16 +287,24 @@ class _Boundaries:
         ]
 
     def _is_side_effect(self, step: Step, call: Call) -> bool:
-        """A write to part of a tensor, or to one from outside, isn't made for its result."""
+        """A write to part of a tensor, or to a weight, isn't made for its result."""
         if not is_in_place(step.node) or not step.reads:
             return not self._returned.isdisjoint(step.defines)
-        maker = self._flow.values[step.reads[0]].step
+        root = self._written_root(step.reads[0])
+        maker = self._flow.values[root].step
         if maker is None or maker.index < call.steps[0].index:
-            return step.reads[0] in self.derived
-        return bool(alias_sources(maker)) and not is_in_place(maker.node)
+            return root in self.derived
+        return bool(alias_sources(maker))
+
+    def _written_root(self, name: str) -> str:
+        """The name that a tensor had before it was written to in place."""
+        while (step := self._flow.values[name].step) and is_in_place(step.node) and step.reads:
+            name = step.reads[0]
+        return name
 
     def _by_use(self, call: Call) -> Side:
-        values = self._escaping(call)
+        """What leaves the call, or else what it left unused, or else what it was given."""
+        values = [name for name in self._escaping(call) if not self._is_kept(name, call)]
         if len(values) > 1:
             renamed = self.renamed(call)
             values = [name for name in values if name not in renamed] or values
@@ -175,15 +312,50 @@ class _Boundaries:
         unused = self._unused(call)
         if values:
             values += [name for name in unused if is_inexact(self._flow.spec(name).dtype)]
-            return Side(tuple(values), len(values) > 1)
+            is_base = self._rebuilds_input(values[0], call)
+            rivals = self.inputs(call).values if values[0] in self.state else ()
+            return Side(tuple(values), len(values) > 1 or is_base, rivals=rivals)
+        inputs = self.inputs(call).values
+        last = call.steps[-1].index
+        read_later = tuple(v for v in inputs if self._uses.get(v, [(0, 0)])[-1][0] > last)
         if values := unused or self._unused(call, anywhere=True):
-            return Side(tuple(values), len(values) > 1)
-        # Nothing new leaves the call. If it wrote to an input, it probably returned that.
+            return Side(tuple(values), len(values) > 1, rivals=read_later)
+        # Nothing new leaves the call. It probably returned the input that it wrote to or looked at.
         memory = self._program.calls.memory
         inside = {step.index for step in call.steps}
-        written = [v for v in self.inputs(call).values if inside.intersection(memory.writers(v))]
+        written = tuple(v for v in inputs if inside.intersection(memory.writers(v)))
+        mutations = [v for step in call.steps for v in step.defines if v in self._new_inputs]
+        if handed_back := written or tuple(mutations) or read_later:
+            return Side(handed_back, guessed=True)
         made = [name for step in call.steps for name in step.defines if self._flow.is_tensor(name)]
-        return Side(tuple(written or made[-1:]), True)
+        return Side(tuple(made[-1:]), guessed=True, is_leftover=True)
+
+    @cached_property
+    def _new_inputs(self) -> set[str]:
+        """What a functional graph returns for the inputs that the model wrote to."""
+        pairs = zip(self._program.output_bindings, self._program.graph.outputs, strict=True)
+        outputs = [value for binding, value in pairs if binding.role is Role.USER_INPUT_MUTATION]
+        return set(self._flow.root.resolve(outputs))
+
+    def _is_kept(self, name: str, call: Call) -> bool:
+        """Whether the value is the module's buffer, which only its own next call reads."""
+        if not self._is_own_state(name, call):
+            return False
+        owners = self._program.calls.owners
+        owner = owners[self._flow.values[name].step.index]  # type: ignore[union-attr]
+        return all(
+            index < len(owners) and owners[index].path == owner.path
+            for index, _ in self._uses[name]
+        )
+
+    def _rebuilds_input(self, name: str, call: Call) -> bool:
+        """Whether the value is the base of a view that the call was given, and wrote to."""
+        step = self._flow.values[name].step
+        while step and step.node.op in VIEWS and step.reads:
+            step = self._flow.values[step.reads[0]].step
+        if step is None or step.index < call.steps[0].index or step.node.op not in _SCATTER_OPS:
+            return False
+        return len(self.inputs(call).values) > 1
 
     def _is_written_input(self, name: str, call: Call) -> bool:
         step = self._flow.values[name].step
@@ -219,7 +391,8 @@ class _Boundaries:
         renamed = self.renamed(call)
         ordered = sorted(found.keys() - renamed, key=lambda name: (rank.get(name, len(rank)), name))
         ranks = [rank.get(name, len(sources)) for name in ordered]
-        return Side(tuple(ordered), ranks != list(range(len(ranks)))) if ordered else None
+        is_known = ranks == list(range(len(ranks)))
+        return Side(tuple(ordered), not is_known, is_known) if ordered else None
 
     def _may_be_several(self, call: Call) -> bool:
         """Before torch 2.6, a module called twice in a row leaves one run of nodes."""

@@ -89,6 +89,11 @@ class Calls:
         return Memory(self._program)
 
     @cached_property
+    def is_functional(self) -> bool:
+        """Whether nothing writes in place, as after decomposing, which rewrites all that did."""
+        return not self.memory.writes
+
+    @cached_property
     def listed(self) -> tuple[str, ...]:
         """The modules that the file lists, less the entries for repeated calls and for guards."""
         modules = self._program.modules

@@ -9,6 +9,7 @@ from pt2kit._errors import NotFoundError, did_you_mean, listing
 from pt2kit._ir.attention import attentions, is_fused
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls import Call, escape
+from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
 from pt2kit._ir.flow import Scope
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
@@ -22,6 +23,7 @@ class Target(Struct, frozen=True):
 
     `kind` is `value`; `input`, for a value as one call sees it; `softmax`, for probabilities that
     the graph holds; or `fused`, for those inside the attention operator that defines `value`.
+    `doubt` says why the address may stand for another tensor than `value`.
     """
 
     address: str
@@ -29,8 +31,12 @@ class Target(Struct, frozen=True):
     time: int
     kind: str = "value"
     call: Call | None = None
-    guessed: bool = False
+    doubt: Doubt | None = None
     scope: Scope | None = None  # for a subgraph's input, which is seen when that is entered
+
+    @property
+    def guessed(self) -> bool:
+        return self.doubt is not None
 
 
 def select(program: Program, picks: Selectors, skip: Selectors = ()) -> tuple[Target, ...]:
@@ -117,11 +123,12 @@ def call_targets(program: Program, call: Call, selector: Selector) -> Iterator[T
     is_input = selector.side == "in"
     side = inputs_of(program, call) if is_input else outputs_of(program, call)
     time = call.steps[0].index - 1 if is_input else call.steps[-1].index
+    doubt = input_doubt(program, call) if is_input else output_doubt(program, call)
     for position, value in enumerate(side.values):
         if selector.position in (None, position):
             suffix = f"#in{position}" if is_input else f"#{position}" if position else ""
             kind = "input" if is_input else "value"
-            yield Target(call.address + suffix, value, time, kind, call, side.guessed)
+            yield Target(call.address + suffix, value, time, kind, call, doubt)
 
 
 def _probabilities(program: Program, call: Call, selector: Selector) -> Iterator[Target]:
@@ -132,7 +139,8 @@ def _probabilities(program: Program, call: Call, selector: Selector) -> Iterator
         value = known[steps[0].index]
         kind = "fused" if is_fused(steps[0]) else "softmax"
         time = defined_at(program, value)
-        yield Target(f"{call.address}#probs", value, time, kind, call, len(steps) > 1)
+        doubt = Doubt("the call holds several attentions", True) if len(steps) > 1 else None
+        yield Target(f"{call.address}#probs", value, time, kind, call, doubt)
 
 
 def runs_once(program: Program, target: Target) -> bool:

@@ -11,13 +11,15 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.addresses import ByAddress, Repeats
+from pt2kit._ir.doubts import Doubt
+from pt2kit._ir.guesses import describe_guesses, warn_caller
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Selectors, Target, as_tuple, runs_once, select, silent_modules
 from pt2kit._runtime.batching import run_batch
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.lanes import Batch
-from pt2kit._runtime.patching import check_replacements, patch_targets, replaced
+from pt2kit._runtime.patching import check_replacements, patch_doubt, patch_targets, replaced
 from pt2kit._runtime.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.runner import Runner, structured
 from pt2kit._runtime.session import Session, calls_of
@@ -76,6 +78,7 @@ def capture(
     def one(leaves: list[Any]) -> Trace:
         batch = Batch.of(program, leaves) if any_batch else None
         selection = _selection(program, *picks, batch is not None, options)
+        warn_caller(describe_guesses("replacing", selection.doubted_patches.items()))
         patches = {target: changes[selector] for target, selector in selection.patched.items()}
         runner = Runner(program, selection.plan, options, trust, session.state if session else None)
         observer = partial(Recorder, keep_graph, patches)
@@ -143,6 +146,7 @@ class _Selection(Struct):
     targets: tuple[Target, ...]
     patched: dict[Target, str]
     empty: tuple[str, ...]
+    doubted_patches: dict[str, Doubt]
 
 
 def _selection(
@@ -168,7 +172,13 @@ def _selection(
         )
         empty = set(silent_modules(program, skip))
         silent = tuple(path for path in silent_modules(program, picks) if path not in empty)
-        return _Selection(compile_plan(program, options, probes), targets, patched, silent)
+        return _Selection(
+            plan=compile_plan(program, options, probes),
+            targets=targets,
+            patched=patched,
+            empty=silent,
+            doubted_patches={t.address: d for t in patched if (d := patch_doubt(program, t))},
+        )
 
     return program.memo(("capture", picks, skip, patches, has_lanes, options), prepare)
 
@@ -234,5 +244,6 @@ def _trace(
         by_address = ByAddress(gradients, absent)
     elif keep_graph:
         by_address = RetainedGradients(activations)
-    ambiguous = tuple(address for address, record in records.items() if record.target.guessed)
+    guessed = [address for address, record in records.items() if record.target.guessed]
+    ambiguous = tuple(dict.fromkeys([*guessed, *selection.doubted_patches]))
     return Trace(output, activations, by_address, ambiguous, selection.empty)

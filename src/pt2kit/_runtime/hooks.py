@@ -1,5 +1,6 @@
 """Probes that route a module call through a real `nn.Module.__call__`, so that its hooks fire."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -8,75 +9,143 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError, RunError
-from pt2kit._ir.boundary import inputs_of, outputs_of
-from pt2kit._ir.calls import Call
+from pt2kit._ir.aliasing import is_in_place
+from pt2kit._ir.boundary import inputs_of, is_torch_leaf, outputs_of
+from pt2kit._ir.calls import Call, escape
+from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
+from pt2kit._ir.guesses import describe_guesses, warn_caller
+from pt2kit._ir.handoff import Handoff, handoff
 from pt2kit._ir.program import Program
 from pt2kit._runtime.lanes import Joint
 from pt2kit._runtime.machine import RUN, Body
-from pt2kit._runtime.plan import Builder, Probes
-from pt2kit._runtime.scoping import shadow, unshadow
+from pt2kit._runtime.plan import Builder, Probe, Probes
+from pt2kit._runtime.scoping import hand_back, passes_through, shadow
 from pt2kit._runtime.state import Run
+from pt2kit._runtime.tensors import copy_with_strides
+from pt2kit._torch.memory import storage_id
 
 # What the submodule that is being called has to compute.
 pending_forward: ContextVar[tuple[str, Callable[..., Any]] | None] = ContextVar(
     "forward", default=None
 )
+_NO_NODE = Doubt("the module left no node in the graph, so its hooks never fire")
+_WRITE_IN_LANES = Doubt("the call writes to its input, which any_batch can't keep apart from it")
 
 
-def hook_probes(program: Program, paths: Collection[str]) -> Probes:
+def hook_probes(program: Program, paths: Collection[str], *, has_lanes: bool = False) -> Probes:
     """The run's observer must map each path to its module."""
     probes = Probes()
-    open_calls: list[tuple[Call, Body, dict[str, int]]] = []
-    calls = [call for call in program.calls.all if call.path in paths]
-    for call in calls:
-        probes.before[call.entry.index].append(partial(_enter, call, open_calls))
-    for call in reversed(calls):
-        probes.after[call.steps[-1].index].append(partial(_leave, call, open_calls))
+    open_calls: list[Call] = []
+    hooked = {
+        call: _HookedCall(program, call, open_calls, has_lanes)
+        for call in program.calls.all
+        if call.path in paths
+    }
+    for call, own in hooked.items():
+        probes.before[call.entry.index].append(own.enter)
+    endings: dict[Call, list[Probe]] = defaultdict(list)
+    for call in reversed(program.calls.all):  # Inner calls end first.
+        if call in hooked:
+            probes.after[call.steps[-1].index].append(hooked[call].leave)
+            for value, later in hooked[call].handoffs.items():
+                if later.until:
+                    endings[later.until].append(partial(hooked[call].hand_back, value))
+        if call in endings:
+            probes.after[call.steps[-1].index] += endings[call]
     return probes
 
 
-def _enter(call: Call, open_calls: list[Any], builder: Builder) -> None:
-    slots = {value: shadow(builder, value) for value in inputs_of(builder.program, call).values}
-    open_calls.append((call, builder.body, {value: old for value, (old, _) in slots.items()}))
-    builder.body = Body()
-    builder.body.inputs = [new for _, new in slots.values()]
+def hook_warning(program: Program, paths: Collection[str], seeing_outputs: Collection[str]) -> str:
+    """What is a guess among the tensors that hooks on these modules get, or ''."""
+    doubts: list[tuple[str, Doubt | None]] = []
+    for call in program.calls.all:
+        if call.path in seeing_outputs:
+            doubts.append((call.address, output_doubt(program, call)))
+        if call.path in paths:
+            doubts.append((f"{call.address}#in0", input_doubt(program, call)))
+    doubts += [(escape(path), _NO_NODE) for path in program.calls.silent if path in paths]
+    return describe_guesses("a hook is on", doubts)
 
 
-def _leave(call: Call, open_calls: list[Any], builder: Builder) -> None:
-    entered, outer, old_slots = open_calls.pop()
-    if entered is not call:
-        raise RunError(
-            f"can't hook both {call.path!r} and {entered.path!r}: their nodes are interleaved",
-            "Hook one at a time, or use pt2kit.capture.",
-        )
-    returned = outputs_of(builder.program, call).values
-    body, builder.body = builder.body, outer
-    body.outputs = [builder.slot(value) for value in returned]
-    unshadow(builder, call, old_slots)
-    outputs = [(value, builder.slot(value)) for value in returned]
-    joint = Joint(
-        partial(_through_module, call, len(returned)), list(old_slots.items()), outputs, body
-    )
-    builder.call(joint, [RUN, *old_slots.values()], bodies=[body])
+class _HookedCall:
+    """Compiles one call's steps into a body of their own, which the module's `forward` runs."""
 
+    def __init__(
+        self, program: Program, call: Call, open_calls: list[Call], has_lanes: bool
+    ) -> None:
+        self._call = call
+        self._open_calls = open_calls
+        self._returned = outputs_of(program, call).values
+        self._old_slots: dict[str, int] = {}
+        self._outer = Body()
+        self._writes_input = is_torch_leaf(call) and any(is_in_place(s.node) for s in call.steps)
+        self.handoffs: dict[str, Handoff] = {}
+        for value in inputs_of(program, call).values:
+            later = handoff(program, call, value)
+            if has_lanes and later.until and program.calls.memory.writers(value):
+                # Lanes hand the call a copy, so the caller's own tensor misses its writes.
+                is_renamed = len(later.names) > 1
+                later = Handoff(later.names, doubt=_WRITE_IN_LANES if is_renamed else None)
+            self.handoffs[value] = later
 
-def _through_module(
-    call: Call, count: int, run: Run, inputs: Sequence[Any], compute: Callable[..., list[Any]]
-) -> Sequence[Any]:
-    def forward(*given: Any) -> Any:
-        if len(given) != len(inputs):
-            raise InputError(
-                f"a hook gave {call.path!r} {len(given)} inputs, but it takes {len(inputs)}"
+    def enter(self, builder: Builder) -> None:
+        self._open_calls.append(self._call)
+        self._outer, builder.body = builder.body, Body()
+        for value in self.handoffs:
+            self._old_slots[value], new = shadow(builder, value)
+            builder.body.inputs.append(new)
+
+    def leave(self, builder: Builder) -> None:
+        call, entered = self._call, self._open_calls.pop()
+        if entered is not call:
+            raise RunError(
+                f"can't hook both {call.path!r} and {entered.path!r}: their nodes are interleaved",
+                "Hook one at a time, or use pt2kit.capture.",
             )
-        results = compute(*given)
-        return results[0] if count == 1 else tuple(results)
+        body, builder.body = builder.body, self._outer
+        body.outputs = [builder.slot(value) for value in self._returned]
+        builder.value_slots.update(self._old_slots)
+        for value in self._old_slots:
+            if passes_through(builder, call, value):
+                shadow(builder, value)
+        outputs = [(value, builder.slot(value)) for value in self._returned]
+        joint = Joint(self._through_module, list(self._old_slots.items()), outputs, body)
+        builder.call(joint, [RUN, *self._old_slots.values()], bodies=[body])
 
-    token = pending_forward.set((call.path, forward))
-    try:
-        result = run.observer[call.path](*inputs)
-    finally:
-        pending_forward.reset(token)
-    results = [result] if isinstance(result, torch.Tensor) else result
-    if not isinstance(results, Sequence) or len(results) < count:
-        raise InputError(f"a hook on {call.path!r} must return {count} tensor(s), or None")
-    return results[:count]
+    def hand_back(self, value: str, builder: Builder) -> None:
+        hand_back(builder, self.handoffs[value].names, self._old_slots[value])
+
+    def _through_module(
+        self, run: Run, inputs: Sequence[Any], compute: Callable[..., list[Any]]
+    ) -> Sequence[Any]:
+        path, count = self._call.path, len(self._returned)
+        computed: list[Any] = []
+
+        def forward(*given: Any) -> Any:
+            if len(given) != len(inputs):
+                raise InputError(
+                    f"a hook gave {path!r} {len(given)} inputs, but it takes {len(inputs)}"
+                )
+            for later, old, new in zip(self.handoffs.values(), inputs, given, strict=True):
+                self._warn_if_replaced(later, old, new)
+            if self._writes_input and getattr(run.observer[path], "inplace", None) is False:
+                given = tuple(map(copy_with_strides, given))
+            computed[:] = compute(*given)
+            return computed[0] if count == 1 else tuple(computed)
+
+        token = pending_forward.set((path, forward))
+        try:
+            result = run.observer[path](*inputs)
+        finally:
+            pending_forward.reset(token)
+        results = [result] if isinstance(result, torch.Tensor) else result
+        if not isinstance(results, Sequence) or len(results) < count:
+            raise InputError(f"a hook on {path!r} must return {count} tensor(s), or None")
+        for later in self.handoffs.values() if computed else ():
+            self._warn_if_replaced(later, computed[0], results[0])
+        return results[:count]
+
+    def _warn_if_replaced(self, later: Handoff, old: Any, new: Any) -> None:
+        if later.doubt and storage_id(old) != storage_id(new):
+            doubts = [(self._call.address, later.doubt)]
+            warn_caller(describe_guesses("a hook replaced the tensor at", doubts))

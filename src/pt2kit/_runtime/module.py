@@ -1,24 +1,26 @@
 """A program as an nn.Module with the original tree, on the same executor."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from pt2kit._errors import InputError, RunError
+from pt2kit._errors import InputError, RunError, listing
+from pt2kit._ir.guesses import warn_caller
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.state import is_training
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._runtime.batching import run_batch
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.hooks import hook_probes, pending_forward
+from pt2kit._runtime.hooks import hook_probes, hook_warning
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.lanes import Batch
-from pt2kit._runtime.plan import Options, compile_plan
+from pt2kit._runtime.narrowing import Narrowing, is_narrowing
+from pt2kit._runtime.plan import Options, Plan, compile_plan
 from pt2kit._runtime.runner import Runner, structured
 from pt2kit._runtime.session import write_back
+from pt2kit._runtime.submodules import Holder, fix_mode, new_submodule
 from pt2kit._runtime.tensors import short_name
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import modules as tables
@@ -33,8 +35,9 @@ def to_module(
 ) -> nn.Module:
     """An `nn.Module` that owns a copy of the weights, and acts as the original did.
 
-    Hooks on its submodules fire. For `{name: program}` it is a `ModuleDict`, whose members share
-    the state that the programs do. With `any_batch`, it takes any batch size.
+    Hooks on its submodules fire, with a warning where their tensors had to be guessed. Submodules
+    of torch.nn's classes are instances of them. For `{name: program}` it is a `ModuleDict`, whose
+    members share the state that the programs do. With `any_batch`, it takes any batch size.
     """
     copies: dict[Hashable, Any] = {}
     if isinstance(program, Mapping):
@@ -45,54 +48,17 @@ def to_module(
     return ProgramModule(program, copies, any_batch, device, trust)
 
 
-class _Part(nn.Module):
-    """Its children can be indexed and iterated, as a Sequential's or a ModuleDict's can."""
+class _Edge(NamedTuple):
+    """A submodule's place in the tree, and the settings that the graph has for it."""
 
-    _baked_mode = False
-
-    def __getitem__(self, key: Any) -> Any:
-        children = tables.children_of(self)
-        return children[key] if isinstance(key, str) else list(children.values())[key]
-
-    def __iter__(self) -> Iterator[nn.Module]:
-        return self.children()
-
-    def __len__(self) -> int:
-        return len(tables.children_of(self))
-
-    def __bool__(self) -> bool:
-        return True
-
-    def train(self, mode: bool = True) -> Any:
-        if mode != self._baked_mode:
-            baked = "training" if self._baked_mode else "eval"
-            raise RunError(
-                f"the program was exported in {baked} mode, which is baked into its graph",
-                f"Export the model again after calling .{'train' if mode else 'eval'}() on it.",
-            )
-        return super().train(mode)
+    path: str
+    parent: nn.Module
+    name: str
+    part: nn.Module
+    settings: dict[str, Any]
 
 
-class Submodule(_Part):
-    _path = ""
-
-    def forward(self, *inputs: Any) -> Any:
-        path, forward = pending_forward.get() or (None, None)
-        if forward is None or path != self._path:
-            raise RunError(
-                f"{self._path!r} runs only as part of the whole program",
-                f"For it alone, use to_module(pt2kit.extract(program, {self._path!r})).",
-            )
-        return forward(*inputs)
-
-
-@lru_cache(maxsize=1024)
-def _named_class(name: str) -> type[Submodule]:
-    """So that the printed tree, and tools that go by class name, see the original's."""
-    return type(name if name.isidentifier() else "Module", (Submodule,), {})
-
-
-class ProgramModule(_Part):
+class ProgramModule(Holder):
     def __init__(
         self,
         program: Program,
@@ -107,10 +73,10 @@ class ProgramModule(_Part):
         self._program = program
         self._any_batch = any_batch
         self._device = choose_device(program, device)
-        self._parts: dict[str, _Part] = {"": self}
-        self._edges: list[tuple[_Part, str, _Part]] = []
+        self._parts: dict[str, nn.Module] = {"": self}
+        self._edges: list[_Edge] = []
         self._constants: dict[str, Any] = {}
-        self._places: dict[str, tuple[_Part, bool, str]] = {}
+        self._places: dict[str, tuple[nn.Module, bool, str]] = {}
         for path in (*program.calls.listed, *program.calls.by_path):
             self._part(path)
         weights = Weights.of(program, self._device, trust)
@@ -122,16 +88,16 @@ class ProgramModule(_Part):
         )
         self._witness = next(floats, next(iter(self._places), None))
         for part in self._parts.values():
-            part.training = part._baked_mode = is_training(program)
+            fix_mode(part, is_training(program))
 
-    def _part(self, path: str) -> _Part:
+    def _part(self, path: str) -> nn.Module:
         if path not in self._parts:
             above, _, name = path.rpartition(".")
-            parent, calls = self._part(above), self._program.calls.by_path.get(path)
-            part = self._parts[path] = _named_class(calls[0].short_class if calls else "")()
-            part._path = path
-            tables.children_of(parent)[name] = part
-            self._edges.append((parent, name, part))
+            parent = self._part(above)
+            part, settings = new_submodule(self._program, path)
+            self._parts[path] = tables.children_of(parent)[name] = part
+            settings.pop("inplace", None)  # Tools switch it off for their hooks, which honour that.
+            self._edges.append(_Edge(path, parent, name, part, settings))
         return self._parts[path]
 
     def _adopt(self, name: str, tensor: Any, copies: dict[Hashable, Any]) -> None:
@@ -154,7 +120,12 @@ class ProgramModule(_Part):
         def moved(value: Any) -> Any:
             if isinstance(value, Parts):
                 return Parts({key: moved(part) for key, part in value.tensors.items()})
-            return fn(value) if isinstance(value, torch.Tensor) else value
+            if not isinstance(value, torch.Tensor):
+                return value
+            new = fn(value)
+            # A constant keeps its precision, as in the original: it may be too large for less.
+            narrows = is_narrowing((short_name(value.dtype), short_name(new.dtype)))
+            return value.to(new.device) if narrows and value.dtype is torch.float32 else new
 
         self._constants = {name: moved(value) for name, value in self._constants.items()}
         self._device = fn(torch.empty(0, device=self._device)).device
@@ -168,31 +139,49 @@ class ProgramModule(_Part):
         options = Options(
             self._device, torch.is_grad_enabled(), cast=self._cast(state), owns_inputs=True
         )
-        hooked = self._hooked()
-        plan = program.memo(
-            (options, hooked),
-            lambda: compile_plan(
-                program, options, hook_probes(program, hooked) if hooked else None
-            ),
-        )
+        leaves = flat_inputs(program, args, kwargs)
+        batch = Batch.of(program, leaves) if self._any_batch else None
+        plan = self._plan(options, has_lanes=bool(batch))
         state |= self._constants
-        runner, leaves = (
-            Runner(program, plan, options, state=state),
-            flat_inputs(program, args, kwargs),
-        )
-        if self._any_batch and (batch := Batch.of(program, leaves)):
+        runner = Runner(program, plan, options, state=state)
+        if batch:
             if plan.written or any(b.role in MUTATION_ROLES for b in program.output_bindings):
                 raise InputError(
                     "the program changes its state or inputs, so it takes only its own batch size"
                 )
-            return structured(program, run_batch(runner, batch, lambda: self._parts)[0])
-        inputs = checked_inputs(program, leaves, self._device, any_float=options.cast is not None)
-        outputs = runner.observed(inputs, lambda: self._parts)[0]
-        write_back(program, outputs, state, leaves)
-        return structured(program, outputs)
+            outputs = run_batch(runner, batch, lambda: self._parts)[0]
+        else:
+            any_float = options.cast is not None
+            inputs = checked_inputs(program, leaves, self._device, any_float=any_float)
+            outputs = runner.observed(inputs, lambda: self._parts)[0]
+            write_back(program, outputs, state, leaves)
+        narrowing = Narrowing.of(program, options.cast)
+        return structured(program, narrowing.results(outputs) if narrowing else outputs)
+
+    def _plan(self, options: Options, has_lanes: bool) -> Plan:
+        """The plan that routes hooked calls through their modules. Warns of what is a guess."""
+        program = self._program
+        self._check_parts()
+        everywhere = tables.has_global_hooks()
+        parts = {edge.path: edge.part for edge in self._edges}
+        hooked = frozenset(p for p, part in parts.items() if everywhere or tables.has_hooks(part))
+        if not hooked:
+            return program.memo((options, hooked), lambda: compile_plan(program, options))
+        after = frozenset(
+            p for p in hooked if everywhere or not tables.has_only_pre_hooks(parts[p])
+        )
+        warn_caller(
+            program.memo(("hooks", hooked, after), lambda: hook_warning(program, hooked, after))
+        )
+        return program.memo(
+            (options, hooked, has_lanes),
+            lambda: compile_plan(
+                program, options, hook_probes(program, hooked, has_lanes=has_lanes)
+            ),
+        )
 
     def _cast(self, state: Mapping[str, Any]) -> tuple[str, str] | None:
-        """After `.double()` or `.half()`, the dtype that nodes name follows the weights'."""
+        """After `.double()` or `.half()`, the weights' dtype at export and their dtype now."""
         if self._witness is None:
             return None
         before, now = (
@@ -201,14 +190,16 @@ class ProgramModule(_Part):
         )
         return None if before == now else (before, now)
 
-    def _hooked(self) -> frozenset[str]:
-        for parent, name, part in self._edges:
-            if tables.children_of(parent).get(name) is not part:
+    def _check_parts(self) -> None:
+        for edge in self._edges:
+            if tables.children_of(edge.parent).get(edge.name) is not edge.part:
                 raise RunError(
-                    f"the submodule {part._path!r} was replaced, but the graph has the old one",
+                    f"the submodule {edge.path!r} was replaced, but the graph has the old one",
                     "Use a forward hook to change what it returns.",
                 )
-        everywhere = tables.has_global_hooks()
-        return frozenset(
-            p for p, part in self._parts.items() if p and (everywhere or tables.has_hooks(part))
-        )
+            if not edge.settings.items() <= vars(edge.part).items():
+                names = [n for n, v in edge.settings.items() if vars(edge.part).get(n) != v]
+                warn_caller(
+                    f"changing {listing(names)} of {edge.path!r} has no effect, since the graph "
+                    "has the old value. Export the changed model instead."
+                )

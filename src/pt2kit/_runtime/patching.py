@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from pt2kit._errors import InputError
+from pt2kit._ir.doubts import Doubt
+from pt2kit._ir.handoff import Handoff, handoff, result_handoff
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target, select
 from pt2kit._ir.spec import shape_text
@@ -19,11 +21,11 @@ def patch_targets(program: Program, selectors: Sequence[str]) -> dict[Target, st
     picked: dict[Target, str] = {}
     for selector in selectors:
         for target in select(program, selector):
-            if target.guessed:
+            doubt = patch_doubt(program, target)
+            if doubt and doubt.is_grave:
                 raise InputError(
-                    f"can't replace {target.address!r}: it is ambiguous, since the file doesn't "
-                    "settle which tensor that is",
-                    f"Name the value itself: this one is '%{target.value}'.",
+                    f"can't replace {target.address!r}: it is ambiguous, since {doubt.reason}",
+                    f"Name the value itself, to change it for all its readers: '%{target.value}'.",
                 )
             if target in picked:
                 raise InputError(
@@ -32,6 +34,20 @@ def patch_targets(program: Program, selectors: Sequence[str]) -> dict[Target, st
             if program.flow.is_tensor(target.value):
                 picked[target] = selector
     return picked
+
+
+def patch_handoff(program: Program, target: Target) -> Handoff:
+    """Which later reads a patch on the target must not reach."""
+    if target.call is None or target.kind not in ("input", "value"):
+        return Handoff()
+    follow = handoff if target.kind == "input" else result_handoff
+    return follow(program, target.call, target.value)
+
+
+def patch_doubt(program: Program, target: Target) -> Doubt | None:
+    """The gravest reason why a patch on the target may not act as a hook would."""
+    doubts = filter(None, (target.doubt, patch_handoff(program, target).doubt))
+    return max(doubts, key=lambda doubt: doubt.is_grave, default=None)
 
 
 def check_replacements(replace: object) -> Mapping[str, Any]:

@@ -24,6 +24,7 @@ from pt2kit._runtime import history, loops, transforms, wrappers
 from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.differentiable import differentiable
 from pt2kit._runtime.machine import DISCARD, RUN, Body, Operation
+from pt2kit._runtime.narrowing import Narrowing
 from pt2kit._runtime.operators import bind, kernels, writes
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import torch_constant
@@ -40,7 +41,7 @@ class Options(Struct, frozen=True):
     outputs: bool = True
     fake: bool = False
     owns_inputs: bool = False  # whether writes are meant to reach the caller's tensors
-    cast: tuple[str, str] | None = None  # a dtype that nodes name, and the one to use for it
+    cast: tuple[str, str] | None = None  # the weights' dtype at export, and their dtype now
 
 
 class Probes:
@@ -94,6 +95,7 @@ class Builder:
         is_plain = not (probes or options.backward or options.fake or self._writes)
         self._cuts = history.cuts(program.flow) if is_plain else set()
         self._home = program.home_device
+        self._narrowing = Narrowing.of(program, options.cast)
         self._constants: dict[int, int] = {}
         self._fixed = {RUN}
         self._needed: set[int] | None = None
@@ -163,7 +165,8 @@ class Builder:
             return [self._literal(item) for item in operand]
         if kind is TorchEnum:
             old, new = self.options.cast or ("", "")
-            return torch_constant(new if operand.name == old else operand.name)
+            follows = operand.name == old and not self._narrowing
+            return torch_constant(new if follows else operand.name)
         if kind is Device:
             return retarget(operand.name, self._home, self.options.device)
         if kind is Operator:
@@ -208,6 +211,8 @@ class Builder:
         if self.options.backward:
             written = self._writes and step.defines and memory_of(self.program).writers(step.name)
             function = differentiable(node, function, bool(written))
+        if self._narrowing:
+            function = self._narrowing.adapted(step, args, function)
         reads = [self.operand(scope, operand) for operand in args]
         if kwargs:
             if refs(kwargs.values()):

@@ -1,8 +1,8 @@
 """Lets one module call see other inputs than the rest of the graph does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-from pt2kit._ir.boundary import outputs_of, renamed_inputs
+from pt2kit._ir.boundary import outputs_of
 from pt2kit._ir.calls import Call
 from pt2kit._runtime.plan import Builder
 
@@ -14,10 +14,12 @@ def shadow(builder: Builder, value: str) -> tuple[int, int]:
     return old, builder.value_slots[value]
 
 
-def unshadow(builder: Builder, call: Call, old_slots: Mapping[str, int]) -> None:
-    """End the call. Export renames an input that a module casts, also for the code after it."""
-    builder.value_slots.update(old_slots)
-    returned = outputs_of(builder.program, call).values
-    for name, original in renamed_inputs(builder.program, call).items():
-        if original in old_slots and name not in returned:
-            builder.value_slots[name] = old_slots[original]
+def hand_back(builder: Builder, names: Iterable[str], slot: int) -> None:
+    """From here on, these values are the tensor that the caller kept in the slot."""
+    builder.value_slots.update(dict.fromkeys(names, slot))
+
+
+def passes_through(builder: Builder, call: Call, value: str) -> bool:
+    """Whether the input is also the call's result, so that its new slot outlives the call."""
+    always_runs = all(scope.kind in ("root", "block") for scope in call.entry.scope.lineage())
+    return always_runs and value in outputs_of(builder.program, call).values

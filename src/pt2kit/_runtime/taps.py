@@ -8,14 +8,16 @@ from typing import Any, Protocol
 import torch
 
 from pt2kit._ir.attention import head_count
+from pt2kit._ir.calls import Call
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target, defined_at, execution_order
 from pt2kit._runtime import attention
 from pt2kit._runtime.lanes import Joint
 from pt2kit._runtime.machine import RUN
+from pt2kit._runtime.patching import patch_handoff
 from pt2kit._runtime.plan import Builder, Probe, Probes, memory_of
-from pt2kit._runtime.scoping import shadow, unshadow
+from pt2kit._runtime.scoping import hand_back, passes_through, shadow
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import is_inexact, overlaps
 from pt2kit._torch.memory import in_vmap, storage_id, unbatched
@@ -49,9 +51,17 @@ def add_taps(
     handles = (
         _Handles(program, probes, {t.value for t in patched}) if gradients and not joint else None
     )
-    for target in (
-        sorted({**seen, **dict.fromkeys(patched)}, key=execution_order) if patched else seen
-    ):
+    replacements = [_Replacement(program, target) for target in patched if target.call]
+    kept_apart = {replacement.target: replacement for replacement in replacements}
+    events: Iterable[Target | _Replacement] = seen
+    if patched:
+        endings = [replacement for replacement in replacements if replacement.later.until]
+        events = sorted([*{**seen, **dict.fromkeys(patched)}, *endings], key=_moment)
+    for event in events:
+        if isinstance(event, _Replacement):
+            probes.after[_moment(event)[0]].append(event.hand_back)
+            continue
+        target = event
         probes.wanted.append((target.value, _reached_at(target)))
         is_seen, is_patched = target in seen, target in patched
         if target.kind == "fused":
@@ -60,12 +70,8 @@ def add_taps(
             )
             continue
         at = probes_at(program, probes, target)
-        if is_patched and target.kind == "input" and target.call:
-            old_slots: dict[str, int] = {}
-            at.append(partial(_shadow_input, target, old_slots))
-            probes.after[target.call.steps[-1].index].insert(
-                0, partial(_unshadow_input, target, old_slots)
-            )
+        if target in kept_apart:
+            kept_apart[target].add_probes(probes, at)
         if is_patched or joint:
             at.append(
                 partial(_tap_whole, target, gradients and joint, is_seen and joint, is_patched)
@@ -75,14 +81,43 @@ def add_taps(
             at.append(partial(_tap, target, key))
 
 
-def _shadow_input(target: Target, old_slots: dict[str, int], builder: Builder) -> None:
-    old_slots[target.value], new = shadow(builder, target.value)
-    builder.call(lambda value: value, [old_slots[target.value]], new)
+class _Replacement:
+    """Keeps a patch on a call from reaching the tensor that the caller still holds."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target = target
+        self.later = patch_handoff(program, target)
+        self._kept = -1
+
+    def add_probes(self, probes: Probes, at: list[Probe]) -> None:
+        call, is_input = self.target.call, self.target.kind == "input"
+        if is_input or self.later.until:
+            at.append(self._part)
+        if call and is_input:
+            probes.after[call.steps[-1].index].insert(0, partial(self._end_call, call))
+
+    def hand_back(self, builder: Builder) -> None:
+        hand_back(builder, self.later.names, self._kept)
+
+    def _part(self, builder: Builder) -> None:
+        self._kept, new = shadow(builder, self.target.value)
+        builder.call(lambda value: value, [self._kept], new)
+
+    def _end_call(self, call: Call, builder: Builder) -> None:
+        if not passes_through(builder, call, self.target.value):
+            hand_back(builder, [self.target.value], self._kept)
 
 
-def _unshadow_input(target: Target, old_slots: dict[str, int], builder: Builder) -> None:
-    assert target.call is not None
-    unshadow(builder, target.call, old_slots)
+def _moment(event: Target | _Replacement) -> tuple[int, ...]:
+    """Execution order. A patch ends once its call's outputs have been seen, inner ones first."""
+    if isinstance(event, _Replacement):
+        until, call = event.later.until, event.target.call
+        assert until is not None and call is not None
+        is_input = event.target.kind == "input"
+        return (until.steps[-1].index, 1, -until.depth, 1, -call.depth, is_input)
+    if event.call is None and event.address.startswith("output:"):
+        return (event.time, 3)
+    return execution_order(event)
 
 
 def _tap_whole(

@@ -1,7 +1,8 @@
-"""The private tables of nn.Module."""
+"""The private tables of nn.Module, and what its layers leave to their operators."""
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as _registry
 
@@ -31,3 +32,27 @@ def tensors_of(module: nn.Module, is_parameter: bool) -> dict[str, Any]:
 
 def keep_out_of_state_dict(module: nn.Module, name: str) -> None:
     module._non_persistent_buffers_set.add(name)
+
+
+def has_only_pre_hooks(module: nn.Module) -> bool:
+    return not (module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def plain_upkeep() -> dict[str, Any]:
+    """How nn.Module itself is copied, moved and loaded. Some layers add steps of their own."""
+    names = ("__setattr__", "__getstate__", "__setstate__", "_apply", "_load_from_state_dict")
+    return {name: getattr(nn.Module, name) for name in names}
+
+
+def schema_defaults(target: str) -> dict[str, Any]:
+    """The default arguments of an ATen operator, with lists as tuples. A file leaves them out."""
+    namespace, _, rest = target.partition(".")
+    name, _, overload = rest.partition(".")
+    if namespace != "aten":
+        return {}
+    try:
+        schema = torch._C._get_schema(f"aten::{name}", "" if overload == "default" else overload)
+    except (RuntimeError, TypeError):
+        return {}
+    defaults = {arg.name: arg.default_value for arg in schema.arguments if arg.has_default_value()}
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in defaults.items()}

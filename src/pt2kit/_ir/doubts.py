@@ -1,0 +1,213 @@
+"""Grounds for doubting that a call's inferred tensors are those that it took and returned.
+
+`boundary` finds the tensors that cross a call's edge. Even a lone one may not be the first: the
+graph doesn't show an argument that was read only for its shape, nor a result that the caller
+left unused. What the call's class or its line of source settles is not doubted.
+"""
+
+import re
+
+from msgspec import Struct
+
+from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
+from pt2kit._ir.boundary import (
+    foreign_weights,
+    inputs_of,
+    is_state,
+    is_torch_leaf,
+    outputs_of,
+    readers_of,
+    weight_derived,
+)
+from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
+from pt2kit._ir.calls import Call
+from pt2kit._ir.dtypes import is_inexact
+from pt2kit._ir.flow import Step
+from pt2kit._ir.program import Program
+
+_METADATA_READ = re.compile(r"\b(\w+)\.(?:dtype|device|shape|size|ndim|dim|numel)\b|\blen\((\w+)\)")
+_METADATA_ARGUMENTS = (
+    "dtype",
+    "device",
+    "size",
+    "shape",
+    "end",
+    "length",
+    "repeats",
+    "output_size",
+)
+_POOLING_OPS = ("mean", "sum", "amax", "max", "select", "index", "gather", "index_select", "slice")
+_INDEXING_OPS = ("select", "slice", "unbind", "index", "numpy_T", "mT")
+
+
+class Doubt(Struct, frozen=True):
+    """`is_grave` if the inferred tensor is as likely to be wrong as right."""
+
+    reason: str
+    is_grave: bool = False
+
+
+_UNSETTLED = Doubt("the file doesn't settle which tensor that is", is_grave=True)
+
+
+def input_doubt(program: Program, call: Call) -> Doubt | None:
+    side = inputs_of(program, call)
+    if side.guessed:
+        return _UNSETTLED
+    if side.is_known:
+        return None
+    if not side.values:
+        return Doubt("the graph shows none of the call's arguments")
+    site = site_of(program, call)
+    arguments = site.arguments if site else None
+    if call.parent and is_sequential(call.parent):
+        arguments = ("",)
+    foreign = [value for value in foreign_weights(program, call) if value not in side.values]
+    if arguments is not None and len(arguments) == 1:
+        # The one argument may be a tuple, and hold something that was computed from weights.
+        foreign = [value for value in foreign if value not in program.weight_inputs]
+    elif is_torch_leaf(call):
+        foreign = [value for value in foreign if value not in program.weight_inputs]
+        arguments = ("",)
+    if foreign:
+        reads = [value for step in call.steps for value in step.reads]
+        return Doubt(
+            "the call also reads a tensor that comes from weights, which may be its first argument",
+            is_grave=reads.index(foreign[0]) < reads.index(side.values[0]),
+        )
+    if arguments is not None and _is_first_the_only_variable(arguments):
+        return None
+    if arguments is None and not _may_read_metadata(program, call):
+        return None
+    unread = _read_for_metadata_only(program, call)
+    return Doubt(
+        "the call may have an earlier argument, which it read only for its shape or type",
+        is_grave=bool(unread) and unread.isdisjoint((arguments or ())[1:]),
+    )
+
+
+def output_doubt(program: Program, call: Call) -> Doubt | None:
+    side = outputs_of(program, call)
+    if side.guessed:
+        return _UNSETTLED
+    if side.is_known or not side.values or is_torch_leaf(call):
+        return None
+    value = side.values[0]
+    if side.rivals:
+        what = "is state that it updates" if is_state(program, value) else "is never used"
+        return Doubt(f"the tensor that the call made {what}, so it may have returned its input")
+    site = site_of(program, call)
+    if (site and site.use in (Use.TENSOR, Use.FIRST)) or _feeds_torch_leaf(call):
+        return None
+    if site and _takes_later_part(program, call, site, value):
+        return Doubt("the caller uses one part of the result, and the file shows no other")
+    if _pools_own_tensor(program, call, value):
+        return Doubt("the call pools a tensor of its own, which it may have returned first")
+    for child in call.children:
+        if outputs_of(program, child).values[:1] == (value,):
+            handed_on = site_of(program, child)
+            if not handed_on or handed_on.use is Use.UNKNOWN:
+                doubt = output_doubt(program, child)
+                return Doubt(doubt.reason) if doubt else None
+    return None
+
+
+def is_sequential(call: Call) -> bool:
+    return call.class_name == "torch.nn.modules.container.Sequential"
+
+
+def _is_first_the_only_variable(arguments: tuple[str, ...]) -> bool:
+    """Attributes that follow it are settings or weights, as in `self.f(x, self.scale)`."""
+    return all(argument.startswith("self.") for argument in arguments[1:])
+
+
+def _custom_steps(program: Program, call: Call) -> list[Step]:
+    owners = program.calls.owners
+    return [step for step in call.steps if not is_torch_leaf(owners[step.index])]
+
+
+def _own_code(program: Program, call: Call) -> set[str]:
+    lines = (line_in(program, call, step) for step in call.steps)
+    return {line.code for line in lines if line}
+
+
+def _may_read_metadata(program: Program, call: Call) -> bool:
+    """Export turns a tensor's dtype, device and fixed sizes into literals."""
+    return any(
+        argument.name in _METADATA_ARGUMENTS and argument.value is not None
+        for step in _custom_steps(program, call)
+        for argument in step.node.arguments
+    ) or any(map(_METADATA_READ.search, _own_code(program, call)))
+
+
+def _read_for_metadata_only(program: Program, call: Call) -> set[str]:
+    """Variables of the call's code that appear only as in `x.dtype` or `len(x)`."""
+    code = "\n".join(_own_code(program, call))
+    names = {found[1] or found[2] for found in _METADATA_READ.finditer(code)}
+    return {name for name in names if not mentions(code, name) and f".{name}" not in code}
+
+
+def _feeds_torch_leaf(call: Call) -> bool:
+    """In a Sequential, what goes into one of torch's own layers is a lone tensor."""
+    if call.parent is None or not is_sequential(call.parent):
+        return False
+    siblings = call.parent.children
+    return any(map(is_torch_leaf, siblings[siblings.index(call) + 1 :][:1]))
+
+
+def _takes_later_part(program: Program, call: Call, site: Site, value: str) -> bool:
+    """Whether the source indexes or unpacks the result, and no node does that to a tensor."""
+    readers = readers_of(program, call, value)
+    if any(step.node.op in _INDEXING_OPS for step in readers) and site.use is not Use.PART:
+        return False
+    if site.use is Use.PART:
+        return not any(_indexes_at_site(program, call, site, step) for step in readers)
+    if len(site.targets) != 1 or call.parent is None:
+        return False
+    part = re.compile(rf"(?<![\w.]){re.escape(site.targets[0])}\[(?:-?[1-9]\d*|['\"]\w+['\"])\]")
+    lines = (line_in(program, call.parent, step) for step in readers)
+    return any(line and part.search(line.code) for line in lines)
+
+
+def _indexes_at_site(program: Program, call: Call, site: Site, step: Step) -> bool:
+    """Whether the step indexes a tensor on the very line of the call."""
+    assert call.parent is not None
+    return step.node.op in _INDEXING_OPS and line_in(program, call.parent, step) == site.line
+
+
+def _pools_own_tensor(program: Program, call: Call, value: str) -> bool:
+    """Whether the value comes from a larger tensor of the call's, through a pooler.
+
+    The search goes back through tensors with no more axes than the value. So it passes a pooler's
+    own layers, but not the statistics of a norm, which are broadcast back.
+    """
+    flow, owners = program.flow, program.calls.owners
+    first, derived = call.steps[0].index, weight_derived(program)
+
+    def axes(name: str) -> int:
+        return sum(size != 1 for size in flow.spec(name).shape)
+
+    def is_own(name: str) -> bool:
+        step = flow.values[name].step
+        while step and step.index >= first and step.reads and step.node.op in PASS_THROUGH | VIEWS:
+            step = flow.values[step.reads[0]].step
+        return step is not None and step.index >= first
+
+    most, pending, seen = axes(value), [value], {value}
+    while pending:
+        step = flow.values[pending.pop()].step
+        if step is None or step.index < first:
+            continue
+        inner_calls = owners[step.index].lineage()[: owners[step.index].depth - call.depth]
+        if any("pooler" in inner.path.rpartition(".")[2] for inner in inner_calls):
+            return inner_calls[-1].steps[0].index > first
+        pools = step.node.op in _POOLING_OPS or "pool" in step.node.op
+        for name in step.reads:
+            if name in seen or name in derived or not flow.is_tensor(name):
+                continue
+            if axes(name) <= most:
+                seen.add(name)
+                pending.append(name)
+            elif pools and is_inexact(flow.spec(name).dtype) and is_own(name):
+                return True
+    return False

@@ -1,0 +1,160 @@
+"""Who reads a tensor after a module has written to it, or has handed it back.
+
+In `y = self.relu(h)` with an in-place ReLU, `y` and `h` are one tensor, and the graph has one name
+for both. A hook that replaces the call's input or output parts them: `y` changes, and `h` doesn't.
+So a replacement needs to know which later reads went through which variable.
+"""
+
+import re
+
+from msgspec import Struct
+
+from pt2kit._ir.aliasing import is_in_place
+from pt2kit._ir.boundary import inputs_of, is_renaming, outputs_of
+from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
+from pt2kit._ir.calls import Call
+from pt2kit._ir.doubts import Doubt, is_sequential
+from pt2kit._ir.flow import Step
+from pt2kit._ir.program import Program
+
+_READ_AGAIN = Doubt(
+    "the call returns the very tensor that it was given, the caller reads that under both names, "
+    "and the graph has one name for the two",
+    is_grave=True,
+)
+_MAY_BE_READ_AGAIN = Doubt(
+    "the call may return the very tensor that it was given, and the file doesn't show whether "
+    "the caller reads that again under its old name"
+)
+
+
+class Handoff(Struct, frozen=True):
+    """Once the call `until` has returned, the values in `names` are the caller's own tensor again.
+
+    Before that they are the call's result. Without `until`, they stay so.
+    """
+
+    names: tuple[str, ...] = ()
+    until: Call | None = None
+    doubt: Doubt | None = None
+
+
+def handoff(program: Program, call: Call, value: str) -> Handoff:
+    """Follow one of a call's inputs outwards, through each enclosing call that was given it too.
+
+    It ends at the first call that returns something else, or whose result is dropped: whoever
+    reads the tensor after that can only have held it from before.
+    """
+    names, doubt = {value}, None
+    inner = call
+    while inner.parent is not None:
+        for step in inner.steps:
+            if step.reads and step.reads[0] in names and _keeps_tensor(program, step):
+                names.update(step.defines[:1])
+        returned = outputs_of(program, inner).values[:1]
+        if names.isdisjoint(returned):
+            if inner is call and len(names) == 1:
+                doubt = _functional_doubt(program, call, value)
+            return Handoff(tuple(sorted(names)), inner, doubt)
+        readers = _readers(program, inner, names)
+        site = site_of(program, inner)
+        by_old_name = _by_old_name(program, inner, site, readers)
+        if site and _is_dropped(program, inner, site, readers):
+            doubt = doubt if by_old_name == readers else doubt or _MAY_BE_READ_AGAIN
+            return Handoff(tuple(sorted(names)), inner, doubt)
+        if by_old_name:
+            doubt = _READ_AGAIN
+        elif site is None and len(readers) > 1 and not is_sequential(inner.parent):
+            doubt = doubt or _MAY_BE_READ_AGAIN
+        if value not in inputs_of(program, inner.parent).values:
+            break
+        inner = inner.parent
+    return Handoff(tuple(sorted(names)), None, doubt)
+
+
+def result_handoff(program: Program, call: Call, value: str) -> Handoff:
+    """The same for one of the call's outputs, if that may be one of its inputs."""
+    found = (handoff(program, call, given) for given in inputs_of(program, call).values)
+    return next((later for later in found if value in later.names or later.doubt), Handoff())
+
+
+def _is_dropped(program: Program, call: Call, site: Site, readers: list[Step]) -> bool:
+    """A call alone on its line may also be an operand of an expression that began above."""
+    assert call.parent is not None
+    lines = [line_in(program, call.parent, step) for step in readers[:1]]
+    began_above = any(line and line.number < site.line.number for line in lines)
+    return site.use is Use.DROPPED and not began_above
+
+
+def _keeps_tensor(program: Program, step: Step) -> bool:
+    return is_in_place(step.node) or is_renaming(program, step)
+
+
+def _readers(program: Program, call: Call, names: set[str]) -> list[Step]:
+    """The caller's later steps that read the tensor, one for each read."""
+    assert call.parent is not None
+    names, readers = set(names), []
+    for step in call.parent.steps:
+        if step.index > call.steps[-1].index and step.defines:
+            readers += [step for name in step.reads if name in names]
+            if step.reads and step.reads[0] in names and _keeps_tensor(program, step):
+                names.add(step.defines[0])
+    return readers
+
+
+def _by_old_name(
+    program: Program, call: Call, site: Site | None, readers: list[Step]
+) -> list[Step]:
+    """The readers whose line of source names the variable that the call was given."""
+    assert call.parent is not None
+    variable = site.arguments[0] if site and site.arguments else ""
+    if site is None or not variable:
+        return []
+    assignment = re.compile(rf"[\w, ]*(?<![\w.]){re.escape(variable)}\b[\w, ]*=[^=]")
+    found: list[Step] = []
+    assigned_on = None  # the first line that gives the variable a new value
+    last = readers[-1].index if readers else 0
+    for step in program.flow.steps[call.steps[-1].index : last + 1]:
+        line = line_in(program, call.parent, step)
+        if line is None or (line.file, line.function) != (site.line.file, site.line.function):
+            continue
+        if assigned_on not in (None, line):
+            break
+        if assignment.match(line.code):
+            assigned_on = line
+        code = line.code
+        if line == site.line:  # `self.relu(h) + h`
+            code = code.replace(f"({variable}", "(", 1)
+        if mentions(code.partition(" = ")[2] or code, variable):
+            found += [reader for reader in readers if reader is step]
+    return found
+
+
+def _functional_doubt(program: Program, call: Call, value: str) -> Doubt | None:
+    """Decomposing hides a write: later reads of the input become reads of a value of the call.
+
+    The sign is a line that names the input after the graph has stopped reading it.
+    """
+    flow = program.flow
+    if not program.calls.is_functional or not flow.users[value]:
+        return None
+    if flow.users[value][-1].index > call.steps[-1].index:
+        return None
+    spec = flow.spec(value)
+    versions = {
+        name
+        for name in outputs_of(program, call).values
+        if (flow.spec(name).shape, flow.spec(name).dtype) == (spec.shape, spec.dtype)
+    }
+    inner = call
+    while versions and inner.parent is not None:
+        site = site_of(program, inner)
+        if _by_old_name(program, inner, site, _readers(program, inner, versions)):
+            return _MAY_BE_READ_AGAIN
+        if value not in inputs_of(program, inner.parent).values:
+            break
+        inner = inner.parent
+        returned = outputs_of(program, inner).values
+        if len(returned) > 1 and not versions.isdisjoint(returned):
+            return _MAY_BE_READ_AGAIN
+    return None
