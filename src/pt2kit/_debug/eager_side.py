@@ -16,6 +16,7 @@ from pt2kit._errors import Error, InputError, first_line
 from pt2kit._ir.calls import escape
 from pt2kit._runtime.machine import KERNEL_ERRORS
 from pt2kit._runtime.state import Held
+from pt2kit._torch.memory import version
 from pt2kit._torch.pytree import tree_leaves, tree_map
 
 Watch = Callable[[Point, nn.Module, int, list[torch.Tensor]], list[torch.Tensor]]
@@ -135,13 +136,20 @@ class _Player:
         return self._inputs[id(leaf)][1]
 
 
+def _tensors(value: Any) -> dict[int, torch.Tensor]:
+    return {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)}
+
+
 @contextmanager
 def _hooks(model: nn.Module, watch: Watch) -> Iterator[None]:
     counts: Counter[str] = Counter()
     entered: list[str] = []
+    versions: list[dict[int, int]] = []
 
-    def shown(point: Point, module: nn.Module, value: Any) -> Any:
-        leaves = {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)}
+    def shown(point: Point, module: nn.Module, value: Any, written: Any = ()) -> Any:
+        leaves = _tensors(value)
+        if leaves:
+            leaves |= _tensors(written)
         results = dict(
             zip(leaves, watch(point, module, len(entered), list(leaves.values())), strict=True)
         )
@@ -152,15 +160,21 @@ def _hooks(model: nn.Module, watch: Watch) -> Iterator[None]:
         def before(_: nn.Module, args: Any, kwargs: Any) -> Any:
             entered.append(escape(path) + (f"@{counts[path]}" if counts[path] else ""))
             counts[path] += 1
-            return shown(Point(entered[-1], True), module, (args, kwargs))
+            given = shown(Point(entered[-1], True), module, (args, kwargs))
+            held = _tensors((given or (args, kwargs), list(module.buffers())))
+            versions.append({key: version(tensor) for key, tensor in held.items()})
+            return given
 
-        def after(_: nn.Module, __: Any, output: Any) -> Any:
-            result = shown(Point(entered[-1]), module, output)
+        def after(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            # A graph can't tell what a call wrote to from what it returned, so both are on offer.
+            before, held = versions.pop(), _tensors((args, kwargs, list(module.buffers())))
+            written = [tensor for key, tensor in held.items() if before.get(key) != version(tensor)]
+            result = shown(Point(entered[-1]), module, output, written)
             entered.pop()
             return result
 
         stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        stack.enter_context(module.register_forward_hook(after))
+        stack.enter_context(module.register_forward_hook(after, with_kwargs=True))
 
     with ExitStack() as stack:
         for path, module in model.named_modules():

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from msgspec import Struct, structs
 
-from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS, alias_sources, is_in_place
+from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
 from pt2kit._ir.call_sites import site_of
 from pt2kit._ir.calls import Call
 from pt2kit._ir.dtypes import is_inexact
@@ -22,8 +22,6 @@ _RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell")
 _RECURRENT_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell")
 # These read a tensor's shape or type, which says nothing of who was handed it.
 _METADATA_OPS = ("_assert_tensor_metadata", "sym_size", "sym_numel", "sym_stride")
-# Decomposing turns a write to a view into one of these, which rebuilds the view's base.
-_SCATTER_OPS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
 # The files of torch.nn whose classes may take or return more than one tensor.
 _SEVERAL_TENSORS = ("container", "rnn", "transformer", "loss", "distance", "adaptive", "module")
 
@@ -312,9 +310,8 @@ class _Boundaries:
         unused = self._unused(call)
         if values:
             values += [name for name in unused if is_inexact(self._flow.spec(name).dtype)]
-            is_base = self._rebuilds_input(values[0], call)
             rivals = self.inputs(call).values if values[0] in self.state else ()
-            return Side(tuple(values), len(values) > 1 or is_base, rivals=rivals)
+            return Side(tuple(values), len(values) > 1, rivals=rivals)
         inputs = self.inputs(call).values
         last = call.steps[-1].index
         read_later = tuple(v for v in inputs if self._uses.get(v, [(0, 0)])[-1][0] > last)
@@ -325,8 +322,8 @@ class _Boundaries:
         inside = {step.index for step in call.steps}
         written = tuple(v for v in inputs if inside.intersection(memory.writers(v)))
         mutations = [v for step in call.steps for v in step.defines if v in self._new_inputs]
-        if handed_back := written or tuple(mutations) or read_later:
-            return Side(handed_back, guessed=True)
+        if handed_back := written or mutations or self._handed_through_child(call) or read_later:
+            return Side(tuple(handed_back), guessed=True, rivals=read_later)
         made = [name for step in call.steps for name in step.defines if self._flow.is_tensor(name)]
         return Side(tuple(made[-1:]), guessed=True, is_leftover=True)
 
@@ -348,14 +345,12 @@ class _Boundaries:
             for index, _ in self._uses[name]
         )
 
-    def _rebuilds_input(self, name: str, call: Call) -> bool:
-        """Whether the value is the base of a view that the call was given, and wrote to."""
-        step = self._flow.values[name].step
-        while step and step.node.op in VIEWS and step.reads:
-            step = self._flow.values[step.reads[0]].step
-        if step is None or step.index < call.steps[0].index or step.node.op not in _SCATTER_OPS:
-            return False
-        return len(self.inputs(call).values) > 1
+    def _handed_through_child(self, call: Call) -> tuple[str, ...]:
+        """What the call's last child handed back, if the call ends with that child."""
+        if not call.children or call.children[-1].steps[-1] is not call.steps[-1]:
+            return ()
+        side = self.outputs(call.children[-1])
+        return () if side.is_leftover else side.values
 
     def _is_written_input(self, name: str, call: Call) -> bool:
         step = self._flow.values[name].step

@@ -90,8 +90,8 @@ class Calls:
 
     @cached_property
     def is_functional(self) -> bool:
-        """Whether nothing writes in place, as after decomposing, which rewrites all that did."""
-        return not self.memory.writes
+        """Whether writes in place were rewritten, as decomposing and older exports do."""
+        return "TRAINING" not in self._program.origin.verifiers
 
     @cached_property
     def listed(self) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
 from pt2kit._ir.calls import Call
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
+from pt2kit._ir.hidden_writes import is_rebuilt, may_have_kept_tensor, was_write
 from pt2kit._ir.program import Program
 
 _METADATA_READ = re.compile(r"\b(\w+)\.(?:dtype|device|shape|size|ndim|dim|numel)\b|\blen\((\w+)\)")
@@ -48,6 +49,7 @@ class Doubt(Struct, frozen=True):
 
 
 _UNSETTLED = Doubt("the file doesn't settle which tensor that is", is_grave=True)
+_MAY_BE_A_BASE = Doubt("after a write, decomposing may have put a view's base in the view's place")
 
 
 def input_doubt(program: Program, call: Call) -> Doubt | None:
@@ -58,6 +60,8 @@ def input_doubt(program: Program, call: Call) -> Doubt | None:
         return None
     if not side.values:
         return Doubt("the graph shows none of the call's arguments")
+    if _may_be_base(program, side.values[0], call.steps):
+        return _MAY_BE_A_BASE
     site = site_of(program, call)
     arguments = site.arguments if site else None
     if call.parent and is_sequential(call.parent):
@@ -75,6 +79,8 @@ def input_doubt(program: Program, call: Call) -> Doubt | None:
             "the call also reads a tensor that comes from weights, which may be its first argument",
             is_grave=reads.index(foreign[0]) < reads.index(side.values[0]),
         )
+    if side.values[0] in weight_derived(program) and (arguments is None or len(arguments) > 1):
+        return Doubt("the graph shows only an argument that comes from weights")
     if arguments is not None and _is_first_the_only_variable(arguments):
         return None
     if arguments is None and not _may_read_metadata(program, call):
@@ -90,14 +96,23 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
     side = outputs_of(program, call)
     if side.guessed:
         return _UNSETTLED
-    if side.is_known or not side.values or is_torch_leaf(call):
+    if side.is_known or not side.values:
         return None
     value = side.values[0]
+    if _may_be_base(program, value, program.flow.users[value], after=call.steps[-1].index):
+        return _MAY_BE_A_BASE
+    if is_torch_leaf(call):
+        return None
+    if is_state(program, value):
+        return Doubt("the tensor is state that the call updates, and may not be its result")
     if side.rivals:
-        what = "is state that it updates" if is_state(program, value) else "is never used"
-        return Doubt(f"the tensor that the call made {what}, so it may have returned its input")
+        return Doubt("the tensor is never used, so the call may have returned its input instead")
     site = site_of(program, call)
-    if (site and site.use in (Use.TENSOR, Use.FIRST)) or _feeds_torch_leaf(call):
+    if site and site.use in (Use.TENSOR, Use.FIRST):
+        return None
+    if _may_be_side_effect(program, call, site, value):
+        return Doubt("the tensor is an input that the call wrote to, and may not be its result")
+    if _feeds_torch_leaf(call):
         return None
     if site and _takes_later_part(program, call, site, value):
         return Doubt("the caller uses one part of the result, and the file shows no other")
@@ -114,6 +129,28 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
 
 def is_sequential(call: Call) -> bool:
     return call.class_name == "torch.nn.modules.container.Sequential"
+
+
+def _may_be_base(program: Program, value: str, steps: list[Step], after: int = -1) -> bool:
+    """Whether one of the steps may be making afresh, from the value, the view that was meant."""
+    views = (step for step in steps if step.index > after and step.node.op in VIEWS)
+    return is_rebuilt(program, value) and any(value in step.reads for step in views)
+
+
+def _may_be_side_effect(program: Program, call: Call, site: Site | None, value: str) -> bool:
+    """Decomposing drops a result that nothing uses, and keeps a write to the call's input."""
+    if not program.calls.is_functional or not readers_of(program, call, value):
+        return False
+    if site and site.use is Use.DROPPED:
+        return True
+    step = program.flow.values[value].step
+    while step and step.index >= call.steps[0].index and step.reads:
+        if not (may_have_kept_tensor(program, step) or step.node.op in VIEWS):
+            return False
+        if was_write(program, step) and step.reads[0] in inputs_of(program, call).values:
+            return True
+        step = program.flow.values[step.reads[0]].step
+    return False
 
 
 def _is_first_the_only_variable(arguments: tuple[str, ...]) -> bool:
@@ -199,7 +236,8 @@ def _pools_own_tensor(program: Program, call: Call, value: str) -> bool:
         if step is None or step.index < first:
             continue
         inner_calls = owners[step.index].lineage()[: owners[step.index].depth - call.depth]
-        if any("pooler" in inner.path.rpartition(".")[2] for inner in inner_calls):
+        is_pooler = any("pooler" in inner.path.rpartition(".")[2] for inner in inner_calls)
+        if is_pooler and "pool" not in step.node.op:
             return inner_calls[-1].steps[0].index > first
         pools = step.node.op in _POOLING_OPS or "pool" in step.node.op
         for name in step.reads:

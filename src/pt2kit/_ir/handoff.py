@@ -13,8 +13,9 @@ from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.boundary import inputs_of, is_renaming, outputs_of
 from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
 from pt2kit._ir.calls import Call
-from pt2kit._ir.doubts import Doubt, is_sequential
+from pt2kit._ir.doubts import Doubt, is_sequential, output_doubt
 from pt2kit._ir.flow import Step
+from pt2kit._ir.hidden_writes import may_have_kept_tensor
 from pt2kit._ir.program import Program
 
 _READ_AGAIN = Doubt(
@@ -55,6 +56,8 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
         if names.isdisjoint(returned):
             if inner is call and len(names) == 1:
                 doubt = _functional_doubt(program, call, value)
+            if _may_hand_back(program, inner, names):
+                doubt = doubt or _MAY_BE_READ_AGAIN
             return Handoff(tuple(sorted(names)), inner, doubt)
         readers = _readers(program, inner, names)
         site = site_of(program, inner)
@@ -64,7 +67,7 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
             return Handoff(tuple(sorted(names)), inner, doubt)
         if by_old_name:
             doubt = _READ_AGAIN
-        elif site is None and len(readers) > 1 and not is_sequential(inner.parent):
+        elif site is None and readers and not is_sequential(inner.parent):
             doubt = doubt or _MAY_BE_READ_AGAIN
         if value not in inputs_of(program, inner.parent).values:
             break
@@ -74,8 +77,25 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
 
 def result_handoff(program: Program, call: Call, value: str) -> Handoff:
     """The same for one of the call's outputs, if that may be one of its inputs."""
-    found = (handoff(program, call, given) for given in inputs_of(program, call).values)
-    return next((later for later in found if value in later.names or later.doubt), Handoff())
+    for given in inputs_of(program, call).values:
+        later = handoff(program, call, given)
+        if value in later.names:
+            return later
+        if doubt := _functional_doubt(program, call, given):
+            return Handoff(doubt=doubt)
+    return Handoff()
+
+
+def _may_hand_back(program: Program, call: Call, names: set[str]) -> bool:
+    """Whether the tensor is read later, and may be a result that the graph doesn't show."""
+    last = call.steps[-1].index
+    flow = program.flow
+    is_read = any(step.index > last for name in names for step in flow.users[name])
+    if not (is_read or names.intersection(flow.outputs)) or not output_doubt(program, call):
+        return False
+    site = site_of(program, call)
+    is_settled = site and site.use in (Use.TENSOR, Use.DROPPED)
+    return bool(outputs_of(program, call).rivals) or not is_settled
 
 
 def _is_dropped(program: Program, call: Call, site: Site, readers: list[Step]) -> bool:
@@ -136,9 +156,11 @@ def _functional_doubt(program: Program, call: Call, value: str) -> Doubt | None:
     The sign is a line that names the input after the graph has stopped reading it.
     """
     flow = program.flow
-    if not program.calls.is_functional or not flow.users[value]:
+    users = flow.users[value]
+    if not users or users[-1].index > call.steps[-1].index:
         return None
-    if flow.users[value][-1].index > call.steps[-1].index:
+    own = (step for step in users if step.index >= call.steps[0].index)
+    if not any(may_have_kept_tensor(program, step) for step in own):
         return None
     spec = flow.spec(value)
     versions = {
@@ -149,7 +171,10 @@ def _functional_doubt(program: Program, call: Call, value: str) -> Doubt | None:
     inner = call
     while versions and inner.parent is not None:
         site = site_of(program, inner)
-        if _by_old_name(program, inner, site, _readers(program, inner, versions)):
+        readers = _readers(program, inner, versions)
+        is_unknown = site is None and readers and not is_sequential(inner.parent)
+        is_dropped = site is not None and site.use is Use.DROPPED
+        if is_unknown or is_dropped or _by_old_name(program, inner, site, readers):
             return _MAY_BE_READ_AGAIN
         if value not in inputs_of(program, inner.parent).values:
             break

@@ -14,7 +14,7 @@ from pt2kit._ir.boundary import inputs_of, is_torch_leaf, outputs_of
 from pt2kit._ir.calls import Call, escape
 from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
 from pt2kit._ir.guesses import describe_guesses, warn_caller
-from pt2kit._ir.handoff import Handoff, handoff
+from pt2kit._ir.handoff import Handoff, handoff, result_handoff
 from pt2kit._ir.program import Program
 from pt2kit._runtime.lanes import Joint
 from pt2kit._runtime.machine import RUN, Body
@@ -87,6 +87,9 @@ class _HookedCall:
                 is_renamed = len(later.names) > 1
                 later = Handoff(later.names, doubt=_WRITE_IN_LANES if is_renamed else None)
             self.handoffs[value] = later
+        self._result_handoff = Handoff()
+        if self._returned:
+            self._result_handoff = result_handoff(program, call, self._returned[0])
 
     def enter(self, builder: Builder) -> None:
         self._open_calls.append(self._call)
@@ -141,8 +144,8 @@ class _HookedCall:
         results = [result] if isinstance(result, torch.Tensor) else result
         if not isinstance(results, Sequence) or len(results) < count:
             raise InputError(f"a hook on {path!r} must return {count} tensor(s), or None")
-        for later in self.handoffs.values() if computed else ():
-            self._warn_if_replaced(later, computed[0], results[0])
+        if computed:
+            self._warn_if_replaced(self._result_handoff, computed[0], results[0])
         return results[:count]
 
     def _warn_if_replaced(self, later: Handoff, old: Any, new: Any) -> None:

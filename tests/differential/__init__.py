@@ -1,0 +1,1 @@
+"""Seeded small modules, on which every verb runs beside eager PyTorch."""
