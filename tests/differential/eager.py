@@ -104,31 +104,34 @@ def patched(model, x, address):
         return model(x.clone())
 
 
-def gradients(model, x):
+def gradients(model, x, seen):
     """By address, the gradients that may be meant.
 
-    They differ only where a module hands back a tensor that was read before: one has all the
-    tensor's readers, and the other those after the call.
+    They differ only where a module hands back a tensor that others read too. One has all that
+    tensor's readers, and one those after the call. Where the module left it unchanged, a third has
+    only those who read it as the call's result.
     """
+    unchanged = {a for a, own in seen.results.items() if same(own, seen.arguments[a])}
     found = {}
-    for probing in (False, True):
-        for address, gradient in _gradients(model, x, probing).items():
+    for kind in ("all", "later", "result") if unchanged else ("all", "later"):
+        for address, gradient in _gradients(model, x, kind, unchanged).items():
             found.setdefault(address, []).extend(gradient)
     return found
 
 
-def _gradients(model, x, probing):
-    """With respect to each result as it is, or to a zero that is added to it in place."""
+def _gradients(model, x, kind, unchanged):
+    """With respect to each result as it is, or to a zero that is added to it."""
     edges, zeros = {}, {}
 
     def follow(address, values):
-        if "#" in address:
-            return
-        if probing:
-            edges[address] = zeros[address] = torch.zeros_like(values[0], requires_grad=True)
-            values[0].add_(zeros[address])
-        elif values[0].requires_grad:
-            edges[address] = torch.autograd.graph.get_gradient_edge(values[0])
+        if "#" in address or (kind == "result" and address not in unchanged):
+            return None
+        if kind == "all":
+            if values[0].requires_grad:
+                edges[address] = torch.autograd.graph.get_gradient_edge(values[0])
+            return None
+        edges[address] = zeros[address] = torch.zeros_like(values[0], requires_grad=True)
+        return values[0].add_(zeros[address]) if kind == "later" else values[0] + zeros[address]
 
     with plain_cond(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
         total = loss(watch(copy.deepcopy(model), follow)(x.clone().requires_grad_() * 1))

@@ -123,7 +123,7 @@ class Trial:
         return [address for address in self.addresses if "#" not in address]
 
     def selectors(self):
-        """Everything that capture knows. `**#in0` would fail where no call has an input."""
+        """Every address that capture knows."""
         return [_exact(address) for address in self.addresses]
 
 
@@ -141,10 +141,8 @@ def run(trial):
 
 def capture(trial):
     program, truth = trial.program, trial.truth
-    has_inputs = any(call.steps for call in program.calls.all)
-    picks = ["**", "**#in0"] if has_inputs else ["**"]
     try:
-        trace = pt2kit.capture(program, (trial.x,), select=picks)
+        trace = pt2kit.capture(program, (trial.x,), select=["**", "**#in0"])
     except pt2kit.Error:  # No call shows an input.
         trace = pt2kit.capture(program, (trial.x,))
     trial.judge(same(trace.output, truth.output), "output")
@@ -160,7 +158,7 @@ def capture(trial):
 
 
 def gradients(trial):
-    expected = eager.gradients(trial.model, trial.x)
+    expected = eager.gradients(trial.model, trial.x, trial.truth)
     trace = pt2kit.capture(trial.program, (trial.x,), grad_of=eager.loss)
     for address in trial.outputs:
         found = trace.gradients[address]
@@ -175,7 +173,10 @@ def patch(trial):
             replace = {_exact(address): eager.change}
             trace = pt2kit.capture(trial.program, (trial.x,), select=[], replace=replace)
             expected = eager.patched(trial.model, trial.x, address)
-            trial.judge(same(trace.output, expected), address, address in trace.ambiguous)
+            # A patch on an input also reaches a result that is that input.
+            call = address.removesuffix("#in0")
+            what = call if call in trial.unhinted else address
+            trial.judge(same(trace.output, expected), what, address in trace.ambiguous)
 
 
 def to_module(trial):
@@ -293,13 +294,12 @@ def to_exported(trial):
 def diff(trial):
     trial.judge(not pt2kit.diff(trial.program, written(trial.program)), "a saved copy")
     if changed := _with_changed_weight(trial):
-        exported = copy.copy(trial.exported)
-        original = dict(exported.state_dict)
-        exported.state_dict.update({k: v for k, v in changed.state_dict(keep_vars=True).items()})
-        try:
-            trial.judge(bool(pt2kit.diff(trial.program, saved(exported))), "a changed weight")
-        finally:
-            exported.state_dict.update(original)
+        state = trial.exported.state_dict
+        original = dict(state)
+        state.update(changed.state_dict(keep_vars=True))
+        data = saved(trial.exported)
+        state.update(original)
+        trial.judge(bool(pt2kit.diff(trial.program, data)), "a changed weight")
 
 
 def _with_changed_weight(trial):
@@ -336,6 +336,8 @@ def record(trial):
     stored = torch.as_tensor(store[address][:])
     # A store puts the batch first, wherever the model has it.
     layouts = [] if expected is None else [expected.movedim(a, 0) for a in range(expected.dim())]
+    if expected is not None:  # A tensor that depends on no input is stored for each row.
+        layouts.append(expected.expand(len(x), *expected.shape))
     is_marked = address in _marked_by_capture(trial)
     trial.judge(any(same(stored, layout) for layout in layouts), address, is_marked)
 

@@ -140,6 +140,10 @@ def _tensors(value: Any) -> dict[int, torch.Tensor]:
     return {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)}
 
 
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)
+
+
 @contextmanager
 def _hooks(model: nn.Module, watch: Watch) -> Iterator[None]:
     counts: Counter[str] = Counter()
@@ -162,13 +166,15 @@ def _hooks(model: nn.Module, watch: Watch) -> Iterator[None]:
             counts[path] += 1
             given = shown(Point(entered[-1], True), module, (args, kwargs))
             held = _tensors((given or (args, kwargs), list(module.buffers())))
-            versions.append({key: version(tensor) for key, tensor in held.items()})
+            versions.append({key: _version(tensor) for key, tensor in held.items()})
             return given
 
         def after(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
             # A graph can't tell what a call wrote to from what it returned, so both are on offer.
             before, held = versions.pop(), _tensors((args, kwargs, list(module.buffers())))
-            written = [tensor for key, tensor in held.items() if before.get(key) != version(tensor)]
+            written = [
+                tensor for key, tensor in held.items() if before.get(key) != _version(tensor)
+            ]
             result = shown(Point(entered[-1]), module, output, written)
             entered.pop()
             return result

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
-from pt2kit._ir.call_sites import site_of
+from pt2kit._ir.call_sites import Use, site_of
 from pt2kit._ir.calls import Call
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
@@ -29,15 +29,15 @@ _SEVERAL_TENSORS = ("container", "rnn", "transformer", "loss", "distance", "adap
 class Side(Struct, frozen=True):
     """A call's inputs or outputs, in order. `guessed` if the file doesn't settle that order.
 
-    `is_known` if the file or the class states them. `rivals` are inputs that the call may have
-    returned instead, and `is_leftover` says that the values are only what it happened to make.
+    `is_known` if the file or the class states them. `rivals` are others that the call may have
+    returned instead, and `makes_nothing` says that the graph has no new tensor for its result.
     """
 
     values: tuple[str, ...]
     guessed: bool
     is_known: bool = False
     rivals: tuple[str, ...] = ()
-    is_leftover: bool = False
+    makes_nothing: bool = False
 
 
 def outputs_of(program: Program, call: Call) -> Side:
@@ -51,6 +51,10 @@ def inputs_of(program: Program, call: Call) -> Side:
 def readers_of(program: Program, call: Call, value: str) -> list[Step]:
     """The steps after the call that read the value."""
     return [step for step in program.flow.users[value] if step.index > call.steps[-1].index]
+
+
+def is_read_after(program: Program, call: Call, value: str) -> bool:
+    return bool(readers_of(program, call, value)) or value in program.flow.outputs
 
 
 def is_renaming(program: Program, step: Step) -> bool:
@@ -72,6 +76,10 @@ def is_torch_leaf(call: Call) -> bool:
     file = call.class_name.removeprefix("torch.nn.modules.").partition(".")[0]
     is_layer = call.class_name.startswith("torch.nn.modules.") and file not in _SEVERAL_TENSORS
     return is_layer and call.short_class != "MultiheadAttention"
+
+
+def is_sequential(call: Call) -> bool:
+    return call.class_name == "torch.nn.modules.container.Sequential"
 
 
 def is_state(program: Program, value: str) -> bool:
@@ -303,29 +311,62 @@ class _Boundaries:
     def _by_use(self, call: Call) -> Side:
         """What leaves the call, or else what it left unused, or else what it was given."""
         values = [name for name in self._escaping(call) if not self._is_kept(name, call)]
-        if len(values) > 1:
-            renamed = self.renamed(call)
-            values = [name for name in values if name not in renamed] or values
-            values.sort(key=lambda name: self._is_written_input(name, call))
-        unused = self._unused(call)
-        if values:
-            values += [name for name in unused if is_inexact(self._flow.spec(name).dtype)]
-            rivals = self.inputs(call).values if values[0] in self.state else ()
-            return Side(tuple(values), len(values) > 1, rivals=rivals)
+        if not values:
+            return self._without_use(call)
+        renamed = self.renamed(call)
+        values = [name for name in values if name not in renamed] or values
+        values.sort(key=lambda name: self._is_written_input(name, call))
+        rivals: tuple[str, ...] = ()
+        if values[0] in self.state:
+            rivals = self.inputs(call).values
+        elif values[0] in renamed or self._is_written_input(values[0], call):
+            rivals = self._inexact(self._unused(call, anywhere=True))
+        values += self._inexact(self._unused(call))
+        return Side(tuple(values), len(values) > 1, rivals=rivals)
+
+    def _inexact(self, names: list[str]) -> tuple[str, ...]:
+        return tuple(name for name in names if is_inexact(self._flow.spec(name).dtype))
+
+    def _without_use(self, call: Call) -> Side:
+        """The outputs of a call that makes nothing which is used after it."""
+        last = call.steps[-1]
         inputs = self.inputs(call).values
-        last = call.steps[-1].index
-        read_later = tuple(v for v in inputs if self._uses.get(v, [(0, 0)])[-1][0] > last)
-        if values := unused or self._unused(call, anywhere=True):
+        read_later = tuple(v for v in inputs if self._uses.get(v, [(0, 0)])[-1][0] > last.index)
+        if values := self._unused(call):
             return Side(tuple(values), len(values) > 1, rivals=read_later)
-        # Nothing new leaves the call. It probably returned the input that it wrote to or looked at.
+        if values := self._unused(call, anywhere=True):
+            rivals = (*read_later, *self._given_to_dropped_child(call))
+            return Side(tuple(values), len(values) > 1, rivals=rivals)
+        # Nothing new leaves the call. It probably returned what it wrote to, or looked at.
+        if written := self._written_by(call):
+            return Side(written, guessed=True, rivals=read_later)
+        made = [name for step in call.steps for name in step.defines if self._flow.is_tensor(name)]
+        return Side(read_later or tuple(made[-1:]), guessed=True, makes_nothing=True)
+
+    def _given_to_dropped_child(self, call: Call) -> tuple[str, ...]:
+        """A call that ignores its last child's result may return what it gave that child."""
+        if not call.children or is_sequential(call):
+            return ()
+        child = call.children[-1]
+        site = site_of(self._program, child)
+        if (site and site.use is not Use.DROPPED) or child.entry.scope is not call.steps[-1].scope:
+            return ()
+        return self.inputs(child).values
+
+    def _written_by(self, call: Call) -> tuple[str, ...]:
+        """The inputs that the call wrote to, or else the last tensor of its own that it did."""
         memory = self._program.calls.memory
         inside = {step.index for step in call.steps}
-        written = tuple(v for v in inputs if inside.intersection(memory.writers(v)))
-        mutations = [v for step in call.steps for v in step.defines if v in self._new_inputs]
-        if handed_back := written or mutations or self._handed_through_child(call) or read_later:
-            return Side(tuple(handed_back), guessed=True, rivals=read_later)
-        made = [name for step in call.steps for name in step.defines if self._flow.is_tensor(name)]
-        return Side(tuple(made[-1:]), guessed=True, is_leftover=True)
+        inputs = [v for v in self.inputs(call).values if inside.intersection(memory.writers(v))]
+        made = [name for step in call.steps for name in step.defines]
+        mutations = [name for name in made if name in self._new_inputs]
+        own = [
+            name
+            for step in call.steps
+            for name in step.defines
+            if not alias_sources(step) and inside.intersection(memory.writers(name))
+        ]
+        return tuple(inputs or mutations or own[-1:])
 
     @cached_property
     def _new_inputs(self) -> set[str]:
@@ -344,13 +385,6 @@ class _Boundaries:
             index < len(owners) and owners[index].path == owner.path
             for index, _ in self._uses[name]
         )
-
-    def _handed_through_child(self, call: Call) -> tuple[str, ...]:
-        """What the call's last child handed back, if the call ends with that child."""
-        if not call.children or call.children[-1].steps[-1] is not call.steps[-1]:
-            return ()
-        side = self.outputs(call.children[-1])
-        return () if side.is_leftover else side.values
 
     def _is_written_input(self, name: str, call: Call) -> bool:
         step = self._flow.values[name].step

@@ -18,7 +18,8 @@ from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in ([^\n]*)(?:\n +(?!File ")(\S[^\n]*))?')
-_FRAMEWORK = re.compile(r"[/\\]torch[/\\]")
+_FRAMEWORK = re.compile(r"[/\\]torch[/\\](?:nn|ao|fx|export|utils|autograd|amp|overrides|_\w+)\b")
+_TRACER = re.compile(r"[/\\]torch[/\\](?:export|_dynamo|_export)[/\\]")
 _LONGEST_LINE = 300
 
 
@@ -66,11 +67,13 @@ def site_of(program: Program, call: Call) -> Site | None:
 def line_in(program: Program, call: Call, step: Step) -> Line | None:
     """The line of the call's own code that was running when the step was made."""
     lines = _lines(step.node.metadata.get("stack_trace", ""))
-    depth = program.calls.owners[step.index].depth
-    # Each call has one `forward`, but strict export may leave out that of a torch.nn module.
-    if len(lines) not in (depth, depth + 1) or call.depth >= len(lines):
+    around = program.calls.owners[step.index].lineage()[::-1]
+    if len(lines) != len(around):  # Strict export leaves out the `forward` of torch's own modules.
+        lines = tuple(line for line in lines if not _FRAMEWORK.search(line.file))
+        around = [outer for outer in around if not outer.class_name.startswith("torch.")]
+    if len(lines) != len(around) or call not in around:
         return None
-    line = lines[call.depth]
+    line = lines[around.index(call)]
     return line if line.code else None
 
 
@@ -87,7 +90,7 @@ def _lines(stack_trace: str) -> tuple[Line, ...]:
     lines: list[Line] = []
     for file, number, function, code in _FRAME.findall(stack_trace):
         line = Line(file, function, int(number), code)
-        if function == "forward":
+        if function == "forward" and not _TRACER.search(file):
             lines.append(line)
         elif lines and not _FRAMEWORK.search(file):
             lines[-1] = line

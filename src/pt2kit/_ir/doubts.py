@@ -13,6 +13,8 @@ from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.boundary import (
     foreign_weights,
     inputs_of,
+    is_read_after,
+    is_sequential,
     is_state,
     is_torch_leaf,
     outputs_of,
@@ -106,7 +108,7 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
     if is_state(program, value):
         return Doubt("the tensor is state that the call updates, and may not be its result")
     if side.rivals:
-        return Doubt("the tensor is never used, so the call may have returned its input instead")
+        return Doubt("the call has a tensor that nothing uses, so its result can't be told")
     site = site_of(program, call)
     if site and site.use in (Use.TENSOR, Use.FIRST):
         return None
@@ -116,7 +118,7 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
         return None
     if site and _takes_later_part(program, call, site, value):
         return Doubt("the caller uses one part of the result, and the file shows no other")
-    if _pools_own_tensor(program, call, value):
+    if not is_sequential(call) and _pools_own_tensor(program, call, value):
         return Doubt("the call pools a tensor of its own, which it may have returned first")
     for child in call.children:
         if outputs_of(program, child).values[:1] == (value,):
@@ -127,10 +129,6 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
     return None
 
 
-def is_sequential(call: Call) -> bool:
-    return call.class_name == "torch.nn.modules.container.Sequential"
-
-
 def _may_be_base(program: Program, value: str, steps: list[Step], after: int = -1) -> bool:
     """Whether one of the steps may be making afresh, from the value, the view that was meant."""
     views = (step for step in steps if step.index > after and step.node.op in VIEWS)
@@ -139,7 +137,7 @@ def _may_be_base(program: Program, value: str, steps: list[Step], after: int = -
 
 def _may_be_side_effect(program: Program, call: Call, site: Site | None, value: str) -> bool:
     """Decomposing drops a result that nothing uses, and keeps a write to the call's input."""
-    if not program.calls.is_functional or not readers_of(program, call, value):
+    if not program.calls.is_functional or not is_read_after(program, call, value):
         return False
     if site and site.use is Use.DROPPED:
         return True

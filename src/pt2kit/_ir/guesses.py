@@ -1,13 +1,10 @@
-"""The warning that marks a guess, where a result has no field to do so."""
+"""The notice that marks a guess, where a result has no field to do so."""
 
-import inspect
-import warnings
 from collections.abc import Iterable
 
 from pt2kit._errors import listing
 from pt2kit._ir.doubts import Doubt
-
-_PACKAGES = ("pt2kit", "torch")
+from pt2kit._notices import notify
 
 
 def describe_guesses(action: str, doubts: Iterable[tuple[str, Doubt | None]]) -> str:
@@ -25,11 +22,7 @@ def describe_guesses(action: str, doubts: Iterable[tuple[str, Doubt | None]]) ->
     return "\n".join([f"{action} an ambiguous address", *lines, way_out])
 
 
-def warn_caller(message: str) -> None:
-    """Warn, if there is a message, at the first line outside this package and torch."""
-    if not message:
-        return
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+def notify_of_guesses(action: str, doubts: Iterable[tuple[str, Doubt | None]]) -> None:
+    """Say which of the addresses are in doubt, if any is. `action` is such as "exposing"."""
+    if message := describe_guesses(action, doubts):
+        notify(message)

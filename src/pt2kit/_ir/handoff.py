@@ -10,10 +10,10 @@ import re
 from msgspec import Struct
 
 from pt2kit._ir.aliasing import is_in_place
-from pt2kit._ir.boundary import inputs_of, is_renaming, outputs_of
+from pt2kit._ir.boundary import inputs_of, is_read_after, is_renaming, is_sequential, outputs_of
 from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
 from pt2kit._ir.calls import Call
-from pt2kit._ir.doubts import Doubt, is_sequential, output_doubt
+from pt2kit._ir.doubts import Doubt, output_doubt
 from pt2kit._ir.flow import Step
 from pt2kit._ir.hidden_writes import may_have_kept_tensor
 from pt2kit._ir.program import Program
@@ -67,7 +67,7 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
             return Handoff(tuple(sorted(names)), inner, doubt)
         if by_old_name:
             doubt = _READ_AGAIN
-        elif site is None and readers and not is_sequential(inner.parent):
+        elif _is_read_unseen(program, inner, site, names):
             doubt = doubt or _MAY_BE_READ_AGAIN
         if value not in inputs_of(program, inner.parent).values:
             break
@@ -88,14 +88,20 @@ def result_handoff(program: Program, call: Call, value: str) -> Handoff:
 
 def _may_hand_back(program: Program, call: Call, names: set[str]) -> bool:
     """Whether the tensor is read later, and may be a result that the graph doesn't show."""
-    last = call.steps[-1].index
-    flow = program.flow
-    is_read = any(step.index > last for name in names for step in flow.users[name])
-    if not (is_read or names.intersection(flow.outputs)) or not output_doubt(program, call):
+    is_read = any(is_read_after(program, call, name) for name in names)
+    if not is_read or not output_doubt(program, call):
         return False
     site = site_of(program, call)
     is_settled = site and site.use in (Use.TENSOR, Use.DROPPED)
     return bool(outputs_of(program, call).rivals) or not is_settled
+
+
+def _is_read_unseen(program: Program, call: Call, site: Site | None, names: set[str]) -> bool:
+    """Whether the tensor is read later, and neither source nor a Sequential says by what name."""
+    assert call.parent is not None
+    if site or is_sequential(call.parent):
+        return False
+    return any(is_read_after(program, call, name) for name in names)
 
 
 def _is_dropped(program: Program, call: Call, site: Site, readers: list[Step]) -> bool:
@@ -172,7 +178,7 @@ def _functional_doubt(program: Program, call: Call, value: str) -> Doubt | None:
     while versions and inner.parent is not None:
         site = site_of(program, inner)
         readers = _readers(program, inner, versions)
-        is_unknown = site is None and readers and not is_sequential(inner.parent)
+        is_unknown = _is_read_unseen(program, inner, site, versions)
         is_dropped = site is not None and site.use is Use.DROPPED
         if is_unknown or is_dropped or _by_old_name(program, inner, site, readers):
             return _MAY_BE_READ_AGAIN

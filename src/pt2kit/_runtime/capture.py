@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.addresses import ByAddress, Repeats
 from pt2kit._ir.doubts import Doubt
-from pt2kit._ir.guesses import describe_guesses, warn_caller
+from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Selectors, Target, as_tuple, runs_once, select, silent_modules
 from pt2kit._runtime.batching import run_batch
@@ -78,7 +78,7 @@ def capture(
     def one(leaves: list[Any]) -> Trace:
         batch = Batch.of(program, leaves) if any_batch else None
         selection = _selection(program, *picks, batch is not None, options)
-        warn_caller(describe_guesses("replacing", selection.doubted_patches.items()))
+        notify_of_guesses("replacing", selection.doubted_patches.items())
         patches = {target: changes[selector] for target, selector in selection.patched.items()}
         runner = Runner(program, selection.plan, options, trust, session.state if session else None)
         observer = partial(Recorder, keep_graph, patches)

@@ -13,7 +13,7 @@ from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.boundary import inputs_of, is_torch_leaf, outputs_of
 from pt2kit._ir.calls import Call, escape
 from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
-from pt2kit._ir.guesses import describe_guesses, warn_caller
+from pt2kit._ir.guesses import describe_guesses, notify_of_guesses
 from pt2kit._ir.handoff import Handoff, handoff, result_handoff
 from pt2kit._ir.program import Program
 from pt2kit._runtime.lanes import Joint
@@ -41,7 +41,9 @@ def hook_probes(program: Program, paths: Collection[str], *, has_lanes: bool = F
         for call in program.calls.all
         if call.path in paths
     }
+    wholes = _Wholes(program, hooked) if has_lanes else None
     for call, own in hooked.items():
+        own.wholes = wholes
         probes.before[call.entry.index].append(own.enter)
     endings: dict[Call, list[Probe]] = defaultdict(list)
     for call in reversed(program.calls.all):  # Inner calls end first.
@@ -67,6 +69,32 @@ def hook_warning(program: Program, paths: Collection[str], seeing_outputs: Colle
     return describe_guesses("a hook is on", doubts)
 
 
+class _Wholes:
+    """Under any_batch, gives the next hooked call the very tensor that the last one returned.
+
+    Joining the lanes again would give an equal tensor, but not one with the same tensor hooks.
+    """
+
+    def __init__(self, program: Program, calls: Collection[Call]) -> None:
+        self._memory = program.calls.memory
+        self._wanted = {value for call in calls for value in inputs_of(program, call).values}
+        self._kept: dict[tuple[str, int], tuple[int, int]] = {}
+
+    def keep(self, builder: Builder, call: Call, value: str) -> int | None:
+        """A slot for the whole of a value that the call returns, if another call takes it."""
+        if value not in self._wanted:
+            return None
+        slot = builder.new_slot()
+        self._kept[value, builder.slot(value)] = (slot, call.steps[-1].index)
+        return slot
+
+    def find(self, builder: Builder, call: Call, value: str) -> int | None:
+        """That slot, unless the lanes have written to the value since."""
+        slot, time = self._kept.get((value, builder.slot(value)), (None, 0))
+        is_stale = any(time < index < call.steps[0].index for index in self._memory.writers(value))
+        return None if is_stale else slot
+
+
 class _HookedCall:
     """Compiles one call's steps into a body of their own, which the module's `forward` runs."""
 
@@ -78,6 +106,9 @@ class _HookedCall:
         self._returned = outputs_of(program, call).values
         self._old_slots: dict[str, int] = {}
         self._outer = Body()
+        self.wholes: _Wholes | None = None
+        self._whole_inputs: list[int | None] = []
+        self._whole_outputs: list[int | None] = []
         self._writes_input = is_torch_leaf(call) and any(is_in_place(s.node) for s in call.steps)
         self.handoffs: dict[str, Handoff] = {}
         for value in inputs_of(program, call).values:
@@ -95,6 +126,7 @@ class _HookedCall:
         self._open_calls.append(self._call)
         self._outer, builder.body = builder.body, Body()
         for value in self.handoffs:
+            self._whole_inputs.append(self.wholes and self.wholes.find(builder, self._call, value))
             self._old_slots[value], new = shadow(builder, value)
             builder.body.inputs.append(new)
 
@@ -112,6 +144,8 @@ class _HookedCall:
             if passes_through(builder, call, value):
                 shadow(builder, value)
         outputs = [(value, builder.slot(value)) for value in self._returned]
+        if self.wholes:
+            self._whole_outputs = [self.wholes.keep(builder, call, v) for v in self._returned]
         joint = Joint(self._through_module, list(self._old_slots.items()), outputs, body)
         builder.call(joint, [RUN, *self._old_slots.values()], bodies=[body])
 
@@ -123,6 +157,8 @@ class _HookedCall:
     ) -> Sequence[Any]:
         path, count = self._call.path, len(self._returned)
         computed: list[Any] = []
+        kept = [run.slots[slot] if slot else None for slot in self._whole_inputs]
+        inputs = [own if whole is None else whole for own, whole in zip(inputs, kept, strict=True)]
 
         def forward(*given: Any) -> Any:
             if len(given) != len(inputs):
@@ -146,9 +182,11 @@ class _HookedCall:
             raise InputError(f"a hook on {path!r} must return {count} tensor(s), or None")
         if computed:
             self._warn_if_replaced(self._result_handoff, computed[0], results[0])
+        for slot, whole in zip(self._whole_outputs, results, strict=False):
+            if slot:
+                run.slots[slot] = whole
         return results[:count]
 
     def _warn_if_replaced(self, later: Handoff, old: Any, new: Any) -> None:
         if later.doubt and storage_id(old) != storage_id(new):
-            doubts = [(self._call.address, later.doubt)]
-            warn_caller(describe_guesses("a hook replaced the tensor at", doubts))
+            notify_of_guesses("a hook replaced the tensor at", [(self._call.address, later.doubt)])

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from pt2kit._errors import InputError, RunError, listing
-from pt2kit._ir.guesses import warn_caller
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.state import is_training
 from pt2kit._ir.weights import MUTATION_ROLES, Role
+from pt2kit._notices import notify
 from pt2kit._runtime.batching import run_batch
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.hooks import hook_probes, hook_warning
@@ -170,9 +170,9 @@ class ProgramModule(Holder):
         after = frozenset(
             p for p in hooked if everywhere or not tables.has_only_pre_hooks(parts[p])
         )
-        warn_caller(
-            program.memo(("hooks", hooked, after), lambda: hook_warning(program, hooked, after))
-        )
+        key = ("hook warning", hooked, after)
+        if warning := program.memo(key, lambda: hook_warning(program, hooked, after)):
+            notify(warning)
         return program.memo(
             (options, hooked, has_lanes),
             lambda: compile_plan(
@@ -199,7 +199,7 @@ class ProgramModule(Holder):
                 )
             if not edge.settings.items() <= vars(edge.part).items():
                 names = [n for n, v in edge.settings.items() if vars(edge.part).get(n) != v]
-                warn_caller(
+                notify(
                     f"changing {listing(names)} of {edge.path!r} has no effect, since the graph "
                     "has the old value. Export the changed model instead."
                 )

@@ -47,7 +47,8 @@ def settings_of(program: Program, call: Call) -> dict[str, Any]:
     settings |= _from_weights(program, call, settings.get("groups", 1))
     if name.startswith("Conv") and len(call.steps) > 1:
         settings.pop("padding", None)  # Another padding mode pads first, and convolves with none.
-        settings["padding_mode"] = call.steps[0].node.argument("mode")
+        if mode := call.steps[0].node.argument("mode"):
+            settings["padding_mode"] = mode
     elif name.startswith("Conv") and "stride" in settings:
         settings.setdefault("output_padding", (0,) * len(settings["stride"]))
         settings["padding_mode"] = "zeros"
@@ -84,8 +85,8 @@ def _from_arguments(program: Program, call: Call) -> dict[str, Any]:
         if axes and type(value) is tuple:
             # Decomposing lifts a 1d layer to 2d, with the new axis first.
             sizes = (value * axes)[-axes:]
-            is_square = "Pool" in call.short_class and len(set(sizes)) == 1
-            settings[name] = sizes[0] if is_square else sizes
+            takes_number = "Pool" in call.short_class and call.short_class != "AvgPool1d"
+            settings[name] = sizes[0] if takes_number and len(set(sizes)) == 1 else sizes
     return settings
 
 
