@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import re
 import warnings
 from collections import Counter
 from contextlib import contextmanager
@@ -214,7 +215,8 @@ def hooks(trial):
 
 
 def _speaks_of_output(mark):
-    return any("#in0'" not in line for line in mark.splitlines()[1:-1])
+    addresses = re.findall(r"'([\w.@#]+)'", mark)
+    return any("#" not in address for address in addresses)
 
 
 def _first_changed(value):

@@ -281,6 +281,36 @@ def test_a_hook_that_can_never_fire_warns():
         ours(X)
 
 
+class Aliasing(Caller):
+    def forward(self, x):
+        h = x.cos()
+        skip = h
+        h = self.inner(h)
+        h = self.stem(h)
+        return h + skip
+
+
+def test_a_patch_on_a_tensor_with_a_third_name_is_marked():
+    program = program_of(Aliasing(nn.ELU(inplace=True)), (X,))
+    with pytest.warns(UserWarning, match="old name"):
+        trace = pt2kit.capture(program, select=[], replace={"inner#in0": eager.change})
+    assert trace.ambiguous == ("inner#in0",)
+
+
+class Branching(Caller):
+    def forward(self, x):
+        h = torch.cond(x.sum() > 100, lambda t: self.stem(t), lambda t: t.cos(), (x,))
+        return self.stem(self.stem(h))
+
+
+def test_a_call_whose_number_depends_on_a_branch_is_marked_and_not_blamed():
+    model = Branching(nn.Identity())
+    program = program_of(model, (X,), strict=True)
+    assert pt2kit.capture(program, select="stem").ambiguous == ("stem@1", "stem@2")
+    with eager.plain_cond():
+        assert pt2kit.compare(model, program, (X,)).ok
+
+
 KEYS = [
     "a b",
     "it's",

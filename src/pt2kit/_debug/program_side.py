@@ -63,6 +63,8 @@ class ProgramSide:
         if point.address.startswith("%"):
             return [] if point.is_input else [select(program, point.address)[0].value]
         call = self._calls[point.address]
+        if call.index_varies:  # The other side may mean another call by this address.
+            return []
         if point.is_input:  # The program's own inputs differ by no more than their cast.
             made = (v for v in inputs_of(program, call).values if program.flow.values[v].step)
             return [value for value in made if is_inexact(program.flow.spec(value).dtype)]

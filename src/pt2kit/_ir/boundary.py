@@ -332,11 +332,14 @@ class _Boundaries:
         last = call.steps[-1]
         inputs = self.inputs(call).values
         read_later = tuple(v for v in inputs if self._uses.get(v, [(0, 0)])[-1][0] > last.index)
-        if values := self._unused(call):
-            return Side(tuple(values), len(values) > 1, rivals=read_later)
-        if values := self._unused(call, anywhere=True):
-            rivals = (*read_later, *self._given_to_dropped_child(call))
-            return Side(tuple(values), len(values) > 1, rivals=rivals)
+        values, rivals = self._unused(call), read_later
+        if not values:
+            values = self._unused(call, anywhere=True)
+            rivals += self._given_to_dropped_child(call)
+        if values:
+            # Decomposing drops an unused result, and keeps only what a check of its dtype reads.
+            is_dropped = self._program.calls.is_functional and not is_torch_leaf(call)
+            return Side(tuple(values), len(values) > 1, rivals=rivals, makes_nothing=is_dropped)
         # Nothing new leaves the call. It probably returned what it wrote to, or looked at.
         if written := self._written_by(call):
             return Side(written, guessed=True, rivals=read_later)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import takewhile
 
@@ -13,9 +13,22 @@ from pt2kit._ir.stacks import Frame, Stack, step_stacks
 
 
 class Call:
-    """One call of one module. `steps` includes those of the calls inside it."""
+    """One call of one module. `steps` includes those of the calls inside it.
 
-    __slots__ = ("children", "class_name", "depth", "frame", "index", "parent", "path", "steps")
+    `index_varies` if a hook's count of the earlier calls depends on which branches were taken.
+    """
+
+    __slots__ = (
+        "children",
+        "class_name",
+        "depth",
+        "frame",
+        "index",
+        "index_varies",
+        "parent",
+        "path",
+        "steps",
+    )
 
     def __init__(self, frame: Frame, parent: Call | None) -> None:
         self.frame = frame
@@ -24,6 +37,7 @@ class Call:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.index = 0
+        self.index_varies = False
         self.children: list[Call] = []
         self.steps: list[Step] = []
 
@@ -160,6 +174,17 @@ def _number(calls: list[Call]) -> None:
         # Elsewhere the file's number is kept, since an earlier call may have left no node.
         call.index = max(max(earlier, default=-1) + 1, 0 if in_branches else call.frame.number)
         latest[tuple(taken.items())] = call.index
+    if in_branches:
+        _mark_varying(calls, branches)
+
+
+def _mark_varying(calls: list[Call], branches: list[dict[int, Scope]]) -> None:
+    """Flag the calls after a `cond` whose branches call the module unequally often."""
+    counts = Counter(scope for taken in branches for scope in taken.values())
+    conds = {scope.step for scope in counts if scope.step}
+    uneven = [step.index for step in conds if len({counts[body] for body in step.bodies}) > 1]
+    for call in calls:
+        call.index_varies = any(index < call.steps[0].index for index in uneven)
 
 
 def _branches(call: Call) -> dict[int, Scope]:

@@ -69,7 +69,7 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
             doubt = _READ_AGAIN
         elif _is_read_unseen(program, inner, site, names):
             doubt = doubt or _MAY_BE_READ_AGAIN
-        if value not in inputs_of(program, inner.parent).values:
+        if not _was_given(program, inner.parent, value):
             break
         inner = inner.parent
     return Handoff(tuple(sorted(names)), None, doubt)
@@ -86,6 +86,19 @@ def result_handoff(program: Program, call: Call, value: str) -> Handoff:
     return Handoff()
 
 
+def _was_given(program: Program, call: Call, value: str) -> bool:
+    """Whether the value is one of the call's inputs, perhaps after earlier writes to it."""
+    inputs = inputs_of(program, call).values
+    while value not in inputs:
+        step = program.flow.values[value].step
+        if step is None or not step.reads or step.index < call.steps[0].index:
+            return False
+        if not (_keeps_tensor(program, step) or may_have_kept_tensor(program, step)):
+            return False
+        value = step.reads[0]
+    return True
+
+
 def _may_hand_back(program: Program, call: Call, names: set[str]) -> bool:
     """Whether the tensor is read later, and may be a result that the graph doesn't show."""
     is_read = any(is_read_after(program, call, name) for name in names)
@@ -97,11 +110,16 @@ def _may_hand_back(program: Program, call: Call, names: set[str]) -> bool:
 
 
 def _is_read_unseen(program: Program, call: Call, site: Site | None, names: set[str]) -> bool:
-    """Whether the tensor is read later, and neither source nor a Sequential says by what name."""
+    """Whether the tensor is read later, and the source doesn't show that to be as the result."""
     assert call.parent is not None
-    if site or is_sequential(call.parent):
+    if is_sequential(call.parent):
         return False
-    return any(is_read_after(program, call, name) for name in names)
+    if site is None:
+        return any(is_read_after(program, call, name) for name in names)
+    readers = _readers(program, call, names)
+    as_result = {step for name in site.targets for step in _naming(program, call, site, name)}
+    others = (step for step in readers if step not in as_result)
+    return any(line_in(program, call.parent, step) != site.line for step in others)
 
 
 def _is_dropped(program: Program, call: Call, site: Site, readers: list[Step]) -> bool:
@@ -132,27 +150,34 @@ def _by_old_name(
     program: Program, call: Call, site: Site | None, readers: list[Step]
 ) -> list[Step]:
     """The readers whose line of source names the variable that the call was given."""
-    assert call.parent is not None
-    variable = site.arguments[0] if site and site.arguments else ""
-    if site is None or not variable:
+    if site is None or not site.arguments or not readers:
         return []
+    naming = _naming(program, call, site, site.arguments[0], is_argument=True)
+    return [step for step in readers if step in naming]
+
+
+def _naming(
+    program: Program, call: Call, site: Site, variable: str, *, is_argument: bool = False
+) -> set[Step]:
+    """The caller's later steps whose line reads the variable, until it is assigned again."""
+    assert call.parent is not None
     assignment = re.compile(rf"[\w, ]*(?<![\w.]){re.escape(variable)}\b[\w, ]*=[^=]")
-    found: list[Step] = []
-    assigned_on = None  # the first line that gives the variable a new value
-    last = readers[-1].index if readers else 0
-    for step in program.flow.steps[call.steps[-1].index : last + 1]:
+    found: set[Step] = set()
+    assigned_on = site.line if is_argument and variable in site.targets else None
+    later = program.flow.steps[call.steps[-1].index + 1 : call.parent.steps[-1].index + 1]
+    for step in later if variable else ():
         line = line_in(program, call.parent, step)
         if line is None or (line.file, line.function) != (site.line.file, site.line.function):
             continue
         if assigned_on not in (None, line):
             break
-        if assignment.match(line.code):
-            assigned_on = line
-        code = line.code
+        code = line.code.partition(" = ")[2] or line.code
         if line == site.line:  # `self.relu(h) + h`
             code = code.replace(f"({variable}", "(", 1)
-        if mentions(code.partition(" = ")[2] or code, variable):
-            found += [reader for reader in readers if reader is step]
+        elif assignment.match(line.code):
+            assigned_on = line
+        if mentions(code, variable):
+            found.add(step)
     return found
 
 
@@ -182,7 +207,7 @@ def _functional_doubt(program: Program, call: Call, value: str) -> Doubt | None:
         is_dropped = site is not None and site.use is Use.DROPPED
         if is_unknown or is_dropped or _by_old_name(program, inner, site, readers):
             return _MAY_BE_READ_AGAIN
-        if value not in inputs_of(program, inner.parent).values:
+        if not _was_given(program, inner.parent, value):
             break
         inner = inner.parent
         returned = outputs_of(program, inner).values

@@ -124,6 +124,8 @@ def call_targets(program: Program, call: Call, selector: Selector) -> Iterator[T
     side = inputs_of(program, call) if is_input else outputs_of(program, call)
     time = call.steps[0].index - 1 if is_input else call.steps[-1].index
     doubt = input_doubt(program, call) if is_input else output_doubt(program, call)
+    if call.index_varies and not doubt:
+        doubt = Doubt("the number of the call depends on which branches ran before it")
     for position, value in enumerate(side.values):
         if selector.position in (None, position):
             suffix = f"#in{position}" if is_input else f"#{position}" if position else ""

@@ -126,7 +126,8 @@ class _HookedCall:
         self._open_calls.append(self._call)
         self._outer, builder.body = builder.body, Body()
         for value in self.handoffs:
-            self._whole_inputs.append(self.wholes and self.wholes.find(builder, self._call, value))
+            whole = self.wholes.find(builder, self._call, value) if self.wholes else None
+            self._whole_inputs.append(whole)
             self._old_slots[value], new = shadow(builder, value)
             builder.body.inputs.append(new)
 

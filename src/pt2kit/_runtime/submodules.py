@@ -13,7 +13,9 @@ from pt2kit._runtime.hooks import pending_forward
 from pt2kit._runtime.settings import absent_weights, settings_of
 from pt2kit._torch import modules as tables
 
-_MODULE_LIST = "torch.nn.modules.container.ModuleList"
+# Numbered children that their parent loops over. The file doesn't say which of the two held them.
+_LIST = "torch.nn.modules.container.ModuleList"
+_LIST_BASES = (nn.ModuleList, nn.Sequential)
 
 
 class Holder(nn.Module):
@@ -38,7 +40,7 @@ class _Named(Holder):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle can't find a class that was made at run time, so it is made again by name."""
-        return _new_named, (self._class_name,), self.__getstate__()
+        return _new_named, (self._class_name,), vars(self)
 
 
 def new_submodule(program: Program, path: str) -> tuple[nn.Module, dict[str, Any]]:
@@ -102,7 +104,7 @@ def _uncalled_class(program: Program, path: str) -> str:
     """A file names no class for a module that was never called. Two can be told by their place."""
     children = _children(program).get(path, set())
     if children and children == set(map(str, range(len(children)))):
-        return _MODULE_LIST
+        return _LIST
     above, _, name = path.rpartition(".")
     parents = {call.class_name for call in program.calls.by_path.get(above, ())}
     is_projection = name == "out_proj" and any(p.endswith(".MultiheadAttention") for p in parents)
@@ -126,9 +128,11 @@ def _named_class(class_name: str) -> type[_Named]:
     """So that the printed tree, and tools that go by class or by its name, see the original's."""
     name = class_name.rpartition(".")[2]
     own_class = _torch_classes().get(class_name)
-    bases = (_Named, own_class) if own_class else (_Named,)
+    bases: tuple[type, ...] = (own_class,) if own_class else ()
+    if class_name == _LIST:
+        bases = _LIST_BASES
     members = {**tables.plain_upkeep(), "_class_name": class_name}
-    return type(name if name.isidentifier() else "Module", bases, members)
+    return type(name if name.isidentifier() else "Module", (_Named, *bases), members)
 
 
 def _forward(path: str, *inputs: Any) -> Any:
