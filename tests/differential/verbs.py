@@ -42,8 +42,7 @@ def try_seed(seed, folder, tally):
         except Exception:
             tally.counts["stock export", "refused"] += 1
             return
-        trial = Trial(case, exported, folder, tally)
-        trial.run_all()
+        Trial(case, exported, folder, tally).run_all()
 
 
 def _exported(case):
@@ -54,6 +53,8 @@ def _exported(case):
     exported = torch.export.export(model, (case.inputs(),), strict=case.mode == "strict")
     if case.mode == "decomposed":
         exported = exported.run_decompositions()
+    x = case.inputs(seed=1)
+    assert same(copy.deepcopy(exported.module())(x.clone()), eager.run(case.model, x))
     if not case.shows_source:
         for module in exported.graph_module.modules():
             for node in module.graph.nodes:
@@ -83,9 +84,6 @@ class Trial:
         self.verb = ""
 
     def run_all(self):
-        if not same(copy.deepcopy(self.exported.module())(self.x.clone()), self.truth.output):
-            self.tally.counts["stock export", "refused"] += 1
-            return
         for verb in VERBS:
             self.verb = verb.__name__
             with self.attempt():

@@ -11,19 +11,18 @@ from msgspec import Struct, structs
 
 from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
 from pt2kit._ir.call_sites import Use, site_of
-from pt2kit._ir.calls import Call
+from pt2kit._ir.calls import Call, is_sequential, is_torch_leaf
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Operand, Ref
 from pt2kit._ir.program import ModuleSignature, Program
-from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES, Role
+from pt2kit._ir.state import is_state
+from pt2kit._ir.weights import RESULT_ROLES, Role
 
 _RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell")
 _RECURRENT_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell")
 # These read a tensor's shape or type, which says nothing of who was handed it.
 _METADATA_OPS = ("_assert_tensor_metadata", "sym_size", "sym_numel", "sym_stride")
-# The files of torch.nn whose classes may take or return more than one tensor.
-_SEVERAL_TENSORS = ("container", "rnn", "transformer", "loss", "distance", "adaptive", "module")
 
 
 class Side(Struct, frozen=True):
@@ -69,22 +68,6 @@ def is_renaming(program: Program, step: Step) -> bool:
     )
     acts = step.node.argument("train") or step.node.argument("copy")
     return alike and not acts and step.node.op != "detach"
-
-
-def is_torch_leaf(call: Call) -> bool:
-    """Whether it is one of torch's layers that take one tensor first, and return one."""
-    file = call.class_name.removeprefix("torch.nn.modules.").partition(".")[0]
-    is_layer = call.class_name.startswith("torch.nn.modules.") and file not in _SEVERAL_TENSORS
-    return is_layer and call.short_class != "MultiheadAttention"
-
-
-def is_sequential(call: Call) -> bool:
-    return call.class_name == "torch.nn.modules.container.Sequential"
-
-
-def is_state(program: Program, value: str) -> bool:
-    """Whether the value is the contents of a buffer that the program updates."""
-    return value in _table(program).state
 
 
 def foreign_weights(program: Program, call: Call) -> list[str]:
@@ -149,39 +132,6 @@ class _Boundaries:
             and not self._is_own_state(name, call)
             and not (name in weights and self._is_own_weight(weights[name], call))
         ]
-
-    @cached_property
-    def state(self) -> set[str]:
-        """The buffers that are updated, and the values that hold their later contents.
-
-        In a functional graph, those are the values like the buffer on the way from it to the
-        output that stands for its mutation.
-        """
-        program, flow = self._program, self._flow
-        memory = program.calls.memory
-        groups = {memory.group(value) for value in program.weight_inputs if memory.writers(value)}
-        found = {name for name in flow.values if memory.group(name) in groups} if groups else set()
-        buffers = {name: flow.root.names[value] for value, name in program.weight_inputs.items()}
-        for binding, output in zip(program.output_bindings, program.graph.outputs, strict=True):
-            if binding.role in MUTATION_ROLES and binding.target in buffers:
-                found |= self._versions(buffers[binding.target], flow.root.names[output.name])
-        return found
-
-    def _versions(self, buffer: str, last: str) -> set[str]:
-        flow = self._flow
-        shape = flow.spec(buffer).shape
-        later, pending = {buffer}, [buffer]
-        while pending:
-            for step in flow.users[pending.pop()]:
-                alike = [name for name in step.defines if flow.spec(name).shape == shape]
-                pending += [name for name in alike if name not in later]
-                later.update(alike)
-        found, pending = {buffer, last}, [last]
-        while pending:
-            if maker := flow.values[pending.pop()].step:
-                pending += [name for name in maker.reads if name in later and name not in found]
-                found.update(pending)
-        return found
 
     def _is_own_weight(self, name: str, call: Call) -> bool:
         """Under any of its tied names. A literal tensor in `forward` belongs to no module."""
@@ -317,7 +267,7 @@ class _Boundaries:
         values = [name for name in values if name not in renamed] or values
         values.sort(key=lambda name: self._is_written_input(name, call))
         rivals: tuple[str, ...] = ()
-        if values[0] in self.state:
+        if is_state(self._program, values[0]):
             rivals = self.inputs(call).values
         elif values[0] in renamed or self._is_written_input(values[0], call):
             rivals = self._inexact(self._unused(call, anywhere=True))

@@ -11,6 +11,9 @@ from pt2kit._ir.flow import Scope, Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.stacks import Frame, Stack, step_stacks
 
+# The files of torch.nn whose classes may take or return more than one tensor.
+_SEVERAL_TENSORS = ("container", "rnn", "transformer", "loss", "distance", "adaptive", "module")
+
 
 class Call:
     """One call of one module. `steps` includes those of the calls inside it.
@@ -128,6 +131,17 @@ class Calls:
             parent.children.append(call)
             self.all.append(call)
         return call
+
+
+def is_torch_leaf(call: Call) -> bool:
+    """Whether it is one of torch's layers that take one tensor first, and return one."""
+    file = call.class_name.removeprefix("torch.nn.modules.").partition(".")[0]
+    is_layer = call.class_name.startswith("torch.nn.modules.") and file not in _SEVERAL_TENSORS
+    return is_layer and call.short_class != "MultiheadAttention"
+
+
+def is_sequential(call: Call) -> bool:
+    return call.class_name == "torch.nn.modules.container.Sequential"
 
 
 def escape(name: str) -> str:

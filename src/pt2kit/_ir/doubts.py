@@ -14,19 +14,17 @@ from pt2kit._ir.boundary import (
     foreign_weights,
     inputs_of,
     is_read_after,
-    is_sequential,
-    is_state,
-    is_torch_leaf,
     outputs_of,
     readers_of,
     weight_derived,
 )
 from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
-from pt2kit._ir.calls import Call
+from pt2kit._ir.calls import Call, is_sequential, is_torch_leaf
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
 from pt2kit._ir.hidden_writes import is_rebuilt, may_have_kept_tensor, was_write
 from pt2kit._ir.program import Program
+from pt2kit._ir.state import is_state
 
 _METADATA_READ = re.compile(r"\b(\w+)\.(?:dtype|device|shape|size|ndim|dim|numel)\b|\blen\((\w+)\)")
 _METADATA_ARGUMENTS = (

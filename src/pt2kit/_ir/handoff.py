@@ -10,9 +10,9 @@ import re
 from msgspec import Struct
 
 from pt2kit._ir.aliasing import is_in_place
-from pt2kit._ir.boundary import inputs_of, is_read_after, is_renaming, is_sequential, outputs_of
+from pt2kit._ir.boundary import inputs_of, is_read_after, is_renaming, outputs_of
 from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
-from pt2kit._ir.calls import Call
+from pt2kit._ir.calls import Call, is_sequential
 from pt2kit._ir.doubts import Doubt, output_doubt
 from pt2kit._ir.flow import Step
 from pt2kit._ir.hidden_writes import may_have_kept_tensor

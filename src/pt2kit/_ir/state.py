@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from pt2kit._ir import policy
+from pt2kit._ir.flow import Flow
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 
@@ -25,6 +26,39 @@ def mutated_weights(program: Program) -> set[str]:
     return names | {
         n for n in _reached(program, custom) if program.weights[n].role is not Role.PARAMETER
     }
+
+
+def is_state(program: Program, value: str) -> bool:
+    """Whether the value is the contents, old or new, of a buffer that the program updates."""
+    return value in program.memo("state values", lambda: _state_values(program))
+
+
+def _state_values(program: Program) -> set[str]:
+    flow, memory = program.flow, program.calls.memory
+    groups = {memory.group(value) for value in program.weight_inputs if memory.writers(value)}
+    found = {name for name in flow.values if memory.group(name) in groups} if groups else set()
+    buffers = {name: flow.root.names[value] for value, name in program.weight_inputs.items()}
+    for binding, output in zip(program.output_bindings, program.graph.outputs, strict=True):
+        if binding.role in MUTATION_ROLES and binding.target in buffers:
+            found |= _versions(flow, buffers[binding.target], flow.root.names[output.name])
+    return found
+
+
+def _versions(flow: Flow, buffer: str, last: str) -> set[str]:
+    """In a functional graph, the values of the buffer's shape on the way to its last contents."""
+    shape = flow.spec(buffer).shape
+    later, pending = {buffer}, [buffer]
+    while pending:
+        for step in flow.users[pending.pop()]:
+            alike = [name for name in step.defines if flow.spec(name).shape == shape]
+            pending += [name for name in alike if name not in later]
+            later.update(alike)
+    found, pending = {buffer, last}, [last]
+    while pending:
+        if maker := flow.values[pending.pop()].step:
+            pending += [name for name in maker.reads if name in later and name not in found]
+            found.update(pending)
+    return found
 
 
 def is_training(program: Program) -> bool:

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from pt2kit._ir.aliasing import is_in_place
-from pt2kit._ir.boundary import is_renaming, is_state, outputs_of, weight_derived
+from pt2kit._ir.boundary import is_renaming, outputs_of, weight_derived
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Operand, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import source_line
+from pt2kit._ir.state import is_state
 from pt2kit._runtime.tensors import torch_constant
 
 _CASTS = ("to", "_to_copy", "type_as", "_assert_tensor_metadata")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from pt2kit._ir.aliasing import is_in_place
-from pt2kit._ir.boundary import foreign_weights, is_torch_leaf
-from pt2kit._ir.calls import Call
+from pt2kit._ir.boundary import foreign_weights
+from pt2kit._ir.calls import Call, is_torch_leaf
 from pt2kit._ir.graph import Operand, refs
 from pt2kit._ir.program import Program
 from pt2kit._torch.modules import schema_defaults

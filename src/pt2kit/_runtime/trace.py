@@ -13,8 +13,8 @@ from pt2kit._ir.addresses import ByAddress
 class Trace:
     """What one run produced, keyed by address in order of execution.
 
-    `ambiguous` lists the addresses whose tensor had to be guessed, and `empty` the selected
-    modules that left no node in the graph.
+    `ambiguous` lists the selected or replaced addresses whose tensor had to be guessed, and `empty`
+    the selected modules that left no node in the graph.
     """
 
     output: Any
