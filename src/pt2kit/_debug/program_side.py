@@ -69,7 +69,7 @@ class ProgramSide:
             made = (v for v in inputs_of(program, call).values if program.flow.values[v].step)
             return [value for value in made if is_inexact(program.flow.spec(value).dtype)]
         side, users = outputs_of(program, call), program.flow.users
-        if side.makes_nothing:
+        if side.may_lack_result:
             return []
         used = [v for v in side.values[1:] if users[v] or v in program.flow.outputs]
         # Each of the other side's tensors goes with the most like it, so a run picks among rivals.

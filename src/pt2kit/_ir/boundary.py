@@ -29,14 +29,14 @@ class Side(Struct, frozen=True):
     """A call's inputs or outputs, in order. `guessed` if the file doesn't settle that order.
 
     `is_known` if the file or the class states them. `rivals` are others that the call may have
-    returned instead, and `makes_nothing` says that the graph has no new tensor for its result.
+    returned instead, and `may_lack_result` says that the result may not be among either.
     """
 
     values: tuple[str, ...]
     guessed: bool
     is_known: bool = False
     rivals: tuple[str, ...] = ()
-    makes_nothing: bool = False
+    may_lack_result: bool = False
 
 
 def outputs_of(program: Program, call: Call) -> Side:
@@ -282,29 +282,27 @@ class _Boundaries:
         last = call.steps[-1]
         inputs = self.inputs(call).values
         read_later = tuple(v for v in inputs if self._uses.get(v, [(0, 0)])[-1][0] > last.index)
-        values, rivals = self._unused(call), read_later
-        if not values:
-            values = self._unused(call, anywhere=True)
-            rivals += self._given_to_dropped_child(call)
-        if values:
-            # Decomposing drops an unused result, and keeps only what a check of its dtype reads.
-            is_dropped = self._program.calls.is_functional and not is_torch_leaf(call)
-            return Side(tuple(values), len(values) > 1, rivals=rivals, makes_nothing=is_dropped)
+        # Decomposing drops an unused result, and keeps only what a check of its dtype reads.
+        is_dropped = self._program.calls.is_functional and not is_torch_leaf(call)
+        if values := self._unused(call):
+            return Side(
+                tuple(values), len(values) > 1, rivals=read_later, may_lack_result=is_dropped
+            )
+        if values := self._unused(call, anywhere=True):
+            # These are its children's, which may be no more than their leftovers.
+            is_open = len(values) > 1 or bool(read_later) or self._may_ignore_last_child(call)
+            return Side(tuple(values), len(values) > 1, may_lack_result=is_dropped or is_open)
         # Nothing new leaves the call. It probably returned what it wrote to, or looked at.
         if written := self._written_by(call):
             return Side(written, guessed=True, rivals=read_later)
         made = [name for step in call.steps for name in step.defines if self._flow.is_tensor(name)]
-        return Side(read_later or tuple(made[-1:]), guessed=True, makes_nothing=True)
+        return Side(read_later or tuple(made[-1:]), guessed=True, may_lack_result=True)
 
-    def _given_to_dropped_child(self, call: Call) -> tuple[str, ...]:
-        """A call that ignores its last child's result may return what it gave that child."""
+    def _may_ignore_last_child(self, call: Call) -> bool:
         if not call.children or is_sequential(call):
-            return ()
-        child = call.children[-1]
-        site = site_of(self._program, child)
-        if (site and site.use is not Use.DROPPED) or child.entry.scope is not call.steps[-1].scope:
-            return ()
-        return self.inputs(child).values
+            return False
+        site = site_of(self._program, call.children[-1])
+        return site is None or site.use is Use.DROPPED
 
     def _written_by(self, call: Call) -> tuple[str, ...]:
         """The inputs that the call wrote to, or else the last tensor of its own that it did."""

@@ -105,7 +105,7 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
         return None
     if is_state(program, value):
         return Doubt("the tensor is state that the call updates, and may not be its result")
-    if side.rivals or side.makes_nothing:
+    if side.rivals or side.may_lack_result:
         return Doubt("the call has a tensor that nothing uses, so its result can't be told")
     site = site_of(program, call)
     if site and site.use in (Use.TENSOR, Use.FIRST):

@@ -106,7 +106,8 @@ def _may_hand_back(program: Program, call: Call, names: set[str]) -> bool:
         return False
     site = site_of(program, call)
     is_settled = site and site.use in (Use.TENSOR, Use.DROPPED)
-    return bool(outputs_of(program, call).rivals) or not is_settled
+    side = outputs_of(program, call)
+    return bool(side.rivals) or side.may_lack_result or not is_settled
 
 
 def _is_read_unseen(program: Program, call: Call, site: Site | None, names: set[str]) -> bool:
