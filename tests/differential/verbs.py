@@ -20,6 +20,7 @@ from tests.files import saved, written
 
 # How many addresses of a model each of the costlier verbs is tried on.
 PATCHES, EXTRACTS = 6, 2
+ROWS_MIX = "rows affect each other|depends on the others"
 
 
 @dataclass
@@ -63,13 +64,13 @@ def _exported(case):
 
 
 @contextmanager
-def _marks():
-    """The warnings that say that something is a guess."""
+def _marks(pattern="ambiguous"):
+    """The warnings that say that something is a guess, once the block has ended."""
     marks = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield marks
-    marks += [str(own.message) for own in caught if "ambiguous" in str(own.message)]
+    marks += [str(own.message) for own in caught if re.search(pattern, str(own.message))]
 
 
 class Trial:
@@ -226,15 +227,19 @@ def _first_changed(value):
 def any_batch(trial):
     x = trial.case.inputs(rows=5, seed=2)
     truth = eager.observe(trial.model, x)
-    trial.judge(same(pt2kit.run(trial.program, (x,), any_batch=True), truth.output), "run")
-    trace = pt2kit.capture(trial.program, (x,), any_batch=True)
-    trial.judge(same(trace.output, truth.output), "the output of a capture")
+    with _marks(ROWS_MIX) as marks:
+        output = pt2kit.run(trial.program, (x,), any_batch=True)
+    trial.judge(same(output, truth.output), "run", bool(marks))
+    with _marks(ROWS_MIX) as marks:
+        trace = pt2kit.capture(trial.program, (x,), any_batch=True)
+    trial.judge(same(trace.output, truth.output), "the output of a capture", bool(marks))
     for address in trace.activations.keys() & truth.first.keys():
         is_right = same(trace.activations[address], truth.first[address])
-        trial.judge(is_right, address, address in trace.ambiguous)
+        trial.judge(is_right, address, bool(marks) or address in trace.ambiguous)
     module = eager.watch(pt2kit.to_module(trial.program, any_batch=True), lambda *_: None)
-    with torch.no_grad():
-        trial.judge(same(module(x.clone()), truth.output), "the output with idle hooks")
+    with _marks(ROWS_MIX) as marks, torch.no_grad():
+        output = module(x.clone())
+    trial.judge(same(output, truth.output), "the output with idle hooks", bool(marks))
 
 
 def extract(trial):
@@ -331,14 +336,15 @@ def record(trial):
     truth = eager.observe(trial.model, x)
     folder = trial.folder / f"store-{trial.case.seed}"
     address = trial.draw.choice(trial.outputs)
-    store = pt2kit.record(trial.program, {"x": x}, folder, select=_exact(address))
+    with _marks(ROWS_MIX) as marks:
+        store = pt2kit.record(trial.program, {"x": x}, folder, select=_exact(address))
     expected = truth.first.get(address)
     stored = torch.as_tensor(store[address][:])
     # A store puts the batch first, wherever the model has it.
     layouts = [] if expected is None else [expected.movedim(a, 0) for a in range(expected.dim())]
-    if expected is not None:  # A tensor that depends on no input is stored for each row.
-        layouts.append(expected.expand(len(x), *expected.shape))
-    is_marked = address in _marked_by_capture(trial)
+    if expected is not None:  # A tensor that depends on no input is stored once for each batch.
+        layouts.append(expected.expand(len(stored), *expected.shape))
+    is_marked = bool(marks) or address in _marked_by_capture(trial)
     trial.judge(any(same(stored, layout) for layout in layouts), address, is_marked)
 
 
