@@ -6,7 +6,7 @@ import torchlens
 
 import pt2kit
 from benchmarks.timing import in_turns, markdown, ratio
-from pt2kit._cli.allocator import keep_freed_memory
+from pt2kit._cli.shared.allocator import keep_freed_memory
 from tests import zoo
 
 ROUNDS = 3

@@ -5,7 +5,7 @@ from torch import nn
 
 import pt2kit
 from benchmarks.timing import in_turns, markdown, milliseconds, ratio
-from pt2kit._cli.allocator import keep_freed_memory
+from pt2kit._cli.shared.allocator import keep_freed_memory
 from tests import zoo
 from tests.files import saved
 

@@ -12,7 +12,7 @@ import torch
 
 import pt2kit
 from benchmarks.timing import in_turns, markdown, private_megabytes, python, ratio
-from pt2kit._cli.allocator import keep_freed_memory
+from pt2kit._cli.shared.allocator import keep_freed_memory
 from tests import zoo
 
 PEAK = """

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from pt2kit._edit.rename import rename
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
-    from pt2kit._runtime.capture import capture
-    from pt2kit._runtime.module import to_module
+    from pt2kit._observe.capture import capture
+    from pt2kit._observe.module import to_module
     from pt2kit._runtime.run import run
     from pt2kit._runtime.trace import Trace
 
@@ -64,7 +64,7 @@ _HOMES = {
     "Program": "_ir.program",
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
-    "capture": "_runtime.capture",
+    "capture": "_observe.capture",
     "check": "_check.check",
     "compare": "_api.compare",
     "decompose": "_bridge.decompose",
@@ -83,7 +83,7 @@ _HOMES = {
     "save": "_api.save",
     "shapes": "_api.shapes",
     "to_exported": "_bridge.to_exported",
-    "to_module": "_runtime.module",
+    "to_module": "_observe.module",
     "view": "_api.view",
 }
 

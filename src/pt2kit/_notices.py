@@ -18,7 +18,7 @@ def notify(message: str) -> None:
         return
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] == "pt2kit":
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pt2kit", "torch"):
         frame = frame.f_back
         level += 1
     warnings.warn(message, stacklevel=level)

@@ -4,7 +4,7 @@ from torch import nn
 from torch.fx.passes.shape_prop import ShapeProp
 
 import pt2kit
-from pt2kit._runtime.seeded import seeded_inputs
+from pt2kit._inputs.seeded import seeded_inputs
 from tests.files import ARCHIVES, READABLE, program_of, saved
 from tests.models import Lambda, randn
 

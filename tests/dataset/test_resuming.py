@@ -54,7 +54,7 @@ def test_a_sample_that_changed_in_the_middle_is_refused(tmp_path):
 
 def test_the_commands_functions_have_the_hashes_that_stores_hold():
     """The hashes are those that the release with store version 1 wrote."""
-    from pt2kit._cli import user_code
+    from pt2kit._cli.shared import user_code
 
     assert describe(RowObjective(convnet()[1], "output[:,1]")) == "function:08ba2b3ac87b437d"
     assert describe(user_code.function("operator:mul")) == "function:2b2f6ccd3a42f016"

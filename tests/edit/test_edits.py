@@ -15,7 +15,7 @@ from pt2kit._ir.source import source_line
 from tests import models
 from tests.files import ARCHIVES, in_stock, on_samples, program_of, recorded, written
 from tests.models import Lambda, assert_identical, randn, tree_leaves
-from tests.runtime.test_capture import Branches, blocks_model
+from tests.observe.test_capture import Branches, blocks_model
 
 DYNAMIC = ARCHIVES / "torch-2.13/dynamic.pt2"
 

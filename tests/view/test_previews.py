@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import pt2kit
+from pt2kit._observe.previews import BUDGET, previews
 from pt2kit._render.page.data import INFINITE, NAN
-from pt2kit._runtime.previews import BUDGET, previews
 from tests.models import randn
 
 

@@ -17,7 +17,7 @@ from pt2kit._ir.program import Program
 _DEEPEST_WRAPPER = 4
 
 
-class Place(Struct, frozen=True):
+class Site(Struct, frozen=True):
     """A module call, or a value, on one side of a comparison.
 
     `folds_into` is the batch norm that alone reads its result, and that a quantiser may absorb.
@@ -29,7 +29,7 @@ class Place(Struct, frozen=True):
     folds_into: str | None = None
 
 
-def call_places(program: Program) -> list[Place]:
+def sites_of(program: Program) -> list[Site]:
     """In the order in which they return."""
     calls, flow = program.calls, program.flow
     places = []
@@ -43,14 +43,14 @@ def call_places(program: Program) -> list[Place]:
         )
         folds = norm is not None and not call.children and not norm.children
         places.append(
-            Place(
+            Site(
                 call.address, call.short_class, call.depth, norm.address if norm and folds else None
             )
         )
     return places
 
 
-def pair_places(reference: Sequence[Place], candidate: Sequence[Place]) -> dict[str, str]:
+def pair_sites(reference: Sequence[Site], candidate: Sequence[Site]) -> dict[str, str]:
     """The reference's address for each of the candidate's that has one."""
     reference, candidate = (
         [p for p in side if p.address[:1] != "%"] for side in (reference, candidate)
@@ -72,11 +72,11 @@ def pair_places(reference: Sequence[Place], candidate: Sequence[Place]) -> dict[
     }
 
 
-def _by_name(reference: Sequence[Place], candidate: Sequence[Place]) -> dict[str, str]:
+def _by_name(reference: Sequence[Site], candidate: Sequence[Site]) -> dict[str, str]:
     """By address, after dropping the prefix that a wrapper adds on one side or on each."""
 
-    def tails(places: Sequence[Place]) -> dict[str, dict[str, Place]]:
-        found: dict[str, dict[str, Place]] = {}
+    def tails(places: Sequence[Site]) -> dict[str, dict[str, Site]]:
+        found: dict[str, dict[str, Site]] = {}
         for place in places:
             parts = place.address.split(".")
             for length in range(min(len(parts), _DEEPEST_WRAPPER)):
@@ -102,7 +102,7 @@ def _by_name(reference: Sequence[Place], candidate: Sequence[Place]) -> dict[str
 
 
 def _by_class(
-    reference: Sequence[Place], candidate: Sequence[Place], renamed_all: bool
+    reference: Sequence[Site], candidate: Sequence[Site], renamed_all: bool
 ) -> dict[str, str]:
     """Renamed modules, by their classes in order. A few strays must match exactly."""
     left, right = ([place.class_name for place in side] for side in (reference, candidate))

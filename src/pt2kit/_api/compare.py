@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from pt2kit._api.capture_file import read_capture
 from pt2kit._api.load import load
-from pt2kit._debug.compare import compare_sides
-from pt2kit._debug.eager_side import EagerSide
-from pt2kit._debug.metrics import Tolerance
-from pt2kit._debug.program_side import ProgramSide
-from pt2kit._debug.sides import SavedSide, Side
+from pt2kit._compare.search import compare_sides
+from pt2kit._compare.sides.eager import EagerSide
+from pt2kit._compare.sides.program import ProgramSide
+from pt2kit._compare.sides.protocol import SavedSide, Side
 from pt2kit._errors import InputError
+from pt2kit._inputs.capture_file import read_capture
+from pt2kit._observe.metrics import Tolerance
 from pt2kit._results.comparison import Comparison
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
@@ -56,7 +56,7 @@ def compare(
         return compare_sides(sides[0], sides[1], calls, tolerance, grad_of)
     if not isinstance(sides[0], ProgramSide) or grad_of:
         raise InputError("a back end is compared with a program, and without gradients")
-    from pt2kit._debug.backends import BackendJudge, named_backend
+    from pt2kit._compare.backend_search import BackendJudge, named_backend
 
     return BackendJudge(named_backend(backend), tolerance, device, trust).compare(
         sides[0].program, calls[0]

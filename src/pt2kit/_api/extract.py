@@ -6,6 +6,8 @@ from typing import Any
 from pt2kit._edit.extract import extract_between, extract_call
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import selection
+from pt2kit._ir.doubts import output_doubt
+from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Selectors
 from pt2kit._ir.selector import parse_selector
@@ -30,13 +32,17 @@ def extract(
         raise InputError("give either a module, or the addresses to start and end at")
     if module is None:
         ends = selection.select(program, end or "output:*")
-        part = extract_between(program, selection.select(program, start), ends)
+        starts = selection.select(program, start)
+        notify_of_guesses("cutting at", ((t.address, t.doubt) for t in (*starts, *ends)))
+        part = extract_between(program, starts, ends)
     else:
-        part = extract_call(program, _one_call(program, module))
+        call = _one_call(program, module)
+        notify_of_guesses("extracting", [(call.address, output_doubt(program, call))])
+        part = extract_call(program, call)
     has_inputs = args is not None or kwargs is not None or program.read_samples() is not None
     if not has_inputs or not all(weight.has_data for weight in program.weights.values()):
         return part.program
-    from pt2kit._runtime.parts import with_samples
+    from pt2kit._observe.part_inputs import with_samples
 
     return with_samples(program, part, args, kwargs)
 

@@ -10,17 +10,17 @@ import torch
 from msgspec import structs
 from torch.utils.data import IterableDataset
 
-from pt2kit._api.dataset_files import Table, open_dataset
-from pt2kit._api.dataset_items import ItemParser
 from pt2kit._api.load import load
-from pt2kit._api.loose_inputs import Note
 from pt2kit._dataset.feed import Feed
+from pt2kit._dataset.files import Table, open_dataset
+from pt2kit._dataset.items import ItemParser
 from pt2kit._dataset.job import Job, Progress
 from pt2kit._dataset.ranks import own_rank
 from pt2kit._dataset.rows import Batching
 from pt2kit._dataset.settings import Settings
 from pt2kit._dataset.store import Store, open_store
 from pt2kit._errors import InputError
+from pt2kit._inputs.fitting import Note
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, as_tuple
 from pt2kit._runtime.devices import DeviceLike

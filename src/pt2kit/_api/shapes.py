@@ -9,6 +9,7 @@ from pt2kit._analysis.static_specs import quantizations, static_spec
 from pt2kit._errors import InputError
 from pt2kit._ir import selection
 from pt2kit._ir.addresses import ByAddress
+from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Selectors, Target
 from pt2kit._ir.sizes import Constraints
@@ -38,6 +39,7 @@ def shapes(
     if dims and has_inputs:
         raise InputError("give either inputs or dims, not both", "Inputs have their own sizes.")
     targets = selection.select(program, select, skip)
+    notify_of_guesses("giving the shape at", ((t.address, t.doubt) for t in targets))
     if dims is not None and not fake and not has_inputs:
         sizes = Constraints.of(program).solve(dims) if dims else {}
         found = {target.address: static_spec(program, target, sizes) for target in targets}
@@ -65,9 +67,9 @@ def _by_running(
     device: Any,
     trust: bool,
 ) -> dict[str, Spec]:
+    from pt2kit._observe.observed_specs import fake_specs, real_specs
     from pt2kit._runtime.devices import choose_device
     from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs
-    from pt2kit._runtime.observed_specs import fake_specs, real_specs
     from pt2kit._runtime.tensors import spec_of
 
     place = choose_device(program, device)

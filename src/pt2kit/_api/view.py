@@ -41,7 +41,7 @@ def view(program: Any, result: Any = None, *, name: str | None = None) -> View:
     elif isinstance(result, Profile):
         overlays.add_profile(outline, result)
     elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
-        from pt2kit._runtime.previews import previews
+        from pt2kit._observe.previews import previews
 
         overlays.add_capture(outline, previews(result))
     elif result is not None:

@@ -27,7 +27,7 @@ class Notes(Struct, omit_defaults=True):
     placeholder_samples: bool = False
 
 
-class Manifest(Struct):
+class ArchiveManifest(Struct):
     version: int = VERSION
     programs: dict[str, Notes] = {}
 
@@ -36,12 +36,12 @@ class _Versioned(Struct):
     version: int
 
 
-def read_manifest(member: Member | None) -> Manifest:
+def read_manifest(member: Member | None) -> ArchiveManifest:
     if member is None:
-        return Manifest()
+        return ArchiveManifest()
     data = member.read(limits.JSON_BYTES)
     if (version := wire.decode(data, _Versioned, "pt2kit's manifest").version) > VERSION:
         raise ArchiveError(
             f"a newer pt2kit wrote this archive (manifest {version})", "Upgrade pt2kit."
         )
-    return wire.decode(data, Manifest, "pt2kit's manifest")
+    return wire.decode(data, ArchiveManifest, "pt2kit's manifest")

@@ -50,7 +50,7 @@ def write_archive(programs: Mapping[str, Program], file: BinaryIO) -> Packing:
         members[f"data/sample_inputs/{name}.pt"] = samples_file(program.in_tree, leaves)
         notes.placeholder_samples, notes.output_names = not usable, dict(program.output_names)
     members[manifest.MEMBER] = msgspec.json.encode(
-        manifest.Manifest(programs=packing.notes), order="deterministic"
+        manifest.ArchiveManifest(programs=packing.notes), order="deterministic"
     )
     extras = _extras(programs)
     archive = ZipWriter(file)

@@ -9,9 +9,9 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from pt2kit._errors import InputError
 from pt2kit._ir.source import innermost_frame
+from pt2kit._observe.observed_specs import symbolic_spec
 from pt2kit._runtime.failures import describe_failure
 from pt2kit._runtime.machine import KERNEL_ERRORS
-from pt2kit._runtime.observed_specs import symbolic_spec
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.fake import detect_fake_mode, fake_copy, new_fake_mode
 from pt2kit._torch.pytree import tree_map

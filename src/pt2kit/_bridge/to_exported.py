@@ -14,6 +14,7 @@ from pt2kit._archive.encode_program import encode_program
 from pt2kit._archive.trees import STANDARD_FACTORIES
 from pt2kit._edit.shipping import plain_tree, retargeted, with_plain_outputs
 from pt2kit._errors import Error, RunError, UnsupportedError, first_line, unsupported
+from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir import tree as trees
 from pt2kit._ir.graph import Ref, refs
 from pt2kit._ir.program import Program, require_program
@@ -25,7 +26,6 @@ from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, sample_inputs
 from pt2kit._runtime.machine import KERNEL_ERRORS
 from pt2kit._runtime.operators import kernels
-from pt2kit._runtime.seeded import seeded_inputs
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import pytree
 from pt2kit._torch.serde import from_json

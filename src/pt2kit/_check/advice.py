@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from pt2kit._check.places import Place
+from pt2kit._eager.places import Place
 
 _CUSTOM_OP = (
     "wrap the code in a function decorated with @torch.library.custom_op('mylib::name', "

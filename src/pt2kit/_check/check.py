@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from pt2kit._check import places
 from pt2kit._check.advice import Fault, describe
 from pt2kit._check.evidence import Evidence
-from pt2kit._check.inquiry import Inquiry, Progress
-from pt2kit._check.places import Place, address
 from pt2kit._check.sizes import resolved
+from pt2kit._check.stages import Progress, Stages
 from pt2kit._check.subject import Inputs, Subject
-from pt2kit._check.surroundings import quiet, young_garbage_only
+from pt2kit._eager import places
+from pt2kit._eager.places import Place, address
+from pt2kit._eager.process_state import quiet, young_garbage_only
 from pt2kit._errors import Error, InputError
 from pt2kit._results import check as results
 from pt2kit._results.check import CheckReport, Finding
@@ -82,8 +82,8 @@ def check_from(
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
             if not evidence.faults:
-                inquiry = Inquiry(subject, evidence, progress)
-                inquiry.run(example, shapes, more, strict=strict, decompose=decompose)
+                stages = Stages(subject, evidence, progress)
+                stages.run(example, shapes, more, strict=strict, decompose=decompose)
         except KeyboardInterrupt:
             interrupted = True
         except Exception as error:

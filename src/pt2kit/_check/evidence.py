@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from pt2kit._check.advice import Fault
-from pt2kit._check.places import CallId
+from pt2kit._eager.places import CallId
 
 
 class Evidence(Struct):

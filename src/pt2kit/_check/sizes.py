@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._check.subject import Inputs
-from pt2kit._check.values import is_dense
+from pt2kit._eager.values import is_dense
 from pt2kit._errors import InputError, first_line
 from pt2kit._torch.containers import declared_sizes, flatten, named_leaves, unflatten
 

@@ -8,12 +8,12 @@ import torch
 from msgspec import Struct
 from torch.autograd.graph import saved_tensors_hooks
 
-from pt2kit._check.places import CallId, Place
-from pt2kit._check.state import Change, Snapshot, TensorCell
-from pt2kit._check.surroundings import Surroundings, shifted_clock
-from pt2kit._check.values import comparable, copy_inputs
-from pt2kit._check.walker import Call, Walker
-from pt2kit._check.watcher import Watcher
+from pt2kit._eager.places import CallId, Place
+from pt2kit._eager.process_state import ProcessState, shifted_clock
+from pt2kit._eager.recorder import Recorder
+from pt2kit._eager.snapshot import Snapshot, StateChange, TensorCell
+from pt2kit._eager.values import comparable, copy_inputs
+from pt2kit._eager.walker import SeenCall, Walker
 from pt2kit._torch.containers import flatten
 from pt2kit._torch.generators import GeneratorStates, seed_generators
 
@@ -35,17 +35,17 @@ class Inputs(Struct, frozen=True):
         return args, kwargs
 
 
-class Run(Struct):
+class EagerRun(Struct):
     """One eager run. `result` is the output, then the inputs as the run left them."""
 
     inputs: Inputs
-    calls: dict[CallId, Call]
+    calls: dict[CallId, SeenCall]
     reached: set[str]
     output: Any = None
     result: list[Any] = []
     error: Exception | None = None
     failure: Place | None = None
-    changes: list[Change] = []
+    changes: list[StateChange] = []
     written: list[TensorCell] = []
     used_chance: bool = False  # It drew from Python's or NumPy's generator, or read a clock.
     reseeded: bool = False
@@ -61,18 +61,18 @@ class Run(Struct):
 class Subject:
     def __init__(self, model: torch.nn.Module, origin: Place) -> None:
         self.model, self.origin = model, origin
-        self._surroundings = Surroundings()
+        self._process = ProcessState()
         self._snapshot = Snapshot(model)
         self._has_run = False
         self._is_lean = True
 
     def close(self) -> None:
         self._snapshot.restore(thorough=True)
-        self._surroundings.restore()
+        self._process.restore()
 
     def reset(self) -> None:
         self._snapshot.restore()
-        self._surroundings.restore()
+        self._process.restore()
         seed_generators(SEED)
 
     @contextmanager
@@ -96,33 +96,33 @@ class Subject:
         watch: Callable[[Walker], Any] = lambda _: None,
         clock: float = 0,
         fresh: bool = True,
-    ) -> Run:
+    ) -> EagerRun:
         """`prepare` may alter the state first, and `watch` gets the walker before it starts."""
         if fresh:
             self.reset()
         prepare()
         args, kwargs = inputs.copied()
         given = flatten((args, kwargs))[0]
-        watcher = Watcher(self.model, self.origin)
-        watch(watcher)
-        run, dice = Run(inputs, watcher.calls, watcher.reached), GeneratorStates()
+        recorder = Recorder(self.model, self.origin)
+        watch(recorder)
+        run, dice = EagerRun(inputs, recorder.calls, recorder.reached), GeneratorStates()
         try:
             with (
                 self.running(),
                 shifted_clock(clock) as clocks,
-                watcher.following(),
+                recorder.following(),
             ):
                 run.output = self.model(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
             if self._is_lean and not self._has_run:
                 self._is_lean = False
                 return self.run(inputs, prepare=prepare, watch=watch, clock=clock)
-            run.error, run.failure = error, watcher.failure
+            run.error, run.failure = error, recorder.failure
             return run
         run.result = comparable((run.output, args, kwargs))
         run.changes = self._snapshot.changes()
         run.written = self._snapshot.written(thorough=not self._has_run)
-        run.used_chance = bool(clocks) or self._surroundings.drew_in_python()
+        run.used_chance = bool(clocks) or self._process.drew_in_python()
         run.altered_containers = [*map(id, given)] != [*map(id, flatten((args, kwargs))[0])]
         run.reseeded = torch.initial_seed() != SEED
         run.drew_in_torch = dice.have_moved()

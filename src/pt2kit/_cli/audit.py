@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.console import show
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import show
 
 
 @options.verb("audit")

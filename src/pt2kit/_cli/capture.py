@@ -2,9 +2,10 @@
 
 import click
 
-from pt2kit._cli import dataset, objectives, options, view
-from pt2kit._cli.console import note, show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli import dataset, view
+from pt2kit._cli.shared import objectives, options
+from pt2kit._cli.shared.console import note, show
+from pt2kit._cli.shared.feeding import Feeding, feeding
 
 
 @options.verb("capture")
@@ -65,10 +66,10 @@ def command(
 
     import torch
 
-    from pt2kit._api.capture_file import write_capture
-    from pt2kit._cli.patches import replacements
-    from pt2kit._runtime.capture import capture
-    from pt2kit._runtime.summaries import capture_report
+    from pt2kit._cli.shared.patches import replacements
+    from pt2kit._inputs.capture_file import write_capture
+    from pt2kit._observe.capture import capture
+    from pt2kit._observe.summaries import capture_report
 
     grad_of = objectives.objective(program, grad)
     fed = feeding.feed(program)

@@ -4,9 +4,10 @@ import sys
 
 import click
 
-from pt2kit._cli import options, view
-from pt2kit._cli.checking import Checking, checking
-from pt2kit._cli.console import INTERRUPTED, show
+from pt2kit._cli import view
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.checking import Checking, checking
+from pt2kit._cli.shared.console import INTERRUPTED, show
 
 
 @options.verb("check")

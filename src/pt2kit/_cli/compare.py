@@ -6,9 +6,10 @@ from typing import Any
 import click
 from msgspec import structs
 
-from pt2kit._cli import objectives, options, user_code, view
-from pt2kit._cli.console import note, show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli import view
+from pt2kit._cli.shared import objectives, options, user_code
+from pt2kit._cli.shared.console import note, show
+from pt2kit._cli.shared.feeding import Feeding, feeding
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 
@@ -54,7 +55,7 @@ def command(
     Exits 1 if they differ.
     """
     from pt2kit._api.compare import compare
-    from pt2kit._cli.allocator import keep_freed_memory
+    from pt2kit._cli.shared.allocator import keep_freed_memory
 
     keep_freed_memory()
     opened = [_open(text, opening) for text in (reference, candidate) if text is not None]
@@ -115,7 +116,7 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, tuple[Any, Any] | N
 
 
 def _check_saved_inputs(sides: list[Any], leaves: list[Any]) -> None:
-    from pt2kit._api.capture_file import fingerprint, read_capture
+    from pt2kit._inputs.capture_file import fingerprint, read_capture
 
     for path in (side for side in sides if isinstance(side, str)):
         if read_capture(path)[2] not in (None, fingerprint(leaves)):

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import Struct
 
-from pt2kit._cli import options, user_code
-from pt2kit._cli.console import note, progress, show
+from pt2kit._cli.shared import options, user_code
+from pt2kit._cli.shared.console import note, progress, show
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
     tell = note if speaks else lambda _: None
     prepare = None
     if request.processor:
-        from pt2kit._api.processors import Processor, processed_item
+        from pt2kit._inputs.hub.processors import Processor, processed_item
 
         prepare = functools.partial(processed_item, program, Processor(request.processor))
     return open_job(program, source, Path(str(request.out)), settings, tell, prepare)

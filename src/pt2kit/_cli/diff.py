@@ -4,8 +4,9 @@ import sys
 
 import click
 
-from pt2kit._cli import options, view
-from pt2kit._cli.console import show
+from pt2kit._cli import view
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import show
 
 
 @options.verb("diff")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.console import show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import show
+from pt2kit._cli.shared.feeding import Feeding, feeding
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 

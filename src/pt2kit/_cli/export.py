@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.checking import Checking, checking
-from pt2kit._cli.console import INTERRUPTED, note, show
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.checking import Checking, checking
+from pt2kit._cli.shared.console import INTERRUPTED, note, show
 from pt2kit._render.terminal import size
 
 
@@ -35,7 +35,7 @@ def command(source: str, out: str, force: bool, checking: Checking, as_json: boo
         sys.exit(1)
 
     import pt2kit
-    from pt2kit._api.processors import is_pretrained
+    from pt2kit._inputs.hub.processors import is_pretrained
 
     pt2kit.save(report.exported, out, plain_outputs=is_pretrained(source))
     note(f"saved {out} ({size(Path(out).stat().st_size)})")

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.console import show
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import show
 from pt2kit._ir.allocation import paused_collection
 
 

@@ -9,8 +9,8 @@ import click
 from pt2kit._api.save import prepared, write
 from pt2kit._archive.packing import Packing
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
-from pt2kit._cli import options
-from pt2kit._cli.console import note, show
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import note, show
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.program import Program
 from pt2kit._results.written import Packed

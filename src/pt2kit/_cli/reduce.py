@@ -11,9 +11,9 @@ from pathlib import Path
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.console import note, progress, show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import note, progress, show
+from pt2kit._cli.shared.feeding import Feeding, feeding
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 

@@ -4,9 +4,10 @@ import sys
 
 import click
 
-from pt2kit._cli import objectives, options, view
-from pt2kit._cli.console import note, show
-from pt2kit._cli.feeding import Fed, Feeding, feeding
+from pt2kit._cli import view
+from pt2kit._cli.shared import objectives, options
+from pt2kit._cli.shared.console import note, show
+from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
 from pt2kit._ir.program import Program
 from pt2kit._results.report import Report
 from pt2kit._results.tensors import RunReport
@@ -76,10 +77,10 @@ def command(
 def _outputs(
     program: Program, fed: Fed, device: str | None, any_batch: bool, out: str | None
 ) -> RunReport:
-    from pt2kit._api.tensor_files import write_tensors
+    from pt2kit._inputs.tensor_files import write_tensors
+    from pt2kit._observe.summaries import summarize
     from pt2kit._runtime.run import run
     from pt2kit._runtime.runner import named_outputs
-    from pt2kit._runtime.summaries import summarize
 
     outputs = named_outputs(
         program, run(program, fed.args, fed.kwargs, any_batch=any_batch, device=device)
@@ -92,9 +93,9 @@ def _outputs(
 
 def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Report:
     from pt2kit._archive.atomic import replacing
-    from pt2kit._cli.allocator import keep_freed_memory
+    from pt2kit._cli.shared.allocator import keep_freed_memory
+    from pt2kit._observe.profile import profile
     from pt2kit._render.profile import timeline_json
-    from pt2kit._runtime.profile import profile
 
     keep_freed_memory()
     report = profile(program, fed.leaves, fed.source, device)

@@ -2,9 +2,9 @@
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.console import show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import show
+from pt2kit._cli.shared.feeding import Feeding, feeding
 
 
 @options.verb("shapes")

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from pt2kit._cli import options
-from pt2kit._cli.console import note
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import note
 from pt2kit._render.terminal import safe
 
 html = click.option(

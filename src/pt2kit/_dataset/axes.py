@@ -16,6 +16,7 @@ from pt2kit._ir.symbolic import Term, symbols
 from pt2kit._runtime.axes.tracking import Tracked, track
 
 MIXED_REMARK = "depends on the other rows of its batch"
+ALONE_REMARK = "is that of each row alone, though the model mixes the rows of a batch"
 
 
 class Found(Struct, frozen=True):
@@ -78,8 +79,8 @@ class BatchAxis:
             axes = [0] if axes[:1] == [0] else axes
         mark = self._tracked.marks.get(target.value)
         remark = ""
-        if mark and batching.fixed != 1 and mark.mixed:
-            remark = MIXED_REMARK
+        if mark and mark.mixed:
+            remark = MIXED_REMARK if batching.fixed != 1 else ALONE_REMARK
         elif mark and batching.fixed != 1 and mark.unsure:
             remark = f"may depend on the other rows of its batch, through %{mark.unsure.name}"
         return Found(tuple(axes) if len(axes) == 1 else (), remark)

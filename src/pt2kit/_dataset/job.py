@@ -25,7 +25,7 @@ from pt2kit._render.terminal import size
 from pt2kit._runtime.operators import kernels
 from pt2kit._store import folder as store_folder
 from pt2kit._store.folder import START_OVER, read_note, shard_path
-from pt2kit._store.manifest import Manifest, Recipe, Skipped
+from pt2kit._store.manifest import Recipe, Skipped, StoreManifest
 
 T = TypeVar("T")
 _BATCH_SIZE = 16
@@ -83,7 +83,7 @@ class Job:
             dataset_size=feed.size,
             first_sample=str(DataHash([first])),
         )
-        wanted = Manifest(
+        wanted = StoreManifest(
             select=settings.select,
             skip=settings.skip,
             recipe=recipe,

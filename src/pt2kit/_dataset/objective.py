@@ -8,8 +8,8 @@ import torch
 from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._runtime.objective import parse_objective
-from pt2kit._runtime.padding import output_axes
+from pt2kit._observe.objective import parse_objective
+from pt2kit._observe.padding import output_axes
 
 
 class RowObjective:

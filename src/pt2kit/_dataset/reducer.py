@@ -9,10 +9,10 @@ import torch
 from msgspec import Struct
 
 from pt2kit._dataset import pooling
-from pt2kit._dataset.axes import MIXED_REMARK, BatchAxis, Found, Tokens
+from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, Tokens
+from pt2kit._dataset.capturing import BatchCapturer, Traced
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings, call_user
-from pt2kit._dataset.tracing import Traced, Tracer
 from pt2kit._errors import Error, InputError, did_you_mean, listing
 from pt2kit._ir.selection import Target
 from pt2kit._notices import notify
@@ -48,7 +48,7 @@ class Reducer:
     ) -> None:
         self._batching = batching
         self._settings = settings
-        self._tracer = tracer = Tracer(batching, settings)
+        self._tracer = tracer = BatchCapturer(batching, settings)
         self._pool = None if callable(settings.pool) else settings.pool
         self._dtype = torch_constant(settings.dtype) if settings.dtype else None
         rows = batching.filled(rows, 2)
@@ -81,6 +81,11 @@ class Reducer:
             notify(
                 f"in {listing(mixed, 3)}, a row depends on the others of its batch, and on the "
                 "copies that fill a short one; check that the inputs' first axis is the batch"
+            )
+        if alone := [address for address, own in batches.items() if own.remark == ALONE_REMARK]:
+            notify(
+                f"each row runs alone, but in the model a row of {listing(alone, 3)} depends on "
+                "the others of its batch"
             )
         self._ambiguous = traced.ambiguous
 

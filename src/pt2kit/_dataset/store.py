@@ -16,7 +16,7 @@ from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir.addresses import ByAddress
 from pt2kit._results.record import RecordReport, StoredTensor
 from pt2kit._store.folder import damaged_shard, opened, read_note, with_shards
-from pt2kit._store.manifest import Entry, Manifest, read_manifest
+from pt2kit._store.manifest import Entry, StoreManifest, read_manifest
 from pt2kit._store.statistics import Statistics, Tally
 
 
@@ -45,7 +45,7 @@ class Series:
     Items of different shapes, and text, come as a list.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, name: str, entry: Entry) -> None:
+    def __init__(self, folder: Path, manifest: StoreManifest, name: str, entry: Entry) -> None:
         self.per = entry.per
         self._folder = folder
         self._shards = manifest.shards
@@ -137,7 +137,7 @@ class Store(Mapping[str, Series]):
     has no row. A store of statistics has `stats` and `gradient_stats` by address, and no tensors.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: StoreManifest) -> None:
         self.path = folder
         self.complete = manifest.complete
         self.rows = sum(shard.rows for shard in manifest.shards)

@@ -1,1 +1,1 @@
-"""Finding where a program goes wrong."""
+"""Finds where a NaN was born, and shrinks a failing program."""

@@ -15,18 +15,18 @@ from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Target, select
 from pt2kit._ir.source import source_line
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES, Role
+from pt2kit._observe.capture import Captured, gradients_of
+from pt2kit._observe.part_inputs import values_at
+from pt2kit._observe.summaries import real_values, summarize
+from pt2kit._observe.taps import add_taps
 from pt2kit._results.nan_origin import NanOrigin
-from pt2kit._runtime.capture import Record, gradients_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.machine import RUN
 from pt2kit._runtime.operators import writes
-from pt2kit._runtime.parts import values_at
 from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.runner import Runner, structured
 from pt2kit._runtime.state import Held, Run
-from pt2kit._runtime.summaries import real_values, summarize
-from pt2kit._runtime.taps import add_taps
 from pt2kit._torch.memory import storage_id, unbatched
 
 NAN, PLUS, MINUS = "NaN", "infinity", "minus infinity"
@@ -67,15 +67,15 @@ def find_nan(
         if step.control is None or step.control.kind == "loop":
             if step.index in writes(program):
                 probes.before[step.index].append(
-                    partial(_probe, _Tracker.before_write, step, step.reads)
+                    partial(_probe, _FlawTracker.before_write, step, step.reads)
                 )
             probes.after[step.index].append(
-                partial(_probe, _Tracker.after, step, (*step.reads, *step.defines))
+                partial(_probe, _FlawTracker.after, step, (*step.reads, *step.defines))
             )
     runner = Runner(program, compile_plan(program, options, probes), options, trust)
     with torch.inference_mode(False), torch.set_grad_enabled(options.backward):
         outputs, tracker = runner.observed(
-            checked_inputs(program, leaves, options.device), partial(_Tracker, program)
+            checked_inputs(program, leaves, options.device), partial(_FlawTracker, program)
         )
         names = iter(program.user_outputs)
         for binding, value in zip(program.output_bindings, outputs, strict=True):
@@ -133,7 +133,7 @@ def _flaw(value: Any) -> str | None:
     )
 
 
-class _Tracker:
+class _FlawTracker:
     """Hands each flaw on from a step's inputs to its results, by the memory that holds it."""
 
     def __init__(self, program: Program) -> None:
@@ -142,14 +142,14 @@ class _Tracker:
         self._entries: dict[int, str] = {}
         self._before: list[_Birth] = []
         self._hooked: set[Any] = set()
-        self.leaves: dict[str, Record] = {}
+        self.leaves: dict[str, Captured] = {}
         self.backward_births: dict[Any, _Birth] = {}
 
     def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
         self._entries.setdefault(storage_id(value), target.address)
         weight = self._program.weights.get(target.address.removeprefix("weight:"))
         if handle is not None and (weight is None or weight.role is Role.PARAMETER):
-            self.leaves[target.address] = Record(
+            self.leaves[target.address] = Captured(
                 target, Held(handle), torch.autograd.graph.get_gradient_edge(handle)
             )
 

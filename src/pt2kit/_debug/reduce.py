@@ -9,8 +9,8 @@ from pt2kit._errors import Error, InputError
 from pt2kit._ir import policy
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program, require_program
+from pt2kit._observe.part_inputs import with_samples
 from pt2kit._runtime.inputs import flat_inputs
-from pt2kit._runtime.parts import with_samples
 from pt2kit._runtime.tensors import sample_of
 
 

@@ -25,7 +25,7 @@ _RECURRENT_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell")
 _METADATA_OPS = ("_assert_tensor_metadata", "sym_size", "sym_numel", "sym_stride")
 
 
-class Side(Struct, frozen=True):
+class CallValues(Struct, frozen=True):
     """A call's inputs or outputs, in order. `guessed` if the file doesn't settle that order.
 
     `is_known` if the file or the class states them. `rivals` are others that the call may have
@@ -39,11 +39,11 @@ class Side(Struct, frozen=True):
     may_lack_result: bool = False
 
 
-def outputs_of(program: Program, call: Call) -> Side:
+def outputs_of(program: Program, call: Call) -> CallValues:
     return _table(program).outputs(call)
 
 
-def inputs_of(program: Program, call: Call) -> Side:
+def inputs_of(program: Program, call: Call) -> CallValues:
     return _table(program).inputs(call)
 
 
@@ -88,8 +88,8 @@ class _Boundaries:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._flow = flow = program.flow
-        self._outputs: dict[Call, Side] = {}
-        self._inputs: dict[Call, Side] = {}
+        self._outputs: dict[Call, CallValues] = {}
+        self._inputs: dict[Call, CallValues] = {}
         roles = [binding.role for binding in program.output_bindings]
         results = [
             v for v, r in zip(program.graph.outputs, roles, strict=True) if r in RESULT_ROLES
@@ -106,7 +106,7 @@ class _Boundaries:
         for position, name in enumerate(flow.root.resolve(results)):
             self._uses.setdefault(name, []).append((len(flow.steps), position))
 
-    def outputs(self, call: Call) -> Side:
+    def outputs(self, call: Call) -> CallValues:
         if call not in self._outputs:
             signature = self._signature(call)
             side = self._recorded(signature.outputs) if signature else None
@@ -116,7 +116,7 @@ class _Boundaries:
             self._outputs[call] = side
         return self._outputs[call]
 
-    def inputs(self, call: Call) -> Side:
+    def inputs(self, call: Call) -> CallValues:
         if call not in self._inputs:
             signature = self._signature(call)
             side = self._recorded(signature.inputs) if signature else None
@@ -157,15 +157,15 @@ class _Boundaries:
             if name not in made and self._flow.is_tensor(name) and not self._is_carried(name, call)
         ]
 
-    def _inputs_by_use(self, call: Call) -> Side:
+    def _inputs_by_use(self, call: Call) -> CallValues:
         values = [name for name in self._taken(call) if name not in self.derived]
         if len(values) > 1:  # What an earlier call left in the module's buffer is no argument.
             values = [name for name in values if not self._is_own_state(name, call)] or values
         foreign = self.foreign(call)
         if len(values) == 1 and foreign and (named := self._as_named(call, values[0], foreign)):
-            return Side(named, guessed=False, is_known=True)
+            return CallValues(named, guessed=False, is_known=True)
         values = values or foreign
-        return Side(tuple(values), len(values) > 1 or call.frame.guessed)
+        return CallValues(tuple(values), len(values) > 1 or call.frame.guessed)
 
     def _is_own_state(self, name: str, call: Call) -> bool:
         """Whether the value is one of the module's buffers, after a write in place."""
@@ -212,11 +212,11 @@ class _Boundaries:
         count = call.frame.number
         return self._program.modules.get(f"{call.path}@{count}" if count else call.path)
 
-    def _recorded(self, operands: tuple[Operand, ...]) -> Side | None:
+    def _recorded(self, operands: tuple[Operand, ...]) -> CallValues | None:
         names = self._flow.root.names
         tensors = [ref.name for ref in operands if type(ref) is Ref and ref.kind == "tensor"]
         if tensors and all(name in names for name in tensors):
-            return Side(tuple(names[name] for name in tensors), guessed=False, is_known=True)
+            return CallValues(tuple(names[name] for name in tensors), guessed=False, is_known=True)
         return None
 
     def _escaping(self, call: Call) -> list[str]:
@@ -258,7 +258,7 @@ class _Boundaries:
             name = step.reads[0]
         return name
 
-    def _by_use(self, call: Call) -> Side:
+    def _by_use(self, call: Call) -> CallValues:
         """What leaves the call, or else what it left unused, or else what it was given."""
         values = [name for name in self._escaping(call) if not self._is_kept(name, call)]
         if not values:
@@ -272,12 +272,12 @@ class _Boundaries:
         elif values[0] in renamed or self._is_written_input(values[0], call):
             rivals = self._inexact(self._unused(call, anywhere=True))
         values += self._inexact(self._unused(call))
-        return Side(tuple(values), len(values) > 1, rivals=rivals)
+        return CallValues(tuple(values), len(values) > 1, rivals=rivals)
 
     def _inexact(self, names: list[str]) -> tuple[str, ...]:
         return tuple(name for name in names if is_inexact(self._flow.spec(name).dtype))
 
-    def _without_use(self, call: Call) -> Side:
+    def _without_use(self, call: Call) -> CallValues:
         """The outputs of a call that makes nothing which is used after it."""
         last = call.steps[-1]
         inputs = self.inputs(call).values
@@ -285,18 +285,18 @@ class _Boundaries:
         # Decomposing drops an unused result, and keeps only what a check of its dtype reads.
         is_dropped = self._program.calls.is_functional and not is_torch_leaf(call)
         if values := self._unused(call):
-            return Side(
+            return CallValues(
                 tuple(values), len(values) > 1, rivals=read_later, may_lack_result=is_dropped
             )
         if values := self._unused(call, anywhere=True):
             # These are its children's, which may be no more than their leftovers.
             is_open = len(values) > 1 or bool(read_later) or self._may_ignore_last_child(call)
-            return Side(tuple(values), len(values) > 1, may_lack_result=is_dropped or is_open)
+            return CallValues(tuple(values), len(values) > 1, may_lack_result=is_dropped or is_open)
         # Nothing new leaves the call. It probably returned what it wrote to, or looked at.
         if written := self._written_by(call):
-            return Side(written, guessed=True, rivals=read_later)
+            return CallValues(written, guessed=True, rivals=read_later)
         made = [name for step in call.steps for name in step.defines if self._flow.is_tensor(name)]
-        return Side(read_later or tuple(made[-1:]), guessed=True, may_lack_result=True)
+        return CallValues(read_later or tuple(made[-1:]), guessed=True, may_lack_result=True)
 
     def _may_ignore_last_child(self, call: Call) -> bool:
         if not call.children or is_sequential(call):
@@ -345,7 +345,7 @@ class _Boundaries:
             step = self._flow.values[step.reads[0]].step
         return True
 
-    def _by_class(self, call: Call) -> Side | None:
+    def _by_class(self, call: Call) -> CallValues | None:
         """The order that torch's own attention and recurrent modules are documented to have."""
         if not call.class_name.startswith("torch.nn."):
             return None
@@ -358,7 +358,7 @@ class _Boundaries:
             if not fused:
                 values = set(self._escaping(call) + self._unused(call))
                 made = [name for step in call.steps for name in step.defines if name in values]
-                return Side(tuple(made), True)
+                return CallValues(tuple(made), True)
             sources = list(fused[0].defines)
         else:
             return None
@@ -372,7 +372,7 @@ class _Boundaries:
         ordered = sorted(found.keys() - renamed, key=lambda name: (rank.get(name, len(rank)), name))
         ranks = [rank.get(name, len(sources)) for name in ordered]
         is_known = ranks == list(range(len(ranks)))
-        return Side(tuple(ordered), not is_known, is_known) if ordered else None
+        return CallValues(tuple(ordered), not is_known, is_known) if ordered else None
 
     def _may_be_several(self, call: Call) -> bool:
         """Before torch 2.6, a module called twice in a row leaves one run of nodes."""

@@ -75,7 +75,7 @@ def _kernel(target: str) -> Kernel | None:
     parts = policy.split_operator(target)
     kernel = find_kernel(*parts) if parts else None
     if kernel is None and module.startswith("torchao."):
-        from pt2kit._runtime.affine import KERNELS
+        from pt2kit._runtime.torchao_kernels import KERNELS
 
         return KERNELS.get(target)
     return kernel

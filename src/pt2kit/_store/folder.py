@@ -16,11 +16,11 @@ from pt2kit._archive.source import is_utf8
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._store.manifest import (
     MANIFEST,
-    Manifest,
     Recipe,
     Shard,
     ShardNote,
     Skipped,
+    StoreManifest,
     read_manifest,
     write_manifest,
 )
@@ -37,7 +37,7 @@ def recipe_hash(recipe: Recipe) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(msgspec.to_builtins(recipe)).encode())
 
 
-def existing_manifest(folder: Path) -> Manifest | None:
+def existing_manifest(folder: Path) -> StoreManifest | None:
     """None for a folder that is absent or empty. Raises for one that holds anything else."""
     try:
         names = sorted(name for name in os.listdir(folder) if not _is_partial(name))
@@ -55,7 +55,7 @@ def existing_manifest(folder: Path) -> Manifest | None:
     return read_manifest(folder) if names else None
 
 
-def claim(folder: Path, wanted: Manifest) -> Manifest:
+def claim(folder: Path, wanted: StoreManifest) -> StoreManifest:
     """Start a store, or join the one that is there if it has the same recipe."""
     found = existing_manifest(folder)
     if found is None:
@@ -103,7 +103,7 @@ def read_note(path: Path) -> ShardNote:
         return msgspec.convert(json.loads((file.metadata() or {}).get(NOTE_KEY, "")), ShardNote)
 
 
-def with_shards(folder: Path, manifest: Manifest, most: int | None = None) -> Manifest:
+def with_shards(folder: Path, manifest: StoreManifest, most: int | None = None) -> StoreManifest:
     """The manifest, listing the shards on disk up to the first that is missing."""
     shards: list[Shard] = []
     skipped: list[Skipped] = []
@@ -117,7 +117,7 @@ def with_shards(folder: Path, manifest: Manifest, most: int | None = None) -> Ma
     return structs.replace(manifest, shards=tuple(shards), skipped=tuple(skipped))
 
 
-def finish(folder: Path, manifest: Manifest, count: int) -> None:
+def finish(folder: Path, manifest: StoreManifest, count: int) -> None:
     """Mark the store complete if it has all `count` shards. The last writer to end finds so."""
     if shard_path(folder, count).exists() or (manifest.complete and len(manifest.shards) != count):
         raise InputError(f"the store {str(folder)!r} was started with other data", START_OVER)
@@ -129,7 +129,7 @@ def finish(folder: Path, manifest: Manifest, count: int) -> None:
                 (folder / name).unlink()
 
 
-def _publish(folder: Path, manifest: Manifest) -> None:
+def _publish(folder: Path, manifest: StoreManifest) -> None:
     try:
         write_manifest(folder, manifest)
     except Error:

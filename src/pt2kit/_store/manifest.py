@@ -67,7 +67,7 @@ class ShardNote(Struct, frozen=True):
     columns: dict[str, list[Any]]
 
 
-class Manifest(Struct, frozen=True, kw_only=True):
+class StoreManifest(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     complete: bool = False
@@ -80,7 +80,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     skipped: tuple[Skipped, ...] = ()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> StoreManifest:
     path = folder / MANIFEST
     try:
         document = json.loads(path.read_bytes())
@@ -94,7 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"the store {str(folder)!r} has format version {document.get('version')!r}",
                 f"This release reads version {VERSION}. Upgrade pt2kit.",
             )
-        return msgspec.convert(document, Manifest)
+        return msgspec.convert(document, StoreManifest)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{str(folder)!r} is not a store: it has no {MANIFEST}",
@@ -106,7 +106,7 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: StoreManifest) -> None:
     write_durably(folder / MANIFEST, json.dumps(msgspec.to_builtins(manifest), indent=1).encode())
 
 

@@ -46,7 +46,7 @@ class WeightEntry(Struct):
     tied_to: str = ""
 
 
-class Source(Struct, frozen=True):
+class SourceText(Struct, frozen=True):
     place: str
     code: str
 
@@ -85,7 +85,7 @@ class Note(Struct, omit_defaults=True):
     text: str = ""
     hint: str = ""
     error: str = ""
-    source: Source | None = None
+    source: SourceText | None = None
     share: float | None = None
 
 
@@ -102,7 +102,7 @@ class Page(Struct):
     values: list[tuple[str, int]] = []  # the address and the spec
     specs: list[SpecText] = []
     weights: list[WeightEntry] = []
-    sources: list[Source] = []
+    sources: list[SourceText] = []
     ok: bool | None = None
     verdict: str = ""
     focus: str | None = None

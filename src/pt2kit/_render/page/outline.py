@@ -20,7 +20,7 @@ from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import innermost_frame
 from pt2kit._ir.spec import Spec, shape_text
 from pt2kit._ir.weights import RESULT_ROLES, Role, bytes_in_use
-from pt2kit._render.page.data import Item, Page, Source, SpecText, WeightEntry
+from pt2kit._render.page.data import Item, Page, SourceText, SpecText, WeightEntry
 from pt2kit._render.terminal import size
 
 T = TypeVar("T")
@@ -75,9 +75,9 @@ def modules_outline(classes: Mapping[str, str]) -> Outline:
     return outline
 
 
-def source_of(file: str, line: int, code: str) -> Source:
+def source_of(file: str, line: int, code: str) -> SourceText:
     """A page gets passed around, so it leaves out the folders of its author's machine."""
-    return Source(f"{PureWindowsPath(file).name}:{line}", code)
+    return SourceText(f"{PureWindowsPath(file).name}:{line}", code)
 
 
 class ProgramOutline(Outline):

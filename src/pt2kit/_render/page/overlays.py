@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.calls import escape
-from pt2kit._render.page.data import Item, Note, Preview, Source
+from pt2kit._render.page.data import Item, Note, Preview, SourceText
 from pt2kit._render.page.outline import Outline, source_of
 from pt2kit._render.terminal import plural, size
 from pt2kit._results.check import EXPORTS, CheckReport
@@ -77,7 +77,7 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
             place, _, code = comparison.source.partition(": ")
             page.verdict = page.verdict.replace(comparison.source, place)
             item.source = len(page.sources)
-            page.sources.append(Source(place, code))
+            page.sources.append(SourceText(place, code))
 
 
 def _relative(errors: Errors) -> float:

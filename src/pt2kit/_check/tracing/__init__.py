@@ -1,0 +1,1 @@
+"""An export that notes each fault and carries on."""

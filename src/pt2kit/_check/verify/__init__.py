@@ -1,0 +1,1 @@
+"""Runs a finished program beside its model."""

@@ -1,0 +1,1 @@
+"""The options and the console that the verbs share."""

@@ -1,0 +1,148 @@
+"""Options that several verbs share. Each group reaches the verb as one object."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import Struct
+
+from pt2kit._cli.shared.outputs import check_outputs
+
+if TYPE_CHECKING:
+    from pt2kit._ir.program import Program
+
+Verb = Callable[..., Any]
+PATH = click.Path(readable=False)
+
+
+def verb(name: str, *, group: click.Group | None = None) -> Callable[[Verb], click.Command]:
+    """A command with the options that all have, --json and --debug, and checked outputs."""
+
+    def remember(context: click.Context, _: object, value: bool) -> None:
+        context.meta["debug"] = value or context.meta.get("debug")
+
+    def decorate(function: Verb) -> click.Command:
+        @functools.wraps(function)
+        def checked(**values: Any) -> Any:
+            check_outputs(name, values)
+            return function(**values)
+
+        command = (group.command if group else click.command)(name)(checked)
+        command.params += [
+            click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON document."),
+            click.Option(
+                ["--debug"],
+                is_flag=True,
+                expose_value=False,
+                callback=remember,
+                help="Show the traceback of an error.",
+            ),
+        ]
+        return command
+
+    return decorate
+
+
+def grouped(
+    name: str, kind: type[Struct], *options: Callable[[Verb], Verb]
+) -> Callable[[Verb], Verb]:
+    """Add the options, and pass their values as one argument: a `kind`, called `name`."""
+
+    def decorate(function: Verb) -> Verb:
+        @functools.wraps(function)
+        def collect(**values: Any) -> Any:
+            own = {field: values.pop(field) for field in kind.__struct_fields__ if field in values}
+            return function(**{name: kind(**own)}, **values)
+
+        decorated: Verb = collect
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+class Opening(Struct):
+    """How to open an archive."""
+
+    program: str | None = None
+    imports: tuple[str, ...] = ()
+    trust: bool = False
+
+    def load(self, path: str) -> Program:
+        from pt2kit._api.load import load
+
+        program = load(path, name=self.program, trust=self.trust)
+        self.import_modules()
+        return program
+
+    def import_modules(self) -> None:
+        if self.imports:
+            from pt2kit._cli.shared.user_code import import_module
+
+            for name in self.imports:
+                import_module(name)
+
+
+program_option = click.option("--program", metavar="NAME", help="Which of several programs to use.")
+import_option = click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="A module or script that registers custom operators. Repeatable.",
+)
+# A verb that runs nothing still takes the option, so that one set of options serves every verb.
+ignored_import = click.option("--import", multiple=True, hidden=True, expose_value=False)
+opening = grouped(
+    "opening",
+    Opening,
+    program_option,
+    import_option,
+    click.option(
+        "--trust", is_flag=True, help="Unpickle custom objects. This runs code from the file."
+    ),
+)
+any_batch = click.option(
+    "--any-batch", is_flag=True, help="Take any batch size where export fixed it."
+)
+device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
+
+
+def selecting(default: str | None) -> Callable[[Verb], Verb]:
+    select = click.option(
+        "--select",
+        multiple=True,
+        metavar="SELECTOR",
+        default=[default] if default else [],
+        help="Modules or values, such as 'encoder.layer.*' or 'type:Linear'. Repeatable."
+        + (f"  [default: {default}]" if default else ""),
+    )
+    skip = click.option(
+        "--skip", multiple=True, metavar="SELECTOR", help="What to leave out. Repeatable."
+    )
+    return lambda function: select(skip(function))
+
+
+def _dims(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, int]:
+    pairs = [text.rpartition("=")[::2] for text in texts]
+    if not all(key and size.isdecimal() for key, size in pairs):
+        raise click.BadParameter("write INPUT:AXIS=SIZE, as in input_ids:0=4")
+    return {key: int(size) for key, size in pairs}
+
+
+dims = click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="INPUT:AXIS=SIZE",
+    callback=_dims,
+    help="Set a dynamic size. Repeatable.",
+)
+
+
+def output(help: str, *, required: bool = False) -> Callable[[Verb], Verb]:
+    return click.option("-o", "--output", "out", type=PATH, required=required, help=help)

@@ -1,0 +1,1 @@
+"""The judge: runs two sides, measures how far apart they are, and finds the culprits."""

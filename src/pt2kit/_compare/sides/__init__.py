@@ -1,0 +1,1 @@
+"""The parties to a comparison, each behind one protocol."""

@@ -1,0 +1,206 @@
+"""A program as one side of a comparison."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from pt2kit._analysis.alignment import Site, sites_of
+from pt2kit._compare.sides.protocol import Arguments, Ending, Point, Visit, coarsest
+from pt2kit._ir import control
+from pt2kit._ir.boundary import inputs_of, outputs_of
+from pt2kit._ir.dtypes import is_inexact
+from pt2kit._ir.program import Program
+from pt2kit._ir.selection import select
+from pt2kit._ir.source import source_line
+from pt2kit._ir.weights import RESULT_ROLES
+from pt2kit._observe.capture import capture
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.lanes import Joint
+from pt2kit._runtime.machine import RUN, execute
+from pt2kit._runtime.operators import kernels
+from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan, memory_of
+from pt2kit._runtime.runner import Runner
+from pt2kit._runtime.session import Session
+from pt2kit._runtime.state import Held, Run
+from pt2kit._runtime.tensors import torch_constant
+from pt2kit._torch.memory import in_vmap
+
+
+class ProgramSide:
+    def __init__(self, program: Program, device: DeviceLike, trust: bool) -> None:
+        self.program = program
+        self.options = Options(choose_device(program, device), owns_inputs=True)
+        self.trust = trust
+        self._calls = {call.address: call for call in reversed(program.calls.all)}
+        steps, table = program.flow.steps, kernels(program)
+        names = [weight.spec.dtype for weight in program.weights.values()] + [
+            p.spec.dtype for p in program.inputs
+        ]
+        names += [
+            s.node.operands[1].name
+            for s in steps
+            if s.node.target == control.AUTOCAST_BLOCK and all(s.node.operands[1:3])
+        ]
+        self.dtype = coarsest(torch_constant(name) for name in set(names) if name)
+        self.is_random = any(
+            (kernel := table.get(step.node.target))
+            and kernel.is_random
+            and step.node.argument("train", True)
+            and ("attention" not in step.node.op or step.node.argument("dropout_p"))
+            for step in steps
+        )
+
+    def places(self, call: Arguments) -> list[Site]:
+        return sites_of(self.program)
+
+    def values(self, point: Point) -> Sequence[str]:
+        """The values at a point, less those that may be leftovers and not results."""
+        program = self.program
+        if point.address.startswith("%"):
+            return [] if point.is_input else [select(program, point.address)[0].value]
+        call = self._calls[point.address]
+        if call.index_varies:  # The other side may mean another call by this address.
+            return []
+        if point.is_input:  # The program's own inputs differ by no more than their cast.
+            made = (v for v in inputs_of(program, call).values if program.flow.values[v].step)
+            return [value for value in made if is_inexact(program.flow.spec(value).dtype)]
+        side, users = outputs_of(program, call), program.flow.users
+        if side.may_lack_result:
+            return []
+        used = [v for v in side.values[1:] if users[v] or v in program.flow.outputs]
+        # Each of the other side's tensors goes with the most like it, so a run picks among rivals.
+        return list(dict.fromkeys([*side.values[:1], *used, *side.rivals]))
+
+    def maker(self, point: Point, position: int) -> tuple[str | None, str]:
+        """The call whose own code computed one of a point's values, and the source line."""
+        values = self.values(point)
+        step = self.program.flow.values[values[position]].step if position < len(values) else None
+        if step is None:
+            return None, ""
+        return self.program.calls.owners[step.index].address, str(source_line(step.node) or "")
+
+    def player(self, addresses: Collection[str]) -> "_Player":
+        return _Player(self, addresses)
+
+    def probes(self, addresses: Collection[str]) -> Probes:
+        probes = Probes()
+        for call in self.program.calls.all:
+            if call.address in addresses:
+                probes.before[call.entry.index].append(
+                    partial(self._show, Point(call.address, True))
+                )
+        for call in reversed(self.program.calls.all):
+            if call.address in addresses:
+                probes.after[call.steps[-1].index].append(partial(self._show, Point(call.address)))
+        for address in (address for address in addresses if address.startswith("%")):
+            (target, *_) = select(self.program, address)
+            probes.at(self.program.flow, target.value, target.time).append(
+                partial(self._show, Point(address))
+            )
+        return probes
+
+    def _show(self, point: Point, builder: Builder) -> None:
+        def show(run: Run, tensors: Sequence[Any], _: object) -> Sequence[Any]:
+            return tensors if in_vmap() else run.observer(run, point, list(tensors))
+
+        if pairs := [(value, builder.slot(value)) for value in self.values(point)]:
+            builder.call(Joint(show, pairs, pairs), [RUN, *(slot for _, slot in pairs)])
+
+    def leaves(self, call: Arguments) -> list[Any]:
+        """The inputs, cast to the program's own floating dtypes."""
+        pairs = zip(flat_inputs(self.program, *call), self.program.inputs, strict=True)
+        return [
+            leaf.to(torch_constant(port.spec.dtype))
+            if isinstance(leaf, torch.Tensor)
+            and leaf.is_floating_point()
+            and is_inexact(port.spec.dtype)
+            else leaf
+            for leaf, port in pairs
+        ]
+
+    def gradients(
+        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+    ) -> Mapping[str, Any]:
+        args, kwargs = unflatten(self.program.in_tree, iter(self.leaves(call)))
+        picks = [a if a.startswith("%") or self._calls[a].index else f"{a}@0" for a in addresses]
+        trace = capture(
+            self.program,
+            args,
+            kwargs,
+            select=picks,
+            grad_of=grad_of,
+            device=self.options.device,
+            trust=self.trust,
+        )
+        return {a: gradient for a, gradient in trace.gradients.items() if a not in trace.ambiguous}
+
+
+class _Player:
+    def __init__(self, side: ProgramSide, addresses: Collection[str]) -> None:
+        self._side = side
+        program, options = side.program, side.options
+        self._plan = program.memo(
+            ("compare", options, *addresses),
+            lambda: compile_plan(program, options, side.probes(addresses)),
+        )
+        self._session = Session(program, options.device, side.trust)
+
+    def _start(self, call: Arguments) -> tuple[Runner, list[Any]]:
+        side = self._side
+        inputs = checked_inputs(
+            side.program, self._session.own(side.leaves(call)), side.options.device
+        )
+        return Runner(
+            side.program, self._plan, side.options, side.trust, self._session.state
+        ), inputs
+
+    def _ending(self, outputs: list[Any], inputs: list[Any]) -> Ending:
+        program = self._side.program
+        results = [
+            v
+            for b, v in zip(program.output_bindings, outputs, strict=True)
+            if b.role in RESULT_ROLES
+        ]
+        return Ending(
+            dict(zip(program.user_outputs, results, strict=True)),
+            self._session.carry(outputs, inputs),
+        )
+
+    def play(self, call: Arguments, visit: Visit) -> Ending:
+        runner, inputs = self._start(call)
+
+        memory = memory_of(self._side.program)
+
+        def observe(run: Run, point: Point, tensors: list[Any]) -> list[Any]:
+            # The other side runs inside this call, and must not inherit this one's autocast.
+            with torch.autocast(self._side.options.device.type, enabled=False):
+                results = visit(point, tensors)
+            # What the program writes to changes in place, so that its aliases stay aliases.
+            values = zip(self._side.values(point), tensors, results, strict=True)
+            return [
+                old.copy_(new)
+                if new is not old and memory.writers(value) and run.owns(old)
+                else new
+                for value, old, new in values
+            ]
+
+        return self._ending(runner.observed(inputs, lambda: observe)[0], inputs)
+
+    def stream(self, call: Arguments, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
+        runner, inputs = self._start(call)
+
+        def observe(run: Run, point: Point, tensors: list[Any]) -> list[Any]:
+            seen.setdefault(point, list(map(run.hold, tensors)))
+            return tensors
+
+        with runner.started(inputs, observe) as run:
+            for instruction in self._plan.body.instructions:
+                execute((instruction,), run.slots)
+                if not run.exits and isinstance(instruction[0], Joint):
+                    yield None
+            outputs = [run.slots[slot] for slot in self._plan.body.outputs]
+        yield self._ending(outputs, inputs)

@@ -1,0 +1,162 @@
+"""Datasets on disk, as sequences that read one item at a time."""
+
+import array
+import json
+import re
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from pt2kit._errors import InputError, first_line, listing
+from pt2kit._inputs.tensor_files import SUFFIXES, parse_json, read_tensors
+from pt2kit._notices import notify
+
+
+def open_dataset(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise InputError(f"the dataset {str(path)!r} doesn't exist", "Check the path.")
+    try:
+        if path.is_dir():
+            return Folder(path)
+        if suffix in (".jsonl", ".ndjson", ".json"):
+            return JsonLines(path)
+        if suffix == ".npy":
+            return np.lib.format.open_memmap(path, mode="r")
+        if suffix == ".safetensors":
+            return Table(_mapped_columns(path))
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"can't read {str(path)!r}: {first_line(error)}") from None
+    if suffix in SUFFIXES:
+        content = read_tensors(path)
+        return Table(dict(enumerate(content)), tuple) if isinstance(content, tuple) else content
+    raise InputError(
+        f"can't tell the format of the dataset {str(path)!r}",
+        "Give a folder of tensor files, a .npy, .safetensors or .jsonl file, or script.py:func.",
+    )
+
+
+def _mapped_columns(path: Path) -> Mapping[str, Any]:
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError:  # Our own reader takes more, or else names the cause.
+        columns: Mapping[str, Any] = read_tensors(path)
+        return columns
+    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+
+
+class Table:
+    """Columns of equal length. A sample is one row of each."""
+
+    def __init__(self, columns: Mapping[Any, Any], form: type = dict) -> None:
+        self._columns = columns
+        self._form = form
+        lengths = {name: _length(column) for name, column in columns.items()}
+        if len(set(lengths.values())) != 1 or None in lengths.values():
+            raise InputError(
+                "the dataset's columns must have one row for each sample, but have "
+                + listing(f"{name}: {length}" for name, length in lengths.items()),
+                "If these are a dataset's splits, pick one.",
+            )
+        self._length = next(iter(lengths.values())) or 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        row = {name: column[index : index + 1][0] for name, column in self._columns.items()}
+        return row if self._form is dict else tuple(row.values())
+
+
+def _length(column: Any) -> int | None:
+    if isinstance(column, list | tuple):
+        return len(column)
+    shape: Any = (
+        column.get_shape() if hasattr(column, "get_shape") else getattr(column, "shape", ())
+    )
+    return shape[0] if len(shape) and not hasattr(column, "column_names") else None
+
+
+class Folder:
+    """Its tensor files, in natural order: `2.npy` comes before `10.npy`."""
+
+    def __init__(self, path: Path) -> None:
+        def natural(name: str) -> tuple[list[Any], str]:
+            parts = re.split(r"([0-9]+)", name)
+            return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+        self._path = path
+        entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+        folders = {entry.name for entry in entries if entry.is_dir()}
+        names = {entry.name for entry in entries if entry.suffix.lower() in SUFFIXES}
+        self._names = sorted(names - folders, key=natural)
+        if not self._names or (path / "dataset_info.json").exists():
+            raise InputError(
+                f"the folder {str(path)!r} has no tensor files ({', '.join(SUFFIXES)})",
+                "Subfolders aren't searched. Load anything else in script.py:func.",
+            )
+        if skipped := sorted(folders - {"__pycache__"}):
+            notify(
+                f"skipped the subfolders of {str(path)!r}: {listing(skipped)}. Only the "
+                f"{len(self._names):,} tensor files directly in it are samples"
+            )
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> Any:
+        return read_tensors(self._path / self._names[index])
+
+
+class JsonLines:
+    """One JSON value on each line that isn't blank. Only the lines' offsets are kept in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._name = path.name
+        self._file = _as_utf8(path)
+        weakref.finalize(self, self._file.close)
+        self._offsets, self._numbers = array.array("q"), array.array("q")
+        offset = 0
+        for number, line in enumerate(self._file, 1):
+            if line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n\x1a"):
+                self._offsets.append(offset)
+                self._numbers.append(number)
+            offset += len(line)
+        if path.suffix.lower() == ".json" and len(self) == 1:
+            raise InputError(
+                f"{str(path)!r} is one JSON document", "Write JSON Lines: one sample on each line."
+            )
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._offsets[index])
+        try:
+            return parse_json(self._file.readline())
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"line {self._numbers[index]} of {self._name!r} isn't JSON: "
+                f"{getattr(error, 'msg', None) or first_line(error)}",
+                "JSON Lines has one whole sample on each line, in UTF-8.",
+            ) from None
+
+
+def _as_utf8(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        start = file.read(65536)
+    encoding = json.detect_encoding(start)
+    if encoding.startswith("utf-8") and (b"\n" in start or b"\r" not in start):
+        return path.open("rb")
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    with path.open(encoding=encoding) as text:
+        copy.writelines(line.encode() for line in text)
+    copy.seek(0)
+    return copy

@@ -1,0 +1,1 @@
+"""Follows a run of an eager model: its calls, its lines and its state."""

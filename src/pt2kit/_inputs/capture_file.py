@@ -1,0 +1,80 @@
+"""The safetensors file that `pt2 capture -o` writes. docs/formats.md describes it."""
+
+import json
+import os
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+
+from pt2kit._archive.safetensors_file import read_metadata
+from pt2kit._errors import InputError
+from pt2kit._inputs.tensor_files import read_tensors, write_tensors
+from pt2kit._runtime.trace import Trace
+
+FORMAT = "pt2kit.capture"
+VERSION = 1
+GRADIENT_PREFIX = "grad/"
+
+
+def write_capture(path: str | os.PathLike[str], trace: Trace, inputs: list[Any]) -> int:
+    """Returns how many tensors were saved."""
+    tensors = dict(trace.activations)
+    tensors |= {GRADIENT_PREFIX + a: g for a, g in trace.gradients.items() if g is not None}
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "order": json.dumps(list(trace.activations)),
+        "ambiguous": json.dumps(trace.ambiguous),
+        "inputs": fingerprint(inputs),
+    }
+    write_tensors(path, tensors, metadata)
+    return len(tensors)
+
+
+def is_own_capture(path: str) -> bool:
+    return os.path.isfile(path) and read_metadata(path).get("format") == FORMAT
+
+
+def fingerprint(inputs: list[Any]) -> str:
+    """Tells whether two runs had the same inputs, without keeping them."""
+    digest = xxhash.xxh3_64()
+    for leaf in inputs:
+        if isinstance(leaf, torch.Tensor):
+            values = leaf.detach().to_dense().cpu().resolve_conj().resolve_neg().flatten()
+            digest.update(repr(tuple(leaf.shape)).encode())
+            digest.update(
+                values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+            )
+        else:
+            digest.update(repr(leaf).encode())
+    return digest.hexdigest()
+
+
+def read_capture(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    """Activations in order of execution, gradients, and the inputs' fingerprint.
+
+    Any safetensors file that is keyed by address will do, so another runtime can write one.
+    """
+    tensors = read_tensors(path)
+    metadata = read_metadata(path)
+    if metadata.get("format") == FORMAT and metadata.get("version") != str(VERSION):
+        raise InputError(f"a newer pt2kit wrote {os.fspath(path)!r}", "Upgrade pt2kit.")
+    try:
+        order = msgspec.json.decode(metadata.get("order", "[]"), type=list[str])
+    except msgspec.DecodeError:
+        if metadata.get("format") == FORMAT:
+            raise InputError(f"the capture {os.fspath(path)!r} is damaged in its header") from None
+        order = []  # Another writer means something else by it.
+    gradients = {
+        k.removeprefix(GRADIENT_PREFIX): v
+        for k, v in tensors.items()
+        if k.startswith(GRADIENT_PREFIX)
+    }
+    names = (
+        name
+        for name in (*order, *tensors)
+        if name in tensors and not name.startswith(GRADIENT_PREFIX)
+    )
+    return {name: tensors[name] for name in names}, gradients, metadata.get("inputs")

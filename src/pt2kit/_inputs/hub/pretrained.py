@@ -1,0 +1,101 @@
+"""A Hugging Face model, set up for export, with example inputs and their dynamic sizes."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim
+
+from pt2kit._errors import InputError, listing
+from pt2kit._inputs.hub.processors import Processor, extra, loading
+from pt2kit._torch.tracing import assume
+
+# Of unequal length, so that the example has padding and the mask is really traced.
+_TEXTS = ("A short example.", "Exported programs run the same way everywhere, or so we hope.")
+_SEQUENCES = "input_ids attention_mask token_type_ids decoder_input_ids input_values".split()
+_DECODER_LENGTH = 5
+
+
+def pretrained_model(source: str, note: Callable[[str], None]) -> Any:
+    """The class that the config names, in float32 and eval mode, and with no cache."""
+    transformers = extra("transformers")
+    with loading(source, "model") as load:
+        config = load(transformers.AutoConfig)
+        named = (getattr(transformers, name, None) for name in config.architectures or ())
+        kinds = (k for k in named if inspect.isclass(k) and issubclass(k, torch.nn.Module))
+        kind = next(kinds, transformers.AutoModel)
+        model, report = load(kind, dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"]:
+        note(
+            f"the checkpoint lacks {listing(sorted(report['missing_keys']), 3)}, so they are random"
+        )
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+    model.register_forward_pre_hook(_tie_sizes, with_kwargs=True)
+    return model.eval()
+
+
+def example_inputs(
+    model: Any, processor: Processor, texts: Sequence[str], images: Sequence[str]
+) -> dict[str, Any]:
+    """Keyword inputs with a batch of at least two, since torch would fix a batch of one."""
+    takes = inspect.signature(model.forward).parameters.keys()
+    main = getattr(model, "main_input_name", "")
+    made: dict[str, Any] = {}
+    if images or (hasattr(model, "config") and "pixel_values" in takes and _sees(model, main)):
+        made |= processor.images(_at_least_two(images) or _pictures())
+    if main in ("input_features", "input_values") and not texts:
+        made |= processor.sound(_tones(processor.part("feature_extractor").sampling_rate))
+    elif texts or ("input_ids" in takes and hasattr(model, "config")):
+        made |= processor.text(_at_least_two(texts) or _TEXTS)
+    inputs = {name: value for name, value in made.items() if name in takes}
+    if not inputs or (main and main not in inputs):
+        raise InputError(
+            f"can't make inputs for {type(model).__name__}, which takes {listing(takes, 4)}",
+            "Return the model and its inputs from a function, and name it as script.py:func.",
+        )
+    if "decoder_input_ids" in takes and getattr(model.config, "is_encoder_decoder", False):
+        rows = len(next(iter(inputs.values())))
+        ids = torch.arange(rows * _DECODER_LENGTH).view(rows, -1) + 3
+        ids[:, 0] = getattr(model.config, "decoder_start_token_id", None) or 0
+        inputs["decoder_input_ids"] = ids
+    return inputs
+
+
+def dynamic_sizes(names: Collection[str]) -> dict[str, Any]:
+    """A length has limits that only the model knows, so torch is left to find them."""
+    return {
+        name: {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if name in _SEQUENCES else {}) for name in names
+    }
+
+
+def _tie_sizes(_: Any, __: Any, inputs: dict[str, Any]) -> None:
+    """Tells export which sizes are one. It would give a mask that is only indexed its own."""
+    first, *others = inputs.values()
+    for tensor in others:
+        assume(tensor.shape[0] == first.shape[0])
+    for name in ("attention_mask", "token_type_ids"):
+        if name in inputs and "input_ids" in inputs:
+            assume(inputs[name].shape[1] == inputs["input_ids"].shape[1])
+
+
+def _sees(model: Any, main: str) -> bool:
+    """A language model that can also be shown images is exported for text alone."""
+    return main == "pixel_values" or not model.can_generate()
+
+
+def _at_least_two(items: Sequence[str]) -> list[str]:
+    return list(items) * (2 if len(items) == 1 else 1)
+
+
+def _pictures() -> list[Any]:
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 256, 256, 3), dtype=np.uint8)
+    return [extra("PIL.Image").fromarray(each) for each in pixels]
+
+
+def _tones(rate: int) -> list[Any]:
+    seconds = np.arange(rate, dtype=np.float32) / rate
+    return [0.3 * np.sin(2 * np.pi * pitch * seconds) for pitch in (220, 330)]

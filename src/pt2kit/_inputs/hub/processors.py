@@ -1,0 +1,176 @@
+"""Text, images and sound as tensors, through a Hugging Face processor. No remote code is run."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pt2kit._errors import Error, InputError, first_line, listing
+from pt2kit._inputs.images import read_image
+from pt2kit._ir.program import Program
+from pt2kit._notices import notify
+from pt2kit._observe.padding import MASK
+from pt2kit._torch.provenance import our_imports
+from pt2kit._torch.serde import quiet_logs
+
+_AUTO_CLASSES = {
+    "tokenizer": "AutoTokenizer",
+    "image_processor": "AutoImageProcessor",
+    "feature_extractor": "AutoFeatureExtractor",
+}
+
+
+def is_pretrained(source: str) -> bool:
+    return source.startswith("hf:") or Path(source).is_dir()
+
+
+def extra(name: str) -> Any:
+    try:
+        with quiet_logs(), our_imports():
+            return importlib.import_module(name)
+    except ImportError as error:
+        raise Error(
+            f"this needs {name.partition('.')[0]}", "Install pt2kit with its `hf` extra."
+        ) from error
+
+
+@contextmanager
+def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
+    """Gives `load(transformers_class)`, and reports its failures as bad input."""
+    if not is_pretrained(source) or source == "hf:":
+        raise InputError(f"{source!r} is no folder", "Name a model on the hub as hf:OWNER/NAME.")
+    logs = extra("transformers").logging
+    hides_bars = logs.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hides_bars:
+        logs.disable_progress_bar()
+
+    def load(kind: Any, **options: Any) -> Any:
+        return kind.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False, **options)
+
+    try:
+        with quiet_logs(), our_imports():
+            yield load
+    except Error:
+        raise
+    except Exception as error:
+        hint = "Check the name or the folder, and your connection."
+        if "trust_remote_code" in str(error):
+            hint = "pt2 never runs a model's own code. Load it yourself, in script.py:func."
+        raise InputError(f"can't load the {what} of {source}: {first_line(error)}", hint) from error
+    finally:
+        if hides_bars:
+            logs.enable_progress_bar()
+
+
+class Processor:
+    """A model's tokenizer, image processor and feature extractor: those of them that it has."""
+
+    def __init__(self, source: str) -> None:
+        transformers = extra("transformers")
+        with loading(source, "processor") as load:
+            whole = load(transformers.AutoProcessor)
+            kinds = {
+                "tokenizer": transformers.PreTrainedTokenizerBase,
+                "image_processor": transformers.ImageProcessingMixin,
+                "feature_extractor": transformers.SequenceFeatureExtractor,
+            }
+        self._source = source
+        self._parts = {
+            name: whole if isinstance(whole, kind) else getattr(whole, name, None)
+            for name, kind in kinds.items()
+        }
+
+    def part(self, name: str) -> Any:
+        if self._parts[name] is None:
+            # For a model made of two others, AutoProcessor may find only one of their parts.
+            with suppress(InputError), loading(self._source, name) as load:
+                self._parts[name] = load(getattr(extra("transformers"), _AUTO_CLASSES[name]))
+        if self._parts[name] is None:
+            has = listing(key for key, part in self._parts.items() if part is not None)
+            raise InputError(
+                f"{self._source} has no {name.replace('_', ' ')}",
+                f"It has {has}. Give the sort of input that the model takes.",
+            )
+        return self._parts[name]
+
+    def text(
+        self, texts: Sequence[str], length: int | None = None, *, keeps_side: bool = False
+    ) -> dict[str, Any]:
+        """One padded batch, with its mask. It is longer than `length` only if a text is.
+
+        A model that counts positions from 0 needs the padding on the right, so it goes there unless
+        `keeps_side` leaves that to the tokenizer.
+        """
+        tokenizer = self.part("tokenizer")
+        if tokenizer.pad_token is None:  # The mask hides whatever pads.
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        longest = max(map(len, tokenizer(list(texts), verbose=False)["input_ids"]))
+        if longest == 0:
+            raise InputError("the text is empty", "Give --text some words.")
+        padding = {
+            "padding": "max_length",
+            "max_length": max(longest, length or 0),
+            "padding_side": tokenizer.padding_side if keeps_side else "right",
+            "return_attention_mask": True,
+        }
+        return dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
+
+    def images(self, images: Sequence[Any]) -> dict[str, Any]:
+        """`images` are paths, or PIL images."""
+        opened = [read_image(image) if isinstance(image, str) else image for image in images]
+        return dict(self.part("image_processor")(opened, return_tensors="pt"))
+
+    def sound(self, waves: Sequence[Any]) -> dict[str, Any]:
+        extractor = self.part("feature_extractor")
+        rate = extractor.sampling_rate
+        return dict(extractor(list(waves), sampling_rate=rate, return_tensors="pt"))
+
+
+def program_inputs(
+    program: Program, processor: Processor, texts: Sequence[str], images: Sequence[str]
+) -> dict[str, Any]:
+    """The processor's tensors that the program takes, by name, and the mask of any padding."""
+    specs = {port.name: port.spec for port in program.inputs}
+    made: list[dict[str, Any]] = [processor.images(images)] if images else []
+    if texts:
+        shape = specs["input_ids"].shape if "input_ids" in specs else ()
+        fixed = shape[-1] if shape and isinstance(shape[-1], int) else None
+        made.append(processor.text(texts, fixed, keeps_side="position_ids" in specs))
+    for tensors in made:
+        if specs.keys().isdisjoint(tensors):
+            raise InputError(
+                f"the processor makes {listing(tensors)}, but the program takes {listing(specs)}",
+                "Check that --processor belongs to this model.",
+            )
+    inputs = {name: value for tensors in made for name, value in tensors.items() if name in specs}
+    if texts and not (mask := made[-1][MASK]).all():
+        inputs[MASK] = mask
+        if fixed and MASK in specs:
+            notify(f"padded the text to the program's fixed length of {fixed} tokens")
+        elif fixed:
+            notify(
+                f"padded the text to the program's fixed length of {fixed} tokens; it takes no "
+                "mask, so it reads the padding as text"
+            )
+        if processor.part("tokenizer").padding_side != "right" and "position_ids" not in specs:
+            notify(
+                "padded on the right, unlike the tokenizer, as the program takes no position_ids"
+            )
+    return inputs
+
+
+def processed_item(
+    program: Program, processor: Processor, item: Mapping[Any, Any]
+) -> dict[Any, Any]:
+    """A dataset's sample, with the tensors for its `text` and `image` columns added."""
+    texts, images = (
+        [item[key]] if isinstance(item.get(key), str) else [] for key in ("text", "image")
+    )
+    if not texts and not images:
+        raise InputError(
+            f"--processor needs a 'text' or 'image' column, but it has {listing(item)}"
+        )
+    tensors = program_inputs(program, processor, texts, images)
+    return {**item, **{name: tensor[0] for name, tensor in tensors.items()}}
