@@ -87,7 +87,8 @@ def expression(data):
 
 @tolerant
 def selector(data):
-    from pt2kit._ir.selector import canonical, parse_selector
+    from pt2kit._ir.addresses import canonical
+    from pt2kit._ir.selector import parse_selector
 
     parse_selector(canonical(data.decode(errors="replace"))).matches("layers.0.attn")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from pt2kit._ir.addresses import Address, value_address
 from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.boundary import outputs_of
-from pt2kit._ir.calls import escape
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 
@@ -53,7 +53,8 @@ def sites_of(program: Program) -> list[Site]:
 def pair_sites(reference: Sequence[Site], candidate: Sequence[Site]) -> dict[str, str]:
     """The reference's address for each of the candidate's that has one."""
     reference, candidate = (
-        [p for p in side if p.address[:1] != "%"] for side in (reference, candidate)
+        [p for p in side if Address.parse(p.address).kind == "module"]
+        for side in (reference, candidate)
     )
     pairs = _by_name(reference, candidate)
     taken = set(pairs.values())
@@ -138,7 +139,7 @@ def pair_values(reference: Program, candidate: Program) -> dict[str, str]:
         matcher = SequenceMatcher(None, keys[0], keys[1], autojunk=False)
         blocks = [(0, 0, len(left))] if same_length else matcher.get_matching_blocks()
         pairs = {left[i + k].name: right[j + k].name for i, j, size in blocks for k in range(size)}
-    return {f"%{escape(own)}": f"%{escape(theirs)}" for theirs, own in pairs.items()}
+    return {value_address(own): value_address(theirs) for theirs, own in pairs.items()}
 
 
 def _computes(program: Program, step: Step) -> bool:

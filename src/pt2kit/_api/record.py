@@ -2,24 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec import structs
-from torch.utils.data import IterableDataset
 
 from pt2kit._api.load import load
-from pt2kit._dataset.feed import Feed
-from pt2kit._dataset.files import Table, open_dataset
-from pt2kit._dataset.items import ItemParser
-from pt2kit._dataset.job import Job, Progress
+from pt2kit._dataset.batches import Progress, open_feed
+from pt2kit._dataset.job import Job
 from pt2kit._dataset.ranks import own_rank
 from pt2kit._dataset.rows import Batching
 from pt2kit._dataset.settings import Settings
 from pt2kit._dataset.store import Store, open_store
-from pt2kit._errors import InputError
 from pt2kit._inputs.fitting import Note
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, as_tuple
@@ -96,19 +92,7 @@ def open_job(
     note: Note = lambda _: None,
     prepare: Callable[[Any], Any] | None = None,
 ) -> Job:
-    if isinstance(source, str | os.PathLike):
-        source = open_dataset(Path(source))
-    if isinstance(source, Mapping):
-        source = Table(source)
-    kind = type(source)
-    is_stream = isinstance(source, IterableDataset) or getattr(source, "ndim", None) == 0
-    indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not is_stream
-    if not indexed and (not isinstance(source, Iterable) or getattr(source, "ndim", None) == 0):
-        raise InputError(
-            f"a {kind.__name__} is not a dataset",
-            "Give an iterable of samples or batches, something with a length and items, or a path.",
-        )
     batching = Batching(program)
-    feed = Feed(source, ItemParser(batching, note, prepare), indexed=indexed)
+    feed = open_feed(batching, source, note, prepare)
     settings = structs.replace(settings, device=own_rank().device(settings.device))
     return Job(batching, feed, out, settings)

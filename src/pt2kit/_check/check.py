@@ -17,6 +17,7 @@ from pt2kit._eager.process_state import quiet, young_garbage_only
 from pt2kit._errors import Error, InputError
 from pt2kit._results import check as results
 from pt2kit._results.check import CheckReport, Finding
+from pt2kit._runtime.forms import given_call
 
 
 def check(
@@ -107,14 +108,7 @@ def check_from(
 
 
 def _inputs(args: Any, kwargs: Any, when: str) -> Inputs:
-    if isinstance(args, Mapping) and kwargs is None:
-        args, kwargs = (), args
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(
-            f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple."
-        )
-    args = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)
-    return Inputs(args, dict(kwargs or {}), when)
+    return Inputs(*given_call(args, kwargs), when)
 
 
 def _lazy(model: torch.nn.Module) -> list[str]:

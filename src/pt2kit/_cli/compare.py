@@ -1,6 +1,7 @@
 """pt2 compare"""
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -8,10 +9,12 @@ from msgspec import structs
 
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options, user_code
-from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.feeding import Feeding, feeding
+from pt2kit._cli.shared.console import progress, show
+from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+
+Call = tuple[Any, Any]
 
 
 @options.verb("compare")
@@ -27,6 +30,22 @@ from pt2kit._ir.program import Program
 @click.option(
     "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
 )
+@click.option(
+    "--min-agreement",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="The least share of rows with the same top class. Without a tolerance, it alone decides.",
+)
+@click.option("--dataset", metavar="SOURCE", help="Compare over a dataset, as `pt2 capture` takes.")
+@click.option("--batch-size", type=click.IntRange(1), metavar="N", help="For --dataset.")
+@click.option(
+    "--outputs-only", is_flag=True, help="Compare no modules: two plain runs, no culprit."
+)
+@click.option(
+    "--other-sizes/--no-other-sizes",
+    default=True,
+    help="Also compare the outputs at two more values of each dynamic size.  [default: on]",
+)
 @objectives.grad
 @click.option(
     "--steps",
@@ -41,6 +60,7 @@ def command(
     reference: str,
     candidate: str | None,
     backend: str | None,
+    dataset: str | None,
     grad: str | None,
     steps: str | None,
     feeding: Feeding,
@@ -61,44 +81,59 @@ def command(
     opened = [_open(text, opening) for text in (reference, candidate) if text is not None]
     sides = [side for side, _ in opened]
     program = next((side for side in sides if isinstance(side, Program)), None)
-    call, source = next(((c, "the model's own inputs") for _, c in opened if c), ((None, None), ""))
-    if steps:
-        call, source = (None, None), f"the steps from {steps}"
-    elif program and (feeding.is_given or feeding.dims or not source):
-        fed = feeding.feed(program)
-        call, source = (fed.args, fed.kwargs), fed.source
-        _check_saved_inputs(sides, fed.leaves)
-    elif feeding.is_given:
-        raise InputError(
-            "--input needs an archive on one side", "Return the inputs with the model."
-        )
     if program is not None:
         grad_of = objectives.objective(program, grad)
     else:  # Without an archive, no output has a name.
         grad_of = user_code.function(grad) if grad else None
-    result = compare(
-        sides[0],
-        sides[1] if len(sides) > 1 else None,
-        *call,
-        steps=user_code.function(steps)() if steps else None,
-        backend=user_code.function(backend)
-        if backend and user_code.is_reference(backend)
-        else backend,
-        grad_of=grad_of,
-        **choices,
-    )
+    if backend is not None:
+        choices["backend"] = (
+            user_code.function(backend) if user_code.is_reference(backend) else backend
+        )
+    if steps:
+        choices["steps"] = user_code.function(steps)()
+
+    own_call = next((call for _, call in opened if call), None)
+    call: Call = (None, None)
+    fed: Fed | None = None
+    if dataset is not None:
+        if feeding.is_given or feeding.dims:
+            raise InputError("--dataset can't go with other inputs", "Give one or the other.")
+        is_code = user_code.is_reference(dataset)
+        choices["dataset"] = user_code.function(dataset)() if is_code else dataset
+        choices["processor"], source = feeding.processor, f"the dataset {dataset}"
+    elif steps:
+        source = f"the steps from {steps}"
+    elif program and (feeding.is_given or feeding.dims or not own_call):
+        fed = feeding.feed(program)
+        call, source = (fed.args, fed.kwargs), fed.source
+    elif feeding.is_given:
+        raise InputError(
+            "--input needs an archive on one side", "Return the inputs with the model."
+        )
+    else:
+        call, source = own_call or call, "the model's own inputs" if own_call else ""
+
+    with progress("Comparing") if dataset else nullcontext() as update:
+        result = compare(
+            sides[0],
+            sides[1] if len(sides) > 1 else None,
+            *call,
+            grad_of=objectives.on_inputs(grad_of, fed),
+            progress=update,
+            **choices,
+        )
     result = structs.replace(result, inputs=source)
     view.save_page(html, program, result)
     show(result, as_json)
     sys.exit(0 if result.ok else 1)
 
 
-def _open(text: str, opening: options.Opening) -> tuple[Any, tuple[Any, Any] | None]:
+def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
     """A side, and the inputs that came with it."""
     import torch
 
     from pt2kit._api.compare import is_capture_file
-    from pt2kit._runtime.containers import as_call
+    from pt2kit._runtime.forms import as_call
 
     if is_capture_file(text):
         return text, None
@@ -113,11 +148,3 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, tuple[Any, Any] | N
         case (torch.nn.Module() as model, args, kwargs, *_):
             return model, (as_call(args)[0], kwargs)
     raise InputError(f"{text} must return a model, or a model and its inputs")
-
-
-def _check_saved_inputs(sides: list[Any], leaves: list[Any]) -> None:
-    from pt2kit._inputs.capture_file import fingerprint, read_capture
-
-    for path in (side for side in sides if isinstance(side, str)):
-        if read_capture(path)[2] not in (None, fingerprint(leaves)):
-            note(f"{path} was captured on other inputs than these, or in another dtype")

@@ -18,7 +18,8 @@ from pt2kit._cli.shared.console import note, progress, show
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
-    from pt2kit._dataset.job import Job, Progress
+    from pt2kit._dataset.batches import Progress
+    from pt2kit._dataset.job import Job
 
 _LOG_SECONDS = 30
 

@@ -1,20 +1,20 @@
 """Runs two sides in step, measuring each pair as it appears and then letting go of it."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from msgspec import Struct
 
-from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side
-from pt2kit._observe.metrics import Tolerance, measure
-from pt2kit._results.comparison import Errors
+from pt2kit._compare.outputs import OutputPair, is_comparable, pair_outputs
+from pt2kit._compare.sides.protocol import Arguments, Ending, Point, Side
+from pt2kit._ir.addresses import Address
+from pt2kit._observe.metrics import Sums, Tolerance, summed
 from pt2kit._runtime.state import Held
 from pt2kit._runtime.tensors import overlaps
-from pt2kit._torch.memory import version
-
-MISSHAPEN = Errors(False, float("inf"), float("inf"), 0.0, float("-inf"), 0, 0, 0)
+from pt2kit._torch.generators import seed_generators
+from pt2kit._torch.settings import write_count
 
 
 class Key(Struct, frozen=True):
@@ -25,100 +25,108 @@ class Key(Struct, frozen=True):
     point: Point
     position: int = 0
 
+    @property
+    def address(self) -> Address:
+        site = Address.parse(self.point.address)
+        return site.port("in" if self.point.is_input else "out", self.position)
 
-def run_in_step(
-    reference: Side,
-    candidate: Side,
-    pairs: Mapping[str, str],
-    calls: Sequence[Arguments],
-    tolerance: Tolerance,
-    *,
-    corrected: bool = False,
-    entries: Mapping[str, str] | None = None,
-) -> dict[Key, Errors]:
-    """The errors in order of execution. `entries` pairs the places whose inputs are compared too.
 
-    When `corrected`, the candidate goes on with the reference's tensor after each pair. Every
-    error is then its own, and none is inherited.
+class Pairing(Struct, frozen=True):
+    """For each of the candidate's sites, the reference's whose result it should have.
+
+    `entries` has the one whose inputs it should have, which differs where two calls were folded.
     """
-    entries = entries or {}
-    found: dict[Key, Errors] = {}
-    theirs = reference.player({*pairs.values(), *entries.values()})
-    own = candidate.player(set(pairs))
-    for step, call in enumerate(calls):
-        one = _Step(step, pairs, entries, tolerance, corrected, found)
-        one.run(theirs, own, call, buffered=reference.is_random or candidate.is_random)
-    return found
+
+    results: Mapping[str, str] = {}
+    entries: Mapping[str, str] = {}
 
 
-class _Step:
+class Lockstep:
+    """Makes calls on both sides, which carry their state from one to the next.
+
+    When `corrected`, the candidate goes on with the reference's tensor after each pair. Every error
+    is then its own, and none is inherited. With `by_shape`, a module's lone result that has another
+    shape counts too; otherwise the two are taken to lay it out differently. With `merges`, the sums
+    are fit to be added up.
+    """
+
     def __init__(
         self,
-        step: int,
-        pairs: Mapping[str, str],
-        entries: Mapping[str, str],
+        reference: Side,
+        candidate: Side,
+        pairing: Pairing,
         tolerance: Tolerance,
-        corrected: bool,
-        found: dict[Key, Errors],
+        *,
+        corrected: bool = False,
+        by_shape: bool = False,
+        merges: bool = False,
     ) -> None:
-        self._step = step
-        self._tables = {False: pairs, True: entries}
-        self._wanted = {
-            Point(a, side) for side, table in self._tables.items() for a in table.values()
-        }
+        self.found: dict[Key, Sums] = {}  # in order of execution
+        self.outputs: list[OutputPair] = []  # of the last call
+        self.opaque: list[str] = []  # the outputs that are objects we can't see into
+        self._tables = {False: pairing.results, True: pairing.entries if corrected else {}}
+        self._reference = reference.player({a for t in self._tables.values() for a in t.values()})
+        self._candidate = candidate.player(set(pairing.results))
+        self._is_random = reference.is_random or candidate.is_random
+        self._takes_any_shape = candidate.takes_any_shape
         self._tolerance = tolerance
         self._corrected = corrected
-        self._found = found
+        self._by_shape = by_shape
+        self._merges = merges
+        self._step = 0
+        self._wanted: set[Point] = set()
         self._seen: dict[Point, list[Held]] = {}
         self._ending: Ending | None = None
         self._stream: Iterator[Ending | None] = iter(())
         self._last: tuple[Any, ...] = ()
 
-    def run(self, reference: Player, candidate: Player, call: Arguments, buffered: bool) -> None:
-        self._stream = reference.stream(call, self._seen)
-        if buffered:  # Both draw the same random numbers, so they can't take turns.
-            torch.manual_seed(self._step)
+    def run(self, call: Arguments, step: int = 0) -> None:
+        self._step, self._ending, self._seen = step, None, {}
+        self._wanted = {Point(a, side) for side, t in self._tables.items() for a in t.values()}
+        self._stream = self._reference.stream(call, self._seen)
+        if self._is_random:  # Both must draw the same numbers, so they can't take turns.
+            seed_generators(step)
             self._advance(None)
-            torch.manual_seed(self._step)
-        ending = candidate.play(call, self._visit)
+            seed_generators(step)
+        own = self._candidate.play(call, self._visit)
         self._advance(None)
         assert self._ending is not None
-        self._compare_outputs(self._ending.outputs, ending.outputs)
-        for address in filter(ending.state.__contains__, self._ending.state):
-            theirs, own = self._ending.state[address], ending.state[address]
-            errors = self._found[Key(self._step, "state", Point(address))] = self._measure(
-                theirs, own
-            )
-            if self._corrected and theirs.shape == own.shape and errors.max_abs:
-                own.copy_(theirs)
+        self._compare_endings(self._ending, own)
 
     def _advance(self, point: Point | None) -> None:
+        """Run the reference until it has shown the point, or to its end."""
         while self._ending is None and point not in self._seen:
             self._ending = next(self._stream)
             for unwanted in self._seen.keys() - self._wanted:
                 del self._seen[unwanted]
 
     def _visit(self, own: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        address = self._tables[own.is_input].get(own.address)
-        point = Point(address or "", own.is_input)
+        point = Point(self._tables[own.is_input].get(own.address, ""), own.is_input)
         if point not in self._wanted:
             return tensors
         self._advance(point)
         self._wanted.discard(point)
         theirs = [held.tensor for held in self._seen.pop(point, ())]
+        matches = self._matches(theirs, tensors)
+        is_lone = len(theirs) == len(tensors) == 1 and not point.is_input
+        if self._by_shape and is_lone and not matches:
+            matches = [(0, 0, self._measure(theirs[0], tensors[0]))]
         results = list(tensors)
-        for position, index, errors in self._matches(theirs, tensors):
-            self._found[Key(self._step, "activation", point, position)] = errors
-            if self._corrected and errors.max_abs and not overlaps(tensors[index]):
-                like = tensors[index]
-                results[index] = like.new_empty_strided(like.shape, like.stride()).copy_(
-                    theirs[position]
-                )
+        for position, index, sums in matches:
+            self.found[Key(self._step, "activation", point, position)] = sums
+            if self._corrected and not sums.is_exact:
+                results[index] = self._correction(theirs[position], tensors[index], sums)
         return results
+
+    def _correction(self, right: torch.Tensor, own: torch.Tensor, sums: Sums) -> torch.Tensor:
+        """The reference's values, laid out as the candidate's later views expect."""
+        if sums.problem or overlaps(own) or own.layout is not torch.strided:
+            return right.to(own.device, copy=True) if self._takes_any_shape else own
+        return own.new_empty_strided(own.shape, own.stride()).copy_(right)
 
     def _matches(
         self, theirs: list[torch.Tensor], own: list[torch.Tensor]
-    ) -> list[tuple[int, int, Errors]]:
+    ) -> list[tuple[int, int, Sums]]:
         """A file rarely has the order of a call's tensors, so each goes with the most like it."""
         options = [
             (position, index, self._measure(a, b))
@@ -126,40 +134,31 @@ class _Step:
             for index, b in enumerate(own)
             if a.shape == b.shape and a.is_floating_point() == b.is_floating_point()
         ]
-        matches: list[tuple[int, int, Errors]] = []
+        matches: list[tuple[int, int, Sums]] = []
         for option in sorted(options, key=lambda item: (-item[2].sqnr, abs(item[0] - item[1]))):
             if not any(option[0] == match[0] or option[1] == match[1] for match in matches):
                 matches.append(option)
         return sorted(matches, key=lambda match: match[0])
 
-    def _measure(self, theirs: torch.Tensor, own: torch.Tensor) -> Errors:
+    def _measure(self, theirs: torch.Tensor, own: torch.Tensor) -> Sums:
         """A module often returns what its last child did, and that is measured once."""
-        if theirs.shape != own.shape:
-            return MISSHAPEN
-        stamp = (version(theirs), version(own))
-        if (
-            self._last
-            and self._last[0]() is theirs
-            and self._last[1]() is own
-            and self._last[2] == stamp
-        ):
-            errors: Errors = self._last[3]
-            return errors
-        errors = measure(theirs, own, self._tolerance)
-        self._last = (weakref.ref(theirs), weakref.ref(own), stamp, errors)
-        return errors
+        stamp = (write_count(theirs), write_count(own))
+        last = self._last
+        if not (last and last[0]() is theirs and last[1]() is own and last[2] == stamp):
+            sums = summed(theirs, own, self._tolerance, merges=self._merges)
+            self._last = (weakref.ref(theirs), weakref.ref(own), stamp, sums)
+        measured: Sums = self._last[3]
+        return measured
 
-    def _compare_outputs(self, theirs: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-        named = [{k: v for k, v in side.items() if v is not None} for side in (theirs, own)]
-        shared = [name for name in named[0] if name in named[1]]
-        by_name = len(shared) == min(map(len, named))
-        for name, other in (
-            zip(shared, shared, strict=True) if by_name else zip(*named, strict=False)
-        ):
-            a, b = named[0][name], named[1][other]
-            if isinstance(a, str) or isinstance(b, str):
-                continue
-            label = other if name.isdecimal() and len(theirs) == len(own) else name
-            self._found[Key(self._step, "output", Point(f"output:{label}"))] = self._measure(
-                torch.as_tensor(a), torch.as_tensor(b)
-            )
+    def _compare_endings(self, theirs: Ending, own: Ending) -> None:
+        self.outputs = pair_outputs(theirs, own, self._measure)
+        named = (*theirs.outputs.items(), *own.outputs.items())
+        self.opaque = list(dict.fromkeys(name for name, v in named if not is_comparable(v)))
+        for pair in self.outputs:
+            point = Point(str(Address("output", pair.name)))
+            self.found[Key(self._step, "output", point)] = pair.sums(self._measure)
+        for address in filter(own.state.__contains__, theirs.state):
+            sums = self._measure(theirs.state[address], own.state[address])
+            self.found[Key(self._step, "state", Point(address))] = sums
+            if self._corrected and not (sums.is_exact or sums.problem):
+                own.state[address].copy_(theirs.state[address])

@@ -1,143 +1,140 @@
-"""From two runs' errors to a culprit, a sentence and rows."""
+"""From what was measured to a `Comparison`: its rows, and its verdict in words."""
 
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
 from pt2kit._analysis.alignment import Site
+from pt2kit._compare.culprits import Blame, Match
 from pt2kit._compare.lockstep import Key
-from pt2kit._compare.sides.program import ProgramSide
-from pt2kit._compare.sides.protocol import Point, Side
-from pt2kit._ir.source import source_line
+from pt2kit._compare.top_class import TopClasses
+from pt2kit._errors import InputError, listing
+from pt2kit._observe.metrics import Sums, Tolerance
 from pt2kit._results.comparison import Comparison, Errors, Row
 
-
-class Blame(Struct):
-    """The reference's place whose code is behind an error."""
-
-    address: str
-    source: str
-    errors: Errors
-    step: int
+_AGREE = "The two agree"
+NO_SCORES = (
+    "no output holds class scores, so there is no agreement to measure",
+    "That takes an output named like 'logits', or a first one that is [batch, classes]. For "
+    "others, use --min-sqnr (min_sqnr=).",
+)
 
 
-class Judge:
-    def __init__(
-        self, reference: Side, candidate: Side, places: Sequence[Site], pairs: Mapping[str, str]
-    ) -> None:
-        self._reference = reference
-        self._candidate = candidate
-        self._places = {place.address: place for place in places}
-        self._partners = {theirs: own for own, theirs in pairs.items()}
+class Evidence(Struct):
+    """`whole` is from the plain run, and `own` from the corrected one, if there was one.
 
-    def comparison(
-        self, whole: Mapping[Key, Errors], own: Mapping[Key, Errors] | None, ranked: bool
-    ) -> Comparison:
-        """`own` is from the corrected run. Without one, the first error stands for itself."""
-        blames = [
-            self._blame(key, errors)
-            for key, errors in (whole if own is None else own).items()
-            if errors.max_abs or not errors.ok
-        ]
-        worst: dict[tuple[int, str], Errors] = {}
-        for blame in sorted(blames, key=lambda blame: -blame.errors.sqnr):
-            worst[blame.step, blame.address] = blame.errors
-        rows = [
-            self._row(
-                key,
-                errors,
-                None if own is None else worst.get((key.step, _address(key)), own.get(key)),
+    `blames` are all the own errors, `guilty` those that fail, and `source` the first one's line.
+    """
+
+    match: Match
+    tolerance: Tolerance
+    whole: Mapping[Key, Sums]
+    own: Mapping[Key, Sums] | None = None
+    blames: Sequence[Blame] = ()
+    guilty: Sequence[Blame] = ()
+    source: str = ""
+
+
+def comparison(evidence: Evidence, *, ranks: bool = False) -> Comparison:
+    match, guilty = evidence.match, evidence.guilty
+    rows = rows_of(evidence)
+    bad = [row for row in rows if not row.ok]
+    # An inner error that no module is to blame for, and that no result shows, is only rounding.
+    is_ok = not guilty and all(row.kind == "activation" for row in bad)
+    keyed = zip(evidence.whole, rows, strict=True)
+    state = next((key for key, row in keyed if key.kind == "state" and not row.ok), None)
+    step = None
+    if not is_ok:
+        steps = [row.step for row in bad if row.kind != "state"] or [row.step for row in bad]
+        step = min(steps) if steps else guilty[0].key.step
+
+    sentences = [f"{_AGREE}, in {len(rows)} compared tensors." if is_ok else _failure(evidence)]
+    named = guilty[0].address if guilty else None
+    sentences += problems([row for row in rows if row.address != named])
+    if step is not None and any(row.step for row in rows):
+        sentences.append(f"It shows from step {step}, counting from 0.")
+    if state:
+        name = state.address.name
+        sentences.append(f"The state {name!r} is the first to differ, after step {state.step}.")
+    if len(guilty) > 1:
+        sentences.append(f"Also wrong by itself: {listing((b.address for b in guilty[1:]), 3)}.")
+
+    compared = {key.point.address for key in evidence.whole}
+    ranking = sorted(evidence.blames, key=lambda blame: blame.errors.sqnr) if ranks else []
+    return Comparison(
+        ok=is_ok,
+        culprit=named,
+        culprits=tuple(blame.address for blame in guilty),
+        verdict=" ".join(sentences),
+        source=evidence.source,
+        rows=tuple(rows),
+        unpaired_reference=tuple(address for address in match.sites if address not in compared),
+        unpaired_candidate=tuple(
+            site.address
+            for site in match.candidate_sites
+            if match.pairing.results.get(site.address) not in compared
+        ),
+        ranking=tuple(dict.fromkeys(blame.address for blame in ranking)),
+        step=step,
+        buffer=state.address.name if state else None,
+    )
+
+
+def rows_of(evidence: Evidence) -> list[Row]:
+    """A row for each pair of the plain run. Its own error is the worst that its call made."""
+    worst: dict[tuple[int, str], Errors] = {}
+    for blame in sorted(evidence.blames, key=lambda blame: -blame.errors.sqnr):
+        worst[blame.key.step, blame.address] = blame.errors
+    rows = []
+    for key, sums in evidence.whole.items():
+        site = evidence.match.sites.get(key.point.address, Site(key.point.address))
+        address, own = str(key.address), None
+        if evidence.own is not None:
+            own = worst.get((key.step, address))
+            if own is None and key in evidence.own:
+                own = evidence.own[key].errors(evidence.tolerance)
+        partner = structs.replace(key, point=evidence.match.partner(key.point))
+        rows.append(
+            Row(
+                **structs.asdict(sums.errors(evidence.tolerance)),
+                address=address,
+                candidate=str(partner.address),
+                kind=key.kind,
+                class_name=site.class_name,
+                depth=site.depth,
+                step=key.step,
+                own=own,
+                problem=sums.problem,
             )
-            for key, errors in whole.items()
-        ]
-        bad = [key for key, errors in whole.items() if not errors.ok]
-        first = next((blame for blame in blames if not blame.errors.ok), None)
-        is_ok = first is None and all(key.kind == "activation" for key in bad)
-        ranking = sorted(blames, key=lambda blame: blame.errors.sqnr) if ranked else []
-        steps = [key.step for key in bad if key.kind != "state"] or [key.step for key in bad]
-        state = next((key for key in bad if key.kind == "state"), None)
-        step = None if is_ok else min(steps, default=first.step if first else 0)
-        sentence = self._sentence(first, is_ok, len(whole), blames)
-        if step is not None and any(key.step for key in whole):
-            sentence += f" It shows from step {step}, counting from 0."
-        if state:
-            sentence += (
-                f" The state {_name(state)!r} is the first to differ, after step {state.step}."
-            )
-        return Comparison(
-            is_ok,
-            first.address if first else None,
-            sentence,
-            first.source if first else "",
-            tuple(rows),
-            ranking=tuple(dict.fromkeys(blame.address for blame in ranking)),
-            step=step,
-            buffer=_name(state) if state else None,
         )
+    return rows
 
-    def _row(self, key: Key, errors: Errors, own: Errors | None) -> Row:
-        place = self._places.get(key.point.address, Site(key.point.address))
-        partner = self._partners.get(place.address, place.address)
-        suffix = _address(key).removeprefix(place.address)
-        return Row(
-            **structs.asdict(errors),
-            address=_address(key),
-            candidate=partner + suffix,
-            kind=key.kind,
-            class_name=place.class_name,
-            depth=place.depth,
-            step=key.step,
-            own=own,
-        )
 
-    def _blame(self, key: Key, errors: Errors) -> Blame:
-        """With every earlier pair corrected, an error lies in the code that made the value."""
-        point, sides = key.point, (self._reference, self._candidate)
-        address, source = point.address if not point.is_input else _address(key), ""
-        if key.kind != "activation":
-            owner, source = next(
-                (_writer(side, key) for side in sides if isinstance(side, ProgramSide)), ("", "")
-            )
-            return Blame(
-                owner if key.kind == "state" and owner in self._places else address,
-                source,
-                errors,
-                key.step,
-            )
-        if isinstance(self._reference, ProgramSide):
-            maker, source = self._reference.maker(point, key.position)
-            address = (maker if point.is_input else None) or address
-        elif point.is_input:
-            parents = (
-                a for a in self._places if point.address.startswith(a.partition("@")[0] + ".")
-            )
-            address = max(parents, key=len, default=address)
-        if not source and isinstance(self._candidate, ProgramSide):
-            source = (
-                self._candidate.maker(
-                    Point(self._partners.get(point.address, point.address), point.is_input), 0
-                )[1]
-                if point.address in self._partners
-                else ""
-            )
-        return Blame(address, source, errors, key.step)
+def problems(rows: Sequence[Row]) -> list[str]:
+    """A sentence for each of the first outputs that couldn't be measured at all."""
+    named = {row.address: row.problem for row in rows if row.problem and row.kind == "output"}
+    return [f"{address!r} {problem}." for address, problem in named.items()][:4]
 
-    def _sentence(self, first: Blame | None, is_ok: bool, count: int, blames: list[Blame]) -> str:
-        if is_ok:
-            return f"The two agree, in {count} compared tensors."
-        if first is None:
-            largest = min(blames, key=lambda blame: blame.errors.sqnr, default=None)
-            where = f" The largest own error is in {largest.address!r}." if largest else ""
-            return f"The results differ by small errors that add up, with no one culprit.{where}"
-        place = self._places.get(first.address, Site(first.address))
-        partner = self._partners.get(first.address, first.address)
-        name = f"{first.address!r}" + f" ({place.class_name})" * bool(place.class_name)
-        name += f", which is {partner!r} in the candidate," * (partner != first.address)
-        return (
-            f"{name} is the first to go wrong: {describe(first.errors)}"
-            + f", at {first.source}" * bool(first.source)
-            + "."
-        )
+
+def _failure(evidence: Evidence) -> str:
+    if not evidence.guilty:
+        largest = min(evidence.blames, key=lambda blame: blame.errors.sqnr, default=None)
+        where = f" The largest own error is in {largest.address!r}." if largest else ""
+        return f"The results differ by small errors that add up, with no one culprit.{where}"
+    first = evidence.guilty[0]
+    if first.problem and first.key.kind == "output":
+        return f"{first.address!r} {first.problem}."
+    name = repr(first.address)
+    if (site := evidence.match.sites.get(first.address)) and site.class_name:
+        name += f" ({site.class_name})"
+    if (partner := evidence.match.partners.get(first.address, first.address)) != first.address:
+        name += f", which is {partner!r} in the candidate,"
+    what = f"it {first.problem}" if first.problem else describe(first.errors)
+    return f"{name} is the first to go wrong: {what}{at(evidence.source)}."
+
+
+def at(source: str) -> str:
+    return f", at {source}" if source else ""
 
 
 def describe(errors: Errors) -> str:
@@ -148,37 +145,89 @@ def describe(errors: Errors) -> str:
     return f"it is off by up to {errors.max_abs:.3g} ({errors.sqnr:.1f} dB)"
 
 
-def _address(key: Key) -> str:
-    suffix = f"#in{key.position}" if key.point.is_input else f"#{key.position}" * bool(key.position)
-    return key.point.address + suffix
+def with_top_classes(result: Comparison, classes: TopClasses | None) -> Comparison:
+    """Two sides that give another answer are never just said to agree."""
+    if classes is None:
+        return result
+    text = result.verdict
+    if classes.same < classes.rows and result.ok:
+        text = text.replace(_AGREE, "The two are within tolerance", 1) + f" But {classes}."
+    elif classes.same < classes.rows:
+        text += f" In the end, {classes}."
+    return structs.replace(result, verdict=text, agreement=classes.agreement)
 
 
-def _name(key: Key) -> str:
-    return key.point.address.partition(":")[2]
+def with_uncovered(result: Comparison, gaps: Sequence[str]) -> Comparison:
+    text = result.verdict
+    if gaps and result.ok:
+        text += f" Not covered: {'; '.join(gaps)}."
+    return structs.replace(result, verdict=text, uncovered=(*result.uncovered, *gaps))
 
 
-def _writer(side: ProgramSide, key: Key) -> tuple[str, str]:
-    """The call that last wrote to a piece of state or made an output, and the source line."""
-    program, name = side.program, _name(key)
-    flow = program.flow
-    values = [
-        v
-        for b, v in zip(program.output_bindings, program.graph.outputs, strict=True)
-        if b.target == name
-    ]
-    values += (
-        [program.user_outputs[name]]
-        if key.kind == "output" and name in program.user_outputs
-        else []
+def with_chance(result: Comparison, drawers: Sequence[str]) -> Comparison:
+    """`drawers` are the calls whose random numbers keep some pairs from being judged."""
+    if not drawers:
+        return result
+    gap = f"what depends on the random numbers of {listing(drawers, 3)}"
+    result = structs.replace(result, uncovered=(*result.uncovered, gap))
+    if not result.ok:
+        return result
+    return not_comparable(
+        result,
+        f"{listing(drawers, 3)} draws random numbers, and each side draws its own. The "
+        f"{len(result.rows)} tensors that don't depend on them agree.",
     )
-    steps = [flow.values[value].step for value in flow.root.resolve(values)]
-    inputs = (value for value, own in program.weight_inputs.items() if own == name)
-    steps += [
-        flow.steps[index] for value in inputs for index in program.calls.memory.writers(value)
-    ]
-    step = next(filter(None, reversed(steps)), None)
-    return (
-        (program.calls.owners[step.index].address, str(source_line(step.node) or ""))
-        if step
-        else ("", "")
+
+
+def not_comparable(result: Comparison, reason: str) -> Comparison:
+    return structs.replace(
+        result,
+        ok=False,
+        comparable=False,
+        culprit=None,
+        culprits=(),
+        source="",
+        agreement=None,
+        verdict=f"The two are not comparable: {reason}",
     )
+
+
+def with_sizes(result: Comparison, tried: Sequence[Mapping[str, int]]) -> Comparison:
+    """Says at which values each dynamic size was compared."""
+    values = {name: sorted({sizes[name] for sizes in tried}) for name in tried[0]}
+    # Sizes that a guard ties together have the same values, and are said once.
+    several = {", ".join(map(str, own)): name for name, own in reversed(values.items()) if own[1:]}
+    if several:
+        sizes = "; ".join(f"{name} = {own}" for own, name in reversed(several.items()))
+        result = structs.replace(result, verdict=f"{result.verdict} Sizes tried: {sizes}.")
+    gaps = [
+        f"the dynamic size {name} at any value but {own[0]}"
+        for name, own in values.items()
+        if not own[1:]
+    ]
+    return with_uncovered(result, gaps)
+
+
+def at_sizes(failure: Comparison, sizes: Mapping[str, int]) -> Comparison:
+    where = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    text = f"The two differ at {where}, though not at the given sizes. {failure.verdict}"
+    return structs.replace(failure, verdict=text)
+
+
+def gated(result: Comparison, least: float, *, decides_alone: bool) -> Comparison:
+    """The result once the agreement of the top class must be at least `least`."""
+    if result.agreement is None:
+        if result.ok:
+            raise InputError(*NO_SCORES)
+        return result
+    if result.agreement < least:
+        text = f"{below(result.agreement, least)} {result.verdict}"
+        return structs.replace(result, ok=False, verdict=text)
+    if result.ok or not decides_alone or problems(result.rows):
+        return result
+    text = f"The agreement is {result.agreement:.2%}, which is enough. {result.verdict}"
+    return structs.replace(result, ok=True, verdict=text)
+
+
+def below(agreement: float, least: float) -> str:
+    return f"The agreement is {agreement:.2%}, below the {least:.2%} that was asked for."

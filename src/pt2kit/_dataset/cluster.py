@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 from unittest import mock
 
+from pt2kit._dataset.batches import Progress
 from pt2kit._dataset.feed import Items
-from pt2kit._dataset.job import Job, Progress
+from pt2kit._dataset.job import Job
 from pt2kit._dataset.rows import Bad, Rows
 from pt2kit._errors import Error, InputError, RunError, first_line
 from pt2kit._notices import notify

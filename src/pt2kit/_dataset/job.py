@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from pt2kit._dataset import pooling
+from pt2kit._dataset.batches import BATCH_SIZE, Progress
 from pt2kit._dataset.feed import Feed, Items
 from pt2kit._dataset.identity import DataHash, describe, program_hash
 from pt2kit._dataset.objective import RowObjective
@@ -28,11 +29,9 @@ from pt2kit._store.folder import START_OVER, read_note, shard_path
 from pt2kit._store.manifest import Recipe, Skipped, StoreManifest
 
 T = TypeVar("T")
-_BATCH_SIZE = 16
 _SHARD_ROWS = 256
 _SHARD_BYTES = 64 * 2**20
 _MOST_BAD_AT_START = 1000
-Progress = Callable[[int, int | None], None]
 
 
 class Job:
@@ -60,7 +59,7 @@ class Job:
         self._item_rows = len(first.samples)
         self._batch_size = settings.batch_size
         if not self._batch_size and not feed.gives_batches:
-            self._batch_size = batching.fixed or min(_BATCH_SIZE, batching.most)
+            self._batch_size = batching.fixed or min(BATCH_SIZE, batching.most)
         self._group = max(1, (self._batch_size or 1) // self._item_rows)
         if batching.fixed and self._item_rows == 1:  # Whole batches, so that none is filled up.
             self._group = -(-self._group // batching.fixed) * batching.fixed

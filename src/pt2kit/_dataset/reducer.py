@@ -1,12 +1,11 @@
 """Turns a batch into the named tensors that a store keeps of it."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pt2kit._dataset import pooling
 from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, Tokens
@@ -14,12 +13,12 @@ from pt2kit._dataset.capturing import BatchCapturer, Traced
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings, call_user
 from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._ir.addresses import Address
 from pt2kit._ir.selection import Target
 from pt2kit._notices import notify
 from pt2kit._runtime.tensors import short_name, spec_of, torch_constant
 from pt2kit._store.manifest import Entry
 
-_CALL_NUMBER = re.compile(r"(?<!\\)@\d+")
 _UNSAVABLE = (torch.complex32, torch.complex128)
 
 
@@ -215,14 +214,18 @@ class Reducer:
 def _targets_by_address(targets: tuple[Target, ...], addresses: Iterable[str]) -> dict[str, Target]:
     """A loop's later passes, and the parts of a quantised weight, have addresses of their own."""
     exact = {target.address: target for target in targets}
-    repeated = {_CALL_NUMBER.sub("", target.address): target for target in targets}
+    repeated = {_uncounted(target.address): target for target in targets}
     found = {}
     for address in addresses:
         stem = address
-        while stem not in exact and _CALL_NUMBER.sub("", stem) not in repeated and "." in stem:
+        while stem not in exact and _uncounted(stem) not in repeated and "." in stem:
             stem = stem.rpartition(".")[0]
-        found[address] = exact.get(stem) or repeated[_CALL_NUMBER.sub("", stem)]
+        found[address] = exact.get(stem) or repeated[_uncounted(stem)]
     return found
+
+
+def _uncounted(address: str) -> Address:
+    return structs.replace(Address.parse(address), call=0)
 
 
 def _column(columns: dict[str, Any], name: str) -> Any:

@@ -11,6 +11,8 @@ from types import FrameType
 import torch
 from msgspec import Struct
 
+from pt2kit._ir.addresses import Address
+
 CallId = tuple[str, int]  # A module's path, and how many calls of it came before.
 Frame = tuple[FrameType, int]
 ROOT: CallId = ("", 0)
@@ -31,7 +33,7 @@ class Place(Struct, frozen=True):
 
 
 def address(call: CallId) -> str:
-    return f"{call[0]}@{call[1]}" if call[1] else call[0]
+    return str(Address("module", *call))
 
 
 @cache

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from pt2kit._observe.metrics import Tolerance, default_rtol, summed
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.tracing import is_transformed
 
 _MOST_KEPT = 1 << 14  # elements; of a larger tensor, only the shape is kept
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-7}
 
 
 class Sketch(Struct):
@@ -136,28 +136,15 @@ def leaf_difference(expected: Any, got: Any) -> str:
         return "" if alike and expected == got else f"it gives {got!r:.40} for {expected!r:.40}"
     if expected.is_nested and got.is_nested:
         return difference(comparable(expected.unbind()), comparable(got.unbind()))
-    if expected.shape != got.shape:
-        return f"it gives shape {list(got.shape)} instead of {list(expected.shape)}"
-    if expected.dtype != got.dtype:
-        return f"it gives {got.dtype} instead of {expected.dtype}"
-    a, b = _dense(expected), _dense(got)
-    if a.is_meta or torch.equal(a, b):
+    if expected.is_meta:
+        expected, got = (torch.zeros((), dtype=t.dtype).expand(t.shape) for t in (expected, got))
+    tolerance = Tolerance(same_dtype=True)
+    sums = summed(expected, got, tolerance)
+    errors = sums.errors(tolerance)
+    if errors.ok:
         return ""
-    if not (a.is_floating_point() or a.is_complex()):
-        return f"{int((a != b).sum())} of {a.numel()} values differ"
-    tolerance = _TOLERANCES.get(a.dtype, 1e-4)
-    a, b = (t if t.element_size() >= 4 else t.float() for t in (a, b))
-    scale = _typical(a)
-    if torch.allclose(b, a, tolerance, tolerance * scale + 1e-12, equal_nan=True):
-        return ""
-    return f"values differ by up to {float((a - b).abs().nan_to_num(0, torch.inf).max()):.3g}"
-
-
-def _typical(tensor: torch.Tensor) -> float:
-    """A median size, which neither a mask's huge entries nor a ReLU's zeros decide."""
-    sizes = tensor.flatten()[:: tensor.numel() // 10_007 + 1].abs().nan_to_num(0, 0, 0)
-    return float(sizes[sizes > 0].median().nan_to_num())
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if sums.problem:
+        return f"it {sums.problem}"
+    if not default_rtol(expected.dtype) and not expected.is_quantized:
+        return f"{errors.mismatched} of {errors.elements} values differ"
+    return f"values differ by up to {errors.max_abs:.3g}"

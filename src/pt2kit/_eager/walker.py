@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pt2kit._eager import places
+from pt2kit._eager.calls import CallFollower
 from pt2kit._eager.places import CallId, Frame, Place
 from pt2kit._eager.values import Kept
-from pt2kit._torch.tracing import around_module_calls
 
 StepKey = tuple[str, int, str, int]  # file, line, operator, and how often that came before
 # These read a tensor's layout, and never its values.
@@ -59,21 +59,16 @@ class SeenCall:
         return places.definition(self.module.forward, self.id) or self.site
 
 
-class Walker(TorchFunctionMode, ABC):
+class Walker(CallFollower, TorchFunctionMode, ABC):
     """Subclasses say what happens around a module call, and around a torch function."""
 
     def __init__(self, model: torch.nn.Module, origin: Place) -> None:
-        super().__init__()
-        self.model, self.origin = model, origin
+        super().__init__(model)
+        self.origin = origin
         self.calls: dict[CallId, SeenCall] = {}
-        self.reached: set[str] = set()
         self.stack: list[SeenCall] = []
         self.arguments: Any = None  # the model's own, as they are now
-        self.in_operator = False
         self.around_call: Callable[[SeenCall], Any] | None = None
-        self._counts: Counter[str] = Counter()
-        # Export wraps a shared module in a proxy, which has the same __dict__.
-        self._modules = {id(vars(module)): (path, module) for path, module in model.named_modules()}
 
     @abstractmethod
     def module_call(
@@ -84,11 +79,6 @@ class Walker(TorchFunctionMode, ABC):
     def operator(
         self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any
     ) -> Any: ...
-
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        with around_module_calls(self._around):
-            yield
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -112,43 +102,36 @@ class Walker(TorchFunctionMode, ABC):
         """A method of a submodule that is called directly, with no hook, is still its own."""
         for frame, _ in places.outward(start, call.frame):
             if frame.f_code.co_varnames[:1] == ("self",):
-                owner = frame.f_locals.get("self")
-                if isinstance(owner, torch.nn.Module) and id(vars(owner)) in self._modules:
-                    path = self._modules[id(vars(owner))][0]
+                path = self.path_of(frame.f_locals.get("self"))
+                if path is not None:
                     self.reached.add(path)
                     return call.id if path == call.id[0] else (path, 0)
         return call.id
 
-    def _around(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        path, own = self._modules.get(id(vars(module)), (None, None))
-        if path is not None:
-            self.reached.add(path)
-        if path is None or self.in_operator or (path and not self.stack):
-            return original(module, *args, **kwargs)
-        id_, parent = (path, self._counts[path]), self.stack[-1] if self.stack else None
-        self._counts[path] += 1
-        site = self.here().at(id_) if parent else self.origin
-        call = self.calls[id_] = SeenCall(id_, own, parent, site)
+    def around(
+        self, call: CallId, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        parent = self.stack[-1] if self.stack else None
+        site = self.here().at(call) if parent else self.origin
+        seen = self.calls[call] = SeenCall(call, module, parent, site)
         if parent:
-            parent.children.append(call)
+            parent.children.append(seen)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            call.frame = sys._getframe()
-            if self.around_call is None:
-                return original(module, *args, **kwargs)
-            with self.around_call(call):
-                return original(module, *args, **kwargs)
+        def framed(*args: Any, **kwargs: Any) -> Any:
+            seen.frame = sys._getframe()
+            with self.around_call(seen) if self.around_call else nullcontext():
+                return run(*args, **kwargs)
 
-        self.stack.append(call)
+        self.stack.append(seen)
         try:
             if parent:
-                return self.module_call(call, run, args, kwargs)
+                return self.module_call(seen, framed, args, kwargs)
             self.arguments = args, kwargs
             with self:  # Entered here, it lies above export's own modes and sees their failures.
-                return self.module_call(call, run, args, kwargs)
+                return self.module_call(seen, framed, args, kwargs)
         finally:
             self.stack.pop()
-            call.frame = None
+            seen.frame = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -12,6 +12,7 @@ from pt2kit._errors import InputError, listing
 from pt2kit._ir import selection
 from pt2kit._ir.attention import head_count
 from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum
+from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Binding, Program, require_program
 from pt2kit._ir.selection import Selectors, Target
 from pt2kit._ir.spec import Spec
@@ -27,7 +28,9 @@ def expose(program: Program, select: Selectors, *, skip: Selectors = ()) -> Prog
     The tensors have the values that `capture` gives.
     """
     require_program(program)
-    return expose_targets(program, selection.select(program, select, skip))
+    targets = selection.select(program, select, skip)
+    notify_of_guesses("exposing", ((target.address, target.doubt) for target in targets))
+    return expose_targets(program, targets)
 
 
 def expose_targets(program: Program, targets: Sequence[Target]) -> Program:

@@ -5,12 +5,11 @@ import os
 from typing import Any
 
 import msgspec
-import torch
-import xxhash
 
 from pt2kit._archive.safetensors_file import read_metadata
 from pt2kit._errors import InputError
 from pt2kit._inputs.tensor_files import read_tensors, write_tensors
+from pt2kit._observe.fingerprint import fingerprint
 from pt2kit._runtime.trace import Trace
 
 FORMAT = "pt2kit.capture"
@@ -35,21 +34,6 @@ def write_capture(path: str | os.PathLike[str], trace: Trace, inputs: list[Any])
 
 def is_own_capture(path: str) -> bool:
     return os.path.isfile(path) and read_metadata(path).get("format") == FORMAT
-
-
-def fingerprint(inputs: list[Any]) -> str:
-    """Tells whether two runs had the same inputs, without keeping them."""
-    digest = xxhash.xxh3_64()
-    for leaf in inputs:
-        if isinstance(leaf, torch.Tensor):
-            values = leaf.detach().to_dense().cpu().resolve_conj().resolve_neg().flatten()
-            digest.update(repr(tuple(leaf.shape)).encode())
-            digest.update(
-                values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
-            )
-        else:
-            digest.update(repr(leaf).encode())
-    return digest.hexdigest()
 
 
 def read_capture(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:

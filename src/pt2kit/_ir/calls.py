@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import takewhile
 
+from pt2kit._ir.addresses import Address
 from pt2kit._ir.aliasing import Memory
 from pt2kit._ir.flow import Scope, Step
 from pt2kit._ir.program import Program
@@ -50,7 +51,7 @@ class Call:
 
     @property
     def address(self) -> str:
-        return escape(self.path) + (f"@{self.index}" if self.index else "")
+        return str(Address("module", self.path, self.index))
 
     @property
     def entry(self) -> Step:
@@ -142,13 +143,6 @@ def is_torch_leaf(call: Call) -> bool:
 
 def is_sequential(call: Call) -> bool:
     return call.class_name == "torch.nn.modules.container.Sequential"
-
-
-def escape(name: str) -> str:
-    """A name as an address spells it."""
-    if name.replace(".", "_").isidentifier():
-        return name
-    return "".join("\\" + char if char in "\\*@#%:" else char for char in name)
 
 
 def _root_class(program: Program) -> str:

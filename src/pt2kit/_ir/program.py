@@ -163,8 +163,8 @@ class Program:
     def user_outputs(self) -> dict[str, Operand]:
         pairs = zip(self.output_bindings, self.graph.outputs, strict=True)
         values = [value for binding, value in pairs if binding.role in RESULT_ROLES]
-        places = [".".join(map(str, path)) or "output" for path in self.out_tree.paths()]
-        names = [self.output_names.get(place, place) for place in _distinct(places)]
+        places = output_places(self.out_tree.paths())
+        names = [self.output_names.get(place, place) for place in places]
         return dict(zip(_distinct(names), values, strict=True))
 
     @cached_property
@@ -241,6 +241,11 @@ def forget_derived(check: Callable[[], None]) -> None:
     for program in list(_WITH_MEMOS):
         if check in program.origin.checks:
             program._memo.clear()
+
+
+def output_places(paths: list[tuple[Key, ...]]) -> list[str]:
+    """The names that outputs have by the keys that lead to them, as in `hidden_states.0`."""
+    return _distinct([".".join(map(str, path)) or "output" for path in paths])
 
 
 def _distinct(names: list[str]) -> list[str]:

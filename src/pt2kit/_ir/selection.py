@@ -6,9 +6,10 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from pt2kit._errors import NotFoundError, did_you_mean, listing
+from pt2kit._ir.addresses import Address, escape, value_address
 from pt2kit._ir.attention import attentions, is_fused
 from pt2kit._ir.boundary import inputs_of, outputs_of
-from pt2kit._ir.calls import Call, escape
+from pt2kit._ir.calls import Call
 from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
 from pt2kit._ir.flow import Scope
 from pt2kit._ir.graph import Ref
@@ -128,9 +129,9 @@ def call_targets(program: Program, call: Call, selector: Selector) -> Iterator[T
         doubt = Doubt("the number of the call depends on which branches ran before it")
     for position, value in enumerate(side.values):
         if selector.position in (None, position):
-            suffix = f"#in{position}" if is_input else f"#{position}" if position else ""
+            address = Address("module", call.path, call.index, selector.side, position)
             kind = "input" if is_input else "value"
-            yield Target(call.address + suffix, value, time, kind, call, doubt)
+            yield Target(str(address), value, time, kind, call, doubt)
 
 
 def _probabilities(program: Program, call: Call, selector: Selector) -> Iterator[Target]:
@@ -142,7 +143,9 @@ def _probabilities(program: Program, call: Call, selector: Selector) -> Iterator
         kind = "fused" if is_fused(steps[0]) else "softmax"
         time = defined_at(program, value)
         doubt = Doubt("the call holds several attentions", True) if len(steps) > 1 else None
-        yield Target(f"{call.address}#probs", value, time, kind, call, doubt)
+        yield Target(
+            str(Address("module", call.path, call.index, "probs")), value, time, kind, call, doubt
+        )
 
 
 def runs_once(program: Program, target: Target) -> bool:
@@ -189,7 +192,7 @@ def _value_targets(program: Program, selector: Selector) -> list[Target]:
                 if selector.kind == "output"
                 else defined_at(program, table[name])
             )
-        return Target(prefix + escape(name), table[name], time, scope=scope)
+        return Target(str(Address(selector.kind, name)), table[name], time, scope=scope)
 
     found = [target(name) for name in names if name in table]
     if not found:
@@ -218,7 +221,7 @@ def _operator_targets(program: Program, selector: Selector) -> list[Target]:
     ops = {step.node.target: step.node.op for step in steps}
     picked = {t for t, op in ops.items() if any(map(selector.matches, spellings(t, op)))}
     found = [
-        Target(f"%{escape(name)}", name, step.index)
+        Target(value_address(name), name, step.index)
         for step in steps
         if step.node.target in picked
         for name in step.defines

@@ -7,6 +7,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from pt2kit._errors import InputError, did_you_mean
+from pt2kit._ir.addresses import unescape
 
 PREFIXES = ("type", "depth", "is", "op", "weight", "input", "output")
 _SELECTOR = re.compile(
@@ -32,7 +33,7 @@ class Selector(Struct, frozen=True):
     @property
     def name(self) -> str:
         """The pattern without its escapes."""
-        return re.sub(r"\\(.)", r"\1", self.pattern, flags=re.DOTALL)
+        return unescape(self.pattern)
 
     @property
     def is_exact(self) -> bool:
@@ -73,21 +74,6 @@ def parse_selector(text: str) -> Selector:
     side = "in" if suffix.startswith("in") else "out"
     position = None if suffix.endswith("*") else int(suffix.removeprefix("in"))
     return Selector(text, kind, match["pattern"], call, side, position)
-
-
-def canonical(address: str) -> str:
-    """The address without `@0` and `#0`, as results are keyed."""
-    address = re.sub(r"(?<!\\)#0$", "", address)
-    return re.sub(r"(?<!\\)@0(?=#|$)", "", address)
-
-
-def nth_repeat(address: str, count: int) -> str:
-    """The address `count` calls later, for something inside a loop."""
-    if not count:
-        return address
-    match = re.fullmatch(r"((?:\\.|[^\\@#])*)(?:@(\d+))?(#.*)?", address, re.DOTALL)
-    assert match is not None
-    return f"{match[1]}@{int(match[2] or 0) + count}{match[3] or ''}"
 
 
 def _has_wildcard(pattern: str) -> bool:

@@ -1,5 +1,6 @@
 """Activations and gradients at any address."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,15 +16,17 @@ from pt2kit._ir.doubts import Doubt
 from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Program, require_program
 from pt2kit._ir.selection import Selectors, Target, as_tuple, runs_once, select, silent_modules
+from pt2kit._observe.fingerprint import deferred_fingerprint
 from pt2kit._observe.patching import check_replacements, patch_doubt, patch_targets, replaced
 from pt2kit._observe.taps import add_taps, shown_as
 from pt2kit._runtime.batching import run_batch
 from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.forms import calls_of
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.lanes import Batch
 from pt2kit._runtime.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.runner import Runner, structured
-from pt2kit._runtime.session import Session, calls_of
+from pt2kit._runtime.session import Session
 from pt2kit._runtime.state import Held, Run
 from pt2kit._runtime.tensors import overlaps, spec_of
 from pt2kit._runtime.trace import RetainedGradients, Trace
@@ -76,6 +79,7 @@ def capture(
     session = None if steps is None else Session(program, options.device, trust)
 
     def one(leaves: list[Any]) -> Trace:
+        made_on = deferred_fingerprint(leaves)
         batch = Batch.of(program, leaves) if any_batch else None
         selection = _selection(program, *picks, batch is not None, options)
         notify_of_guesses("replacing", selection.doubted_patches.items())
@@ -100,7 +104,8 @@ def capture(
                 record.held.tensor = session.released(record.held.tensor)
             session.carry(outputs, inputs)
         result = structured(program, outputs) if output else None
-        return _trace(program, selection, records, gradients, result, keep_graph)
+        trace = _trace(program, selection, records, gradients, result, keep_graph)
+        return dataclasses.replace(trace, _inputs=made_on)
 
     with ExitStack() as modes:
         if options.backward:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError, RunError
+from pt2kit._ir.addresses import escape
 from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.boundary import inputs_of, outputs_of
-from pt2kit._ir.calls import Call, escape, is_torch_leaf
+from pt2kit._ir.calls import Call, is_torch_leaf
 from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
 from pt2kit._ir.guesses import describe_guesses, notify_of_guesses
 from pt2kit._ir.handoff import Handoff, handoff, result_handoff

@@ -11,18 +11,24 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target
 from pt2kit._observe.capture import Collector
 from pt2kit._observe.taps import add_taps
-from pt2kit._runtime.devices import choose_device
+from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.plan import Options, Probes, compile_plan
 from pt2kit._runtime.runner import Runner
 from pt2kit._runtime.tensors import sample_of
 
 
-def values_at(program: Program, targets: Sequence[Target], leaves: list[Any]) -> dict[str, Any]:
+def values_at(
+    program: Program,
+    targets: Sequence[Target],
+    leaves: list[Any],
+    device: DeviceLike = None,
+    trust: bool = False,
+) -> dict[str, Any]:
     """The values at some targets, running only what they need."""
-    options, probes = Options(choose_device(program, None), outputs=False), Probes()
+    options, probes = Options(choose_device(program, device), outputs=False), Probes()
     add_taps(program, probes, targets)
-    runner = Runner(program, compile_plan(program, options, probes), options)
+    runner = Runner(program, compile_plan(program, options, probes), options, trust)
     with torch.no_grad():
         inputs = checked_inputs(program, leaves, options.device)
         records = runner.observed(inputs, lambda: Collector(False))[1].records

@@ -4,7 +4,7 @@ import math
 
 from pt2kit._errors import listing
 from pt2kit._render.terminal import join, number, style, table, wrapped
-from pt2kit._results.comparison import Comparison, Errors, Row
+from pt2kit._results.comparison import Comparison, Errors, Row, SampleError
 
 _MOST_ROWS = 16
 _BAR = 12
@@ -15,10 +15,15 @@ def lines(result: Comparison) -> list[str]:
     colour = "green" if result.ok else "red"
     text: list[str] = [style(line, colour) for line in wrapped(result.verdict)]
     text += wrapped(f"Ran on {result.inputs}.") if result.inputs else []
+    if result.samples and result.agreement is not None:
+        text.append(f"The top class agrees in {result.agreement:.2%} of the rows.")
     if result.ranking:
         own = {row.address: row for row in result.rows if row.own}
         ranked = [own[address] for address in result.ranking if address in own][:5]
         text += ["", *table(("worst own error", "~class", ">SQNR", ""), map(_ranked, ranked))]
+    if result.worst_samples and result.worst_samples[0].sqnr < math.inf:
+        header: tuple[str, ...] = (">worst samples", ">max abs", ">SQNR", "top class", "")
+        text += ["", *table(header, map(_sample, result.worst_samples))]
     shown = _shown(result)
     header = ("address", ">step", ">max abs", ">cosine", ">SQNR", ">own", ">NaN", ">off", "error")
     has_steps = any(row.step for row in result.rows)
@@ -30,6 +35,8 @@ def lines(result: Comparison) -> list[str]:
         ("candidate", result.unpaired_candidate),
     ):
         text += wrapped(f"Only in the {side}: {listing(names, 4)}.", hanging="  ") if names else []
+    if not result.ok and result.uncovered:  # A passing verdict has said this already.
+        text += wrapped(f"Not covered: {'; '.join(result.uncovered)}.", hanging="  ")
     return text
 
 
@@ -72,15 +79,20 @@ def _cells(row: Row, culprit: str | None, has_steps: bool) -> list[str]:
     ]
 
 
+def _sample(sample: SampleError) -> list[str]:
+    top_class = {None: "", True: "same", False: "changed"}[sample.same_top_class]
+    return [str(sample.index), number(sample.max_abs), _decibels(sample), top_class, _bar(sample)]
+
+
 def _ranked(row: Row) -> list[str]:
     own = row.own or row
     return [row.address, row.class_name, _decibels(own), _bar(own)]
 
 
-def _decibels(errors: Errors) -> str:
+def _decibels(errors: Errors | SampleError) -> str:
     return "exact" if errors.sqnr == math.inf else f"{errors.sqnr:.0f} dB"
 
 
-def _bar(errors: Errors) -> str:
+def _bar(errors: Errors | SampleError) -> str:
     marks = _BAR - min(max(errors.sqnr, 0), _BAR * _DECIBELS_PER_MARK) / _DECIBELS_PER_MARK
     return style("█" * round(marks), "dim" if errors.ok else "yellow")

@@ -10,7 +10,7 @@ from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
 from pt2kit._runtime.axes.position import Position
 from pt2kit._runtime.axes.tracking import Mark, track
-from pt2kit._runtime.operators import kernels
+from pt2kit._runtime.operators import random_sources
 
 _EXPORT_AGAIN = "Run it at its own batch size, or export it with a dynamic batch."
 
@@ -32,7 +32,7 @@ class BatchAxes:
         self._program = program
         self._size = size
         self._tracked = track(program, dict.fromkeys(names, 0))
-        self._random = program.memo("random values", lambda: _random_values(program))
+        self._random = random_sources(program)
 
     def varies(self, value: str | None) -> bool:
         """Whether the value is joined from every lane, and not taken from the first."""
@@ -101,14 +101,3 @@ class BatchAxes:
             f"any_batch can't tell where the rows are in %{value}, {shape_text(tuple(shape))}",
             _EXPORT_AGAIN,
         )
-
-
-def _random_values(program: Program) -> set[str]:
-    table = kernels(program)
-    found: set[str] = set()
-    for step in program.flow.steps:
-        kernel = table.get(step.node.target)
-        draws = kernel is not None and kernel.is_random and step.node.argument("train", True)
-        if draws or not found.isdisjoint(step.reads):
-            found.update(step.defines)
-    return found

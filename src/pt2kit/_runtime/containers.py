@@ -10,6 +10,7 @@ from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
 from pt2kit._ir.tree import EnumKey, Key, Tree
 from pt2kit._runtime import contexts
+from pt2kit._runtime.forms import given_call
 from pt2kit._torch import pytree
 
 
@@ -36,23 +37,19 @@ pytree.register_mapping(Fields)
 def flatten_arguments(program: Program, args: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
     """The user inputs in order. An argument may be passed by name or by position."""
     expected = program.arguments
-    if isinstance(args, Mapping) and kwargs is None:
-        takes_mapping = len(expected) == 1 and not args.keys() <= expected.keys()
-        takes_mapping = takes_mapping and next(iter(expected.values())).keys is not None
-        args, kwargs = ((args,), None) if takes_mapping else ((), args)
-    elif not isinstance(args, tuple | list):
-        args = () if args is None else (args,)
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(
-            f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple."
-        )
+    only = next(iter(expected.values())) if len(expected) == 1 else None
+    if isinstance(args, Mapping) and kwargs is None and only and only.keys is not None:
+        args = args if args.keys() <= expected.keys() else (args,)  # Its one input is a mapping.
+    elif isinstance(args, tuple) and not (only and only.type == trees.NAMED_TUPLE):
+        args = tuple(args)
+    args, kwargs = given_call(args, kwargs)
     if len(args) > len(expected):
         raise InputError(
             f"the program takes {len(expected)} argument(s), but got {len(args)}",
             f"They are {listing(expected)}.",
         )
     given = dict(zip(expected, args, strict=False))
-    for name, value in (kwargs or {}).items():
+    for name, value in kwargs.items():
         if name in given:
             raise InputError(f"the argument {name!r} was given twice")
         if name not in expected:
@@ -196,15 +193,3 @@ def _named_tuple(fields: tuple[Key, ...]) -> type:
         "__reduce__": lambda self: (tuple, (list(self),)),
     }
     return type("NamedTuple", (tuple,), members)
-
-
-def as_call(content: Any, program: Program | None = None) -> tuple[Any, Any]:
-    """`(args, kwargs)` from what a function returned: that pair, args, kwargs or a tensor."""
-    match content:
-        case tuple((tuple() | list() as args, Mapping() as kwargs)):
-            expected = program.arguments if program else None
-            if expected is None or kwargs.keys() <= expected.keys():
-                return tuple(args), dict(kwargs)
-        case Mapping():
-            return (), dict(content)
-    return (tuple(content) if isinstance(content, tuple | list) else (content,)), {}

@@ -9,6 +9,7 @@ import torch
 from pt2kit._errors import RunError, UnsafeError, listing
 from pt2kit._ir import control, policy
 from pt2kit._ir.aliasing import may_write_undeclared, operator_targets, written_operands
+from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Node, Operand
 from pt2kit._ir.program import Program
 from pt2kit._runtime.weights import INNER_TENSOR, inner_tensor
@@ -112,6 +113,37 @@ def writes(program: Program) -> dict[int, tuple[str, ...]]:
         return found
 
     return program.memo("writes", find)
+
+
+def random_sources(program: Program) -> dict[str, Step]:
+    """For each value that depends on a random draw, the first step that draws for it."""
+
+    def find() -> dict[str, Step]:
+        table = kernels(program)
+        found: dict[str, Step] = {}
+        if not any(kernel.is_random for kernel in table.values()):
+            return found
+        for step in program.flow.steps:
+            source = next((found[name] for name in step.reads if name in found), None)
+            if source is None and _draws(step.node, table.get(step.node.target)):
+                source = step
+            if source is not None:
+                changed = (*step.defines, *writes(program).get(step.index, ()))
+                found.update(dict.fromkeys(changed, source))
+        return found
+
+    return program.memo("random sources", find)
+
+
+def _draws(node: Node, kernel: Kernel | None) -> bool:
+    """Dropout, attention and recurrent layers are tagged as random also where they drop nothing."""
+    if kernel is None or not kernel.is_random:
+        return False
+    if "attention" in node.op:
+        return bool(node.argument("dropout_p"))
+    is_training = node.argument("train", node.argument("training", "rrelu" not in node.op))
+    rate = node.argument("p" if "dropout" in node.op else "dropout", 1)
+    return is_training is not False and rate != 0
 
 
 def _written(node: Node, kernel: Kernel | None) -> list[Any]:

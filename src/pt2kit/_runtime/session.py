@@ -1,15 +1,14 @@
 """Several calls of a program in a row, with its state carried from each to the next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from pt2kit._errors import InputError
+from pt2kit._ir.addresses import Address
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import MUTATION_ROLES, Role
-from pt2kit._runtime.containers import as_call
 from pt2kit._runtime.plan import memory_of
 from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._runtime.weights import Weights
@@ -54,8 +53,14 @@ class Session:
         write_back(program, outputs, self.state, inputs)
         self.state = _detached(self.state)
         named = zip(program.user_inputs, inputs, self._written, strict=True)
-        state = {f"weight:{n}": v for n, v in self.state.items() if isinstance(v, torch.Tensor)}
-        state |= {f"input:{name}": leaf for name, leaf, is_written in named if is_written}
+        state = {
+            str(Address("weight", n)): v
+            for n, v in self.state.items()
+            if isinstance(v, torch.Tensor)
+        }
+        state |= {
+            str(Address("input", name)): leaf for name, leaf, is_written in named if is_written
+        }
         return state
 
     def released(self, value: Any) -> Any:
@@ -78,14 +83,3 @@ def write_back(
             inputs[names.index(binding.target)].copy_(value)
         elif binding.role in MUTATION_ROLES:
             state[binding.target].detach().copy_(value.detach())
-
-
-def calls_of(args: Any, kwargs: Any, steps: Sequence[Any] | None) -> list[tuple[Any, Any]]:
-    """`(args, kwargs)` for each step. A step is a tensor, args, kwargs, or `(args, kwargs)`."""
-    if steps is None:
-        return [(args, kwargs)]
-    if args is not None or kwargs is not None:
-        raise InputError("give either inputs or steps, not both", "Each step has its own inputs.")
-    if not isinstance(steps, list | tuple) or not steps:
-        raise InputError("steps must be a list with the inputs of at least one call")
-    return [as_call(step) for step in steps]

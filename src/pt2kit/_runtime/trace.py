@@ -1,6 +1,6 @@
 """Captured tensors in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ class Trace:
     gradients: Mapping[str, torch.Tensor | None]
     ambiguous: tuple[str, ...]
     empty: tuple[str, ...]
+    _inputs: Callable[[], str | None] | None = None  # gives their fingerprint
 
     def __repr__(self) -> str:
         addresses = list(self.activations)
@@ -31,6 +32,11 @@ class Trace:
         if self.ambiguous:
             parts.append(f"{len(self.ambiguous)} ambiguous")
         return f"<Trace: {', '.join(parts)}>"
+
+
+def made_on(trace: Trace) -> str | None:
+    """The fingerprint of the inputs that a trace was made on, if that is known."""
+    return trace._inputs() if trace._inputs else None
 
 
 class RetainedGradients(Mapping[str, torch.Tensor | None]):

@@ -42,6 +42,20 @@ def take_apart(value: object) -> tuple[list[Any], Any] | None:
     return definition.flatten_fn(value) if definition else None
 
 
+def keyed_children(value: object) -> list[tuple[Any, Any]] | None:
+    """A container's children, each with its key, field name or position. None for a leaf."""
+    definition = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+    if definition is None:
+        return None
+    if definition.flatten_with_keys_fn is None:
+        return list(enumerate(definition.flatten_fn(value)[0]))
+    entries = definition.flatten_with_keys_fn(value)[0]
+    return [
+        (getattr(entry, "key", getattr(entry, "name", position)), child)
+        for position, (entry, child) in enumerate(entries)
+    ]
+
+
 def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
     """A TreeSpec's type name, context as stock saves it, live context and children."""
     if spec.is_leaf():

@@ -6,7 +6,7 @@ import torch
 
 from pt2kit._check.advice import Fault
 from pt2kit._check.case import Case
-from pt2kit._check.diagnose.culprits import departures, first_culprit
+from pt2kit._check.diagnose.culprits import departures
 from pt2kit._check.evidence import Evidence
 from pt2kit._check.subject import EagerRun
 from pt2kit._check.tracing.tracer import Tracer
@@ -32,9 +32,6 @@ def explain(
     excused = {fault.place.call[0] for fault in evidence.faults if fault.kind not in harmless}
     excused |= {path for path, _ in tracer.repaired if not is_stock}
     located = departures(case.subject, program, run.inputs, case.visible(run.inputs))
-    first = first_culprit(case.subject, program, run.inputs) if is_stock and not excused else None
-    if first and first in run.calls and first not in located:
-        located.insert(0, first)
     calls = [*located, *(c for call in located for c in _vanished(run.calls.get(call), tracer))]
     if not calls and is_stock and not excused:
         calls = [c for c, call in run.calls.items() if parting_step(call, tracer.calls.get(c))]

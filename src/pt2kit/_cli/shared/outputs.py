@@ -20,7 +20,7 @@ _INPUTS = (
     *_ARCHIVES,
     *_FUNCTIONS,
     *("old", "new", "reference", "candidate", "source", "inputs", "images", "patches"),
-    *("load_weights", "processor", "imports", "test"),
+    *("load_weights", "processor", "imports", "test", "dataset"),
 )
 # The verbs whose -o is a new version of the archive that they read.
 _EDITING_IN_PLACE = ("pack", "rename", "extract", "expose", "decompose")

@@ -1,59 +1,73 @@
-"""An nn.Module as one side of a comparison, watched through hooks on a copy of it."""
+"""An nn.Module as one side of a comparison."""
 
 import copy
 import itertools
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pt2kit._analysis.alignment import Site
-from pt2kit._compare.sides.protocol import Arguments, Ending, Point, Visit, all_at_once, coarsest
+from pt2kit._compare.outputs import named_leaves
+from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, coarsest
+from pt2kit._eager.calls import CallFollower
+from pt2kit._eager.places import CallId, address
 from pt2kit._errors import Error, InputError, first_line
-from pt2kit._ir.calls import escape
+from pt2kit._ir.addresses import Address
 from pt2kit._runtime.machine import KERNEL_ERRORS
-from pt2kit._runtime.state import Held
-from pt2kit._torch.memory import version
 from pt2kit._torch.pytree import tree_leaves, tree_map
+from pt2kit._torch.settings import write_count
 
-Watch = Callable[[Point, nn.Module, int, list[torch.Tensor]], list[torch.Tensor]]
+# A `Visit` that is also told the module, and how deep its call lies.
+Watch: TypeAlias = Callable[[Point, nn.Module, int, list[torch.Tensor]], list[torch.Tensor]]
 
 
-class EagerSide:
+class EagerSide(Side):
+    """It runs a copy of the model, on copies of the inputs in the model's dtype.
+
+    With `own_inputs`, it runs the model itself on just those, and the caller restores its state.
+    """
+
     is_random = True
+    can_be_corrected = True
+    takes_any_shape = True
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, own_inputs: Arguments | None = None) -> None:
         self.model = model
+        self.own_inputs = own_inputs
         tensors = list(itertools.chain(model.parameters(), model.buffers()))
         self.dtype = coarsest(tensor.dtype for tensor in tensors)
         self.example = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        self.device_type = tensors[0].device.type if tensors else "cpu"
 
-    def places(self, call: Arguments) -> list[Site]:
-        places: dict[str, Site] = {}
-        last: list[Any] = [None, None]
+    def sites(self, call: Arguments) -> list[Site]:
+        sites: dict[str, Site] = {}
+        last_address, last_result = "", None
 
         def watch(
             point: Point, module: nn.Module, depth: int, tensors: list[torch.Tensor]
         ) -> list[torch.Tensor]:
+            nonlocal last_address, last_result
             name = type(module).__name__
             if not point.is_input:
-                places[point.address] = Site(point.address, name, depth)
-                last[:] = [point.address, tensors[0] if tensors else None]
-            elif "BatchNorm" in name and tensors and tensors[0] is last[1]:
-                before = places[last[0]]
-                places[last[0]] = Site(
-                    before.address, before.class_name, before.depth, point.address
+                sites[point.address] = Site(point.address, name, depth)
+                last_address, last_result = point.address, next(iter(tensors), None)
+            elif "BatchNorm" in name and tensors and tensors[0] is last_result:
+                before = sites[last_address]
+                sites[last_address] = Site(
+                    before.address, before.class_name, before.depth, folds_into=point.address
                 )
             return tensors
 
-        _Player(self, ()).watched(call, watch)
-        return list(places.values())
+        _EagerPlayer(self, ()).watched(call, watch)
+        return list(sites.values())
 
-    def player(self, addresses: Collection[str]) -> "_Player":
-        return _Player(self, addresses)
+    def player(self, addresses: Collection[str]) -> Player:
+        return _EagerPlayer(self, addresses)
 
     def gradients(
         self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
@@ -66,58 +80,56 @@ class EagerSide:
             wanted = not point.is_input and point.address in addresses and torch.is_grad_enabled()
             if not (wanted and tensors and tensors[0].is_floating_point()):
                 return tensors
-            kept[point.address] = (
-                tensors[0] if tensors[0].requires_grad else tensors[0].detach().requires_grad_()
-            )
+            first = tensors[0]
+            kept[point.address] = first if first.requires_grad else first.detach().requires_grad_()
             return [kept[point.address].clone(), *tensors[1:]]
 
         with torch.enable_grad():
-            objective = grad_of(_Player(self, ()).watched(call, watch))
+            objective = grad_of(_EagerPlayer(self, ()).watched(call, watch))
             if not kept or not objective.requires_grad:
                 return {}
-            return dict(
-                zip(
-                    kept,
-                    torch.autograd.grad(objective, list(kept.values()), allow_unused=True),
-                    strict=True,
-                )
-            )
+            found = torch.autograd.grad(objective, list(kept.values()), allow_unused=True)
+        return dict(zip(kept, found, strict=True))
+
+    def made_by(self, address: str, call: Arguments) -> list[torch.Tensor]:
+        collector = _OwnResults(address)
+        _EagerPlayer(self, ()).watched(call, lambda *shown: shown[-1], collector)
+        return collector.tensors
 
 
-class _Player:
+class _EagerPlayer(Player):
     def __init__(self, side: EagerSide, addresses: Collection[str]) -> None:
-        self._example = side.example
+        self._side = side
         self._addresses = addresses
-        self._inputs: dict[int, Any] = {}
-        try:  # The copy shares the parameters, and has buffers and attributes of its own.
-            self._model = copy.deepcopy(side.model, {id(p): p for p in side.model.parameters()})
-        except (RuntimeError, TypeError):
-            self._model = side.model
+        self._copies = WeakIdKeyDictionary()
+        self._model = side.model
+        if side.own_inputs is None:
+            # The copy shares the parameters, and has buffers and attributes of its own.
+            shared = {id(parameter): parameter for parameter in side.model.parameters()}
+            with suppress(RuntimeError, TypeError):
+                self._model = copy.deepcopy(side.model, shared)
 
     def play(self, call: Arguments, visit: Visit) -> Ending:
         def watch(
             point: Point, _: object, __: int, tensors: list[torch.Tensor]
         ) -> list[torch.Tensor]:
-            return (
-                visit(point, tensors) if point.address in self._addresses and tensors else tensors
-            )
+            is_wanted = point.address in self._addresses and tensors
+            return visit(point, tensors) if is_wanted else tensors
 
-        outputs = dict(enumerate(tree_leaves(self.watched(call, watch))))
-        state = {
-            f"weight:{name}": tensor
-            for name, tensor in self._model.named_buffers(remove_duplicate=False)
-        }
-        return Ending({str(position): value for position, value in outputs.items()}, state)
+        outputs = named_leaves(self.watched(call, watch if self._addresses else None))
+        buffers = self._model.named_buffers(remove_duplicate=False)
+        return Ending(outputs, {str(Address("weight", name)): tensor for name, tensor in buffers})
 
-    def stream(self, call: Arguments, seen: dict[Point, list[Held]]) -> Iterator[Ending]:
-        return all_at_once(self, call, seen)
-
-    def watched(self, call: Arguments, watch: Watch) -> Any:
-        args, kwargs = tree_map(self._own, call)
-        args = () if args is None else args if isinstance(args, tuple | list) else (args,)
-        with _hooks(self._model, watch):
+    def watched(
+        self, call: Arguments, watch: Watch | None, collector: "_OwnResults | None" = None
+    ) -> Any:
+        args, kwargs = self._side.own_inputs or tree_map(self._own, call)
+        follower = _Showing(self._model, watch) if watch else None
+        if collector and follower:
+            collector.open_calls = follower.open_calls
+        with follower.following() if follower else nullcontext(), collector or nullcontext():
             try:
-                return self._model(*args, **(kwargs or {}))
+                return self._model(*args, **kwargs)
             except KERNEL_ERRORS as error:
                 if isinstance(error, Error):
                     raise
@@ -129,61 +141,61 @@ class _Player:
         """A copy in the model's dtype. A cache that is passed again keeps its writes."""
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        if id(leaf) not in self._inputs:
-            like = leaf if self._example is None else self._example
+        if leaf not in self._copies:
+            like = leaf if self._side.example is None else self._side.example
             dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
-            self._inputs[id(leaf)] = (leaf, leaf.detach().to(like.device, dtype, copy=True))
-        return self._inputs[id(leaf)][1]
+            self._copies[leaf] = leaf.detach().to(like.device, dtype, copy=True)
+        return self._copies[leaf]
+
+
+class _Showing(CallFollower):
+    """Shows `watch` the tensors that enter and leave each submodule, and uses what it returns."""
+
+    def __init__(self, model: nn.Module, watch: Watch) -> None:
+        super().__init__(model)
+        self._watch = watch
+
+    def around(
+        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if not call[0]:
+            return run(*args, **kwargs)
+        args, kwargs = self._shown(Point(address(call), True), module, (args, kwargs), [])
+        held = _tensors((args, kwargs, list(module.buffers()))).values()
+        before = [(tensor, write_count(tensor)) for tensor in held]
+        output = run(*args, **kwargs)
+        # A graph can't tell what a call wrote to from what it returned, so both are on offer.
+        written = [tensor for tensor, count in before if write_count(tensor) != count]
+        return self._shown(Point(address(call)), module, output, written)
+
+    def _shown(
+        self, point: Point, module: nn.Module, value: Any, written: list[torch.Tensor]
+    ) -> Any:
+        leaves = _tensors(value)
+        if leaves:
+            leaves |= _tensors(written)
+        shown = self._watch(point, module, len(self.open_calls) - 1, list(leaves.values()))
+        results = dict(zip(leaves, shown, strict=True))
+        if all(results[key] is leaf for key, leaf in leaves.items()):
+            return value
+        return tree_map(lambda leaf: results.get(id(leaf), leaf), value)
+
+
+class _OwnResults(TorchFunctionMode):
+    """Keeps what each torch function returns while one call's own code is running."""
+
+    def __init__(self, wanted: str) -> None:
+        super().__init__()
+        self.open_calls: list[CallId] = []
+        self.tensors: list[torch.Tensor] = []
+        self._wanted = wanted
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.open_calls and address(self.open_calls[-1]) == self._wanted:
+            self.tensors += [tensor.detach().clone() for tensor in _tensors(result).values()]
+        return result
 
 
 def _tensors(value: Any) -> dict[int, torch.Tensor]:
     return {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)}
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)
-
-
-@contextmanager
-def _hooks(model: nn.Module, watch: Watch) -> Iterator[None]:
-    counts: Counter[str] = Counter()
-    entered: list[str] = []
-    versions: list[dict[int, int]] = []
-
-    def shown(point: Point, module: nn.Module, value: Any, written: Any = ()) -> Any:
-        leaves = _tensors(value)
-        if leaves:
-            leaves |= _tensors(written)
-        results = dict(
-            zip(leaves, watch(point, module, len(entered), list(leaves.values())), strict=True)
-        )
-        changed = any(results[key] is not leaf for key, leaf in leaves.items())
-        return tree_map(lambda leaf: results.get(id(leaf), leaf), value) if changed else None
-
-    def attach(path: str, module: nn.Module, stack: ExitStack) -> None:
-        def before(_: nn.Module, args: Any, kwargs: Any) -> Any:
-            entered.append(escape(path) + (f"@{counts[path]}" if counts[path] else ""))
-            counts[path] += 1
-            given = shown(Point(entered[-1], True), module, (args, kwargs))
-            held = _tensors((given or (args, kwargs), list(module.buffers())))
-            versions.append({key: _version(tensor) for key, tensor in held.items()})
-            return given
-
-        def after(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            # A graph can't tell what a call wrote to from what it returned, so both are on offer.
-            before, held = versions.pop(), _tensors((args, kwargs, list(module.buffers())))
-            written = [
-                tensor for key, tensor in held.items() if before.get(key) != _version(tensor)
-            ]
-            result = shown(Point(entered[-1]), module, output, written)
-            entered.pop()
-            return result
-
-        stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        stack.enter_context(module.register_forward_hook(after, with_kwargs=True))
-
-    with ExitStack() as stack:
-        for path, module in model.named_modules():
-            if path and not isinstance(module, torch.jit.ScriptModule):
-                attach(path, module, stack)
-        yield

@@ -6,22 +6,25 @@ from typing import Any
 
 import torch
 
-from pt2kit._analysis.alignment import Site, sites_of
-from pt2kit._compare.sides.protocol import Arguments, Ending, Point, Visit, coarsest
+from pt2kit._analysis.alignment import Site, is_quantized, sites_of
+from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, coarsest
 from pt2kit._ir import control
+from pt2kit._ir.addresses import Address, value_address
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.dtypes import is_inexact
+from pt2kit._ir.flow import Step
+from pt2kit._ir.graph import refs
 from pt2kit._ir.program import Program
-from pt2kit._ir.selection import select
-from pt2kit._ir.source import source_line
-from pt2kit._ir.weights import RESULT_ROLES
+from pt2kit._ir.selection import Target, select
+from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES
 from pt2kit._observe.capture import capture
+from pt2kit._observe.part_inputs import values_at
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.lanes import Joint
 from pt2kit._runtime.machine import RUN, execute
-from pt2kit._runtime.operators import kernels
+from pt2kit._runtime.operators import random_sources
 from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.runner import Runner
 from pt2kit._runtime.session import Session
@@ -30,37 +33,30 @@ from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.memory import in_vmap
 
 
-class ProgramSide:
+class ProgramSide(Side):
+    can_be_corrected = True
+
     def __init__(self, program: Program, device: DeviceLike, trust: bool) -> None:
         self.program = program
         self.options = Options(choose_device(program, device), owns_inputs=True)
         self.trust = trust
+        self.device_type = self.options.device.type
+        self.dtype = coarsest(map(torch_constant, _dtypes(program)))
+        self.is_random = bool(random_sources(program))
+        self.is_quantized = is_quantized(program)
+        memory = memory_of(program)
+        inputs = (ref.name for ref in refs(program.graph.inputs))
+        returns_state = any(b.role in MUTATION_ROLES for b in program.output_bindings)
+        self.is_stateful = returns_state or any(map(memory.writers, inputs))
         self._calls = {call.address: call for call in reversed(program.calls.all)}
-        steps, table = program.flow.steps, kernels(program)
-        names = [weight.spec.dtype for weight in program.weights.values()] + [
-            p.spec.dtype for p in program.inputs
-        ]
-        names += [
-            s.node.operands[1].name
-            for s in steps
-            if s.node.target == control.AUTOCAST_BLOCK and all(s.node.operands[1:3])
-        ]
-        self.dtype = coarsest(torch_constant(name) for name in set(names) if name)
-        self.is_random = any(
-            (kernel := table.get(step.node.target))
-            and kernel.is_random
-            and step.node.argument("train", True)
-            and ("attention" not in step.node.op or step.node.argument("dropout_p"))
-            for step in steps
-        )
 
-    def places(self, call: Arguments) -> list[Site]:
+    def sites(self, call: Arguments) -> list[Site]:
         return sites_of(self.program)
 
     def values(self, point: Point) -> Sequence[str]:
         """The values at a point, less those that may be leftovers and not results."""
         program = self.program
-        if point.address.startswith("%"):
+        if _is_value(point.address):
             return [] if point.is_input else [select(program, point.address)[0].value]
         call = self._calls[point.address]
         if call.index_varies:  # The other side may mean another call by this address.
@@ -75,16 +71,67 @@ class ProgramSide:
         # Each of the other side's tensors goes with the most like it, so a run picks among rivals.
         return list(dict.fromkeys([*side.values[:1], *used, *side.rivals]))
 
-    def maker(self, point: Point, position: int) -> tuple[str | None, str]:
-        """The call whose own code computed one of a point's values, and the source line."""
+    def maker(self, point: Point, position: int) -> Step | None:
+        """The step that computed one of a point's values."""
         values = self.values(point)
-        step = self.program.flow.values[values[position]].step if position < len(values) else None
-        if step is None:
-            return None, ""
-        return self.program.calls.owners[step.index].address, str(source_line(step.node) or "")
+        return self.program.flow.values[values[position]].step if position < len(values) else None
 
-    def player(self, addresses: Collection[str]) -> "_Player":
-        return _Player(self, addresses)
+    def makers(self, point: Point) -> list[Step]:
+        """The steps behind all of a point's values. There are none if it lacks the point."""
+        if point.address not in self._calls and not _is_value(point.address):
+            return []
+        steps = (self.program.flow.values[value].step for value in self.values(point))
+        return [step for step in steps if step]
+
+    def owner(self, step: Step) -> str:
+        return self.program.calls.owners[step.index].address
+
+    def last_writer(self, address: Address) -> Step | None:
+        """The step that made an output, or that last wrote to a piece of state."""
+        program, flow = self.program, self.program.flow
+        if address.kind == "output":
+            values, written = [program.user_outputs.get(address.name)], []
+        else:
+            pairs = zip(program.output_bindings, program.graph.outputs, strict=True)
+            values = [value for binding, value in pairs if binding.target == address.name]
+            written = [v for v, name in program.weight_inputs.items() if name == address.name]
+        steps = [flow.values[value].step for value in flow.root.resolve(values)]
+        steps += [flow.steps[i] for value in written for i in program.calls.memory.writers(value)]
+        return next(filter(None, reversed(steps)), None)
+
+    def drawn_in(self, address: Address) -> str | None:
+        """The call, or else the node, whose random numbers a compared tensor depends on."""
+        if address.kind in ("module", "value"):
+            steps = self.makers(Point(str(address.site), address.side == "in"))
+        else:
+            steps = list(filter(None, [self.last_writer(address)]))
+        sources = random_sources(self.program)
+        source = next((sources[step.name] for step in steps if step.name in sources), None)
+        return None if source is None else self.owner(source) or value_address(source.name)
+
+    def made_by(self, address: str, call: Arguments) -> list[torch.Tensor] | None:
+        own = self._calls.get(address) if address else self.program.calls.root
+        if own is None:
+            return None
+        steps = [step for step in own.steps if self.owner(step) == address]
+        return list(self.values_made(steps, call).values())
+
+    def values_made(self, steps: Sequence[Step], call: Arguments) -> dict[str, torch.Tensor]:
+        """The tensors that some steps compute, by the value's name."""
+        targets = [
+            Target(name, name, step.index)
+            for step in steps
+            for name in filter(self.program.flow.is_tensor, step.defines)
+        ]
+        seen = values_at(self.program, targets, self.leaves(call), self.options.device, self.trust)
+        return {
+            t.value: seen[t.address]
+            for t in targets
+            if isinstance(seen.get(t.address), torch.Tensor)
+        }
+
+    def player(self, addresses: Collection[str]) -> Player:
+        return _ProgramPlayer(self, addresses)
 
     def probes(self, addresses: Collection[str]) -> Probes:
         probes = Probes()
@@ -96,7 +143,7 @@ class ProgramSide:
         for call in reversed(self.program.calls.all):
             if call.address in addresses:
                 probes.after[call.steps[-1].index].append(partial(self._show, Point(call.address)))
-        for address in (address for address in addresses if address.startswith("%")):
+        for address in filter(_is_value, addresses):
             (target, *_) = select(self.program, address)
             probes.at(self.program.flow, target.value, target.time).append(
                 partial(self._show, Point(address))
@@ -126,7 +173,7 @@ class ProgramSide:
         self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
     ) -> Mapping[str, Any]:
         args, kwargs = unflatten(self.program.in_tree, iter(self.leaves(call)))
-        picks = [a if a.startswith("%") or self._calls[a].index else f"{a}@0" for a in addresses]
+        picks = [a if _is_value(a) or self._calls[a].index else f"{a}@0" for a in addresses]
         trace = capture(
             self.program,
             args,
@@ -139,7 +186,7 @@ class ProgramSide:
         return {a: gradient for a, gradient in trace.gradients.items() if a not in trace.ambiguous}
 
 
-class _Player:
+class _ProgramPlayer(Player):
     def __init__(self, side: ProgramSide, addresses: Collection[str]) -> None:
         self._side = side
         program, options = side.program, side.options
@@ -168,6 +215,7 @@ class _Player:
         return Ending(
             dict(zip(program.user_outputs, results, strict=True)),
             self._session.carry(outputs, inputs),
+            places={name: place for place, name in program.output_names.items()},
         )
 
     def play(self, call: Arguments, visit: Visit) -> Ending:
@@ -204,3 +252,16 @@ class _Player:
                     yield None
             outputs = [run.slots[slot] for slot in self._plan.body.outputs]
         yield self._ending(outputs, inputs)
+
+
+def _is_value(address: str) -> bool:
+    return Address.parse(address).kind == "value"
+
+
+def _dtypes(program: Program) -> set[str]:
+    """Those of the weights and inputs, and those that autocast blocks compute in."""
+    specs = [weight.spec for weight in program.weights.values()] + [p.spec for p in program.inputs]
+    nodes = (step.node for step in program.flow.steps)
+    blocks = (node.operands for node in nodes if node.target == control.AUTOCAST_BLOCK)
+    autocast = {dtype.name for _, dtype, is_on, *_ in blocks if dtype and is_on}
+    return autocast | {spec.dtype for spec in specs if spec.dtype}

@@ -10,12 +10,12 @@ from typing import TypeVar
 from pt2kit._analysis.flops import step_flops
 from pt2kit._analysis.listing import call_text, operand_text
 from pt2kit._analysis.module_tree import prefixes
+from pt2kit._ir.addresses import canonical, escape, value_address
 from pt2kit._ir.boundary import inputs_of, outputs_of
-from pt2kit._ir.calls import Call, escape
+from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Scope, Step
 from pt2kit._ir.graph import Operand, refs
 from pt2kit._ir.program import Program
-from pt2kit._ir.selector import canonical
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import innermost_frame
 from pt2kit._ir.spec import Spec, shape_text
@@ -96,7 +96,9 @@ class ProgramOutline(Outline):
         self._add_graph()
         self._add_weights()
         for name, same in self._flow.synonyms.items():
-            self.items.setdefault(f"%{escape(name)}", self.items.get(f"%{escape(same)}", self.root))
+            self.items.setdefault(
+                value_address(name), self.items.get(value_address(same), self.root)
+            )
         self.page.facts = [
             ("nodes", f"{len(self._flow.steps):,}"),
             ("weights", size(bytes_in_use(program.weights.values()))),
@@ -135,7 +137,7 @@ class ProgramOutline(Outline):
             holder = self.items[address] = self.holder(name)
             holder.weights.append(index)
         for value, name in self._program.weight_inputs.items():
-            self.items.setdefault(f"%{escape(value)}", self.holder(name))
+            self.items.setdefault(value_address(value), self.holder(name))
 
     def _container(self, call: Call, scope: Scope) -> Item:
         """Where the nodes go that a call makes in a scope."""
@@ -157,12 +159,12 @@ class ProgramOutline(Outline):
 
     def _subgraph(self, scope: Scope, step: Step) -> Item:
         if scope not in self._places:
-            item = Item("subgraph", f"%{escape(scope.prefix)}", scope.prefix.split("/")[-2])
+            item = Item("subgraph", value_address(scope.prefix), scope.prefix.split("/")[-2])
             self._places[scope] = self.add(self._node(step), item)
             for ref in refs(scope.graph.inputs):
                 if (name := scope.prefix + ref.name) in self._flow.values:
                     self._makes(
-                        self.add(item, Item("input", f"%{escape(name)}", ref.name)), (name,)
+                        self.add(item, Item("input", value_address(name), ref.name)), (name,)
                     )
         return self._places[scope]
 
@@ -171,7 +173,7 @@ class ProgramOutline(Outline):
             return self._places[step]
         node, weights = step.node, self._program.weight_inputs
         parent = self._container(self._program.calls.owners[step.index], step.scope)
-        item = Item("node", f"%{escape(step.name or str(step.index))}", node.op, node.target)
+        item = Item("node", value_address(step.name or str(step.index)), node.op, node.target)
         self._places[step] = self.add(parent, item)
 
         def name_of(name: str) -> str:
@@ -191,7 +193,7 @@ class ProgramOutline(Outline):
         item.makes = self._indices(names)
         self._measure(item, names)
         for name in names:
-            self.items.setdefault(f"%{escape(name)}", item)
+            self.items.setdefault(value_address(name), item)
 
     def _measure(self, item: Item, names: tuple[str, ...]) -> None:
         if nbytes := sum(self._flow.spec(name).at(self._sizes).nbytes for name in names):
@@ -205,7 +207,7 @@ class ProgramOutline(Outline):
         own = [name for name in dict.fromkeys(names) if name not in self._program.weight_inputs]
         for name in own:
             if name not in self._values:
-                entry = (f"%{escape(name)}", self._spec(self._flow.spec(name)))
+                entry = (value_address(name), self._spec(self._flow.spec(name)))
                 self._values[name] = _appended(self.page.values, entry)
         return [self._values[name] for name in own]
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pt2kit._errors import InputError, listing
-from pt2kit._ir.calls import escape
+from pt2kit._ir.addresses import escape
 from pt2kit._render.page.data import Item, Note, Preview, SourceText
 from pt2kit._render.page.outline import Outline, source_of
 from pt2kit._render.terminal import plural, size

@@ -1,0 +1,75 @@
+"""Compares the gradients at the calls whose activations were paired."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from pt2kit._compare.culprits import Match
+from pt2kit._compare.sides.protocol import Arguments
+from pt2kit._compare.verdict import describe
+from pt2kit._errors import InputError
+from pt2kit._observe.metrics import Tolerance, measure
+from pt2kit._results.comparison import Comparison, Row
+from pt2kit._torch.generators import seed_generators
+
+# A backward pass sums far more terms than a forward one, and cancels more of them.
+_SQNR = 40.0
+_HALF_PRECISION_SQNR = 10.0
+
+
+def with_gradients(
+    result: Comparison,
+    match: Match,
+    call: Arguments,
+    grad_of: Callable[[Any], Any],
+    tolerance: Tolerance,
+) -> Comparison:
+    """The result with a row for each gradient, last module first, and their verdict."""
+    if tolerance.is_default:
+        is_precise = tolerance.coarsest in (None, torch.float32, torch.float64)
+        tolerance = Tolerance(min_sqnr=_SQNR if is_precise else _HALF_PRECISION_SQNR)
+    rows = _rows(result, match, call, grad_of, tolerance)
+    if not rows:
+        raise InputError("there is no gradient to compare", "Save the capture with --grad too.")
+    result = structs.replace(result, rows=(*result.rows, *rows))
+    position = next((index for index, row in enumerate(rows) if not row.ok), None)
+    if position is None or not result.ok:
+        return result
+    # The gradient at a module's output is made by the backward pass of the one that runs next.
+    culprit = rows[max(position - 1, 0)].address
+    verdict = (
+        f"The forward passes agree, but the gradient goes wrong between {culprit!r} and "
+        f"{rows[position].address!r}: {describe(rows[position])}."
+    )
+    return structs.replace(result, ok=False, culprit=culprit, culprits=(culprit,), verdict=verdict)
+
+
+def _rows(
+    result: Comparison,
+    match: Match,
+    call: Arguments,
+    grad_of: Callable[[Any], Any],
+    tolerance: Tolerance,
+) -> list[Row]:
+    pairs = match.pairing.results
+    forward = [
+        row for row in result.rows if not row.step and pairs.get(row.candidate) == row.address
+    ]
+    if not forward:
+        return []
+    seed_generators(0)
+    theirs = match.reference.gradients(call, [row.address for row in forward], grad_of)
+    seed_generators(0)
+    own = match.candidate.gradients(call, [row.candidate for row in forward], grad_of)
+    rows = []
+    for row in reversed(forward):
+        a, b = theirs.get(row.address), own.get(row.candidate)
+        if row.address not in theirs or row.candidate not in own or (a is None and b is None):
+            continue
+        a = torch.zeros_like(b) if a is None else a  # type: ignore[arg-type]
+        b = torch.zeros_like(a) if b is None else b
+        errors = structs.asdict(measure(a, b, tolerance))
+        rows.append(structs.replace(row, **errors, kind="gradient", own=None))
+    return rows

@@ -1,0 +1,68 @@
+"""The tensors of a trace or a capture file as one side of a comparison."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from pt2kit._analysis.alignment import Site
+from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, coarsest
+from pt2kit._ir.addresses import Address
+
+
+class SavedSide(Side):
+    """`inputs` is the fingerprint of what it was made on, and `name` what a message calls it."""
+
+    can_run = False
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        gradients: Mapping[str, Any] | None = None,
+        *,
+        outputs: dict[str, Any] | None = None,
+        inputs: str | None = None,
+        name: str = "the trace",
+    ) -> None:
+        self.inputs = inputs
+        self.name = name
+        self._gradients = gradients or {}
+        self._tensors = {
+            Address.parse(address): tensor
+            for address, tensor in tensors.items()
+            if isinstance(tensor, torch.Tensor)
+        }
+        self._ending = Ending(outputs) if outputs is not None else self._saved_outputs()
+        self.dtype = coarsest(tensor.dtype for tensor in self._tensors.values())
+
+    def _saved_outputs(self) -> Ending:
+        named = {a.name: tensor for a, tensor in self._tensors.items() if a.kind == "output"}
+        return Ending(named, is_partial=True)
+
+    def sites(self, call: Arguments) -> list[Site]:
+        own = (a for a in self._tensors if a.kind in ("module", "value") and a == a.site)
+        return [Site(str(address), depth=address.name.count(".") + 1) for address in own]
+
+    def player(self, addresses: Collection[str]) -> Player:
+        points = {
+            Point(str(address.site), address.side == "in"): tensor
+            for address, tensor in self._tensors.items()
+            if str(address.site) in addresses and address.side != "probs" and not address.position
+        }
+        return _Replay(points, self._ending)
+
+    def gradients(
+        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+    ) -> Mapping[str, Any]:
+        return self._gradients
+
+
+class _Replay(Player):
+    def __init__(self, points: Mapping[Point, torch.Tensor], ending: Ending) -> None:
+        self._points = points
+        self._ending = ending
+
+    def play(self, call: Arguments, visit: Visit) -> Ending:
+        for point, tensor in self._points.items():
+            visit(point, [tensor])
+        return self._ending
