@@ -21,6 +21,8 @@ def decibels(a, b):
 
 
 def test_the_agreement_of_an_int8_classifier_is_a_plain_count():
+    import torch.ao.quantization.fx._decomposed  # Stock torch needs these operators to load it.
+
     sides = [torch.export.load(path) for path in (FLOAT, INT8)]
     rows, *shape = sides[0].example_inputs[0][0].shape
     data = randn(500, *shape) * 4 + randn(500, shape[0], 1, 1, seed=2) * 4

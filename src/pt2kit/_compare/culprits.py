@@ -87,7 +87,11 @@ class Match:
             return point.address
         if isinstance(reference, ProgramSide):
             step = reference.maker(point, key.position)
-            return reference.owner(step) if step else ""
+            if step is None:
+                return ""
+            # If the maker's own results were compared, it went wrong on the way between the two.
+            owner = reference.owner(step)
+            return reference.call_around(step, point.address) if owner in self.partners else owner
         path = Address.parse(point.address).name
         parents = (site for site in self.sites if path.startswith(Address.parse(site).name + "."))
         return max(parents, key=len, default="")

@@ -86,6 +86,12 @@ class ProgramSide(Side):
     def owner(self, step: Step) -> str:
         return self.program.calls.owners[step.index].address
 
+    def call_around(self, step: Step, address: str) -> str:
+        """The innermost call that holds both a step and the call at an address."""
+        around = self._calls[address].lineage()[1:]
+        lineage = self.program.calls.owners[step.index].lineage()
+        return next(call.address for call in lineage if call in around)
+
     def last_writer(self, address: Address) -> Step | None:
         """The step that made an output, or that last wrote to a piece of state."""
         program, flow = self.program, self.program.flow
