@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 from msgspec import Struct
 
 from pt2kit._cli.shared import feeding, options, user_code
 from pt2kit._cli.shared.console import note, progress
-from pt2kit._errors import InputError, listing
+from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
-    from pt2kit._results.check import CheckReport
+    import torch
 
-_FIELDS = ("model", "args", "kwargs", "dynamic_shapes", "more_inputs")
+    from pt2kit._inputs.factory import ModelAndInputs
+    from pt2kit._results.check import CheckReport
 
 
 class Checking(Struct):
@@ -38,6 +38,7 @@ class Checking(Struct):
             )
         from pt2kit._check.check import check_from
         from pt2kit._eager.places import ROOT, Place, definition
+        from pt2kit._inputs.factory import model_and_inputs
 
         options.Opening(imports=self.imports).import_modules()
         origin = Place(ROOT, "", 0)
@@ -47,27 +48,39 @@ class Checking(Struct):
             given = self._processed(pretrained_model(source, note), self.processor or source)
         else:
             function = user_code.function(source)
-            given = _fields(function(), source)
+            is_processed = bool(self.texts or self.images)
+            given = model_and_inputs(function(), source, needs_inputs=not is_processed)
             origin = (
                 definition(inspect.getclosurevars(function).nonlocals.get("found"), ROOT) or origin
             )
-            if self.texts or self.images:
-                given = self._processed(given["model"], feeding.named_processor(self.processor))
+            if is_processed:
+                given = self._processed(given.model, feeding.named_processor(self.processor))
         with progress("checking") as update:
             report = check_from(
-                origin, **given, strict=self.strict, decompose=self.decompose, progress=update
+                origin,
+                given.model,
+                given.args,
+                given.kwargs,
+                dynamic_shapes=given.dynamic_shapes,
+                more_inputs=given.more_inputs,
+                strict=self.strict,
+                decompose=self.decompose,
+                progress=update,
             )
         _refuse_odd_paths(report)
         return report
 
-    def _processed(self, model: Any, processor: str) -> dict[str, Any]:
+    def _processed(self, model: torch.nn.Module, processor: str) -> ModelAndInputs:
+        from pt2kit._inputs.factory import ModelAndInputs
         from pt2kit._inputs.hub.pretrained import dynamic_sizes, example_inputs
         from pt2kit._inputs.hub.processors import Processor
 
         inputs = example_inputs(model, Processor(processor), self.texts, self.images)
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
         note(f"{type(model).__name__}, with the example {shapes}")
-        return {"model": model, "kwargs": inputs, "dynamic_shapes": dynamic_sizes(inputs)}
+        return ModelAndInputs(
+            model=model, args=(), kwargs=inputs, dynamic_shapes=dynamic_sizes(inputs)
+        )
 
 
 def _refuse_odd_paths(report: CheckReport) -> None:
@@ -80,27 +93,6 @@ def _refuse_odd_paths(report: CheckReport) -> None:
                 f"torch can't trace the code in {finding.file!r}, since that path isn't UTF-8",
                 "Rename the file, or its folder.",
             )
-
-
-def _fields(result: Any, source: str) -> dict[str, Any]:
-    """`check`'s arguments, from a tuple in their order, or a dict or object with their names."""
-    import torch
-
-    given: dict[str, Any] = {}
-    if isinstance(result, tuple | list) and 2 <= len(result) <= len(_FIELDS):
-        given = dict(zip(_FIELDS, result, strict=False))
-    elif isinstance(result, Mapping):
-        given = dict(result)
-    elif not isinstance(result, torch.nn.Module):
-        given = {name: getattr(result, name) for name in _FIELDS if hasattr(result, name)}
-    if unknown := given.keys() - set(_FIELDS):
-        raise InputError(f"{source} returned {listing(unknown)}", f"Use {listing(_FIELDS)}.")
-    if not isinstance(given.get("model"), torch.nn.Module):
-        raise InputError(
-            f"{source} must return a model and its inputs, but returned a {type(result).__name__}",
-            "Return (model, args), (model, args, kwargs) or (model, args, kwargs, dynamic_shapes).",
-        )
-    return given
 
 
 checking = options.grouped(
