@@ -4,29 +4,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pt2kit import errors as errors
+    from pt2kit import fx as fx
+    from pt2kit import results as results
+    from pt2kit import testing as testing
     from pt2kit._analysis.audit import audit
+    from pt2kit._api.capture import capture, save_trace
     from pt2kit._api.compare import compare
+    from pt2kit._api.decompose import decompose
     from pt2kit._api.diff import diff
+    from pt2kit._api.expose import expose
     from pt2kit._api.extract import extract
+    from pt2kit._api.find_nan import find_nan
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.nodes import nodes
+    from pt2kit._api.profile import profile
     from pt2kit._api.record import record
+    from pt2kit._api.reduce import reduce
+    from pt2kit._api.rename import rename
+    from pt2kit._api.run import run
     from pt2kit._api.save import save
+    from pt2kit._api.seeded_inputs import seeded_inputs
     from pt2kit._api.shapes import shapes
+    from pt2kit._api.to_exported import to_exported
+    from pt2kit._api.to_module import to_module
     from pt2kit._api.view import view
-    from pt2kit._bridge.decompose import decompose
-    from pt2kit._bridge.to_exported import to_exported
+    from pt2kit._api.weights import save_weights, with_weights
     from pt2kit._check.check import check
     from pt2kit._dataset.store import open_store
-    from pt2kit._debug.nan import find_nan
-    from pt2kit._debug.reduce import reduce
-    from pt2kit._edit.expose import expose
-    from pt2kit._edit.rename import rename
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
-    from pt2kit._observe.capture import capture
-    from pt2kit._observe.module import to_module
-    from pt2kit._runtime.run import run
     from pt2kit._runtime.trace import Trace
 
 __version__ = "0.1.0"
@@ -46,16 +54,22 @@ __all__ = [
     "inspect",
     "load",
     "load_all",
+    "nodes",
     "open_store",
+    "profile",
     "record",
     "reduce",
     "rename",
     "run",
     "save",
+    "save_trace",
+    "save_weights",
+    "seeded_inputs",
     "shapes",
     "to_exported",
     "to_module",
     "view",
+    "with_weights",
 ]
 
 # Each name is imported on first use, so that reading a file never waits for torch.
@@ -64,32 +78,38 @@ _HOMES = {
     "Program": "_ir.program",
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
-    "capture": "_observe.capture",
+    "capture": "_api.capture",
     "check": "_check.check",
     "compare": "_api.compare",
-    "decompose": "_bridge.decompose",
+    "decompose": "_api.decompose",
     "diff": "_api.diff",
-    "expose": "_edit.expose",
+    "expose": "_api.expose",
     "extract": "_api.extract",
-    "find_nan": "_debug.nan",
+    "find_nan": "_api.find_nan",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
+    "nodes": "_api.nodes",
     "open_store": "_dataset.store",
+    "profile": "_api.profile",
     "record": "_api.record",
-    "reduce": "_debug.reduce",
-    "rename": "_edit.rename",
-    "run": "_runtime.run",
+    "reduce": "_api.reduce",
+    "rename": "_api.rename",
+    "run": "_api.run",
     "save": "_api.save",
+    "save_trace": "_api.capture",
+    "save_weights": "_api.weights",
+    "seeded_inputs": "_api.seeded_inputs",
     "shapes": "_api.shapes",
-    "to_exported": "_bridge.to_exported",
-    "to_module": "_observe.module",
+    "to_exported": "_api.to_exported",
+    "to_module": "_api.to_module",
     "view": "_api.view",
+    "with_weights": "_api.weights",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("fx", "testing"):
+    if name in ("errors", "fx", "results", "testing"):
         return importlib.import_module(f"pt2kit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'pt2kit' has no attribute {name!r}")

@@ -29,7 +29,18 @@ _UNVOUCHED = "Custom operators that pt2kit can't vouch for. They do whatever the
 def audit(source: Readable) -> Audit:
     """Examine an archive without executing any of it, and without torch.
 
-    `ok` is False if stock torch would run code from the file, or if the file is damaged.
+    Args:
+        source: A path, bytes or a binary file.
+
+    Returns:
+        An `Audit`. Its `ok` is False if stock torch would run code from the file, or if the file
+        is damaged.
+
+    Raises:
+        ArchiveError: The file is missing, or is no archive at all.
+
+    Example:
+        assert pt2kit.audit("model.pt2").ok
     """
     archive = Archive(source)
     findings = dangers(archive)

@@ -1,33 +1,50 @@
 """pt2kit.extract"""
 
 from collections.abc import Mapping
-from typing import Any
 
+from pt2kit._api.load import load
+from pt2kit._bridge.sources import Loadable
 from pt2kit._edit.extract import extract_between, extract_call
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import selection
+from pt2kit._ir.calls import Call
 from pt2kit._ir.doubts import output_doubt
 from pt2kit._ir.guesses import notify_of_guesses
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
 from pt2kit._ir.selector import parse_selector
 
 
 def extract(
-    program: Program,
+    program: Loadable,
     module: str | None = None,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
     start: Selectors = (),
     end: Selectors = (),
 ) -> Program:
-    """One module call, or all between the addresses `start` and `end`, as a program of its own.
+    """Cut out one module call, or all between two sets of addresses.
 
-    Without `start` it begins at the program's inputs, and without `end` it goes to its outputs.
-    Its sample inputs are what it was given when the parent ran on `args`, or on its own samples.
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        module: The selector of one module call. Give this, or else `start` and `end`.
+        args: Inputs for the whole program. By default, its own samples.
+        kwargs: As for `run`.
+        start: The addresses to begin at. By default, the program's inputs.
+        end: The addresses to end at. By default, the program's outputs.
+
+    Returns:
+        The part as a `Program`. Its sample inputs are what it was given when the whole ran.
+
+    Raises:
+        NotFoundError: A selector picks nothing.
+        InputError: `module` picks several modules, or the part can't stand alone.
+
+    Example:
+        block = pt2kit.extract("model.pt2", "layers.1")
     """
-    require_program(program)
+    program = load(program)
     if (module is None) == (not start and not end):
         raise InputError("give either a module, or the addresses to start and end at")
     if module is None:
@@ -47,7 +64,7 @@ def extract(
     return with_samples(program, part, args, kwargs)
 
 
-def _one_call(program: Program, module: str) -> Any:
+def _one_call(program: Program, module: str) -> Call:
     selector = parse_selector(module)
     if selector.kind not in selection.CALL_KINDS or "#" in module.replace("\\#", ""):
         raise InputError(f"{module!r} is not a module call", "For values, give the start and end.")

@@ -1,20 +1,22 @@
 """pt2kit.inspect"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from msgspec import structs
 
 from pt2kit._analysis.summary import summarize_program
-from pt2kit._api.load import is_exported, load
+from pt2kit._api.load import load
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._archive.source import Readable
+from pt2kit._bridge.sources import Loadable, is_exported
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
 from pt2kit._results.summary import Summary
 
 
 def inspect(
-    source: Any,
+    source: Loadable,
     *,
     name: str | None = None,
     select: Selectors = (),
@@ -25,15 +27,35 @@ def inspect(
     weights: bool = False,
     graph: bool = False,
 ) -> Summary:
-    """Describe a program, or anything that `load` takes, without torch and without its weights.
+    """Describe a program, without torch and without reading its weights.
 
-    Costs are for the sizes seen at export, unless `dims` gives others. `depth`, `ops`, `weights`
-    and `graph` choose what the result prints, and `graph` also fills in its `code`.
+    Args:
+        source: A `Program`, or anything that `load` takes.
+        name: Which of several programs in the archive.
+        select: The selectors of the modules to describe. By default, all.
+        skip: The selectors of what to leave out.
+        depth: How many levels of modules the result prints.
+        dims: The sizes to count costs for, such as `{"input_ids:0": 4}`. By default, those seen
+            at export.
+        ops: Print the table of operators.
+        weights: Print the table of weights.
+        graph: Print the graph as code, and fill in the result's `code`.
+
+    Returns:
+        A `Summary`.
+
+    Raises:
+        ArchiveError: The file can't be read.
+        NotFoundError: A selector picks nothing.
+        InputError: The program can't take those sizes.
+
+    Example:
+        print(pt2kit.inspect("model.pt2").flops)
     """
     sections = tuple(s for s, on in (("ops", ops), ("weights", weights), ("graph", graph)) if on)
     if isinstance(source, Program) or is_exported(source):
         return summarize_program(load(source), select, skip, depth, dims, sections)
-    archive = Archive(source)
+    archive = Archive(cast(Readable, source))
     compiled = archive.compiled_metadata()
     if compiled and not archive.names:
         return Summary(archive.source.path, next(iter(compiled)), compiled=compiled)

@@ -1,17 +1,31 @@
-"""Programs from files and from memory."""
+"""pt2kit.load and pt2kit.load_all"""
 
-import sys
-from typing import Any
+from typing import cast
 
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._archive.source import Readable
+from pt2kit._bridge.sources import Loadable, is_exported
 from pt2kit._ir.program import Program
 
 
-def load(source: Any, *, name: str | None = None, trust: bool = False) -> Program:
-    """Read a program from a path, bytes, a binary file or an `ExportedProgram`.
+def load(source: Loadable, *, name: str | None = None, trust: bool = False) -> Program:
+    """Read a program. Weights are mapped or shared, not copied, and nothing in the file is run.
 
-    Weights are mapped or shared, not copied, and nothing in the file is executed. `name` picks
-    one of several programs. `trust` lets later runs unpickle the weights that need it.
+    Args:
+        source: A path, bytes, a binary file or an `ExportedProgram`. A `Program` is returned as
+            it is.
+        name: Which of several programs in the archive.
+        trust: Lets later runs unpickle the weights that need it, which runs code from the file.
+
+    Returns:
+        A `Program`.
+
+    Raises:
+        ArchiveError: The file is missing, damaged or unsafe, or uses something unsupported.
+        InputError: `source` is none of the above.
+
+    Example:
+        program = pt2kit.load("model.pt2")
     """
     if isinstance(source, Program):
         return source
@@ -19,20 +33,28 @@ def load(source: Any, *, name: str | None = None, trust: bool = False) -> Progra
         from pt2kit._bridge.from_exported import from_exported
 
         return from_exported(source, name or DEFAULT_NAME)
-    return Archive(source).program(name, trust=trust)
+    return Archive(cast(Readable, source)).program(name, trust=trust)
 
 
-def load_all(source: Any, *, trust: bool = False) -> dict[str, Program]:
-    """Every program in an archive, by name."""
+def load_all(source: Loadable, *, trust: bool = False) -> dict[str, Program]:
+    """Read every program in an archive.
+
+    Args:
+        source: Anything that `load` takes.
+        trust: As for `load`.
+
+    Returns:
+        The programs by name.
+
+    Raises:
+        ArchiveError: As for `load`.
+
+    Example:
+        names = list(pt2kit.load_all("model.pt2"))
+    """
     if isinstance(source, Program) or is_exported(source):
         program = load(source)
         return {program.name: program}
-    archive = Archive(source)
-    return {
-        name: archive.program(name, trust=trust) for name in archive.names or [archive.pick(None)]
-    }
-
-
-def is_exported(source: object) -> bool:
-    module = sys.modules.get("torch.export")
-    return module is not None and isinstance(source, module.ExportedProgram)
+    archive = Archive(cast(Readable, source))
+    names = archive.names or [archive.pick(None)]
+    return {name: archive.program(name, trust=trust) for name in names}

@@ -1,40 +1,63 @@
 """pt2kit.shapes"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
 from pt2kit._analysis.static_specs import quantizations, static_spec
+from pt2kit._api.load import load
+from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir import selection
 from pt2kit._ir.addresses import ByAddress
 from pt2kit._ir.guesses import notify_of_guesses
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, Target
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.spec import Spec
 
+if TYPE_CHECKING:
+    import torch
+
 
 def shapes(
-    program: Program,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    program: Loadable,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
     select: Selectors = "%*",
     skip: Selectors = (),
     fake: bool = False,
     dims: Mapping[Any, int] | None = None,
-    device: Any = None,
+    device: "str | torch.device | None" = None,
     trust: bool = False,
 ) -> Mapping[str, Spec]:
-    """The spec of every selected value, by address.
+    """Give the shape, dtype, stride and quantisation of values. By default the program is run.
 
-    By default the program is run. With `fake`, it is run without arithmetic or weights. With
-    `dims` alone, such as `{"input_ids:0": 4}`, the file's own formulas are used and torch is not
-    needed; `dims={}` leaves them as formulas.
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        args: As for `run`.
+        kwargs: As for `run`.
+        select: The selectors of the values. By default, all.
+        skip: The selectors of what to leave out.
+        fake: Run without arithmetic or weights.
+        dims: Dynamic sizes, such as `{"input_ids:0": 4}`. With these alone, the file's own
+            formulas are used and torch is not needed. `{}` leaves them as formulas.
+        device: As for `run`.
+        trust: As for `run`.
+
+    Returns:
+        The `Spec` of every selected value, by address.
+
+    Raises:
+        NotFoundError: A selector picks nothing.
+        InputError: The inputs or sizes don't fit the program, or both are given.
+
+    Example:
+        print(pt2kit.shapes("model.pt2", select="layers.*", dims={})["layers.1"])
     """
-    require_program(program)
+    program = load(program)
     has_inputs = args is not None or kwargs is not None
     if dims and has_inputs:
         raise InputError("give either inputs or dims, not both", "Inputs have their own sizes.")
@@ -64,9 +87,10 @@ def _by_running(
     call: tuple[Any, Any],
     fake: bool,
     dims: Mapping[Any, int] | None,
-    device: Any,
+    device: "str | torch.device | None",
     trust: bool,
 ) -> dict[str, Spec]:
+    """The specs from a real run, or from a fake one at the sizes of the inputs or of `dims`."""
     from pt2kit._observe.observed_specs import fake_specs, real_specs
     from pt2kit._runtime.devices import choose_device
     from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs

@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pt2kit._api.load import load
+from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.selector import parse_selector
@@ -18,16 +19,37 @@ from pt2kit._results.comparison import Comparison
 from pt2kit._results.difference import Difference
 from pt2kit._results.profile import Profile
 
+if TYPE_CHECKING:
+    import torch
+
+    from pt2kit._runtime.trace import Trace
+
 _MODULE_ADDRESS = re.compile(r"(?!%|[a-z]+:)(?:\\.|[^\\@#])+", re.DOTALL)
 
 
-def view(program: Any, result: Any = None, *, name: str | None = None) -> View:
-    """A program as one HTML page, which shows inline in a notebook and has `save(path)`.
+def view(
+    program: "Loadable | torch.nn.Module | CheckReport | Comparison | None",
+    result: "Trace | Comparison | Difference | CheckReport | Profile | None" = None,
+    *,
+    name: str | None = None,
+) -> View:
+    """Draw a program as one HTML page, with a result laid over it.
 
-    `program` is anything that `load` takes, and `name` picks one of several in an archive.
-    `result` is laid over it: what `capture` or `compare` gave for that program, or what `diff`
-    gave with it as the second. What `check` or `compare` gave may also be passed alone or with its
-    `nn.Module`, and is then laid over the tree of modules.
+    Args:
+        program: Anything that `load` takes. What `check` or `compare` gave may also be passed
+            alone or with its `nn.Module`, and is then laid over the tree of modules.
+        result: What `capture`, `compare` or `profile` gave for that program, or what `diff` gave
+            with it as the second.
+        name: Which of several programs in the archive.
+
+    Returns:
+        A `View`, which shows inline in a notebook and has `save(path)`.
+
+    Raises:
+        InputError: The result can't be shown over that program.
+
+    Example:
+        pt2kit.view("model.pt2", pt2kit.capture("model.pt2")).save("model.html")
     """
     if result is None and isinstance(program, CheckReport | Comparison):
         program, result = None, program
@@ -43,7 +65,7 @@ def view(program: Any, result: Any = None, *, name: str | None = None) -> View:
     elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
         from pt2kit._observe.previews import previews
 
-        overlays.add_capture(outline, previews(result))
+        overlays.add_capture(outline, previews(cast("Trace", result)))
     elif result is not None:
         raise InputError(
             f"can't show a {type(result).__name__} over a program",

@@ -4,7 +4,6 @@ The library would need torch for bf16 and fp8, and would hold every tensor in me
 also writes through a temporary file of its own, which a signal leaves behind.
 """
 
-import dataclasses
 import json
 import os
 import struct
@@ -12,17 +11,17 @@ from collections.abc import Mapping
 from typing import BinaryIO
 
 import msgspec
-from msgspec import Raw, Struct, structs
+from msgspec import Raw, Struct
 
 from pt2kit._archive import limits
 from pt2kit._archive.atomic import is_same_file, replacing
-from pt2kit._archive.blobs import as_array, elements
+from pt2kit._archive.blobs import elements
 from pt2kit._archive.source import Source
 from pt2kit._errors import ArchiveError, InputError, listing, unsupported
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec, contiguous_strides
 from pt2kit._ir.validate import check_geometry
-from pt2kit._ir.weights import BytesStorage, Storage, Weight
+from pt2kit._ir.weights import Weight
 
 _CODES = {
     **{
@@ -44,6 +43,18 @@ class _Entry(Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
+
+
+class _Stretch:
+    """Some of a file's bytes. Reading them is an error once the file has been overwritten."""
+
+    def __init__(self, source: Source, start: int, end: int) -> None:
+        self._source = source
+        self._place = slice(start, end)
+        self.nbytes = len(range(source.nbytes)[self._place])
+
+    def view(self) -> memoryview:
+        return self._source.view()[self._place]
 
 
 class _Header(Struct):
@@ -105,26 +116,11 @@ def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
 
 def read_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
     """A file's tensors, mapped."""
-    return _read(Source(path))
+    return weights_in(Source(path))
 
 
-def with_weights(program: Program, path: str | os.PathLike[str]) -> Program:
-    """The program with a checkpoint's values. Of tied weights, the checkpoint needs only one."""
-    source = Source(path)
-    given = _read(source)
-    _check_fit(program, given, source.label)
-    groups: dict[Storage, dict[str, Weight]] = {}
-    for name, weight in program.weights.items():
-        groups.setdefault(weight.storage, {})[name] = weight
-    weights = dict(program.weights)
-    for group in groups.values():
-        if not given.keys().isdisjoint(group):
-            weights |= _refilled(group, given)
-    origin = structs.replace(program.origin, checks=(*program.origin.checks, source.check))
-    return dataclasses.replace(program, weights=weights, origin=origin)
-
-
-def _read(source: Source) -> dict[str, Weight]:
+def weights_in(source: Source) -> dict[str, Weight]:
+    """The file has the header's length in 8 bytes, the header as JSON, and then the data."""
     view, dtypes = source.view(), {code: name for name, code in _CODES.items()}
     size = int.from_bytes(view[:8], "little")
     if size > limits.JSON_BYTES or not bytes(view[8 : 8 + size]).lstrip().startswith(b"{"):
@@ -141,7 +137,7 @@ def _read(source: Source) -> dict[str, Weight]:
             raise unsupported(f"the dtype {entry.dtype!r} of {name!r} in {source.label}")
         start, end = (8 + size + offset for offset in entry.data_offsets)
         spec = Spec(entry.shape, dtypes[entry.dtype], contiguous_strides(entry.shape))
-        weights[name] = Weight(spec, BytesStorage(view[start:end]))
+        weights[name] = Weight(spec, _Stretch(source, start, end))
         if (
             min(*entry.data_offsets, *entry.shape) < 0
             or weights[name].storage.nbytes != spec.nbytes
@@ -149,67 +145,3 @@ def _read(source: Source) -> dict[str, Weight]:
             raise ArchiveError(f"{source.label} is cut off or damaged at {name!r}")
         check_geometry(name, spec, weights[name].storage)
     return weights
-
-
-def _check_fit(program: Program, given: Mapping[str, Weight], label: str) -> None:
-    own = program.weights
-    covered = {own[name].identity for name in given if name in own}
-    problems = {
-        "lacks": [n for n, w in own.items() if w.persistent and w.identity not in covered],
-        "has no place for": [name for name in given if name not in own],
-        "has another shape or dtype for": [
-            f"{name}: {weight.spec}, not {own[name].spec}"
-            for name, weight in given.items()
-            if name in own and (str(weight.spec) != str(own[name].spec) or not own[name].is_plain)
-        ],
-    }
-    if lines := [
-        f"It {problem} {listing(names, 4)}." for problem, names in problems.items() if names
-    ]:
-        raise InputError(f"the checkpoint {label} doesn't fit the program", "\n  ".join(lines))
-
-
-def _refilled(group: Mapping[str, Weight], given: Mapping[str, Weight]) -> dict[str, Weight]:
-    """One storage's weights with new values, in the layout that the graph was traced for."""
-    names = [name for name in group if name in given]
-    first = group[names[0]]
-    is_simple = (
-        len({w.identity for w in group.values()}) == 1 and first.spec.memory_format == "contiguous"
-    )
-    if is_simple and first.spec.offset == 0 and len(names) == 1:
-        storage = given[names[0]].storage
-    else:
-        storage = _scattered(group, {name: given[name] for name in names})
-    return {
-        name: Weight(
-            structs.replace(w.spec, device="cpu") if w.spec.device == "meta" else w.spec,
-            storage,
-            w.role,
-            w.persistent,
-        )
-        for name, w in group.items()
-    }
-
-
-def _scattered(group: Mapping[str, Weight], given: Mapping[str, Weight]) -> Storage:
-    import numpy as np
-
-    old = next(iter(group.values())).storage
-    data = (
-        bytearray(old.view())
-        if old.nbytes
-        else bytearray(max(w.spec.extent for w in group.values()))
-    )
-    storage = BytesStorage(data)
-    pairs = {
-        n: (as_array(structs.replace(group[n], storage=storage)), as_array(w))
-        for n, w in given.items()
-    }
-    for place, values in pairs.values():
-        place[...] = values
-    if clashing := [name for name, pair in pairs.items() if not np.array_equal(*pair)]:
-        raise InputError(
-            f"the checkpoint has unlike values for weights that are tied: {listing(clashing)}",
-            f"In the program, {listing(group)} are one storage. Export the new model instead.",
-        )
-    return storage

@@ -14,7 +14,7 @@ from pt2kit._edit.rename import rename_with_moves
 from pt2kit._edit.shipping import retargeted
 from pt2kit._errors import RunError, first_line
 from pt2kit._ir.graph import Node
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.validate import validate_edit
 from pt2kit._ir.weights import Role
@@ -25,11 +25,11 @@ _PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
 def decompose(program: Program, *, trust: bool = False) -> Program:
-    """The program in Core ATen operators, and functional.
+    """`pt2kit.decompose`, for a program that is loaded.
 
-    Each new node has the module and source line of the one that it came from.
+    Torch does the lowering, and carries only some metadata through it. So each node goes in with a
+    mark in its stack trace, and each new node takes the metadata of the one whose mark it has.
     """
-    require_program(program)
     marked, origins = _marked(program)
     exported = as_exported(marked, None, trust, copy=False)
     try:

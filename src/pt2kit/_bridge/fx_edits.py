@@ -15,14 +15,42 @@ _MEASURED = ("val", "tensor_meta", "example_value", "unbacked_bindings", "type",
 def rename_node(node: fx.Node, name: str) -> dict[str, str]:
     """Give the node this very name. Its holder moves to the next free numbered one.
 
-    Returns that move as `{old: new}`, if there was one. A placeholder's target follows its name,
-    so call `recompile()` afterwards.
+    A placeholder's target follows its name, so call `recompile()` afterwards.
+
+    Args:
+        node: A node of a `torch.fx` graph.
+        name: Its new name.
+
+    Returns:
+        The holder's move as `{old: new}`, if there was one.
+
+    Raises:
+        InputError: The name isn't valid.
+
+    Example:
+        gm = torch.fx.symbolic_trace(torch.nn.Linear(4, 2))
+        pt2kit.fx.rename_node(next(iter(gm.graph.nodes)), "features")
     """
     return _rename(node.graph, {node.name: name})
 
 
 def match_input_names(gm: fx.GraphModule, reference: fx.GraphModule) -> fx.GraphModule:
-    """Give the placeholders the names and targets of the reference's, and recompile."""
+    """Give the placeholders the names and targets of the reference's, and recompile.
+
+    Args:
+        gm: The module to change, in place.
+        reference: The module whose names it takes.
+
+    Returns:
+        `gm`.
+
+    Raises:
+        InputError: They differ in their number of inputs.
+
+    Example:
+        gm = torch.fx.symbolic_trace(lambda x: x + 1)
+        pt2kit.fx.match_input_names(gm, torch.fx.symbolic_trace(lambda image: image))
+    """
     own, theirs = (g.find_nodes(op="placeholder") for g in (gm.graph, reference.graph))
     if len(own) != len(theirs):
         raise InputError(
@@ -58,7 +86,20 @@ def retrace(
 ) -> fx.GraphModule:
     """`make_fx`, with each new node given the metadata of the node that it came from.
 
-    The inputs keep their names, unless nesting changes their number.
+    Args:
+        gm: The module to trace.
+        args: Its inputs. They keep their names, unless nesting changes their number.
+        decompositions: A table of decompositions, as `make_fx` takes.
+
+    Returns:
+        A new `GraphModule`.
+
+    Raises:
+        Exception: Whatever the graph or `make_fx` raises on these inputs.
+
+    Example:
+        gm = torch.fx.symbolic_trace(torch.nn.Linear(4, 2))
+        traced = pt2kit.fx.retrace(gm, torch.zeros(3, 4))
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 

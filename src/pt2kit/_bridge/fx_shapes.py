@@ -18,10 +18,25 @@ from pt2kit._torch.pytree import tree_map
 
 
 def propagate_shapes(gm: fx.GraphModule, *args: Any, fake: Any = False) -> Any:
-    """Run the graph, record what each node gave in its `meta`, and return the graph's result.
+    """Run the graph, and record what each node gave in its `meta`.
 
-    The keys are `tensor_meta` and `type`, as `ShapeProp` writes them, and `spec`. `fake` is True or
-    a `FakeTensorMode`, and fake inputs imply their own mode. A fake run leaves the weights alone.
+    The keys are `tensor_meta` and `type`, as `ShapeProp` writes them, and `spec`.
+
+    Args:
+        gm: The module to run.
+        args: Its inputs.
+        fake: True or a `FakeTensorMode`, for a fake run, which leaves the weights alone. Fake
+            inputs imply their own mode.
+
+    Returns:
+        The graph's result.
+
+    Raises:
+        InputError: `gm` is not a `GraphModule`.
+
+    Example:
+        gm = torch.fx.symbolic_trace(torch.nn.Linear(4, 2))
+        pt2kit.fx.propagate_shapes(gm, torch.zeros(3, 4), fake=True)
     """
     if not isinstance(gm, fx.GraphModule):
         raise InputError(

@@ -17,7 +17,7 @@ from pt2kit._errors import Error, RunError, UnsupportedError, first_line, unsupp
 from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir import tree as trees
 from pt2kit._ir.graph import Ref, refs
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.tree import EnumKey, Key, Tree
 from pt2kit._ir.weights import Role
@@ -33,16 +33,16 @@ from pt2kit._torch.serde import from_json
 _QUOTABLE = re.compile(r"""[^"'\\\x00-\x1f]*""")
 
 
-def to_exported(program: Program, *, device: DeviceLike = None, trust: bool = False) -> Any:
-    """The program as a `torch.export.ExportedProgram` with its own copy of the weights.
-
-    Nothing from the file is unpickled. A container class that isn't registered becomes a dict.
-    """
-    require_program(program)
+def to_exported(
+    program: Program, *, device: DeviceLike = None, trust: bool = False
+) -> torch.export.ExportedProgram:
+    """`pt2kit.to_exported`, for a program that is loaded."""
     return as_exported(program, device, trust, copy=True)
 
 
-def as_exported(program: Program, device: DeviceLike, trust: bool, *, copy: bool) -> Any:
+def as_exported(
+    program: Program, device: DeviceLike, trust: bool, *, copy: bool
+) -> torch.export.ExportedProgram:
     """Without `copy`, the weights are mapped, and nothing may write to them."""
     kernels(program)
     guards = Constraints.of(program).guards_by_position()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from pt2kit._api.save import prepared, write
 from pt2kit._archive.packing import Packing
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._bridge.saving import prepared, write
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._errors import InputError, listing
@@ -51,7 +51,7 @@ def command(
       pt2 pack both.pt2 --program decode -o decode.pt2
       pt2 pack old.pt2 --strip -o new.pt2
     """
-    from pt2kit._archive import safetensors_file
+    from pt2kit._api import weights
 
     if not out and not save_weights:
         raise click.UsageError("Give -o OUT, or --save-weights FILE.")
@@ -60,7 +60,7 @@ def command(
     if save_weights:
         if len(programs) > 1:
             raise InputError("--save-weights takes one program", "Choose it with --program.")
-        safetensors_file.save_weights(next(iter(programs.values())), save_weights)
+        weights.save_weights(next(iter(programs.values())), save_weights)
         note(f"saved the weights to {save_weights}")
     if not out:
         show(
@@ -71,20 +71,22 @@ def command(
         )
         return
     if load_weights:
-        programs = {
-            name: safetensors_file.with_weights(p, load_weights) for name, p in programs.items()
-        }
+        programs = {name: weights.with_weights(p, load_weights) for name, p in programs.items()}
     storages = {weight.storage for p in programs.values() for weight in p.weights.values()}
     ready = {
-        name: prepared(p, strip, not no_weights, device, plain_outputs)
+        name: prepared(
+            p, strip=strip, weights=not no_weights, device=device, plain_outputs=plain_outputs
+        )
         for name, p in programs.items()
     }
     packing = write(ready, out)
     after = os.path.getsize(out)
     savings = _savings(packing, sum(storage.nbytes for storage in storages), no_weights)
-    rest = (
-        "other programs, " * bool(program) + "source text, " * strip + "graphs, samples and padding"
-    )
+    rest = "graphs, samples and padding"
+    if strip:
+        rest = f"source text, {rest}"
+    if program:
+        rest = f"other programs, {rest}"
     savings[rest] = before - after - sum(savings.values())
     show(
         Packed(out, tuple(programs), before, after, {why: n for why, n in savings.items() if n}),
@@ -110,8 +112,14 @@ def _gather(files: tuple[str, ...], wanted: str | None) -> tuple[dict[str, Progr
         if archive.compiled:
             note(f"left out the compiled library in {path}, which would no longer match")
         for name in names:
-            stem = re.sub(r"\W", "_", Path(path).stem) if name == DEFAULT_NAME else name
-            own = label or (name if len(names) > 1 else DEFAULT_NAME if len(files) == 1 else stem)
+            if label:
+                own = label
+            elif len(names) == 1 and len(files) == 1:
+                own = DEFAULT_NAME
+            elif len(names) == 1 and name == DEFAULT_NAME:
+                own = re.sub(r"\W", "_", Path(path).stem)
+            else:
+                own = name
             if own in programs:
                 raise InputError(
                     f"two programs would be named {own!r}",

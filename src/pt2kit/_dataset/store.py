@@ -23,7 +23,19 @@ from pt2kit._store.statistics import Statistics, Tally
 def open_store(path: str | os.PathLike[str], *, partial: bool = False) -> "Store":
     """Open what `record` wrote. Tensors are read only when they are indexed.
 
-    An unfinished store is an error, unless `partial` asks for its rows up to the first gap.
+    Args:
+        path: The store's folder.
+        partial: Take an unfinished store, with its rows up to the first gap.
+
+    Returns:
+        A `Store`.
+
+    Raises:
+        InputError: The folder holds no store, or an unfinished one.
+
+    Example:
+        pt2kit.record("model.pt2", torch.ones(4, 3, dtype=torch.long), "acts", select="layers.1")
+        first_rows = pt2kit.open_store("acts")["layers.1"][:2]
     """
     folder = Path(path)
     manifest = read_manifest(folder)

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from pt2kit._errors import InputError
 from pt2kit._ir.aliasing import VIEWS
 from pt2kit._ir.flow import Step
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target, select
 from pt2kit._ir.source import source_line
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES, Role
@@ -51,12 +51,11 @@ def find_nan(
     device: DeviceLike = None,
     trust: bool = False,
 ) -> NanOrigin:
-    """Name the node, weight or input behind the NaN or infinity that reaches an output.
+    """`pt2kit.find_nan`, for a program that is loaded.
 
-    With `grad_of`, and if the outputs are sound, the same for the gradients of the parameters and
-    inputs. An infinity that the model writes on purpose, as in an attention mask, is no fault.
+    A probe after every step notes which values hold a NaN or infinity, and where each got it from.
+    So a flaw in an output leads back to its birth, and one that a later step removes is ignored.
     """
-    require_program(program)
     options = Options(choose_device(program, device), backward=grad_of is not None)
     leaves = flat_inputs(program, args, kwargs)
     probes = Probes()

@@ -13,7 +13,7 @@ from pt2kit._ir import selection
 from pt2kit._ir.attention import head_count
 from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum
 from pt2kit._ir.guesses import notify_of_guesses
-from pt2kit._ir.program import Binding, Program, require_program
+from pt2kit._ir.program import Binding, Program
 from pt2kit._ir.selection import Selectors, Target
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import Expr, Term, evaluate
@@ -27,10 +27,11 @@ def expose(program: Program, select: Selectors, *, skip: Selectors = ()) -> Prog
 
     The tensors have the values that `capture` gives.
     """
-    require_program(program)
     targets = selection.select(program, select, skip)
     notify_of_guesses("exposing", ((target.address, target.doubt) for target in targets))
     return expose_targets(program, targets)
+    """`pt2kit.expose`, for a program that is loaded."""
+    return expose_targets(program, selection.select(program, select, skip))
 
 
 def expose_targets(program: Program, targets: Sequence[Target]) -> Program:

@@ -10,7 +10,7 @@ from pt2kit._edit.naming import check_name, displaced, is_valid_name, report_mov
 from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.graph import Node, Operand, Ref, Subgraph, map_leaves
-from pt2kit._ir.program import Binding, Program, require_program
+from pt2kit._ir.program import Binding, Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.tree import Key, Tree
 from pt2kit._ir.validate import validate_edit
@@ -25,11 +25,7 @@ _NAMING_INPUTS = (
 
 
 def rename(program: Program, names: Mapping[str, str]) -> Program:
-    """A program with inputs, outputs or values renamed, as in `{"x": "image"}`.
-
-    `input:`, `output:` or `%` before an old name says which is meant. Whatever held a new name
-    moves to the next free numbered one, and each such move is logged as a warning.
-    """
+    """`pt2kit.rename`, for a program that is loaded."""
     renamed, moves = rename_with_moves(program, names)
     report_moves(moves)
     return renamed
@@ -47,7 +43,6 @@ def names_like(program: Program, reference: Program) -> dict[str, str]:
 
 
 def rename_with_moves(program: Program, names: Mapping[str, str]) -> tuple[Program, dict[str, str]]:
-    require_program(program)
     if not isinstance(names, Mapping):
         raise InputError("names must be a dict of old names to new ones")
     program = _with_argument_names(program)

@@ -86,7 +86,8 @@ class Spec(Struct, frozen=True):
         rank = len(self.shape)
         orders = {"contiguous": list(range(rank))}
         if rank in (4, 5):
-            orders["channels_last" + "_3d" * (rank == 5)] = [0, *range(2, rank), 1]
+            name = "channels_last" if rank == 4 else "channels_last_3d"
+            orders[name] = [0, *range(2, rank), 1]
         return next((name for name, order in orders.items() if self._is_dense_in(order)), None)
 
     def _is_dense_in(self, order: list[int]) -> bool:

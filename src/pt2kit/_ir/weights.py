@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
 from functools import lru_cache
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
+from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.dtypes import ITEM_SIZES
 from pt2kit._ir.spec import Spec
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
 
 
 class Role(str, Enum):
@@ -78,7 +83,10 @@ class Pickled(Struct, frozen=True):
 
 
 class Weight(Struct, frozen=True):
-    """A parameter, buffer, constant or sample input. Ties and views have an equal `storage`."""
+    """A parameter, buffer or constant. `parts` has the inner tensors of a tensor subclass.
+
+    Ties and views have an equal `storage`. Sample inputs are held in the same way.
+    """
 
     spec: Spec
     storage: Storage
@@ -112,6 +120,51 @@ class Weight(Struct, frozen=True):
         """The plain tensors that hold this weight's data."""
         inner = [leaf for part in self.parts.values() for leaf in part.leaves()]
         return inner or ([self] if self.spec.kind == "tensor" else [])
+
+    def tensor(self) -> torch.Tensor:
+        """A copy of the values, on the CPU. Writing to it changes neither program nor file."""
+        self._require_values(is_live_enough=True)
+        from pt2kit._runtime.weight_copies import copied_tensor
+
+        return copied_tensor(self)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy of the values, without torch. NumPy has no bfloat16, so that comes as float32."""
+        import numpy as np
+
+        self._require_values(is_live_enough=False)
+        spec, is_bfloat = self.spec, self.spec.dtype == "bfloat16"
+        if spec.dtype.startswith(("float8", "complex32")):
+            raise InputError(f"NumPy has no {spec.dtype}", "Use .tensor().")
+        dtype = np.dtype("uint16" if is_bfloat else spec.dtype)
+        start = spec.offset * dtype.itemsize if spec.extent else 0
+        strides = [step * dtype.itemsize for step in spec.strides]
+        values = np.ndarray(spec.sizes, dtype, self.storage.view(), start, strides).copy()
+        if is_bfloat:  # It is the upper half of a float32.
+            wide = values.astype(np.uint32)
+            wide <<= 16
+            values = wide.view(np.float32)
+        if self.conjugate:
+            np.conjugate(values, out=values)
+        if self.negative:
+            np.negative(values, out=values)
+        return values
+
+    def _require_values(self, *, is_live_enough: bool) -> None:
+        if self.spec.kind != "tensor":
+            raise RunError("this weight is a custom object, not a tensor")
+        if self.live is not None and not is_live_enough:
+            raise InputError("NumPy can't hold this kind of tensor", "Use .tensor().")
+        if self.live is None and not self.is_plain:
+            hint = "If you trust the file's author, read it from to_module(program, trust=True)."
+            if self.parts:
+                hint = f"Its inner tensors are in .parts: {listing(self.parts)}. {hint}"
+            raise RunError("this weight is pickled, and rebuilding it runs code", hint)
+        if not self.has_data:
+            raise RunError(
+                "this weight's data is missing from the file",
+                "It was a meta or fake tensor when it was saved. with_weights can fill it in.",
+            )
 
     def __repr__(self) -> str:
         return f"Weight({self.role}, {self.spec})"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pt2kit._errors import InputError, RunError, listing
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.state import is_training
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._notices import notify
@@ -33,12 +33,7 @@ def to_module(
     device: DeviceLike = None,
     trust: bool = False,
 ) -> nn.Module:
-    """An `nn.Module` that owns a copy of the weights, and acts as the original did.
-
-    Hooks on its submodules fire, with a warning where their tensors had to be guessed. Submodules
-    of torch.nn's classes are instances of them. For `{name: program}` it is a `ModuleDict`, whose
-    members share the state that the programs do. With `any_batch`, it takes any batch size.
-    """
+    """`pt2kit.to_module`, for programs that are loaded."""
     copies: dict[Hashable, Any] = {}
     if isinstance(program, Mapping):
         members = nn.ModuleDict()
@@ -68,7 +63,6 @@ class ProgramModule(Holder):
         trust: bool,
     ) -> None:
         super().__init__()
-        require_program(program)
         program.check_unchanged()
         self._program = program
         self._any_batch = any_batch

@@ -64,7 +64,9 @@ class _Clock:
         self._live_bytes -= self._live.pop(key)
 
 
-def profile(program: Program, leaves: list[Any], source: str, device: DeviceLike) -> Profile:
+def profile(
+    program: Program, leaves: list[Any], source: str, device: DeviceLike, trust: bool
+) -> Profile:
     """After one run to warm up, the run with the median time."""
     options = Options(choose_device(program, device))
     inputs = checked_inputs(program, leaves, options.device)
@@ -73,7 +75,7 @@ def profile(program: Program, leaves: list[Any], source: str, device: DeviceLike
         if step.control is None:
             probes.before[step.index].append(_start)
             probes.after[step.index].append(partial(_stop, step))
-    runner = Runner(program, compile_plan(program, options, probes), options)
+    runner = Runner(program, compile_plan(program, options, probes), options, trust)
     runs = []
     for _ in range(1 + RUNS):
         clock = runner.observed(inputs, lambda: _Clock(options.device))[1]
@@ -84,17 +86,19 @@ def profile(program: Program, leaves: list[Any], source: str, device: DeviceLike
     by_module = (
         (call.path, event) for event, own in zip(events, lineages, strict=True) for call in own
     )
+
+    def class_and_count(path: str) -> tuple[str, int]:
+        return calls.by_path[path][0].short_class, len(calls.by_path[path])
+
     return Profile(
-        source,
-        RUNS,
-        sum(event.nanoseconds for event in events) / 1e6,
-        max((event.live_bytes for event in events), default=0),
-        _costs(
-            by_module, lambda path: (calls.by_path[path][0].short_class, len(calls.by_path[path]))
-        ),
-        _costs((event.step.node.target, event) for event in events),
-        _costs((f"%{event.step.name}", event) for event in events),
-        tuple(_timeline(list(zip(events, lineages, strict=True)), 0, 0)),
+        inputs=source,
+        runs=RUNS,
+        milliseconds=sum(event.nanoseconds for event in events) / 1e6,
+        peak_bytes=max((event.live_bytes for event in events), default=0),
+        modules=_costs(by_module, class_and_count),
+        operators=_costs((event.step.node.target, event) for event in events),
+        nodes=_costs((f"%{event.step.name}", event) for event in events),
+        timeline=tuple(_timeline(list(zip(events, lineages, strict=True)), 0, 0)),
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from pt2kit._errors import InputError, first_line
 from pt2kit._ir.program import Program
 
-DeviceLike: TypeAlias = "str | torch.device | None"
+DeviceLike: TypeAlias = str | torch.device | None
 
 
 def choose_device(program: Program, device: DeviceLike) -> torch.device:

@@ -1,11 +1,11 @@
-"""pt2kit.run"""
+"""One plain run of a program."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.plan import Options, compile_plan
@@ -21,14 +21,7 @@ def run(
     device: DeviceLike = None,
     trust: bool = False,
 ) -> Any:
-    """Run the program, and return what the model would.
-
-    Inputs are as in `torch.export.export`; with none, the archive's sample inputs are used.
-    Neither the program nor the inputs are changed. The result is attached to autograd only if an
-    input requires grad. `any_batch` takes any size for the first axis where export fixed it, and
-    `trust` allows weights that need real unpickling.
-    """
-    require_program(program)
+    """`pt2kit.run`, for a program that is loaded. The plan is kept on the program."""
     leaves = flat_inputs(program, args, kwargs)
     backward = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in leaves)
     options = Options(choose_device(program, device), backward)

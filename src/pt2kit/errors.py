@@ -1,0 +1,23 @@
+"""Every error that pt2kit raises on purpose. All derive from `Error`."""
+
+from pt2kit._errors import (
+    ArchiveError,
+    DamageError,
+    Error,
+    InputError,
+    NotFoundError,
+    RunError,
+    UnsafeError,
+    UnsupportedError,
+)
+
+__all__ = [
+    "ArchiveError",
+    "DamageError",
+    "Error",
+    "InputError",
+    "NotFoundError",
+    "RunError",
+    "UnsafeError",
+    "UnsupportedError",
+]
