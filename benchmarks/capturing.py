@@ -3,8 +3,8 @@
 import torch
 
 import pt2kit
+from benchmarks.allocator import keep_freed_memory
 from benchmarks.timing import in_turns, markdown, ratio
-from pt2kit._cli.shared.allocator import keep_freed_memory
 from tests import zoo
 from tests.models import hooked
 

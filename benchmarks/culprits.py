@@ -1,90 +1,79 @@
 """How often `compare` names the module in which one fault was planted."""
 
-import dataclasses
 import random
 
 import torch
-from msgspec import structs
 
 import pt2kit
 from benchmarks.timing import markdown
-from pt2kit._edit.mapping import map_graph
-from pt2kit._runtime.tensors import weight_of
 from tests import zoo
 
 FAULTS_PER_MODEL = 8
 SWAPS = {"relu": "silu", "gelu": "relu", "silu": "relu", "tanh": "sigmoid"}
 
 
-def with_weight(program, step, change):
-    (name, *_) = [program.weight_inputs[value] for value in step.reads if is_matrix(program, value)]
-    tensor = change(
-        pt2kit.capture(program, select=f"weight:{name}", output=False).activations[f"weight:{name}"]
-    )
-    weight = weight_of(tensor.contiguous().requires_grad_(), program.weights[name].role)
-    return dataclasses.replace(program, weights={**program.weights, name: weight})
+def matrices(node, shared, square=False):
+    """The names of the node's weights that have several axes and a storage of their own."""
+    return [
+        value.weight
+        for value in node.inputs
+        if value.weight and value.weight not in shared and len(value.spec.shape) > 1
+        if not square or value.spec.shape[0] == value.spec.shape[1]
+    ]
 
 
-def with_node(program, step, **changes):
-    def swap(node):
-        return structs.replace(node, **changes) if node is step.node else node
-
-    return dataclasses.replace(program, graph=map_graph(program.graph, swap))
+def is_epsilon(value):
+    return type(value) is float and 0 < value <= 1e-5
 
 
-def is_matrix(program, value, square=False):
-    shape = program.flow.spec(value).shape
-    name = program.weight_inputs.get(value)
-    is_own = (
-        name
-        and sum(w.storage == program.weights[name].storage for w in program.weights.values()) == 1
-    )
-    return bool(is_own) and len(shape) > 1 and (not square or shape[0] == shape[1])
+def swap_for(node):
+    return SWAPS.get(node.operator.split(".")[1]) if node.operator.startswith("aten.") else None
 
 
-def epsilon_position(step):
-    tiny = (
-        i
-        for i, value in enumerate(step.node.operands)
-        if type(value) is float and 0 < value <= 1e-5
-    )
-    return next(tiny, None)
+def with_epsilon(fx_node, node):
+    names = [argument.name for argument in fx_node.target._schema.arguments]
+    name = next(name for name, value in node.arguments.items() if is_epsilon(value))
+    if names.index(name) < len(fx_node.args):
+        fx_node.update_arg(names.index(name), 0.1)
+    else:
+        fx_node.update_kwarg(name, 0.1)
+
+
+def with_activation(fx_node, node):
+    fx_node.target = getattr(torch.ops.aten, swap_for(node)).default
+    fx_node.args, fx_node.kwargs = fx_node.args[:1], {}
+
+
+def with_node(program, node, change):
+    """The program after a change to one node, made on stock torch's graph."""
+    exported = pt2kit.to_exported(program)
+    (fx_node,) = [own for own in exported.graph.nodes if own.name == node.name]
+    change(fx_node, node)
+    return pt2kit.load(exported)
 
 
 def planted(program, kind, generator):
     """The faulty program, and the call that holds the fault. None if no module suits the kind."""
+    weights = pt2kit.inspect(program, weights=True).weights
+    shared = {weight.name for weight in weights if weight.tied_to or weight.shares_storage_with}
     suits = {
-        "scaled weight": lambda s: any(is_matrix(program, value) for value in s.reads),
-        "transposed weight": lambda s: any(
-            is_matrix(program, value, square=True) for value in s.reads
-        ),
-        "epsilon": lambda s: epsilon_position(s) is not None,
-        "activation": lambda s: s.node.op in SWAPS,
+        "scaled weight": lambda node: matrices(node, shared),
+        "transposed weight": lambda node: matrices(node, shared, square=True),
+        "epsilon": lambda node: any(map(is_epsilon, node.arguments.values())),
+        "activation": swap_for,
     }[kind]
-    steps = [step for step in program.flow.steps if suits(step)]
-    if not steps:
+    nodes = [node for node in pt2kit.nodes(program) if suits(node)]
+    if not nodes:
         return None
-    step = generator.choice(steps)
-    arguments = list(step.node.arguments)
+    node = generator.choice(nodes)
     if kind == "epsilon":
-        arguments[epsilon_position(step)] = structs.replace(
-            arguments[epsilon_position(step)], value=0.1
-        )
-        faulty = with_node(program, step, arguments=tuple(arguments))
-    elif kind == "activation":
-        faulty = with_node(
-            program,
-            step,
-            target=f"aten.{SWAPS[step.node.op]}.default",
-            arguments=tuple(arguments[:1]),
-        )
-    else:
-        faulty = with_weight(
-            program,
-            step,
-            (lambda w: w * 1.1) if kind == "scaled weight" else (lambda w: w.transpose(0, 1)),
-        )
-    return faulty, program.calls.owners[step.index].address
+        return with_node(program, node, with_epsilon), node.call
+    if kind == "activation":
+        return with_node(program, node, with_activation), node.call
+    name = matrices(node, shared, square=kind == "transposed weight")[0]
+    weight = program.weights[name].tensor()
+    changed = weight * 1.1 if kind == "scaled weight" else weight.transpose(0, 1)
+    return pt2kit.with_weights(program, {name: changed}), node.call
 
 
 def score(name):

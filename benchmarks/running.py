@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import pt2kit
+from benchmarks.allocator import keep_freed_memory
 from benchmarks.timing import in_turns, markdown, milliseconds, ratio
-from pt2kit._cli.shared.allocator import keep_freed_memory
 from tests import zoo
 from tests.files import saved
 

@@ -8,18 +8,22 @@ from benchmarks.timing import in_turns, markdown, median_ratio, milliseconds, py
 from tests import zoo
 
 ROUNDS = 5
+# Our clock stops when the first layer is about to run, so it includes reading the sample inputs.
 OURS = """
 import sys, time, torch
+
+class StopAtFirstLayer(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__.startswith(("conv", "embedding", "linear")):
+            print(time.perf_counter() - start)
+            raise SystemExit
+        return function(*args, **(kwargs or {}))
+
 start = time.perf_counter()
 import pt2kit
-program = pt2kit.load(sys.argv[1])
-from pt2kit._runtime.plan import Options, compile_plan
-from pt2kit._runtime.weights import Weights
-pt2kit.run
-device = torch.device("cpu")
-weights = Weights.of(program, device)
-[weights.mapped(name) for _, name in compile_plan(program, Options(device)).weights]
-print(time.perf_counter() - start)
+program, run = pt2kit.load(sys.argv[1]), pt2kit.run
+with StopAtFirstLayer():
+    run(program)
 """
 # Stock load needs the output's class. Registering a stand-in spares it importing transformers.
 PRELUDE = """

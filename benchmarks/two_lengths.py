@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import pt2kit
+from benchmarks.allocator import keep_freed_memory
 from benchmarks.timing import in_turns, markdown, private_megabytes, python, ratio
-from pt2kit._cli.shared.allocator import keep_freed_memory
 from tests import zoo
 
 PEAK = """

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pt2kit._render.page.document import View
     from pt2kit._results.audit import Audit, AuditFinding
     from pt2kit._results.check import CheckReport, Finding
-    from pt2kit._results.comparison import Comparison, Errors, Row
+    from pt2kit._results.comparison import Comparison, Errors, Row, SampleError
     from pt2kit._results.difference import Change, Difference
     from pt2kit._results.nan_origin import NanOrigin
     from pt2kit._results.nodes import NodeInfo, NodeValue
@@ -55,6 +55,7 @@ __all__ = [
     "RecordReport",
     "Role",
     "Row",
+    "SampleError",
     "Series",
     "Signature",
     "SizeRange",
@@ -97,6 +98,7 @@ _HOMES = {
     "RecordReport": "_results.record",
     "Role": "_ir.weights",
     "Row": "_results.comparison",
+    "SampleError": "_results.comparison",
     "Series": "_dataset.store",
     "Signature": "_ir.program",
     "SizeRange": "_results.summary",

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import pt2kit
-
 if TYPE_CHECKING:
     import torch
 
@@ -35,7 +33,9 @@ def assert_exportable(
         pt2kit.testing.assert_exportable(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),))
     """
     __tracebackhide__ = True  # For pytest.
-    report = pt2kit.check(model, args, kwargs, **options)
+    from pt2kit._check.check import check
+
+    report = check(model, args, kwargs, **options)
     if report.interrupted:
         raise KeyboardInterrupt
     if not report.ok:

@@ -2,7 +2,7 @@
 
 from pt2kit._errors import NotFoundError
 from pt2kit._ir import selection
-from pt2kit._ir.calls import escape
+from pt2kit._ir.addresses import value_address
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Device, Operand, Operator, Ref, Subgraph, TorchEnum, map_leaves, refs
 from pt2kit._ir.program import Program
@@ -92,4 +92,4 @@ def _value(program: Program, step: Step, ref: Ref) -> NodeValue:
     weights = program.weight_inputs
     weight = weights.get(step.scope.prefix + ref.name) or weights.get(name)
     spec = step.scope.graph.spec_of(ref)
-    return NodeValue(name=name, address=f"%{escape(name)}", spec=spec, weight=weight)
+    return NodeValue(name=name, address=value_address(name), spec=spec, weight=weight)

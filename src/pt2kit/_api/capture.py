@@ -7,6 +7,8 @@ import torch
 
 from pt2kit._api.load import load
 from pt2kit._bridge.sources import Loadable
+from pt2kit._errors import InputError
+from pt2kit._inputs.capture_file import write_capture
 from pt2kit._ir.selection import Selectors
 from pt2kit._observe import capture as observe
 from pt2kit._runtime.devices import DeviceLike
@@ -119,3 +121,28 @@ def capture(
         device=device,
         trust=trust,
     )
+
+
+def save_trace(trace: Trace, path: str | os.PathLike[str]) -> int:
+    """Write a trace as a capture file, which `compare` and any safetensors reader open.
+
+    Args:
+        trace: What `capture` gave. Its activations and gradients are saved, and a fingerprint of
+            the inputs. Its `output` is not: select "output:*" to keep that.
+        path: The file to write. `compare` knows it by the ending `.safetensors`.
+
+    Returns:
+        The number of tensors that were saved.
+
+    Raises:
+        InputError: The file can't be written, or safetensors can't hold a tensor.
+
+    Example:
+        pt2kit.save_trace(pt2kit.capture("model.pt2"), "acts.safetensors")
+    """
+    if not isinstance(trace, Trace):
+        raise InputError(
+            f"expected a Trace, not a {type(trace).__name__}",
+            "Pass what pt2kit.capture returned. With steps, save each trace to its own file.",
+        )
+    return write_capture(path, trace)

@@ -1,5 +1,6 @@
-"""Activations over a whole dataset."""
+"""pt2kit.record"""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -10,22 +11,21 @@ import torch
 from msgspec import structs
 
 from pt2kit._api.load import load
-from pt2kit._dataset.batches import Progress, open_feed
+from pt2kit._bridge.sources import Loadable
+from pt2kit._dataset.batches import Progress
+from pt2kit._dataset.files import Dataset
 from pt2kit._dataset.job import Job
-from pt2kit._dataset.ranks import own_rank
-from pt2kit._dataset.rows import Batching
+from pt2kit._dataset.recording import driver_device, open_job, run_job
 from pt2kit._dataset.settings import Settings
 from pt2kit._dataset.store import Store, open_store
-from pt2kit._inputs.fitting import Note
-from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, as_tuple
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.tensors import short_name
 
 
 def record(
-    program: Program,
-    batches: Any,
+    program: Loadable,
+    batches: Dataset,
     out: str | os.PathLike[str],
     *,
     select: Selectors = "**",
@@ -44,19 +44,53 @@ def record(
     seed: int = 0,
     device: DeviceLike = None,
     progress: Progress | None = None,
+    processor: str | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
 ) -> Store:
-    """Capture the selection for every sample into the folder `out`, or resume doing so.
+    """Capture the selection for every sample into a folder, or resume doing so.
 
-    `batches` is an iterable, a dataset or a path. Its items are samples or batches, each a tensor,
-    a tuple or a dict. `keep` names the columns to store too; a tuple's go by their position.
+    Under torchrun every rank must make the call, and the store is complete once the last returns.
 
-    `grad_of(output, batch)` returns one loss for each row. `pool` is "mean", "max", "first" or
-    "last" over the tokens, the same with axes ("mean:2,3"), or `pool(activation, gradient, batch)`.
-    Padding is read from the column `mask` ("attention_mask" if there is one; "" for none), along
-    `token_axes` where the file can't tell them. `stats` keeps statistics in place of tensors.
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        batches: An iterable, a dataset or a path. Its items are samples or batches, each a tensor,
+            a tuple or a dict.
+        out: The store's folder.
+        select: As for `capture`.
+        skip: As for `capture`.
+        grad_of: `grad_of(output, batch)` returns one loss for each row.
+        through_no_grad: As for `capture`.
+        pool: "mean", "max", "first" or "last" over the tokens, the same with axes ("mean:2,3"), or
+            `pool(activation, gradient, batch)`.
+        mask: The column that marks padding. By default "attention_mask", if there is one; "" for
+            none.
+        token_axes: The axes that have the tokens, where the file can't tell.
+        dtype: Store floats as this.
+        stats: Keep statistics in place of tensors.
+        keep: The columns to store too. A tuple's go by their position.
+        batch_size: The samples in a batch. By default the program's, or 16.
+        shard_size: The rows in a shard.
+        skip_bad: List bad samples in the manifest, and go on.
+        seed: The seed for random operators.
+        device: As for `run`.
+        progress: `progress(done, total)` counts the samples of this call.
+        processor: `hf:ID` or a folder, whose processor reads the `text` and `image` columns.
+        ray: Run on the Ray cluster at this address, or on a private one for "local".
+        workers: The number of Ray actors. By default, one for each CPU, or for each GPU.
 
-    `shard_size` is in rows. `progress(done, total)` counts the samples of this call. Under torchrun
-    every rank must make the call, and the store is complete once the last has returned.
+    Returns:
+        The `Store`.
+
+    Raises:
+        InputError: A sample is bad, an option doesn't suit the program, or the folder holds
+            another job's store.
+        NotFoundError: A selector picks nothing.
+        RunError: The program can't run here, or Ray gave up on a shard.
+
+    Example:
+        ids = torch.randint(0, 20, (40, 6))
+        store = pt2kit.record("model.pt2", ids, "pooled", select="layers.*", pool="mean")
     """
     names = [keep] if isinstance(keep, str | int) else keep
     settings = Settings(
@@ -76,23 +110,27 @@ def record(
         seed=seed,
         device=device,
     )
-    job = open_job(load(program), batches, Path(out), settings)
+    own = structs.replace(settings, device=driver_device(device, ray, workers))
+    loaded = load(program)
+    job = open_job(loaded, batches, Path(out), own, processor=processor)
     if warning := job.disk_warning():
         warnings.warn(warning, stacklevel=2)
-    rank = own_rank()
-    job.run(progress or (lambda *_: None), rank.index, rank.count)
+    # Actors map an archive from its path. They are sent the items of a source that has no index.
+    archive = program if isinstance(program, str | os.PathLike) else loaded
+    source = job.feed.head_only() if ray and job.feed.size is None else batches
+    reopen = functools.partial(_reopen, archive, source, Path(out), settings, processor)
+    report = progress or (lambda *_: None)
+    run_job(job, reopen, device=device, ray=ray, workers=workers, progress=report)
     return open_store(out, partial=True)
 
 
-def open_job(
-    program: Program,
-    source: Any,
+def _reopen(
+    program: Loadable,
+    source: object,
     out: Path,
     settings: Settings,
-    note: Note = lambda _: None,
-    prepare: Callable[[Any], Any] | None = None,
+    processor: str | None,
+    device: DeviceLike,
 ) -> Job:
-    batching = Batching(program)
-    feed = open_feed(batching, source, note, prepare)
-    settings = structs.replace(settings, device=own_rank().device(settings.device))
-    return Job(batching, feed, out, settings)
+    settings = structs.replace(settings, device=device)
+    return open_job(load(program), source, out, settings, processor=processor)

@@ -22,8 +22,8 @@ from pt2kit._runtime.forms import given_call
 
 def check(
     model: torch.nn.Module,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     dynamic_shapes: Any = None,
     more_inputs: Iterable[Any] = (),
@@ -33,12 +33,28 @@ def check(
 ) -> CheckReport:
     """Find every reason why the model won't export, or would give a wrong program.
 
-    Inputs and `dynamic_shapes` are as in `torch.export.export`. `more_inputs` holds further `args`
-    tuples that the program must get right. `strict` judges strict export, and `decompose` also
-    judges lowering to core ATen. `progress(done, total, detail)` is called along the way.
+    The model, the inputs, the random state and torch's settings are left as they were.
 
-    The model, the inputs, the random state and torch's settings are left as they were. On Ctrl-C
-    the report has what was found so far. A model that fails in eager mode raises `pt2kit.Error`.
+    Args:
+        model: The eager model.
+        args: The positional inputs, as in `torch.export.export`.
+        kwargs: The keyword inputs.
+        dynamic_shapes: As in `torch.export.export`.
+        more_inputs: Further `args` tuples that the program must get right.
+        strict: Judge strict export.
+        decompose: Also judge lowering to core ATen.
+        progress: `progress(done, total, detail)` is called along the way.
+
+    Returns:
+        A `CheckReport`. On Ctrl-C it has what was found so far.
+
+    Raises:
+        InputError: The model fails in eager mode, or the inputs or sizes are malformed.
+
+    Example:
+        report = pt2kit.check(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),))
+        for finding in report.findings:
+            print(finding.module, finding.message, finding.hint)
     """
     return check_from(
         places.caller(),

@@ -58,17 +58,28 @@ def command(
     if recording.is_wanted(
         for_one_run | {"--html": html, "--text": feeding.texts, "--image": feeding.images}
     ):
-        asked = (select, skip, grad, through_no_grad, feeding.seed, device, feeding.processor)
-        dataset.record_dataset(dataset.Request(file, out, opening, recording, *asked), as_json)
+        request = dataset.Request(
+            file=file,
+            out=out,
+            opening=opening,
+            recording=recording,
+            select=select,
+            skip=skip,
+            grad=grad,
+            through_no_grad=through_no_grad,
+            seed=feeding.seed,
+            device=device,
+            processor=feeding.processor,
+        )
+        dataset.record_dataset(request, as_json)
         return
     program = opening.load(file)
     targets = selection.select(program, select, skip)
 
     import torch
 
+    from pt2kit._api.capture import capture, save_trace
     from pt2kit._cli.shared.patches import replacements
-    from pt2kit._inputs.capture_file import write_capture
-    from pt2kit._observe.capture import capture
     from pt2kit._observe.summaries import capture_report
 
     grad_of = objectives.objective(program, grad)
@@ -88,6 +99,6 @@ def command(
             device=device,
         )
     if out:
-        note(f"saved {write_capture(out, trace, fed.leaves)} tensors to {out}")
+        note(f"saved {save_trace(trace, out)} tensors to {out}")
     view.save_page(html, program, trace)
     show(capture_report(trace, targets, fed.source, grad), as_json)

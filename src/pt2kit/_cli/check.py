@@ -23,4 +23,6 @@ def command(source: str, checking: Checking, html: str | None, as_json: bool) ->
     report = checking.check(source)
     view.save_page(html, None, report)
     show(report, as_json)
-    sys.exit(INTERRUPTED if report.interrupted else 0 if report.ok else 1)
+    if report.interrupted:
+        sys.exit(INTERRUPTED)
+    sys.exit(0 if report.ok else 1)

@@ -20,6 +20,7 @@ from pt2kit._errors import InputError
 if TYPE_CHECKING:
     from pt2kit._dataset.batches import Progress
     from pt2kit._dataset.job import Job
+    from pt2kit._runtime.devices import DeviceLike
 
 _LOG_SECONDS = 30
 
@@ -108,37 +109,27 @@ def record_dataset(request: Request, as_json: bool) -> None:
     recording = request.recording
     if request.out is None:
         raise InputError("--dataset needs a folder to write to", "Add -o DIR.")
-    if recording.workers and not recording.ray:
-        raise InputError("--workers needs --ray", "Add --ray local, or run under torchrun.")
 
     from pt2kit._dataset.ranks import own_rank
+    from pt2kit._dataset.recording import driver_device, run_job
     from pt2kit._dataset.store import open_store
 
-    rank = own_rank()
-    if recording.ray and rank.count > 1:
-        raise InputError("--ray can't run under torchrun", "Use one or the other.")
-    gpu = str(request.device).startswith("cuda")
-    # The driver of a cluster only tries the first samples, and may have no GPU.
-    job = _open_job(request, "cpu" if recording.ray else request.device, rank.index == 0)
-    if rank.index == 0 and (warning := job.disk_warning()):
+    speaks = own_rank().index == 0
+    ray, workers = recording.ray, recording.workers
+    job = _open_job(request, driver_device(request.device, ray, workers), speaks=speaks)
+    if speaks and (warning := job.disk_warning()):
         note(warning)
-    with _progress_bar(rank.index == 0) as update:
-        if recording.ray:
-            from pt2kit._dataset.cluster import run_on_ray
-
-            reopen = functools.partial(_open_job, request, "cuda" if gpu else request.device, False)
-            run_on_ray(
-                job, reopen, recording.ray, workers=recording.workers, gpu=gpu, progress=update
-            )
-        else:
-            job.run(update, rank.index, rank.count)
-    if rank.index == 0:
+    with _progress_bar(speaks) as update:
+        reopen = functools.partial(_open_job, request)
+        run_job(job, reopen, device=request.device, ray=ray, workers=workers, progress=update)
+    if speaks:
         show(open_store(request.out, partial=True).report(), as_json)
 
 
-def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
-    from pt2kit._api.record import open_job
+def _open_job(request: Request, device: DeviceLike, *, speaks: bool = False) -> Job:
+    """Each Ray actor does this too, since it must import the user's scripts for itself."""
     from pt2kit._dataset.objective import RowObjective
+    from pt2kit._dataset.recording import open_job
     from pt2kit._dataset.settings import Settings
 
     def resolved(text: str | None) -> Any:
@@ -166,12 +157,8 @@ def _open_job(request: Request, device: str | None, speaks: bool) -> Job:
     )
     source = source() if callable(source) else source
     tell = note if speaks else lambda _: None
-    prepare = None
-    if request.processor:
-        from pt2kit._inputs.hub.processors import Processor, processed_item
-
-        prepare = functools.partial(processed_item, program, Processor(request.processor))
-    return open_job(program, source, Path(str(request.out)), settings, tell, prepare)
+    out = Path(str(request.out))
+    return open_job(program, source, out, settings, processor=request.processor, note=tell)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def expose(
     as_json: bool,
 ) -> None:
     """Make inner tensors outputs: the result is (output, {address: tensor})."""
-    from pt2kit._edit.expose import expose
+    from pt2kit._api.expose import expose
 
     _finish(expose(opening.load(file), (*selectors, *select), skip=skip), file, out, as_json)
 
@@ -127,6 +127,6 @@ def expose(
 @options.opening
 def decompose(file: str, out: str, opening: options.Opening, as_json: bool) -> None:
     """Lower to Core ATen, keeping each node's module and source line."""
-    from pt2kit._bridge.decompose import decompose
+    from pt2kit._api.decompose import decompose
 
     _finish(decompose(opening.load(file)), file, out, as_json)

@@ -3,12 +3,14 @@
 import sys
 
 import click
+from msgspec import structs
 
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
 from pt2kit._ir.program import Program
+from pt2kit._results.profile import Profile
 from pt2kit._results.report import Report
 from pt2kit._results.tensors import RunReport
 
@@ -66,10 +68,10 @@ def command(
             report = _profile(program, fed, device, timeline)
             view.save_page(html, program, report)
     if find_nan:
-        from pt2kit._debug import nan
+        from pt2kit._api.find_nan import find_nan as search
 
         grad_of = objectives.on_inputs(grad_of, fed)
-        report = nan.find_nan(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
+        report = search(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
     show(report, as_json)
     sys.exit(0 if getattr(report, "ok", True) else 1)
 
@@ -77,9 +79,9 @@ def command(
 def _outputs(
     program: Program, fed: Fed, device: str | None, any_batch: bool, out: str | None
 ) -> RunReport:
+    from pt2kit._api.run import run
     from pt2kit._inputs.tensor_files import write_tensors
     from pt2kit._observe.summaries import summarize
-    from pt2kit._runtime.run import run
     from pt2kit._runtime.runner import named_outputs
 
     outputs = named_outputs(
@@ -91,16 +93,12 @@ def _outputs(
     return RunReport(fed.source, tuple(summarize(*item) for item in outputs.items()))
 
 
-def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Report:
-    from pt2kit._archive.atomic import replacing
+def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Profile:
+    from pt2kit._api.profile import profile
     from pt2kit._cli.shared.allocator import keep_freed_memory
-    from pt2kit._observe.profile import profile
-    from pt2kit._render.profile import timeline_json
 
     keep_freed_memory()
-    report = profile(program, fed.leaves, fed.source, device)
+    report = profile(program, fed.args, fed.kwargs, timeline=timeline, device=device)
     if timeline:
-        with replacing(timeline) as partial:
-            partial.write_text(timeline_json(report), encoding="utf-8")
         note(f"saved the timeline to {timeline}; open it in Perfetto")
-    return report
+    return structs.replace(report, inputs=fed.source)

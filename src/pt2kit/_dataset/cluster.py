@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -90,7 +91,13 @@ def run_on_ray(
         def submit(index: int, items: Items, *, is_replay: bool = False) -> None:
             nonlocal unstarted
             if unstarted and not pool.has_free():
-                pool.push(actor.remote(open_job, os.getcwd()))
+                try:
+                    pool.push(actor.remote(open_job, os.getcwd()))
+                except (TypeError, pickle.PicklingError) as error:
+                    raise InputError(
+                        f"can't send the job to Ray: {first_line(error.__cause__ or error)}",
+                        "The dataset and the functions must be picklable. An iterator needn't be.",
+                    ) from error
                 unstarted -= 1
             while not pool.has_free():
                 collect()

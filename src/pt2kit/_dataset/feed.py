@@ -1,5 +1,6 @@
 """A dataset's items in order, cut into shards that are the same for every process."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Iterator
@@ -53,6 +54,14 @@ class Feed:
                     return
                 self._head.append(item)
             yield self._head[position]
+
+    def head_only(self) -> "Feed":
+        """A feed that can be pickled: it starts as this one did, but has no more than was read."""
+        head = copy.copy(self)
+        head._head = list(self._head)
+        head._source, head._stream = (), iter(())
+        del head._parser  # It holds the program, and nothing is left to parse.
+        return head
 
     def shards(self, items_per_shard: int) -> Iterator[tuple[int, Items]]:
         """Each shard's index and its items, which are read on demand."""

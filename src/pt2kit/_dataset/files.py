@@ -1,13 +1,14 @@
 """Datasets on disk, as sequences that read one item at a time."""
 
 import array
+import io
 import json
+import os
 import re
-import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -17,7 +18,17 @@ from pt2kit._inputs.tensor_files import SUFFIXES, parse_json, read_tensors
 from pt2kit._notices import notify
 
 
+class Indexed(Protocol):
+    """Something whose items are read by index, such as a torch `Dataset`. It needs a length too."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+Dataset: TypeAlias = str | os.PathLike[str] | Indexed | Iterable[Any]
+
+
 def open_dataset(path: Path) -> Any:
+    """A file or folder as a sequence of samples. A file's ending says what format it has."""
     suffix = path.suffix.lower()
     if not path.exists():
         raise InputError(f"the dataset {str(path)!r} doesn't exist", "Check the path.")
@@ -120,15 +131,18 @@ class JsonLines:
 
     def __init__(self, path: Path) -> None:
         self._name = path.name
-        self._file = _as_utf8(path)
+        data = path.open("rb")
+        # Bytes that aren't text are carried along, so that they spoil only their own line.
+        self._file = io.TextIOWrapper(data, json.detect_encoding(data.peek()), "surrogateescape")
         weakref.finalize(self, self._file.close)
-        self._offsets, self._numbers = array.array("q"), array.array("q")
+        self._offsets: list[int] = []
+        self._numbers = array.array("q")
         offset = 0
-        for number, line in enumerate(self._file, 1):
-            if line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n\x1a"):
+        for number, line in enumerate(iter(self._file.readline, ""), 1):
+            if line.strip("\ufeff \t\n\x1a"):
                 self._offsets.append(offset)
                 self._numbers.append(number)
-            offset += len(line)
+            offset = self._file.tell()
         if path.suffix.lower() == ".json" and len(self) == 1:
             raise InputError(
                 f"{str(path)!r} is one JSON document", "Write JSON Lines: one sample on each line."
@@ -140,23 +154,10 @@ class JsonLines:
     def __getitem__(self, index: int) -> Any:
         self._file.seek(self._offsets[index])
         try:
-            return parse_json(self._file.readline())
+            return parse_json(self._file.readline().encode(errors="surrogateescape"))
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"line {self._numbers[index]} of {self._name!r} isn't JSON: "
                 f"{getattr(error, 'msg', None) or first_line(error)}",
                 "JSON Lines has one whole sample on each line, in UTF-8.",
             ) from None
-
-
-def _as_utf8(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        start = file.read(65536)
-    encoding = json.detect_encoding(start)
-    if encoding.startswith("utf-8") and (b"\n" in start or b"\r" not in start):
-        return path.open("rb")
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with path.open(encoding=encoding) as text:
-        copy.writelines(line.encode() for line in text)
-    copy.seek(0)
-    return copy

@@ -23,15 +23,10 @@ from pt2kit._ir.weights import GRADIENT_ROLES, Role
 
 
 def expose(program: Program, select: Selectors, *, skip: Selectors = ()) -> Program:
-    """A program that returns `(original_output, {address: tensor})`, on any runtime.
-
-    The tensors have the values that `capture` gives.
-    """
+    """`pt2kit.expose`, for a program that is loaded."""
     targets = selection.select(program, select, skip)
     notify_of_guesses("exposing", ((target.address, target.doubt) for target in targets))
     return expose_targets(program, targets)
-    """`pt2kit.expose`, for a program that is loaded."""
-    return expose_targets(program, selection.select(program, select, skip))
 
 
 def expose_targets(program: Program, targets: Sequence[Target]) -> Program:

@@ -9,15 +9,14 @@ import msgspec
 from pt2kit._archive.safetensors_file import read_metadata
 from pt2kit._errors import InputError
 from pt2kit._inputs.tensor_files import read_tensors, write_tensors
-from pt2kit._observe.fingerprint import fingerprint
-from pt2kit._runtime.trace import Trace
+from pt2kit._runtime.trace import Trace, made_on
 
 FORMAT = "pt2kit.capture"
 VERSION = 1
 GRADIENT_PREFIX = "grad/"
 
 
-def write_capture(path: str | os.PathLike[str], trace: Trace, inputs: list[Any]) -> int:
+def write_capture(path: str | os.PathLike[str], trace: Trace) -> int:
     """Returns how many tensors were saved."""
     tensors = dict(trace.activations)
     tensors |= {GRADIENT_PREFIX + a: g for a, g in trace.gradients.items() if g is not None}
@@ -26,8 +25,9 @@ def write_capture(path: str | os.PathLike[str], trace: Trace, inputs: list[Any])
         "version": str(VERSION),
         "order": json.dumps(list(trace.activations)),
         "ambiguous": json.dumps(trace.ambiguous),
-        "inputs": fingerprint(inputs),
     }
+    if inputs := made_on(trace):
+        metadata["inputs"] = inputs
     write_tensors(path, tensors, metadata)
     return len(tensors)
 

@@ -7,7 +7,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError, listing
-from pt2kit._runtime.containers import as_call
+from pt2kit._runtime.forms import as_call, given_call
 
 _FIELDS = ("model", "args", "kwargs", "dynamic_shapes", "more_inputs")
 _FORMS = "Return (model, args), (model, args, kwargs) or (model, args, kwargs, dynamic_shapes)."
@@ -42,7 +42,7 @@ def model_and_inputs(result: object, source: str, *, needs_inputs: bool = False)
         raise InputError(
             f"{source} must return {wanted}, but returned a {type(result).__name__}", _FORMS
         )
-    args, kwargs = _call(given.get("args"), given.get("kwargs"), source)
+    args, kwargs = _call(given.get("args"), given.get("kwargs"))
     return ModelAndInputs(
         model=given["model"],
         args=args,
@@ -62,19 +62,10 @@ def _by_name(result: object) -> dict[str, Any]:
     return {name: getattr(result, name) for name in _FIELDS if hasattr(result, name)}
 
 
-def _call(
-    args: object, kwargs: object, source: str
-) -> tuple[tuple[Any, ...] | None, dict[str, Any] | None]:
-    """Without `kwargs`, `args` may also be a dict of keywords or the pair `(args, kwargs)`."""
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(
-            f"kwargs must be a dict, not a {type(kwargs).__name__}",
-            f"Have {source} return its args as one tuple.",
-        )
-    if args is None:
-        return (None, None) if kwargs is None else ((), dict(kwargs))
-    is_sequence = type(args) in (tuple, list)  # A named tuple is one argument.
-    if kwargs is None and (is_sequence or isinstance(args, Mapping)):
+def _call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...] | None, dict[str, Any] | None]:
+    """As a function's own `args` and `kwargs`, but `args` may also be the pair of the two."""
+    if args is None and kwargs is None:
+        return None, None
+    if kwargs is None and type(args) is tuple:
         return as_call(args)
-    positional = tuple(args) if is_sequence else (args,)  # type: ignore[arg-type]
-    return positional, dict(kwargs or {})
+    return given_call(args, kwargs)

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
-from pt2kit._ir.call_sites import Use, site_of
+from pt2kit._ir.call_sites import ResultUse, site_of
 from pt2kit._ir.calls import Call, is_sequential, is_torch_leaf
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
@@ -302,7 +302,7 @@ class _Boundaries:
         if not call.children or is_sequential(call):
             return False
         site = site_of(self._program, call.children[-1])
-        return site is None or site.use is Use.DROPPED
+        return site is None or site.use is ResultUse.DROPPED
 
     def _written_by(self, call: Call) -> tuple[str, ...]:
         """The inputs that the call wrote to, or else the last tensor of its own that it did."""

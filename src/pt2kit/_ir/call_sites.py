@@ -30,7 +30,7 @@ class Line(NamedTuple):
     code: str
 
 
-class Use(Enum):
+class ResultUse(Enum):
     """What the caller does with the result."""
 
     UNKNOWN = auto()
@@ -40,7 +40,7 @@ class Use(Enum):
     DROPPED = auto()  # self.f(x), alone on its line
 
 
-class Site(Struct, frozen=True):
+class CallSite(Struct, frozen=True):
     """`arguments` has those that aren't literals, or is None if the line doesn't show them all.
 
     Each is spelt as in the source if it is a variable or an attribute, and is '' otherwise.
@@ -50,11 +50,11 @@ class Site(Struct, frozen=True):
     line: Line
     arguments: tuple[str, ...] | None
     has_keywords: bool
-    use: Use
+    use: ResultUse
     targets: tuple[str, ...]
 
 
-def site_of(program: Program, call: Call) -> Site | None:
+def site_of(program: Program, call: Call) -> CallSite | None:
     if call.parent is None or call.frame.guessed:
         return None
     line = line_in(program, call.parent, call.entry)
@@ -98,7 +98,7 @@ def _lines(stack_trace: str) -> tuple[Line, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _site(line: Line, path: tuple[str, ...]) -> Site | None:
+def _site(line: Line, path: tuple[str, ...]) -> CallSite | None:
     is_whole = line.code.count("(") == line.code.count(")")
     statement = _parsed(line.code if is_whole else line.code + ")")
     if statement is None:
@@ -111,7 +111,7 @@ def _site(line: Line, path: tuple[str, ...]) -> Site | None:
         return None
     targets = _targets(statement)
     sites = {
-        Site(
+        CallSite(
             line=line,
             arguments=_arguments(node) if is_whole else None,
             has_keywords=any(not isinstance(k.value, ast.Constant) for k in node.keywords),
@@ -168,26 +168,30 @@ def _targets(statement: ast.stmt) -> tuple[str, ...]:
     return tuple(map(_spelling, target.elts if isinstance(target, ast.Tuple) else [target]))
 
 
-def _use(statement: ast.stmt, node: ast.Call, is_whole: bool) -> Use:
+def _use(statement: ast.stmt, node: ast.Call, is_whole: bool) -> ResultUse:
     parents = {
         child: outer for outer in ast.walk(statement) for child in ast.iter_child_nodes(outer)
     }
     match parents[node]:
         case ast.Assign(targets=[ast.Tuple()]):
             first, *others = _targets(statement) or ("",)
-            return Use.FIRST if first != "_" and set(others) <= {"_"} else Use.PART
+            return ResultUse.FIRST if first != "_" and set(others) <= {"_"} else ResultUse.PART
         case _ if not is_whole:
-            return Use.UNKNOWN
+            return ResultUse.UNKNOWN
         case ast.BinOp() | ast.UnaryOp() | ast.AugAssign():
-            return Use.TENSOR
+            return ResultUse.TENSOR
         case ast.Subscript(value=value, slice=index) if value is node:
             if isinstance(index, ast.Tuple):
-                return Use.TENSOR
-            return Use.FIRST if isinstance(index, ast.Constant) and index.value == 0 else Use.PART
+                return ResultUse.TENSOR
+            return (
+                ResultUse.FIRST
+                if isinstance(index, ast.Constant) and index.value == 0
+                else ResultUse.PART
+            )
         case ast.Attribute() as attribute:
             user = parents[attribute]
             is_method = isinstance(user, ast.Call) and user.func is attribute
-            return Use.TENSOR if is_method else Use.PART
+            return ResultUse.TENSOR if is_method else ResultUse.PART
         case ast.Expr():
-            return Use.DROPPED
-    return Use.UNKNOWN
+            return ResultUse.DROPPED
+    return ResultUse.UNKNOWN

@@ -18,7 +18,7 @@ from pt2kit._ir.boundary import (
     readers_of,
     weight_derived,
 )
-from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
+from pt2kit._ir.call_sites import CallSite, ResultUse, line_in, mentions, site_of
 from pt2kit._ir.calls import Call, is_sequential, is_torch_leaf
 from pt2kit._ir.dtypes import is_inexact
 from pt2kit._ir.flow import Step
@@ -108,7 +108,7 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
     if side.rivals or side.may_lack_result:
         return Doubt("the call has a tensor that nothing uses, so its result can't be told")
     site = site_of(program, call)
-    if site and site.use in (Use.TENSOR, Use.FIRST):
+    if site and site.use in (ResultUse.TENSOR, ResultUse.FIRST):
         return None
     if _may_be_side_effect(program, call, site, value):
         return Doubt("the tensor is an input that the call wrote to, and may not be its result")
@@ -121,7 +121,7 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
     for child in call.children:
         if outputs_of(program, child).values[:1] == (value,):
             handed_on = site_of(program, child)
-            if not handed_on or handed_on.use is Use.UNKNOWN:
+            if not handed_on or handed_on.use is ResultUse.UNKNOWN:
                 doubt = output_doubt(program, child)
                 return Doubt(doubt.reason) if doubt else None
     return None
@@ -133,11 +133,11 @@ def _may_be_base(program: Program, value: str, steps: list[Step], after: int = -
     return is_rebuilt(program, value) and any(value in step.reads for step in views)
 
 
-def _may_be_side_effect(program: Program, call: Call, site: Site | None, value: str) -> bool:
+def _may_be_side_effect(program: Program, call: Call, site: CallSite | None, value: str) -> bool:
     """Decomposing drops a result that nothing uses, and keeps a write to the call's input."""
     if not program.calls.is_functional or not is_read_after(program, call, value):
         return False
-    if site and site.use is Use.DROPPED:
+    if site and site.use is ResultUse.DROPPED:
         return True
     step = program.flow.values[value].step
     while step and step.index >= call.steps[0].index and step.reads:
@@ -188,12 +188,12 @@ def _feeds_torch_leaf(call: Call) -> bool:
     return any(map(is_torch_leaf, siblings[siblings.index(call) + 1 :][:1]))
 
 
-def _takes_later_part(program: Program, call: Call, site: Site, value: str) -> bool:
+def _takes_later_part(program: Program, call: Call, site: CallSite, value: str) -> bool:
     """Whether the source indexes or unpacks the result, and no node does that to a tensor."""
     readers = readers_of(program, call, value)
-    if any(step.node.op in _INDEXING_OPS for step in readers) and site.use is not Use.PART:
+    if any(step.node.op in _INDEXING_OPS for step in readers) and site.use is not ResultUse.PART:
         return False
-    if site.use is Use.PART:
+    if site.use is ResultUse.PART:
         return not any(_indexes_at_site(program, call, site, step) for step in readers)
     if len(site.targets) != 1 or call.parent is None:
         return False
@@ -202,7 +202,7 @@ def _takes_later_part(program: Program, call: Call, site: Site, value: str) -> b
     return any(line and part.search(line.code) for line in lines)
 
 
-def _indexes_at_site(program: Program, call: Call, site: Site, step: Step) -> bool:
+def _indexes_at_site(program: Program, call: Call, site: CallSite, step: Step) -> bool:
     """Whether the step indexes a tensor on the very line of the call."""
     assert call.parent is not None
     return step.node.op in _INDEXING_OPS and line_in(program, call.parent, step) == site.line

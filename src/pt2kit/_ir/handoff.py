@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.boundary import inputs_of, is_read_after, is_renaming, outputs_of
-from pt2kit._ir.call_sites import Site, Use, line_in, mentions, site_of
+from pt2kit._ir.call_sites import CallSite, ResultUse, line_in, mentions, site_of
 from pt2kit._ir.calls import Call, is_sequential
 from pt2kit._ir.doubts import Doubt, output_doubt
 from pt2kit._ir.flow import Step
@@ -105,12 +105,12 @@ def _may_hand_back(program: Program, call: Call, names: set[str]) -> bool:
     if not is_read or not output_doubt(program, call):
         return False
     site = site_of(program, call)
-    is_settled = site and site.use in (Use.TENSOR, Use.DROPPED)
+    is_settled = site and site.use in (ResultUse.TENSOR, ResultUse.DROPPED)
     side = outputs_of(program, call)
     return bool(side.rivals) or side.may_lack_result or not is_settled
 
 
-def _is_read_unseen(program: Program, call: Call, site: Site | None, names: set[str]) -> bool:
+def _is_read_unseen(program: Program, call: Call, site: CallSite | None, names: set[str]) -> bool:
     """Whether the tensor is read later, and the source doesn't show that to be as the result."""
     assert call.parent is not None
     if is_sequential(call.parent):
@@ -123,12 +123,12 @@ def _is_read_unseen(program: Program, call: Call, site: Site | None, names: set[
     return any(line_in(program, call.parent, step) != site.line for step in others)
 
 
-def _is_dropped(program: Program, call: Call, site: Site, readers: list[Step]) -> bool:
+def _is_dropped(program: Program, call: Call, site: CallSite, readers: list[Step]) -> bool:
     """A call alone on its line may also be an operand of an expression that began above."""
     assert call.parent is not None
     lines = [line_in(program, call.parent, step) for step in readers[:1]]
     began_above = any(line and line.number < site.line.number for line in lines)
-    return site.use is Use.DROPPED and not began_above
+    return site.use is ResultUse.DROPPED and not began_above
 
 
 def _keeps_tensor(program: Program, step: Step) -> bool:
@@ -148,7 +148,7 @@ def _readers(program: Program, call: Call, names: set[str]) -> list[Step]:
 
 
 def _by_old_name(
-    program: Program, call: Call, site: Site | None, readers: list[Step]
+    program: Program, call: Call, site: CallSite | None, readers: list[Step]
 ) -> list[Step]:
     """The readers whose line of source names the variable that the call was given."""
     if site is None or not site.arguments or not readers:
@@ -158,7 +158,7 @@ def _by_old_name(
 
 
 def _naming(
-    program: Program, call: Call, site: Site, variable: str, *, is_argument: bool = False
+    program: Program, call: Call, site: CallSite, variable: str, *, is_argument: bool = False
 ) -> set[Step]:
     """The caller's later steps whose line reads the variable, until it is assigned again."""
     assert call.parent is not None
@@ -205,7 +205,7 @@ def _functional_doubt(program: Program, call: Call, value: str) -> Doubt | None:
         site = site_of(program, inner)
         readers = _readers(program, inner, versions)
         is_unknown = _is_read_unseen(program, inner, site, versions)
-        is_dropped = site is not None and site.use is Use.DROPPED
+        is_dropped = site is not None and site.use is ResultUse.DROPPED
         if is_unknown or is_dropped or _by_old_name(program, inner, site, readers):
             return _MAY_BE_READ_AGAIN
         if not _was_given(program, inner.parent, value):

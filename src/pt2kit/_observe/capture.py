@@ -14,7 +14,7 @@ from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.addresses import ByAddress, Repeats
 from pt2kit._ir.doubts import Doubt
 from pt2kit._ir.guesses import notify_of_guesses
-from pt2kit._ir.program import Program, require_program
+from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, Target, as_tuple, runs_once, select, silent_modules
 from pt2kit._observe.fingerprint import deferred_fingerprint
 from pt2kit._observe.patching import check_replacements, patch_doubt, patch_targets, replaced
@@ -49,17 +49,12 @@ def capture(
     any_batch: bool = False,
     device: DeviceLike = None,
     trust: bool = False,
-) -> Any:
-    """Run the program, and keep what the selected modules computed, in a `Trace`.
+) -> Trace | list[Trace]:
+    """`pt2kit.capture`, for a program that is loaded.
 
-    `grad_of` maps the output to one number, whose gradient is taken at every selected tensor.
-    `replace` maps selectors to a tensor, or a function of the old one, that takes its place.
-    `steps` lists the inputs of several calls, between which state is carried; the result is then
-    a list of traces. With `output=False`, only the nodes that the selection needs are run. With
-    `keep_graph`, the output and activations stay attached to autograd, and retain their gradients.
-    `through_no_grad` ignores the model's `no_grad` blocks. The rest is as for `run`.
+    The selection becomes taps in a plan, which is kept for the next call. Each step is one run of
+    that plan, and a session carries state from one to the next.
     """
-    require_program(program)
     if grad_of is not None and not callable(grad_of):
         raise InputError(
             f"grad_of must be a function, not {grad_of!r}",

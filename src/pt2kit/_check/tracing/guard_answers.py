@@ -2,24 +2,38 @@
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import sympy  # type: ignore[import-untyped]
 
 from pt2kit._check.advice import Fault
 from pt2kit._check.tracing.failures import branch_fault
 from pt2kit._check.tracing.guards import Cut, Guard, SizeSymbols
-from pt2kit._eager.places import Place
+from pt2kit._eager.places import CallId, Place
 from pt2kit._torch import tracing
 
-if TYPE_CHECKING:
-    from pt2kit._check.tracing.tracer import Tracer
+
+class Asker(Protocol):
+    """The trace that asks: where it is, and how to tell it that an answer was made up."""
+
+    in_operator: bool
+    is_faithful: bool
+    running: str
+    repaired: set[CallId]
+
+    def here(self) -> Place: ...
+
+    def note(self, fault: Fault) -> None: ...
+
+    def repair(self) -> None: ...
+
+    def is_blurred(self) -> bool: ...
 
 
 class Questions:
     """`guards` are those that cut into a declared range. `other_guards` has the rest, by text."""
 
-    def __init__(self, tracer: "Tracer", sizes: SizeSymbols) -> None:
+    def __init__(self, tracer: Asker, sizes: SizeSymbols) -> None:
         self.guards: list[Guard] = []
         self.other_guards: list[tuple[str, Place]] = []
         self.symbols = tracing.Symbols()
