@@ -76,6 +76,9 @@ def test_a_dataset_of_texts_goes_through_the_processor(pt2):
     pt2("capture", "bert.pt2", *options, "-o", "store")
     expected = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
     torch.testing.assert_close(pt2kit.open_store("store")["output:logits"][:], expected)
+    samples = [{"text": text} for text in texts]
+    store = pt2kit.record("bert.pt2", samples, "own", select="output:logits", processor="bert")
+    torch.testing.assert_close(store["output:logits"][:], expected)
 
 
 def test_text_is_padded_to_a_fixed_length(pt2):

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.models import Lambda, assert_identical
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
 SLICE = set(random.Random(0).sample(range(len(OPERATORS)), 80))
+OUTCOMES = Counter()
 
 
 def assert_same_as_stock(model, args, kwargs=None, dynamic_shapes=None, *, values=True):
@@ -32,6 +34,7 @@ def assert_same_as_stock(model, args, kwargs=None, dynamic_shapes=None, *, value
         stock_args, stock_kwargs = fresh()
         expected = tree_leaves(stock(*stock_args, **stock_kwargs))
     except Exception as error:
+        OUTCOMES["skipped"] += 1
         pytest.skip(f"stock torch can't: {type(error).__name__}")
     program, inputs = pt2kit.load(data), fresh()
     actual = tree_leaves(pt2kit.run(program, *inputs))
@@ -41,6 +44,7 @@ def assert_same_as_stock(model, args, kwargs=None, dynamic_shapes=None, *, value
     before, after = ([t for t in tree_leaves(v) if torch.is_tensor(t)] for v in (fresh(), inputs))
     assert_identical(after, before)
     assert pt2kit.audit(data).ok
+    OUTCOMES["passed"] += 1
 
 
 @pytest.mark.parametrize("case", all_examples().values(), ids=list(all_examples()))

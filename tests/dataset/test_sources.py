@@ -67,7 +67,14 @@ def lines():
 
 @pytest.mark.parametrize(
     ("encoding", "end"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\r")],
+    [
+        ("utf-8", "\n"),
+        ("utf-8-sig", "\r\n"),
+        ("utf-16", "\r\n\r\n"),
+        ("utf-8", "\r"),
+        ("utf-16-be", "\n"),
+        ("utf-32", "\r"),
+    ],
 )
 def test_json_lines_of_any_length_with_kept_columns(tmp_path, encoding, end):
     (model, program), (rows, texts) = tagger(), lines()
@@ -76,6 +83,15 @@ def test_json_lines_of_any_length_with_kept_columns(tmp_path, encoding, end):
     assert_close(store["head"][:], torch.cat([model(**row) for row in rows]))
     assert store.columns["id"][1:3] == ["é\n1", "é\n2"]
     assert store.columns["label"][:].tolist() == [0, 1, 2, 3]
+
+
+def test_bytes_that_are_not_text_spoil_only_their_own_line(tmp_path):
+    texts = [text.encode() for text in lines()[1]]
+    texts[2] = texts[2].replace("é".encode(), "é".encode("cp1252"))
+    (path := tmp_path / "data.jsonl").write_bytes(b"\n".join(texts))
+    store = pt2kit.record(tagger()[1], path, tmp_path / "acts", select="head", skip_bad=True)
+    assert store.samples[:].tolist() == [0, 1, 3]
+    assert "line 3 of 'data.jsonl' isn't JSON" in store.skipped[2]
 
 
 @pytest.mark.parametrize("place", [0, 1, 3])

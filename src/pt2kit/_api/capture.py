@@ -1,5 +1,6 @@
 """pt2kit.capture and pt2kit.save_trace"""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 

@@ -49,7 +49,7 @@ def capture(
     any_batch: bool = False,
     device: DeviceLike = None,
     trust: bool = False,
-) -> Trace | list[Trace]:
+) -> Any:
     """`pt2kit.capture`, for a program that is loaded.
 
     The selection becomes taps in a plan, which is kept for the next call. Each step is one run of

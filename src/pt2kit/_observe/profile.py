@@ -65,7 +65,7 @@ class _Clock:
 
 
 def profile(
-    program: Program, leaves: list[Any], source: str, device: DeviceLike, trust: bool
+    program: Program, leaves: list[Any], source: str, device: DeviceLike, trust: bool = False
 ) -> Profile:
     """After one run to warm up, the run with the median time."""
     options = Options(choose_device(program, device))

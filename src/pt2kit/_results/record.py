@@ -20,6 +20,8 @@ class StoredTensor(Struct, frozen=True):
 
 
 class RecordReport(Report, frozen=True):
+    """What a store holds. `skipped` has the indices of the samples that have no row."""
+
     path: str
     complete: bool
     rows: int

@@ -34,6 +34,8 @@ class OperatorSummary(Struct, frozen=True):
 
 
 class WeightSummary(Struct, frozen=True):
+    """One weight. `tied_to` has the same elements, and `shares_storage_with` other views."""
+
     name: str
     role: str
     spec: Spec
