@@ -18,6 +18,8 @@ from tests.models import Lambda, assert_identical
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
 SLICE = set(random.Random(0).sample(range(len(OPERATORS)), 80))
+# Of the examples and the slice, 110 pass on torch 2.13. Other releases export a few more or fewer.
+LEAST_PASSES = 95
 OUTCOMES = Counter()
 
 
@@ -34,7 +36,6 @@ def assert_same_as_stock(model, args, kwargs=None, dynamic_shapes=None, *, value
         stock_args, stock_kwargs = fresh()
         expected = tree_leaves(stock(*stock_args, **stock_kwargs))
     except Exception as error:
-        OUTCOMES["skipped"] += 1
         pytest.skip(f"stock torch can't: {type(error).__name__}")
     program, inputs = pt2kit.load(data), fresh()
     actual = tree_leaves(pt2kit.run(program, *inputs))
@@ -75,3 +76,11 @@ def test_operator_sample(op):
     assert_same_as_stock(
         Lambda(call), tensors, values="empty" not in op.name and "resize" not in op.name
     )
+
+
+def test_enough_cases_passed(request):
+    """A fault in the steps around stock torch would turn every case into a skip. Keep this last."""
+    selected = sum(item.path == request.path for item in request.session.items) - 1
+    if selected < len(all_examples()) + len(SLICE):
+        pytest.skip("only some cases were selected")
+    assert OUTCOMES["passed"] >= LEAST_PASSES

@@ -175,6 +175,11 @@ def _releases(programs: list[Program], archive: Archive) -> str:
 def _waste(
     archive: Archive, programs: list[Program], samples: list[Weight]
 ) -> Iterator[tuple[int, str]]:
+    """Bytes that packing would save, each amount with its reason.
+
+    Repeats across programs are known by size and recorded CRC, so no weight is read.
+    """
+
     def spare(weights: list[Weight]) -> int:
         storages = {leaf.storage for weight in weights for leaf in weight.leaves()}
         held = [weight for weight in weights if weight.has_data]

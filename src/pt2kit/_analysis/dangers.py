@@ -130,6 +130,7 @@ def _in_json(document: Any, field: str) -> Found:
 
 
 def _in_string(key: str, text: str) -> Found:
+    """What is dangerous in one string of the graph's JSON. Its key says how torch would use it."""
     if key in ("expr_str", "guards_code"):
         try:
             expressions.parse(text)

@@ -32,14 +32,18 @@ def diff_programs(old: Program, new: Program) -> Difference:
 def _compared(what: str, before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[Change]:
     for name in {**before, **after}:
         if before.get(name) != after.get(name):
-            kind = "added" if name not in before else "removed" if name not in after else "changed"
+            kind = "changed"
+            if name not in before:
+                kind = "added"
+            elif name not in after:
+                kind = "removed"
             yield Change(
-                kind,
-                what,
-                name,
-                name if what == "module" else "",
-                before.get(name, ""),
-                after.get(name, ""),
+                kind=kind,
+                what=what,
+                name=name,
+                module=name if what == "module" else "",
+                before=before.get(name, ""),
+                after=after.get(name, ""),
             )
 
 
@@ -102,8 +106,9 @@ def _tree_text(tree: Tree) -> str:
 
 
 def _modules(program: Program) -> dict[str, str]:
-    calls = program.calls.by_path.items()
-    return {
-        path: own[0].short_class + f", called {len(own)} times" * (len(own) > 1)
-        for path, own in calls
-    }
+    descriptions = {}
+    for path, calls in program.calls.by_path.items():
+        descriptions[path] = calls[0].short_class
+        if len(calls) > 1:
+            descriptions[path] += f", called {len(calls)} times"
+    return descriptions

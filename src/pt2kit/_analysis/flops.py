@@ -85,10 +85,16 @@ def _flops(step: Step, sizes: Sizes) -> int | None:
         count = _multiply_adds(node, shape_of) if node.target.startswith("aten.") else None
     except (_UnknownSize, LookupError, TypeError, ZeroDivisionError):
         return None
-    return 0 if step.control else None if count is None else 2 * count
+    if step.control:
+        return 0
+    return None if count is None else 2 * count
 
 
 def _multiply_adds(node: Node, shape_of: ShapeOf) -> int | None:
+    """The count for a product, convolution, attention or RNN, or None for any other node.
+
+    Most are the elements of one tensor, times the length of the sum that each takes part in.
+    """
     op, operands = node.op.rstrip("_"), node.operands
     if op in _LEFT_OPERAND:
         return math.prod(shape_of(node.results[0])) * shape_of(operands[_LEFT_OPERAND[op]])[-1]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from pt2kit._analysis.effects import Effects
 from pt2kit._analysis.listing import call_text, operand_text
 from pt2kit._analysis.sequences import paired
+from pt2kit._ir.addresses import value_address
 from pt2kit._ir.flow import Scope, Step
 from pt2kit._ir.graph import Graph, Node, Operand, Ref, Subgraph, refs
 from pt2kit._ir.program import Program
@@ -33,10 +34,12 @@ def node_changes(old: Program, new: Program, weights: Mapping[str, str]) -> Iter
             elif i is not None and j is not None:
                 yield _changed(new, right[j], *_texts(old, left[i], new, right[j]))
             elif i is not None:
-                yield Change("removed", "node", f"%{left[i].name}", call[0], _text(old, left[i]))
+                yield Change(
+                    "removed", "node", value_address(left[i].name), call[0], _text(old, left[i])
+                )
             elif j is not None:
                 text = _text(new, right[j])
-                yield Change("added", "node", f"%{right[j].name}", call[0], after=text)
+                yield Change("added", "node", value_address(right[j].name), call[0], after=text)
     wiring = _Wiring(old, new, partners, weights)
     yield from _in_pairs(old, new, partners, wiring)
     yield from _in_outputs(old, new, wiring)
@@ -104,7 +107,14 @@ def _texts(old: Program, a: Step, new: Program, b: Step) -> tuple[str, str]:
 
 def _changed(new: Program, step: Step, before: str, after: str) -> Change:
     path = new.calls.owners[step.index].path
-    return Change("changed", "node", f"%{step.name}", path, before, after)
+    return Change(
+        kind="changed",
+        what="node",
+        name=value_address(step.name),
+        module=path,
+        before=before,
+        after=after,
+    )
 
 
 class _Wiring:
@@ -190,10 +200,19 @@ def _in_outputs(old: Program, new: Program, wiring: _Wiring) -> Iterator[Change]
         after = new.flow.root.resolve([theirs.get(name)])
         if name in ours and name in theirs:
             if wiring.differ(before, after):
-                yield Change("changed", "signature", name, "", f"%{before[0]}", f"%{after[0]}")
+                yield Change(
+                    kind="changed",
+                    what="signature",
+                    name=name,
+                    module="",
+                    before=value_address(before[0]),
+                    after=value_address(after[0]),
+                )
         elif not name.startswith("output:"):  # Those are compared with the signature.
             kind = "removed" if name in ours else "added"
-            was, now = (", ".join(f"%{value}" for value in values) for values in (before, after))
+            was, now = (
+                ", ".join(value_address(value) for value in values) for values in (before, after)
+            )
             yield Change(kind, "signature", name, before=was, after=now)
 
 

@@ -65,7 +65,9 @@ def code_lines(program: Program, steps: Collection[int] | None) -> list[CodeLine
 def _line(program: Program, step: Step, name_of: Callable[[str], str], depth: int) -> CodeLine:
     graph = step.scope.graph
     results = ", ".join(f"{ref.name}: {graph.spec_of(ref)}" for ref in refs(step.node.results))
-    code = f"{results} = " * bool(results) + call_text(step.node, name_of)
+    code = call_text(step.node, name_of)
+    if results:
+        code = f"{results} = {code}"
     return CodeLine(
         code, program.calls.owners[step.index].address, str(source_line(step.node) or ""), depth
     )

@@ -47,13 +47,13 @@ def module_tree(program: Program, flops: Sequence[int | None]) -> dict[str, Modu
         returned = outputs_of(program, own[0]).values if own else ()
         weights = held[path] if path else list(program.weights.values())
         tree[path] = ModuleSummary(
-            path,
-            own[0].short_class if own else "",
-            len(own),
-            program.flow.spec(returned[0]) if returned else None,
-            count_parameters(weights),
-            bytes_in_use(weights),
-            total_flops[path] if path else own_flops.total(),
-            tuple(tree[child] for child in children[path]),
+            path=path,
+            class_name=own[0].short_class if own else "",
+            calls=len(own),
+            output=program.flow.spec(returned[0]) if returned else None,
+            parameters=count_parameters(weights),
+            bytes=bytes_in_use(weights),
+            flops=total_flops[path] if path else own_flops.total(),
+            children=tuple(tree[child] for child in children[path]),
         )
     return tree

@@ -27,6 +27,7 @@ def summarize_program(
     dims: Mapping[Any, int] | None,
     sections: tuple[str, ...],
 ) -> Summary:
+    """The totals are the whole program's. A selection narrows only the lists."""
     flow, origin, constraints = program.flow, program.origin, Constraints.of(program)
     sizes = constraints.solve(dims) if dims else constraints.example_sizes()
     flops = step_flops(flow, sizes)
@@ -119,14 +120,14 @@ def _weights(program: Program, names: Collection[str] | None) -> tuple[WeightSum
             tied = tuple(o for o in others if program.weights[o].identity == weight.identity)
             rows.append(
                 WeightSummary(
-                    name,
-                    weight.role.value,
-                    weight.spec,
-                    bytes_in_use([weight]),
-                    weight.has_data,
-                    tied,
-                    tuple(other for other in others if other not in tied),
-                    weight.pickled.class_name if weight.pickled else "",
+                    name=name,
+                    role=weight.role.value,
+                    spec=weight.spec,
+                    bytes=bytes_in_use([weight]),
+                    has_data=weight.has_data,
+                    tied_to=tied,
+                    shares_storage_with=tuple(other for other in others if other not in tied),
+                    class_name=weight.pickled.class_name if weight.pickled else "",
                 )
             )
     return tuple(rows)

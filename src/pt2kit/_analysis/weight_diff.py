@@ -85,7 +85,16 @@ def _change(
     relative: float | None = None,
 ) -> Change:
     module = name.rpartition(".")[0]
-    return Change(kind, "weight", name, module, before, after, max_abs, relative)
+    return Change(
+        kind=kind,
+        what="weight",
+        name=name,
+        module=module,
+        before=before,
+        after=after,
+        max_abs=max_abs,
+        relative=relative,
+    )
 
 
 def _in_data(name: str, a: Weight | None, b: Weight | None) -> Iterator[Change]:

@@ -73,6 +73,7 @@ def is_zip(storage: Storage) -> bool:
 
 
 def read_members(container: Storage) -> dict[str, Member]:
+    """The zip's members by name, from its index alone. Sizes are capped before any is inflated."""
     try:
         with zipfile.ZipFile(_Reader(container.view())) as index:
             infos = [info for info in index.infolist() if not info.filename.endswith("/")]

@@ -48,6 +48,7 @@ def decode_program(
     read_samples: SampleReader,
     origin: Origin,
 ) -> Program:
+    """A validated program from its JSON. The weights are read now, and the samples on demand."""
     with paused_collection():
         document, data = read_document(data)
         module = document.graph_module
@@ -61,23 +62,25 @@ def decode_program(
         version = document.schema_version
         return validate(
             Program(
-                name,
-                graph,
-                inputs,
-                _bindings(module.signature.output_specs, graph.outputs, OUTPUT_KINDS),
-                MappingProxyType(_with_roles(read_weights(), inputs, graph)),
-                root.in_tree,
-                root.out_tree,
-                root.argument_names,
-                {},
-                {
+                name=name,
+                graph=graph,
+                input_bindings=inputs,
+                output_bindings=_bindings(
+                    module.signature.output_specs, graph.outputs, OUTPUT_KINDS
+                ),
+                weights=MappingProxyType(_with_roles(read_weights(), inputs, graph)),
+                in_tree=root.in_tree,
+                out_tree=root.out_tree,
+                argument_names=root.argument_names,
+                output_names={},
+                ranges={
                     key: (_bound(bounds.min_val), _bound(bounds.max_val))
                     for key, bounds in document.range_constraints.items()
                 },
-                tuple(document.guards_code),
-                modules,
-                lambda: read_samples(root.in_tree),
-                structs.replace(
+                guards=tuple(document.guards_code),
+                modules=modules,
+                read_samples=lambda: read_samples(root.in_tree),
+                origin=structs.replace(
                     origin,
                     torch_version=document.torch_version,
                     schema=(version.major, version.minor),

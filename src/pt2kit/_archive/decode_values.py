@@ -63,6 +63,7 @@ class Specs(Mapping[str, Spec]):
 
 @lru_cache(maxsize=4096)
 def decode_spec(kind: str, data: bytes) -> Spec:
+    """The spec of one value of this kind, with the sizes that export saw as its `example`."""
     if kind == "object":
         return Spec(kind=kind, value=wire.decode(data, wire.CustomObject).class_fqn)
     if kind != "tensor":
@@ -74,13 +75,13 @@ def decode_spec(kind: str, data: bytes) -> Spec:
     if layout == "strided" and len(meta.strides) != len(shape):
         raise damaged("a tensor's sizes and strides differ in number")
     return Spec(
-        shape,
-        enum_name(wire.DTYPES, meta.dtype, "dtype"),
-        tuple(map(_size, meta.strides)),
-        _size(meta.storage_offset),
-        device_name(meta.device),
-        meta.requires_grad,
-        layout,
+        shape=shape,
+        dtype=enum_name(wire.DTYPES, meta.dtype, "dtype"),
+        stride=tuple(map(_size, meta.strides)),
+        storage_offset=_size(meta.storage_offset),
+        device=device_name(meta.device),
+        requires_grad=meta.requires_grad,
+        layout=layout,
         example=tuple(map(_hint, meta.sizes)),
     )
 

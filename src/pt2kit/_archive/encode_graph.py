@@ -67,6 +67,7 @@ class GraphEncoder:
         return encoded
 
     def _node(self, node: Node, original: Any) -> Json:
+        """`original` is the node as its file had it. It has the fields that we don't know."""
         original = (
             original if original and original.get("target") == full_target(node.target) else {}
         )

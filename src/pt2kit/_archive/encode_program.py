@@ -31,6 +31,7 @@ def original(program: Program, document: str) -> Any:
 
 
 def encode_program(program: Program) -> bytes:
+    """The program as torch's JSON document, with any fields from a newer release kept."""
     origin, graph, old = program.origin, program.graph, original(program, "program")
     encoder = GraphEncoder(Constraints.of(program).example_sizes())
     encoded_graph = encoder.graph(graph, old.get("graph_module", {}).get("graph"))
@@ -106,6 +107,7 @@ def _port(
     value: Operand,
     kinds: dict[str, tuple[Role, str]],
 ) -> Json:
+    """One entry of the signature. `kinds` gives each tag's role, and the field for its target."""
     if binding.role is Role.USER_INPUT and not isinstance(value, Ref):
         return {"constant_input": {"name": binding.target, "value": encoder.operand(value)}}
     kind, field = next(

@@ -9,6 +9,7 @@ _TORCH_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 
 def not_a_zip(label: str, head: bytes) -> ArchiveError:
+    """An error that says what the file is instead, judged by its first bytes."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         sort = "empty", "Download or export it again."

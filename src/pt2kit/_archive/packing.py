@@ -46,6 +46,7 @@ class Packing:
     """`blobs` by member, and for each program its `placements` by weight and its `notes`."""
 
     def __init__(self, programs: Mapping[str, Program]) -> None:
+        """Group the weights that must share a member, across programs, and place each group."""
         self.blobs: dict[str, Blob] = {}
         self.placements: dict[str, dict[str, Placement]] = {name: {} for name in programs}
         self.notes = {name: Notes() for name in programs}
@@ -103,6 +104,12 @@ class Packing:
                 self.notes[use.program].ties[use.name] = uses[0].name
 
     def _place(self, storage: Storage, uses: list[_Use]) -> None:
+        """Give one storage a member, and each weight that uses it a place there.
+
+        The widest dtype gets the main member. A view of another dtype or folder gets a copy, and
+        a note of its home, so that our reader can tie it again. Only a storage that is not mutated
+        and has no such views may be merged with an equal one of another program.
+        """
         is_mutated = any(use.name in self._mutated[use.program] for use in uses)
         whole = any(use.name in self._sensitive[use.program] for use in uses)
         # Stock torch gives a member one dtype and one folder, so other views get a copy.

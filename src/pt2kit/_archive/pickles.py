@@ -86,6 +86,7 @@ class _Machine:
             self.stack.append(value)
 
     def _make(self, opcode: str, argument: Any) -> Any:
+        """The value that an opcode pushes. A call becomes a `Record` of it, and is never made."""
         match opcode:
             case "GET" | "BINGET" | "LONG_BINGET":
                 return self._memo[argument]

@@ -40,6 +40,7 @@ class Archive:
     """`members` is keyed by path below the archive's top folder."""
 
     def __init__(self, readable: Readable) -> None:
+        """The shallowest marker file gives the top folder, whatever that was named."""
         self.source = source = Source(readable)
         if not is_zip(source):
             raise identify.not_a_zip(source.label, bytes(source.view()[:512]))
@@ -84,6 +85,7 @@ class Archive:
         )
 
     def program(self, name: str | None = None, *, trust: bool = False) -> Program:
+        """Decode one program. Its weights stay in the file."""
         name = self.pick(name)
         path = _FLAT_PROGRAM if self.is_flat else f"models/{name}.json"
         configs = {
@@ -92,9 +94,10 @@ class Archive:
             if (config := self.members.get(f"data/{kind}/{name}_{kind}_config.json"))
         }
         notes = self._notes.get(name, Notes())
+        rooted = "rooted-raw" if configs else "rooted-pickle"
         origin = Origin(
             self.source.path,
-            layout="flat" if self.is_flat else "rooted-raw" if configs else "rooted-pickle",
+            layout="flat" if self.is_flat else rooted,
             extras=self._extras(),
             documents=configs,
             trusted=trust,
@@ -145,6 +148,7 @@ class Archive:
         return read_samples(self.pickle_member("sample_inputs", name), tree)
 
     def _weights(self, name: str, configs: dict[str, bytes], notes: Notes) -> dict[str, Weight]:
+        """From one pickle for each kind in older files, and else from the list of raw members."""
         weights = {}
         for kind, role in (("weights", Role.BUFFER), ("constants", Role.CONSTANT)):
             member = self.pickle_member(kind, name)
@@ -168,6 +172,10 @@ class Archive:
     def _payload(
         self, name: str, payload: wire.Payload, kind: str, role: Role, notes: Notes
     ) -> Weight:
+        """One listed weight: a custom object, a pickled tensor, or a view of a member's bytes.
+
+        `notes` restores the ties and the copies that the format can't express.
+        """
         home = notes.homes.get(name)
         path = home.member if home else f"data/{kind}/{payload.path_name}"
         member = self.members.get(path)

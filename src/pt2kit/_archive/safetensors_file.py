@@ -76,6 +76,7 @@ def save_weights(program: Program, path: str | os.PathLike[str]) -> None:
 def write_weights(
     file: BinaryIO, weights: Mapping[str, Weight], metadata: Mapping[str, str] | None
 ) -> None:
+    """Write the header, and then stream each tensor in row-major order."""
     if odd := [
         n for n, w in weights.items() if not (w.is_plain and w.has_data and w.spec.dtype in _CODES)
     ]:

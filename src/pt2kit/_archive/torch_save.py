@@ -119,6 +119,7 @@ class SavedFile:
         )
 
     def _tensor(self, value: object, name: str, key: str | None, depth: int) -> Weight | None:
+        """The weight that a recorded call of torch's rebuild functions would make, or None."""
         match value:
             case Record(
                 maker, (stored, int(offset), tuple(shape), tuple(stride), grad, _, *rest)
@@ -127,7 +128,14 @@ class SavedFile:
                 if maker == TENSOR_V3:
                     dtype, rest = _dtype(rest[0] if rest else None), rest[1:]
                 flags = rest[0].fields() if rest and isinstance(rest[0], Record) else {}
-                spec = Spec(shape, dtype, stride, offset, device, grad is True)
+                spec = Spec(
+                    shape=shape,
+                    dtype=dtype,
+                    stride=stride,
+                    storage_offset=offset,
+                    device=device,
+                    requires_grad=grad is True,
+                )
                 return Weight(spec, storage, conjugate="conj" in flags, negative="neg" in flags)
             case Record(maker, (inner, grad, *_)) if maker in _PARAMETERS:
                 weight = self.weight(inner, name, key, depth + 1)
@@ -135,7 +143,15 @@ class SavedFile:
                 return structs.replace(weight, spec=spec, role=Role.PARAMETER)
             case Record(maker, (dtype, tuple(shape), tuple(stride), grad)) if maker == META:
                 return Weight(
-                    Spec(shape, _dtype(dtype), stride, 0, "meta", grad is True), BytesStorage()
+                    Spec(
+                        shape=shape,
+                        dtype=_dtype(dtype),
+                        stride=stride,
+                        storage_offset=0,
+                        device="meta",
+                        requires_grad=grad is True,
+                    ),
+                    BytesStorage(),
                 )
             case Record(maker, (Record("_codecs.encode", (str(text), _)), _)) if maker == _FAKE:
                 return Weight(decode_spec("tensor", text.encode(errors="replace")), BytesStorage())
@@ -148,6 +164,7 @@ class SavedFile:
     def _subclass(
         self, base: Record, kind: str, state: object, name: str, key: str | None, depth: int
     ) -> Weight | None:
+        """A subclass has either its own storage, or none and inner tensors among its attributes."""
         pickled = None if kind in _PLAIN_TYPES else Pickled(kind, self._storage, key=key)
         if base.maker != _WRAPPER:
             limits.enforce("the nesting of tensor subclasses", depth, limits.NESTING)
@@ -173,7 +190,14 @@ class SavedFile:
                     for field, part in fields.items()
                     if isinstance(part, Record) and "._rebuild_" in part.maker
                 }
-                spec = Spec(shape, _dtype(dtype), stride, offset, device, grad is True)
+                spec = Spec(
+                    shape=shape,
+                    dtype=_dtype(dtype),
+                    stride=stride,
+                    storage_offset=offset,
+                    device=device,
+                    requires_grad=grad is True,
+                )
                 pickled = Pickled(kind, self._storage, key=key)
                 return Weight(spec, BytesStorage(), pickled=pickled, parts=inner)
         return None

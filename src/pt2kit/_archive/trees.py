@@ -31,6 +31,8 @@ def decode_tree(text: str, fields: Mapping[str, Sequence[str]]) -> Tree:
 
 
 def encode_tree(tree: Tree) -> str:
+    """The tree as torch's pytree JSON, where most contexts are themselves JSON in a string."""
+
     def encode(node: Tree) -> dict[str, Any]:
         kind, context = node.type, node.context
         keys = json.dumps(node.keys, default=_key_json)
@@ -79,6 +81,7 @@ def _loads(text: object) -> Any:
 
 
 def _tree(node: object, fields: Mapping[str, Sequence[str]], depth: int) -> Tree:
+    """One node of torch's pytree JSON. `fields` has the field names of each named tuple."""
     limits.enforce("the nesting of inputs or outputs", depth, limits.NESTING)
     match node:
         case {"type": None}:

@@ -23,6 +23,10 @@ class ZipWriter:
         self.stream(name, [data], len(data), zlib.crc32(data))
 
     def stream(self, name: str, chunks: Iterable[Chunk], size: int, crc: int | None = None) -> None:
+        """Write one stored member, with its header padded so that the data is aligned.
+
+        If the CRC isn't given, it is computed on the way and patched into the header afterwards.
+        """
         file, path = self._file, name.encode()
         offset = file.tell()
         extra = struct.pack("<2H2Q", 1, 16, size, size) if size >= _LIMIT else b""

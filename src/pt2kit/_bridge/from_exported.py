@@ -24,6 +24,10 @@ from pt2kit._torch.serde import graph_json
 
 
 def from_exported(exported: Any, name: str = "model") -> Program:
+    """Torch serialises the graph alone, and we decode it as a file's. The tensors are shared.
+
+    The trees are then taken from the live program, since JSON can't name every container.
+    """
     for key, value in (exported.state_dict | exported.constants).items():
         if isinstance(value, torch.Tensor) and short_name(value.dtype) not in ITEM_SIZES:
             raise InputError(

@@ -64,11 +64,14 @@ class _Propagator(fx.Interpreter):
         return self.prepared(super().fetch_attr(target))
 
     def run_node(self, n: fx.Node) -> Any:
+        """Run the node and describe its result in `meta`. A failure names its module and line."""
         try:
             result = super().run_node(n)
         except KERNEL_ERRORS as error:
             stack = [entry[0] for entry in n.meta.get("nn_module_stack", {}).values()]
-            module = str(n.target) if n.op == "call_module" else stack[-1] if stack else ""
+            module = stack[-1] if stack else ""
+            if n.op == "call_module":
+                module = str(n.target)
             inputs = {node.name: self.env.get(node) for node in n.all_input_nodes}
             source = innermost_frame(n.meta.get("stack_trace") or "")
             target = getattr(n.target, "__name__", str(n.target))

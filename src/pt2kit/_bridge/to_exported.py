@@ -139,6 +139,7 @@ def _weights(program: Program, device: torch.device, trust: bool, copy: bool) ->
 
 
 def _check_names(program: Program) -> None:
+    """Stock torch pastes names into code that it runs, so refuse any that could break out."""
     for name in _identifiers(program):
         if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
             raise _refusal(name)

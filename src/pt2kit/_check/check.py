@@ -158,6 +158,7 @@ def _findings(evidence: Evidence) -> tuple[Finding, ...]:
 
 
 def _verdicts(model: torch.nn.Module, evidence: Evidence, interrupted: bool) -> dict[str, str]:
+    """Each module's verdict by path. One that has several paths gets its verdict under all."""
     named = dict(model.named_modules(remove_duplicate=False))
 
     def and_parents(paths: Iterable[str]) -> tuple[set[str], set[str]]:

@@ -51,6 +51,10 @@ def resolved(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> Any:
 
 
 def declared(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> list[Size]:
+    """The dynamic sizes that `shapes` declares, each with all the axes that have it.
+
+    Named sizes are one by name. Unnamed ones are one if their mode and example are equal.
+    """
     if not shapes:
         return []
     leaves, structure = flatten((inputs.args, inputs.kwargs))

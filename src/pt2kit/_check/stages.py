@@ -32,6 +32,13 @@ class Stages:
     def run(
         self, example: Inputs, shapes: Any, more: list[Inputs], *, strict: bool, decompose: bool
     ) -> None:
+        """Add to the evidence, stage by stage.
+
+        0. Run the model eagerly, for the faults that show without a trace.
+        1. Export it, going on past each fault. If stock torch makes no program, stop here.
+        2. Save the program and load it again.
+        3. Compare it with the model, and with `decompose` again after lowering.
+        """
         subject, evidence = self._subject, self._evidence
         self._stage(0)
         case = self._case(example, shapes, more)

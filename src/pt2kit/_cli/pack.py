@@ -104,11 +104,12 @@ def _gather(files: tuple[str, ...], wanted: str | None) -> tuple[dict[str, Progr
             label, path = "", text
         archive = archives.get(path) or archives.setdefault(path, Archive(path))
         is_picked = wanted is not None and (len(files) == 1 or len(archive.names) > 1)
-        names = (
-            [archive.pick(wanted if is_picked else None)]
-            if label or is_picked or len(archive.names) < 2
-            else archive.names
-        )
+        if is_picked:
+            names = [archive.pick(wanted)]
+        elif label or len(archive.names) < 2:
+            names = [archive.pick(None)]
+        else:
+            names = archive.names
         if archive.compiled:
             note(f"left out the compiled library in {path}, which would no longer match")
         for name in names:

@@ -140,6 +140,7 @@ def actor_count(
 
 @contextmanager
 def _connected(address: str, workers: int | None) -> Iterator[Any]:
+    """Gives the `ray` module, connected. For "local" it starts a private cluster on loopback."""
     with ExitStack() as stack:
         if address == "local":
             stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))

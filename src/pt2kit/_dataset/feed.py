@@ -83,6 +83,7 @@ class Feed:
             yield item
 
     def _read_through(self) -> Items:
+        """Every item in order, with its samples numbered. Empty batches are dropped."""
         first = 0
         if self._length is not None:
             for position in range(self._length):

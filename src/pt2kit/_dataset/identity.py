@@ -50,6 +50,10 @@ def describe(option: Any) -> str | None:
 
 
 def _facts(value: Any, depth: int) -> Any:
+    """Plain data that stands for a value, following functions `depth` levels down.
+
+    Stores hold a hash of this, so a change here stops their resumes.
+    """
     if isinstance(value, _PLAIN):
         return value
     if inspect.isfunction(value) or isinstance(value, RowObjective):

@@ -38,6 +38,10 @@ class Job:
     """Creating one tries the first samples, and then starts or joins the store."""
 
     def __init__(self, batching: Batching, feed: Feed, folder: Path, settings: Settings) -> None:
+        """1. Check the options, and run the first good rows, which shows what a row holds.
+        2. From that, choose the sizes of a batch and of a shard, which holds whole batches.
+        3. Claim the folder for the recipe, which is all that decides the stored bytes.
+        """
         self.feed = feed
         self.folder = folder
         self._batching = batching
@@ -188,6 +192,7 @@ class Job:
     def compute(
         self, index: int, items: Items, advance: Callable[[int], None], *, skip_bad: bool = False
     ) -> OpenShard:
+        """Run one shard's items, a batch at a time. `advance` is told how many samples each had."""
         recipe = store_folder.recipe_hash(self.manifest.recipe)
         shard = OpenShard(shard_path(self.folder, index), recipe)
 

@@ -45,6 +45,11 @@ class Reducer:
     def __init__(
         self, batching: Batching, settings: Settings, targets: tuple[Target, ...], rows: Rows
     ) -> None:
+        """Learn from one trial batch how all later ones are to be reduced.
+
+        That is each activation's batch and token axes, the mask, and whether gradients mix the
+        rows, in which case each row needs a backward pass of its own.
+        """
         self._batching = batching
         self._settings = settings
         self._tracer = tracer = BatchCapturer(batching, settings)
@@ -100,6 +105,11 @@ class Reducer:
     def _layout(
         self, address: str, target: Target, tensor: torch.Tensor, rows: Found, tokens: Tokens
     ) -> Layout:
+        """Which axes of one activation are the batch, are pooled, and are masked.
+
+        Axes that the user gave come before those that the graph shows. The pooled and masked axes
+        are numbered as they will be once the batch axis has been moved to the front.
+        """
         batch, given = self._axes[address], self._settings.token_axes
         if batch is None:
             return Layout(
@@ -138,6 +148,7 @@ class Reducer:
         return Layout(batch, moved(axes), moved(along), "; ".join(filter(None, remarks)))
 
     def reduce(self, real: Rows) -> Reduced:
+        """Run one batch, filled up if it is short, and give what to store for its real rows."""
         count, rows = len(real.samples), self._batching.filled(real)
         if self._mixes:
             traced = self._tracer.trace_row_by_row(rows, count, self._axes)
@@ -178,7 +189,9 @@ class Reducer:
             how = pooling.parse_pool(self._pool).how
             tensor = pooling.pooled(tensor, how, layout.pooled, layout.tokens, mask)
         tensor = pooling.narrowed(name, tensor, self._dtype)
-        remarks = [layout.remark, "a guess among its outputs" * (address in self._ambiguous)]
+        remarks = [layout.remark]
+        if address in self._ambiguous:
+            remarks.append("a guess among its outputs")
         per = "batch" if layout.batch is None else "row"
         result.entries[name] = _entry(per, tensor, "; ".join(filter(None, remarks)))
         if not self._settings.stats:

@@ -77,6 +77,7 @@ class Series:
             yield from self[start:stop]
 
     def __getitem__(self, index: Any) -> Any:
+        """The picks are grouped by shard, so that each is opened once, and put back in order."""
         index, *rest = index if isinstance(index, tuple) else (index,)
         picks = self._picks(index)
         wanted = defaultdict(list)
@@ -212,8 +213,15 @@ class Store(Mapping[str, Series]):
             tensors.append(StoredTensor(name.removeprefix("act/"), *facts, *figures))
         paths = [self._folder / shard.file for shard in self._manifest.shards]
         nbytes = sum(path.stat().st_size for path in paths if path.exists())
-        counts = self.rows, len(paths), nbytes
-        return RecordReport(str(self.path), self.complete, *counts, (*self.skipped,), (*tensors,))
+        return RecordReport(
+            path=str(self.path),
+            complete=self.complete,
+            rows=self.rows,
+            shards=len(paths),
+            nbytes=nbytes,
+            skipped=tuple(self.skipped),
+            tensors=tuple(tensors),
+        )
 
     def __getitem__(self, address: str) -> Series:
         return self._activations[address]

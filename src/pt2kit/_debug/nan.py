@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._errors import InputError
+from pt2kit._ir.addresses import Address, value_address
 from pt2kit._ir.aliasing import VIEWS
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
@@ -59,8 +60,12 @@ def find_nan(
     options = Options(choose_device(program, device), backward=grad_of is not None)
     leaves = flat_inputs(program, args, kwargs)
     probes = Probes()
-    picks = ["input:*"] * bool(program.flow.root.resolve(list(program.user_inputs.values())))
-    entries = select(program, picks + ["weight:**"] * bool(program.weight_inputs))
+    picks = []
+    if program.flow.root.resolve(list(program.user_inputs.values())):
+        picks.append("input:*")
+    if program.weight_inputs:
+        picks.append("weight:**")
+    entries = select(program, picks)
     add_taps(program, probes, entries, gradients=options.backward)
     for step in program.flow.steps:
         if step.control is None or step.control.kind == "loop":
@@ -80,7 +85,7 @@ def find_nan(
         for binding, value in zip(program.output_bindings, outputs, strict=True):
             if binding.role in (*RESULT_ROLES, *GRADIENT_ROLES):
                 name = (
-                    f"output:{next(names)}"
+                    str(Address("output", next(names)))
                     if binding.role in RESULT_ROLES
                     else f"grad/{binding.target}"
                 )
@@ -121,15 +126,11 @@ def _flaw(value: Any) -> str | None:
         low = high = value
     else:
         return None
-    return (
-        NAN
-        if math.isnan(low)
-        else PLUS
-        if high == math.inf
-        else MINUS
-        if low == -math.inf
-        else None
-    )
+    if math.isnan(low):
+        return NAN
+    if high == math.inf:
+        return PLUS
+    return MINUS if low == -math.inf else None
 
 
 class _FlawTracker:
@@ -227,14 +228,15 @@ def _inherited(step: Step, kind: str, sources: list[_Birth]) -> _Birth:
 def _report(
     program: Program, birth: _Birth, phase: str, reaches: str, leaves: list[Any]
 ) -> NanOrigin:
+    """Describe a birth. The program is run again to get the guilty node's inputs."""
     report = NanOrigin(False, birth.address, birth.kind, phase, reaches=reaches)
     step = birth.step
     if step is None:
-        name = birth.address.removeprefix("weight:")
+        name = Address.parse(birth.address).name
         return structs.replace(
             report, module=name.rpartition(".")[0] if name in program.weights else None
         )
-    names = {value: program.weight_inputs.get(value, f"%{value}") for value in step.reads}
+    names = {value: program.weight_inputs.get(value, value_address(value)) for value in step.reads}
     before = [
         Target(
             name, value, step.index - 1, scope=step.scope if step is step.scope.steps[0] else None
@@ -243,7 +245,7 @@ def _report(
     ]
     return structs.replace(
         report,
-        address=f"%{step.name}",
+        address=value_address(step.name),
         node=step.name,
         target=step.node.target,
         module=program.calls.owners[step.index].path,

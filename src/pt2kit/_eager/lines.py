@@ -52,6 +52,7 @@ class LineLog:
             sys.settrace(before)
 
     def _enter(self, frame: FrameType, *_: Any) -> Any:
+        """A trace function: in the model's own frames, log a moment as each line finishes."""
         walker = self.walker
         call = walker.stack[-1]
         if walker.in_operator or not places.is_own(frame, call.module):

@@ -163,6 +163,7 @@ class Snapshot:
         return is_new
 
     def _visit(self, item: Any, owner: str, name: str, depth: int) -> None:
+        """Add a cell for each piece of mutable state that can be reached from `item`, once each."""
         if item is None or isinstance(item, (int, float, str, *_OPAQUE)) or depth > _DEEPEST:
             return
         if not self._is_new(item):

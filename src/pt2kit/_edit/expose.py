@@ -30,6 +30,7 @@ def expose(program: Program, select: Selectors, *, skip: Selectors = ()) -> Prog
 
 
 def expose_targets(program: Program, targets: Sequence[Target]) -> Program:
+    """The program with a dict of the targets' tensors as a second result."""
     flow = program.flow
     targets = [target for target in targets if flow.is_tensor(target.value)]
     if hidden := [target.address for target in targets if not selection.runs_once(program, target)]:
@@ -61,6 +62,10 @@ def expose_targets(program: Program, targets: Sequence[Target]) -> Program:
 
 
 def _output(program: Program, rebuild: Rebuild, target: Target, is_taken: bool) -> Ref:
+    """The value to return for a target, with any node that this takes added to `rebuild`.
+
+    It is cloned if it is an input, is returned already, or is overwritten after the target's time.
+    """
     flow = program.flow
     if target.kind == "fused":
         return _probabilities(program, rebuild, target)

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from pt2kit._edit.rebuild import Rebuild
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import expressions, policy
+from pt2kit._ir.addresses import value_address
 from pt2kit._ir.boundary import inputs_of, outputs_of, weight_derived
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Scope, Step
@@ -34,7 +35,9 @@ def extract_call(program: Program, call: Call) -> Part:
     if not returned:
         raise InputError(f"the module {call.address!r} returns no tensor")
     entry = call.entry.index - 1
-    given = [Target(f"%{v}", v, entry, "input", call) for v in inputs_of(program, call).values]
+    given = [
+        Target(value_address(v), v, entry, "input", call) for v in inputs_of(program, call).values
+    ]
     given = [target for target in given if target.value not in weight_derived(program)]
     return cut(program, {step.index for step in call.steps}, given, returned, call)
 
@@ -128,9 +131,9 @@ def _outermost(steps: list[Step]) -> Scope:
 
 def _as_seen(program: Program, value: str, call: Call | None, first: int) -> Target:
     if call:
-        return Target(f"%{value}", value, call.entry.index - 1, "input", call)
+        return Target(value_address(value), value, call.entry.index - 1, "input", call)
     earlier = [index for index in program.calls.memory.writers(value) if index < first]
-    return Target(f"%{value}", value, max([defined_at(program, value), *earlier]))
+    return Target(value_address(value), value, max([defined_at(program, value), *earlier]))
 
 
 def _sizes(
@@ -149,6 +152,10 @@ def _assembled(
     returned: Sequence[str],
     call: Call | None,
 ) -> Program:
+    """A program of the given steps, with only the weights, mutations and guards that they need.
+
+    `weights`, `inputs` and `returned` name values of the flow. Its inputs are all positional.
+    """
     flow = program.flow
     names = {value: _weight_name(program, value, call) for value in weights}
     # Stock torch wants parameters first, then buffers, then constants.

@@ -43,6 +43,13 @@ def names_like(program: Program, reference: Program) -> dict[str, str]:
 
 
 def rename_with_moves(program: Program, names: Mapping[str, str]) -> tuple[Program, dict[str, str]]:
+    """The renamed program, and the names that had to make way, as `{old: new}`.
+
+    1. Sort the wishes into graph values, arguments of `forward`, and outputs.
+    2. Carry an output's new name over to the value behind it, where that is a valid name.
+    3. Move whatever holds a wanted name. An argument that is one value follows that value.
+    4. Make guards name inputs by position, so that they survive, and then rename.
+    """
     if not isinstance(names, Mapping):
         raise InputError("names must be a dict of old names to new ones")
     program = _with_argument_names(program)
@@ -110,6 +117,7 @@ def _graph_names(program: Program) -> list[str]:
 
 
 def _meaning(program: Program, text: str) -> tuple[str, str]:
+    """The kind and the bare name of what is to be renamed. With no prefix, inputs come first."""
     tables = {
         "input": list(program.user_inputs),
         "argument": list(map(str, program.arguments)),
@@ -138,6 +146,8 @@ def _meaning(program: Program, text: str) -> tuple[str, str]:
 
 
 def _rename_values(program: Program, names: Mapping[str, str]) -> Program:
+    """Rename values of the root graph, wherever the graph and the signatures mention them."""
+
     def change(operand: Operand) -> Operand:
         if isinstance(operand, Ref | Subgraph):
             return structs.replace(operand, name=names.get(operand.name, operand.name))

@@ -25,6 +25,7 @@ _MOST_ELEMENTS = 2**32
 def seeded_inputs(
     program: Program, seed: int = 0, dims: Mapping[Any, int] | None = None
 ) -> list[Any]:
+    """Flat inputs. Floats are normal, and integers and masks stay within what `_bounds` allows."""
     constraints = Constraints.of(program)
     sizes = constraints.solve(dims)
     generator = torch.Generator().manual_seed(seed)
@@ -49,7 +50,12 @@ def seeded_inputs(
 
 
 def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int, int]:
-    """What an integer input may hold. One suits a mask, a length and a count alike."""
+    """The range of values that an integer input may hold.
+
+    It is followed through views and added constants to each place where it indexes an axis or is
+    read as a number, and must suit them all. With no such place it is 1, which suits a mask, a
+    length and a count alike.
+    """
     flow = program.flow
     lows, highs = [], []
     pending, seen = [(value, 0)], {value}
@@ -65,7 +71,9 @@ def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int
                 lows.append(low - shift)
                 highs.append(high - shift)
             elif op in _KEEPS_VALUES or (op in ("add", "sub") and type(other) is int):
-                offset = 0 if op in _KEEPS_VALUES else other if op == "add" else -other
+                offset = 0
+                if op not in _KEEPS_VALUES:
+                    offset = other if op == "add" else -other
                 pending += [(made, shift + offset) for made in step.defines if made not in seen]
                 seen.update(step.defines)
     if not highs:

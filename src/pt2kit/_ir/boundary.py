@@ -86,6 +86,7 @@ def _table(program: Program) -> "_Boundaries":
 
 class _Boundaries:
     def __init__(self, program: Program) -> None:
+        """Note every use of each value, and which values come from weights alone."""
         self._program = program
         self._flow = flow = program.flow
         self._outputs: dict[Call, CallValues] = {}

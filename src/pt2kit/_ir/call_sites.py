@@ -99,6 +99,10 @@ def _lines(stack_trace: str) -> tuple[Line, ...]:
 
 @lru_cache(maxsize=1024)
 def _site(line: Line, path: tuple[str, ...]) -> CallSite | None:
+    """The call of the module at `path` on this line, or None if the line doesn't settle it.
+
+    The line may be only the first of its statement. Then the arguments are not known.
+    """
     is_whole = line.code.count("(") == line.code.count(")")
     statement = _parsed(line.code if is_whole else line.code + ")")
     if statement is None:
@@ -169,6 +173,7 @@ def _targets(statement: ast.stmt) -> tuple[str, ...]:
 
 
 def _use(statement: ast.stmt, node: ast.Call, is_whole: bool) -> ResultUse:
+    """What the statement does with the call's result, judged by the syntax around the call."""
     parents = {
         child: outer for outer in ast.walk(statement) for child in ast.iter_child_nodes(outer)
     }

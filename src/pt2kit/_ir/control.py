@@ -68,6 +68,7 @@ def flat_results(node: Node) -> tuple[Operand, ...]:
 
 
 def _match(node: Node) -> Control | None:
+    """Sort a higher-order node's arguments by their part, or give None if they don't fit."""
     target = node.target
     match [argument.value for argument in node.arguments if argument.name != _MUTATION_NOTE]:
         case [bool(flag), Subgraph(_, body), *rest] if target == GRAD_BLOCK:

@@ -53,6 +53,12 @@ _MAY_BE_A_BASE = Doubt("after a write, decomposing may have put a view's base in
 
 
 def input_doubt(program: Program, call: Call) -> Doubt | None:
+    """Why the first tensor that the graph shows going into a call may not be its first argument.
+
+    The graph shows only what the call computed with. An argument is lost if it was read for its
+    shape alone, and can't be told from a weight if it came from weights. The caller's source line
+    can rule these out.
+    """
     side = inputs_of(program, call)
     if side.guessed:
         return _UNSETTLED
@@ -93,6 +99,12 @@ def input_doubt(program: Program, call: Call) -> Doubt | None:
 
 
 def output_doubt(program: Program, call: Call) -> Doubt | None:
+    """Why the first tensor that the graph shows leaving a call may not be its first result.
+
+    The graph shows only what was used later, and can't tell a result from a side effect. The
+    tests run from the surest evidence to the weakest, and the first that applies decides. A call
+    that hands on a child's tensor has that child's doubt.
+    """
     side = outputs_of(program, call)
     if side.guessed:
         return _UNSETTLED

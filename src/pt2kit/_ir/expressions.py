@@ -115,6 +115,7 @@ def _functions(term: Term) -> set[str]:
 
 
 def _term(node: ast.expr, depth: int) -> Term:
+    """The term for a syntax tree, in sympy's spelling or Python's. Nothing in it is evaluated."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested over the limit of {MAX_DEPTH} levels")
 

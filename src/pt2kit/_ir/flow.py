@@ -134,6 +134,11 @@ class Flow:
         return step
 
     def _add_control(self, scope: Scope, node: Node, control: Control, prefix: str) -> None:
+        """Add the steps of a node's subgraphs, and then the node's own.
+
+        A shared operand keeps its name inside. So does a block's result outside, which leaves the
+        block's step with nothing to read or define. A branch or loop reads what its bodies return.
+        """
         own = len(control.carried) + len(control.sliced)
         reads = scope.resolve((*control.settings, *control.carried, *control.sliced))
         bodies = []

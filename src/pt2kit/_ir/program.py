@@ -99,6 +99,7 @@ class Program:
 
     @cached_property
     def signature(self) -> Signature:
+        """Every input and output of the graph, with weights, mutations and gradients."""
         from pt2kit._ir.responsibility import responsible_module
 
         spec_of = self.graph.spec_of

@@ -161,6 +161,10 @@ def defined_at(program: Program, value: str) -> int:
 
 
 def _value_targets(program: Program, selector: Selector) -> list[Target]:
+    """The targets of a `%`, `op:`, `weight:`, `input:` or `output:` selector.
+
+    An output is seen after the last step, a subgraph's input on entry, and any other when made.
+    """
     flow = program.flow
     if selector.kind == "op":
         return _operator_targets(program, selector)
@@ -212,6 +216,8 @@ def weight_values(program: Program) -> dict[str, str]:
 
 
 def _operator_targets(program: Program, selector: Selector) -> list[Target]:
+    """The values of the matching nodes. A bare name, such as `add`, matches `add_` too."""
+
     def spellings(target: str, op: str) -> tuple[str, ...]:
         namespace = target.partition(".")[0]
         bare = "__" + op[3:] if op.startswith("__i") and op.endswith("__") else op
@@ -237,6 +243,7 @@ def _operator_targets(program: Program, selector: Selector) -> list[Target]:
 
 
 def _no_call(program: Program, selector: Selector, unnumbered: list[Call]) -> NotFoundError:
+    """The error for a selector that picks no call, with the likeliest reason and a near miss."""
     calls, text = program.calls, selector.text
     where = f"`pt2 inspect {program.origin.path or 'FILE'}` lists the modules."
     if unnumbered:

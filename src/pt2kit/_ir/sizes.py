@@ -226,6 +226,7 @@ class Constraints:
         sizes: Sizes,
         sources: dict[str, tuple[int, int]],
     ) -> Error:
+        """The error for an axis that doesn't fit. `sources` has the axis that set each symbol."""
         spec, actual = self.specs[position], given[position]
         if isinstance(term, int):
             return InputError(

@@ -189,7 +189,7 @@ def evaluate(term: Term, sizes: Mapping[str, Number]) -> Term:
 def to_python(term: Term, outer: int = -1) -> str:
     """Infix text. For a guard, it is source that stock torch can evaluate."""
     if isinstance(term, float) and not math.isfinite(term):
-        return f"{'-' * (term < 0)}math.{abs(term)}"
+        return f"-math.{abs(term)}" if term < 0 else f"math.{abs(term)}"
     if not isinstance(term, Expr):
         return f"({term})" if outer == _PRECEDENCE["**"] and str(term)[0] == "-" else str(term)
     sign = FUNCTIONS[term.op][1]

@@ -10,6 +10,7 @@ from pt2kit._ir.weights import RESULT_ROLES, WEIGHT_ROLES, Role, Storage
 
 
 def validate(program: Program) -> Program:
+    """Give the program back if its graph, signature, trees and weights agree, and else raise."""
     graph = program.graph
     if len(program.input_bindings) != len(graph.inputs):
         raise damaged("the signature and the graph differ in their number of inputs")

@@ -15,6 +15,7 @@ def probabilities(
     is_causal: bool | None,
     scale: float | None,
 ) -> torch.Tensor:
+    """The softmax of the masked scores, which a fused attention kernel never hands out."""
     precise = torch.promote_types(query.dtype, torch.float32)
     keys = for_each_head(key, query).to(precise).transpose(-2, -1)
     scores = query.to(precise) @ keys

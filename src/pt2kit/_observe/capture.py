@@ -74,6 +74,7 @@ def capture(
     session = None if steps is None else Session(program, options.device, trust)
 
     def one(leaves: list[Any]) -> Trace:
+        """Run once, take the gradients, and carry the state on to the next step."""
         made_on = deferred_fingerprint(leaves)
         batch = Batch.of(program, leaves) if any_batch else None
         selection = _selection(program, *picks, batch is not None, options)
@@ -157,6 +158,8 @@ def _selection(
     has_lanes: bool,
     options: Options,
 ) -> _Selection:
+    """What the selectors pick, and a plan that taps and patches it. It is kept on the program."""
+
     def prepare() -> _Selection:
         targets = tensor_targets(program, select(program, picks, skip))
         patched, probes = patch_targets(program, patches), Probes()
@@ -189,6 +192,10 @@ def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Targe
 
 
 def gradients_of(objective: Any, records: dict[str, Captured], keep_graph: bool) -> dict[str, Any]:
+    """The objective's gradient at each record, or None where none flows.
+
+    It is taken at the edge that was saved at capture, so a later in-place write doesn't move it.
+    """
     if not isinstance(objective, torch.Tensor) or objective.numel() != 1:
         got = (
             spec_of(objective) if isinstance(objective, torch.Tensor) else type(objective).__name__
@@ -225,6 +232,7 @@ def _trace(
     output: Any,
     keep_graph: bool,
 ) -> Trace:
+    """One run's records as a `Trace`, which can say why a selected address has no tensor."""
     tensors = {}
     for address, record in records.items():
         tensor = record.held.tensor

@@ -157,6 +157,11 @@ class _HookedCall:
     def _through_module(
         self, run: Run, inputs: Sequence[Any], compute: Callable[..., list[Any]]
     ) -> Sequence[Any]:
+        """Call the real submodule, so that torch fires its hooks around the call's own steps.
+
+        The submodule's `forward` finds those steps in `pending_forward`. A hook may replace inputs
+        or results, with a warning where the graph might not see that as the model would.
+        """
         path, count = self._call.path, len(self._returned)
         computed: list[Any] = []
         kept = [run.slots[slot] if slot else None for slot in self._whole_inputs]

@@ -91,6 +91,7 @@ def _from_arguments(program: Program, call: Call) -> dict[str, Any]:
 
 
 def _from_weights(program: Program, call: Call, groups: int) -> dict[str, Any]:
+    """The attributes of a torch.nn layer that the presence and shapes of its weights show."""
     name, weights = call.short_class, program.weights
     weight = weights.get(f"{call.path}.weight")
     statistics = weights.get(f"{call.path}.running_mean")

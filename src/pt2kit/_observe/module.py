@@ -62,6 +62,10 @@ class ProgramModule(Holder):
         device: DeviceLike,
         trust: bool,
     ) -> None:
+        """Build the tree of submodules, and give each its own weights.
+
+        `copies` is shared by the modules of several programs, so that their ties survive.
+        """
         super().__init__()
         program.check_unchanged()
         self._program = program
@@ -126,6 +130,7 @@ class ProgramModule(Holder):
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the program on the weights that the submodules hold now, and write mutations back."""
         program = self._program
         state = {
             n: tables.tensors_of(part, kind)[key] for n, (part, kind, key) in self._places.items()

@@ -45,6 +45,7 @@ class Objective(Struct, frozen=True):
         return tensor
 
     def of_tensor(self, tensor: torch.Tensor, columns: Mapping[Any, Any]) -> torch.Tensor:
+        """The sum of the elements that the index picks, allowing for any padding in `columns`."""
         index = list(self.index)
         if ... in index:
             place = index.index(...)

@@ -71,6 +71,8 @@ def real_specs(
 def fake_specs(
     program: Program, targets: Sequence[Target], inputs: Sequence[Spec], device: torch.device
 ) -> dict[str, Spec]:
+    """Run on fake tensors that have the strides and offsets of the weights and inputs."""
+
     def empty(spec: Spec) -> Any:
         if spec.kind != "tensor":
             return spec.value

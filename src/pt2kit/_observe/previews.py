@@ -65,7 +65,10 @@ def _histogram(values: torch.Tensor, low: float, high: float) -> list[int]:
 
 
 def _picture(values: torch.Tensor, is_attention: bool, share: int, is_clean: bool) -> Picture:
-    kind = "heads" if is_attention else "channels" if values.ndim >= 4 else "features"
+    """One sample's planes as tiles, in about `share` pixels. The most varied ones are shown."""
+    kind = "channels" if values.ndim >= 4 else "features"
+    if is_attention:
+        kind = "heads"
     is_batched = values.ndim >= (4 if is_attention else 3)
     samples = values if is_batched else values[None]
     # Where there is a NaN to see, the sample and the tiles are those that hold it.
@@ -80,13 +83,14 @@ def _picture(values: torch.Tensor, is_attention: bool, share: int, is_clean: boo
     labels = sorted(spread.topk(count).indices.tolist())
     size = _fitted(rows, columns, share // count)
     low, high, pixels = _pixels(planes[labels], size, is_clean)
-    parts = [f"sample {sample} of {len(samples)}"] * (len(samples) > 1)
+    parts = [f"sample {sample} of {len(samples)}"] if len(samples) > 1 else []
     if kind != "features":
-        some = f"the {count} most varied of " * (count < len(planes))
+        some = f"the {count} most varied of " if count < len(planes) else ""
         parts.append(f"{some}{len(planes):,} {kind}")
     times = "\N{MULTIPLICATION SIGN}"
     parts.append(f"{rows}{times}{columns}")
-    parts += [f"shown at {size[0]}{times}{size[1]}"] * (size != (rows, columns))
+    if size != (rows, columns):
+        parts.append(f"shown at {size[0]}{times}{size[1]}")
     return Picture(kind, ", ".join(parts), labels, *size, low, high, pixels)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from pt2kit._ir.addresses import value_address
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
@@ -97,7 +98,7 @@ def profile(
         peak_bytes=max((event.live_bytes for event in events), default=0),
         modules=_costs(by_module, class_and_count),
         operators=_costs((event.step.node.target, event) for event in events),
-        nodes=_costs((f"%{event.step.name}", event) for event in events),
+        nodes=_costs((value_address(event.step.name), event) for event in events),
         timeline=tuple(_timeline(list(zip(events, lineages, strict=True)), 0, 0)),
     )
 

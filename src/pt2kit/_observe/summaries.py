@@ -29,6 +29,7 @@ def summarize(
     class_name: str = "",
     ambiguous: bool = False,
 ) -> TensorRow:
+    """A value's row in a report. The range and mean leave NaNs out."""
     if not isinstance(value, torch.Tensor):
         return TensorRow(address, value=value)
     low = mean = high = norm = None
@@ -43,7 +44,18 @@ def summarize(
     if gradient is not None and not gradient.is_meta:
         norm = float(real_values(gradient).norm())
     shape, dtype = tuple(value.shape), short_name(value.dtype)
-    return TensorRow(address, class_name, shape, dtype, low, mean, high, nan_count, norm, ambiguous)
+    return TensorRow(
+        address=address,
+        class_name=class_name,
+        shape=shape,
+        dtype=dtype,
+        min=low,
+        mean=mean,
+        max=high,
+        nan_count=nan_count,
+        grad_norm=norm,
+        ambiguous=ambiguous,
+    )
 
 
 def capture_report(

@@ -159,6 +159,11 @@ def _tap(target: Target, key: str | None, builder: Builder) -> None:
 def _tap_fused(
     target: Target, gradients: bool, is_seen: bool, is_patched: bool, builder: Builder
 ) -> None:
+    """Compute a fused attention's probabilities beside it, from its own operands.
+
+    If they are patched, the result is computed again from them. Otherwise the kernel's result is
+    kept, and is only linked to them so that a gradient reaches them.
+    """
     step = builder.program.flow.steps[target.time]
     operands = [step.node.argument(name) for name in attention.ARGUMENTS]
     inputs = [(target.value, builder.slot(target.value))]

@@ -21,7 +21,9 @@ def lines(difference: Difference) -> list[str]:
     for title, changes in groups.items():
         text += ["", style(title, "bold"), *(line for change in changes for line in _lines(change))]
     rest = len(difference.changes) - _MOST_CHANGES
-    return text + ["", f"and {rest} more (--json)"] * (rest > 0)
+    if rest > 0:
+        text += ["", f"and {rest} more (--json)"]
+    return text
 
 
 def _lines(change: Change) -> list[str]:

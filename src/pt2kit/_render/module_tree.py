@@ -74,7 +74,9 @@ def _row(fold: Fold, parent: str, level: int, closed: bool) -> list[str]:
     label = module.path.removeprefix(parent)
     if len(fold) > 1 and (last := _NUMBERED.fullmatch(fold[-1].path)):
         label += f"-{last[2]}"
-    notes = f" x{len(fold)}" * (len(fold) > 1) + f" ({module.calls} calls)" * (module.calls > 1)
+    notes = f" x{len(fold)}" if len(fold) > 1 else ""
+    if module.calls > 1:
+        notes += f" ({module.calls} calls)"
     return [
         join("  " * level, label, style(notes, "cyan"), style(" +" * closed, "dim")),
         module.class_name,

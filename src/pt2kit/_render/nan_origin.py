@@ -13,7 +13,7 @@ def lines(origin: NanOrigin) -> list[str]:
         story = f"was already in {origin.address}"
     else:
         place = f"module {origin.module!r}" if origin.module else "the root module"
-        phase = "the backward pass of " * (origin.phase == "backward")
+        phase = "the backward pass of " if origin.phase == "backward" else ""
         story = f"was born in {phase}{origin.address} ({origin.target}), in {place}"
     sentence = wrapped(f"The {origin.kind} that reaches {origin.reaches} {story}.")
     text: list[str] = [style(line, "red") for line in sentence]

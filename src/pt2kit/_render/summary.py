@@ -123,7 +123,9 @@ def _remark(weight: WeightSummary) -> str:
         ("tied to", weight.tied_to),
         ("shares storage with", weight.shares_storage_with),
     ):
-        remarks.append(f"{verb} {names[0]}{' and more' * (len(names) > 1)}" if names else "")
+        if names:
+            more = " and more" if len(names) > 1 else ""
+            remarks.append(f"{verb} {names[0]}{more}")
     return ", ".join(filter(None, remarks))
 
 

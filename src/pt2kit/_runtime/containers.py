@@ -140,6 +140,7 @@ def _children_by_form(value: Any, tree: Tree, place: str) -> Sequence[Any]:
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
+    """Build the structure around the leaves. A class that isn't registered gets a stand-in."""
     if tree.type is None:
         return next(leaves)
     children = [unflatten(child, leaves) for child in tree.children]

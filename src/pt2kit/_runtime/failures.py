@@ -32,7 +32,7 @@ def describe_failure(
         f"{key}: {spec_of(value)}" for key, value in inputs.items() if value is not None
     )
     place = f"module {module!r}" if module else "the root module"
-    return RunError(
-        f"node %{name} ({target}) failed in {place}: {first_line(error)}",
-        f"At {source}\n  " * bool(source) + f"Its inputs: {specs or 'none'}",
-    )
+    hint = f"Its inputs: {specs or 'none'}"
+    if source:
+        hint = f"At {source}\n  {hint}"
+    return RunError(f"node %{name} ({target}) failed in {place}: {first_line(error)}", hint)

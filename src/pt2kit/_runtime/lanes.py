@@ -151,6 +151,10 @@ class Joint:
             run.slots[slot] = result
 
     def on_lanes(self, batch: Batch, runs: Sequence[Any]) -> None:
+        """Show the function the whole batch, while the body still runs on each lane.
+
+        Tensors are joined on their way to the function, and split on their way back to the lanes.
+        """
         body = self._body
         gathered: list[Any] = []
 

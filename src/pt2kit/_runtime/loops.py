@@ -16,6 +16,11 @@ from pt2kit._torch.memory import is_fake
 
 
 def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., list[Any]]:
+    """The function that runs a branch or loop, by calling its compiled bodies.
+
+    In a fake run a test may have no value. Then both branches run, or one turn of the loop.
+    """
+
     def cond(run: Run, test: Any) -> list[Any]:
         if _is_unknown(test):
             return [body(run.slots) for body in bodies][0]  # noqa: RUF015 (both are observed)

@@ -25,6 +25,7 @@ def kernels(program: Program) -> dict[str, Kernel]:
 
 
 def _resolve(program: Program) -> dict[str, Kernel]:
+    """A kernel for each operator, or an error that lists all which are refused or missing."""
     targets = {step.node.target: None for step in program.flow.steps}
     for step in program.flow.steps if targets.keys() & policy.WRAPPERS else ():
         targets.update(dict.fromkeys(operator_targets(step.node)))

@@ -196,6 +196,10 @@ class Builder:
                     probe(self)
 
     def _operator(self, step: Step) -> None:
+        """Emit one step: choose its function, adapt that to the options, and bind its operands.
+
+        A writing operator is preceded by a check of the memory that it really targets.
+        """
         node, scope = step.node, step.scope
         if node.target == _METADATA_CHECK and node.argument("stride") is None:
             return  # Dtypes and devices follow from the inputs, which have been checked.

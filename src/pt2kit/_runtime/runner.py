@@ -131,6 +131,7 @@ class Runner:
         return [state.release(value) for value in outputs]
 
     def _place_weights(self, state: Run) -> None:
+        """Fill the weights' slots: from the given state, copied if written to, or else mapped."""
         plan, weights, slots = self.plan, self._weights, state.slots
         own = [(slot, name) for slot, name in plan.weights if name not in self._state]
         if not plan.has_data:
@@ -152,6 +153,7 @@ class Runner:
             self._entries.setdefault(storage_id(slots[slot]), []).append(slot)
 
     def _place_inputs(self, state: Run, inputs: list[Any]) -> None:
+        """Fill the inputs' slots. Those of one storage are copied together if one is written."""
         plan, slots = self.plan, state.slots
         groups: dict[int, list[int]] = {}
         for slot, value, operand in zip(

@@ -26,14 +26,14 @@ def spec_of(value: Any) -> Spec:
         return Spec.of_literal(value) if is_literal(value) else Spec(kind="object")
     strided = value.layout is torch.strided
     return Spec(
-        tuple(value.shape),
-        short_name(value.dtype),
-        value.stride() if strided else (),
-        value.storage_offset() if strided else 0,  # type: ignore[arg-type]
-        str(value.device),
-        value.requires_grad,
-        short_name(value.layout),
-        _quantization(value) if value.is_quantized else None,
+        shape=tuple(value.shape),
+        dtype=short_name(value.dtype),
+        stride=value.stride() if strided else (),
+        storage_offset=value.storage_offset() if strided else 0,  # type: ignore[arg-type]
+        device=str(value.device),
+        requires_grad=value.requires_grad,
+        layout=short_name(value.layout),
+        quantization=_quantization(value) if value.is_quantized else None,
     )
 
 
@@ -59,7 +59,16 @@ def weight_of(value: Any, role: Role = Role.USER_INPUT, persistent: bool = True)
     if not plain or spec.layout != "strided" or spec.quantization:
         return Weight(spec, BytesStorage(), role, persistent, live=value)
     storage = LiveStorage(value.untyped_storage())
-    return Weight(spec, storage, role, persistent, None, {}, value.is_conj(), value.is_neg())
+    return Weight(
+        spec=spec,
+        storage=storage,
+        role=role,
+        persistent=persistent,
+        pickled=None,
+        parts={},
+        conjugate=value.is_conj(),
+        negative=value.is_neg(),
+    )
 
 
 def sample_of(value: Any) -> Any:

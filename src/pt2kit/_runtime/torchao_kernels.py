@@ -31,6 +31,7 @@ def _choose_parameters(
     zero_point_dtype: torch.dtype | None = None,
     keepdim: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each block's scale and zero point, which map its range (with zero in it) to the integers."""
     low, high = _limits(target_dtype, quant_min, quant_max)
     floor = torch.finfo(input.dtype).smallest_normal if eps is None else eps
     blocks, shape = _blocks(input.detach(), block_size)

@@ -108,6 +108,7 @@ class Weights:
         return copies[weight.identity]
 
     def _object(self, name: str, weight: Weight, copies: dict[Hashable, Any] | None) -> Any:
+        """A weight that is no plain tensor: the live object, its inner tensors, or unpickled."""
         if weight.live is not None:
             value = weight.live
         elif self._inert and self._is_inert(name, weight):

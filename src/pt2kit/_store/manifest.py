@@ -81,6 +81,7 @@ class StoreManifest(Struct, frozen=True, kw_only=True):
 
 
 def read_manifest(folder: Path) -> StoreManifest:
+    """The store's manifest. Its format and version are checked before its fields."""
     path = folder / MANIFEST
     try:
         document = json.loads(path.read_bytes())

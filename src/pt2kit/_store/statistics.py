@@ -83,7 +83,16 @@ class Tally:
         count, non_finite, low, high, mean, squares = self._moments
         if not count:
             nan = math.nan
-            return Statistics(0, int(non_finite), nan, nan, nan, nan, np.zeros(1), np.zeros(0, int))
+            return Statistics(
+                count=0,
+                non_finite=int(non_finite),
+                min=nan,
+                max=nan,
+                mean=nan,
+                std=nan,
+                edges=np.zeros(1),
+                counts=np.zeros(0, int),
+            )
         finite = 255 << (23 - _SHIFT)
         steps = (np.arange(finite + 1, dtype=np.uint32) << _SHIFT).view(np.float32).astype(float)
         edges = np.concatenate([-steps[:0:-1], steps])
@@ -92,4 +101,13 @@ class Tally:
         edges, counts = edges[first : last + 2], counts[first : last + 1]
         edges[[0, -1]] = low, high
         std = math.sqrt(squares / count)
-        return Statistics(int(count), int(non_finite), low, high, mean, std, edges, counts)
+        return Statistics(
+            count=int(count),
+            non_finite=int(non_finite),
+            min=low,
+            max=high,
+            mean=mean,
+            std=std,
+            edges=edges,
+            counts=counts,
+        )

@@ -67,9 +67,12 @@ def _binding(name: str, overload: str) -> Callable[..., Any] | None:
     """Torch's own Python function, where it takes the operator's arguments and calls just that."""
     if (f"{name}.{overload}" if overload else name) not in _BOUND:
         return None
-    found: Callable[..., Any] = getattr(
-        _C._nn if name in _IN_NN else _C.TensorBase if name in _METHODS else torch, name
-    )
+    home: object = torch
+    if name in _IN_NN:
+        home = _C._nn
+    elif name in _METHODS:
+        home = _C.TensorBase
+    found: Callable[..., Any] = getattr(home, name)
     return found
 
 

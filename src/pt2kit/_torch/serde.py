@@ -40,7 +40,9 @@ def graph_json(exported: Any, encode_tree: Callable[[Any], str]) -> tuple[bytes,
     return serialize._to_json_bytes(document), serializer.custom_objs
 
 
-def from_json(data: bytes, state: dict[str, Any], constants: dict[str, Any], examples: Any) -> Any:
+def from_json(
+    data: bytes, state: dict[str, Any], constants: dict[str, Any], examples: Any
+) -> torch.export.ExportedProgram:
     """An ExportedProgram. Given live objects in place of bytes, torch unpickles nothing."""
     from torch._export.serde import schema, serialize
 

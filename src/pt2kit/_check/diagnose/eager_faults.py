@@ -48,6 +48,13 @@ def baked_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
 
 
 def training_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
+    """The lines at which training mode changes the output or the state.
+
+    1. Run with every module's flag off. If that changes nothing, there is no fault.
+    2. Run so again: calls that differ between these two runs are noise, and are set aside.
+    3. Find the line at which each other call parts from the run in training mode.
+    4. Keep the lines whose modules have an effect when only they train, or all if none has.
+    """
     training = {path for path, module in subject.model.named_modules() if module.training}
     if not training:
         return []

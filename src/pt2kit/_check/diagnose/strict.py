@@ -46,6 +46,11 @@ def strict_faults(case: Case, error: Exception, traced: list[Fault]) -> list[Fau
 
 
 def _located(case: Case, log: LineLog, error: Exception, traced: list[Fault]) -> list[Fault]:
+    """Place an error of strict export, which names a line but no call.
+
+    A known fault on that line is reused. Otherwise the calls that ran the line in eager mode are
+    exported alone, to see which fail alike. With no such call, the deepest failing one is blamed.
+    """
     line = _line(error)
     same_line = [fault for fault in traced if (fault.place.file, fault.place.line) == line]
     if same_line:

@@ -79,6 +79,11 @@ class Tracer(Walker):
                 return case.without_opaque(self._recorded(output))
 
     def _surviving(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Trace a call. If it raises, note the fault and go on with what it returned in eager mode.
+
+        A stand-in has static sizes. They are made dynamic again where possible, and any that stays
+        equal to a dynamic length makes later errors suspect: see `is_blurred`.
+        """
         try:
             output = run(*args, **kwargs)
         except Exception as error:
@@ -101,6 +106,10 @@ class Tracer(Walker):
         return output
 
     def operator(self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any:
+        """Trace one operator. If that fails, note the fault and go on with its eager result.
+
+        If it succeeds, its new nodes are credited to the model's line, for later stages to name.
+        """
         call = self.case.eager.calls.get(self.stack[-1].id)
         eager = call.steps.get(key) if call else None
         kept = eager.result if eager else None

@@ -28,6 +28,7 @@ class Checking(Struct):
     imports: tuple[str, ...] = ()
 
     def check(self, source: str) -> CheckReport:
+        """Make a model and inputs from `script.py:func`, `hf:ID` or a folder, and check it."""
         from pt2kit._inputs.hub.processors import is_pretrained
 
         if not is_pretrained(source) and not user_code.is_reference(source):

@@ -103,7 +103,9 @@ def _run(items: list[Item]) -> Item:
     kinds = {"module" if item.kind == "fold" else item.kind for item in items}
     noun = kinds.pop().replace("node", "operator") + "s" if len(kinds) == 1 else "steps"
     names = Counter(item.label for item in items if not item.label.startswith("_assert"))
-    common = ", ".join(name for name, _ in names.most_common(3)) + ", …" * (len(names) > 3)
+    common = ", ".join(name for name, _ in names.most_common(3))
+    if len(names) > 3:
+        common += ", …"
     if len(names) == 1:
         common = f"{first.key} to {last.key}"
     key = f"run:{first.key}..{last.key}"

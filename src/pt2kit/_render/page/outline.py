@@ -10,7 +10,7 @@ from typing import TypeVar
 from pt2kit._analysis.flops import step_flops
 from pt2kit._analysis.listing import call_text, operand_text
 from pt2kit._analysis.module_tree import prefixes
-from pt2kit._ir.addresses import canonical, escape, value_address
+from pt2kit._ir.addresses import Address, canonical, escape, value_address
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Scope, Step
@@ -102,14 +102,15 @@ class ProgramOutline(Outline):
         self.page.facts = [
             ("nodes", f"{len(self._flow.steps):,}"),
             ("weights", size(bytes_in_use(program.weights.values()))),
-            *[("torch", program.origin.torch_version)] * bool(program.origin.torch_version),
-            *[(f"{name} at export", str(value)) for name, value in self._sizes.items()],
         ]
+        if program.origin.torch_version:
+            self.page.facts.append(("torch", program.origin.torch_version))
+        self.page.facts += [(f"{name} at export", str(n)) for name, n in self._sizes.items()]
 
     def _add_graph(self) -> None:
         program, flow = self._program, self._flow
         for name, operand in program.user_inputs.items():
-            port = self.add(self.root, Item("input", f"input:{escape(name)}", name))
+            port = self.add(self.root, Item("input", str(Address("input", name)), name))
             self._makes(port, self._names(operand))
             self.root.reads += port.makes
         for step, flops in zip(flow.steps, step_flops(flow, self._sizes), strict=True):
@@ -118,7 +119,9 @@ class ProgramOutline(Outline):
                 self._node(step).metrics.update({"flops": flops} if flops else {})
         for output, operand in zip(program.signature.outputs, program.graph.outputs, strict=True):
             is_result = output.role in RESULT_ROLES
-            key = f"output:{escape(output.name)}" if is_result else f"{output.role}:{output.name}"
+            key = (
+                str(Address("output", output.name)) if is_result else f"{output.role}:{output.name}"
+            )
             role = "" if is_result else output.role.replace("_", " ")
             label = key if output.name.isdecimal() else output.name
             port = self.add(self.root, Item("output", key, label, role))
@@ -129,7 +132,7 @@ class ProgramOutline(Outline):
         first: dict[Hashable, str] = {}
         for index, (name, weight) in enumerate(self._program.weights.items()):
             twin = first.setdefault(weight.identity, name)
-            address, spec = f"weight:{escape(name)}", self._spec(weight.spec)
+            address, spec = str(Address("weight", name)), self._spec(weight.spec)
             self.page.weights.append(WeightEntry(address, weight.role, spec, twin * (twin != name)))
             self.ties[index] = self._weights[twin]
             if weight.role is Role.PARAMETER:
@@ -147,7 +150,9 @@ class ProgramOutline(Outline):
             return self._subgraph(scope, scope.step)
         if call not in self._places:
             assert call.parent
-            label = _label(call.path, call.parent.path) + f"@{call.index}" * bool(call.index)
+            label = _label(call.path, call.parent.path)
+            if call.index:
+                label += f"@{call.index}"
             item = Item("module", call.address, label, call.short_class)
             self._places[call] = self.add(self._container(call.parent, scope), item)
             returned = outputs_of(self._program, call).values

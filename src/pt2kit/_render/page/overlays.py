@@ -59,7 +59,8 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
     """The outline may be of either side."""
     page = outline.page
     page.kind, page.ok, page.verdict = "compare", comparison.ok, comparison.verdict
-    page.facts += [("inputs", comparison.inputs)] * bool(comparison.inputs)
+    if comparison.inputs:
+        page.facts.append(("inputs", comparison.inputs))
     for row in comparison.rows:
         item = outline.find(row.address) or outline.find(row.candidate) or outline.root
         page.rows.append((item.key, row))
@@ -101,7 +102,8 @@ def add_difference(outline: Outline, difference: Difference) -> None:
         sides = dict.fromkeys(filter(None, (change.before, change.after)))
         text = " \N{RIGHTWARDS ARROW} ".join(sides)
         if change.max_abs is not None:
-            text += f"{', ' * bool(text)}largest change {change.max_abs:.3g}"
+            largest = f"largest change {change.max_abs:.3g}"
+            text = f"{text}, {largest}" if text else largest
         if change.relative is not None:
             text += f", {change.relative:.3g} of its norm"
             item.metrics["change"] = max(item.metrics.get("change", 0), change.relative)
@@ -129,7 +131,8 @@ def add_check(outline: Outline, report: CheckReport) -> None:
     page = outline.page
     page.kind, page.ok = "check", report.ok
     page.verdict = "The model exports" if report.ok else plural(len(report.findings), "finding")
-    page.verdict += "; the check was interrupted" * report.interrupted
+    if report.interrupted:
+        page.verdict += "; the check was interrupted"
     page.facts = [(verdict, f"{n:,}") for verdict, n in Counter(report.modules.values()).items()]
     page.facts += [("verified", run) for run in report.verified]
     page.facts += [("note", note) for note in report.notes]
