@@ -106,7 +106,7 @@ def capture(
         trace = pt2kit.capture("model.pt2", select="layers.*")
         hidden = trace.activations["layers.1"]
     """
-    return observe.capture(
+    traces: Trace | list[Trace] = observe.capture(
         load(program),
         args,
         kwargs,
@@ -122,6 +122,7 @@ def capture(
         device=device,
         trust=trust,
     )
+    return traces
 
 
 def save_trace(trace: Trace, path: str | os.PathLike[str]) -> int:
