@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import pt2kit
+from pt2kit._dataset.files import open_dataset
 from tests.dataset.cases import convnet, images, sentences, tagger
 
 X = images(11)
@@ -83,6 +84,16 @@ def test_json_lines_of_any_length_with_kept_columns(tmp_path, encoding, end):
     assert_close(store["head"][:], torch.cat([model(**row) for row in rows]))
     assert store.columns["id"][1:3] == ["é\n1", "é\n2"]
     assert store.columns["label"][:].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r"), ("utf-16", "\r\n\r\n")])
+def test_json_lines_can_be_read_in_any_order(tmp_path, encoding, end):
+    rows = [{"n": n, "text": "é" * n} for n in range(300)]
+    text = end.join(json.dumps(row, ensure_ascii=False) for row in rows)
+    (path := tmp_path / "data.jsonl").write_bytes(text.encode(encoding))
+    order = [*range(300), 0, 0, 64, 63, *torch.randperm(300).tolist()]
+    dataset = open_dataset(path)
+    assert [dataset[index] for index in order] == [rows[index] for index in order]
 
 
 def test_bytes_that_are_not_text_spoil_only_their_own_line(tmp_path):

@@ -58,7 +58,7 @@ def command(
     if recording.is_wanted(
         for_one_run | {"--html": html, "--text": feeding.texts, "--image": feeding.images}
     ):
-        request = dataset.Request(
+        request = dataset.RecordRequest(
             file=file,
             out=out,
             opening=opening,

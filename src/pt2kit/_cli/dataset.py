@@ -89,7 +89,7 @@ recording = options.grouped(
 )
 
 
-class Request(Struct):
+class RecordRequest(Struct):
     """The command line as plain data, from which each Ray actor makes the same job."""
 
     file: str
@@ -105,7 +105,7 @@ class Request(Struct):
     processor: str | None = None
 
 
-def record_dataset(request: Request, as_json: bool) -> None:
+def record_dataset(request: RecordRequest, as_json: bool) -> None:
     recording = request.recording
     if request.out is None:
         raise InputError("--dataset needs a folder to write to", "Add -o DIR.")
@@ -126,7 +126,7 @@ def record_dataset(request: Request, as_json: bool) -> None:
         show(open_store(request.out, partial=True).report(), as_json)
 
 
-def _open_job(request: Request, device: DeviceLike, *, speaks: bool = False) -> Job:
+def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = False) -> Job:
     """Each Ray actor does this too, since it must import the user's scripts for itself."""
     from pt2kit._dataset.objective import RowObjective
     from pt2kit._dataset.recording import open_job

@@ -17,6 +17,8 @@ from pt2kit._errors import InputError, first_line, listing
 from pt2kit._inputs.tensor_files import SUFFIXES, parse_json, read_tensors
 from pt2kit._notices import notify
 
+_LINES_PER_BOOKMARK = 64
+
 
 class Indexed(Protocol):
     """Something whose items are read by index, such as a torch `Dataset`. It needs a length too."""
@@ -127,7 +129,10 @@ class Folder:
 
 
 class JsonLines:
-    """One JSON value on each line that isn't blank. Only the lines' offsets are kept in memory."""
+    """One JSON value on each line that isn't blank. Lines are read when they are indexed.
+
+    Asking a text stream for its place is slow, so only one line in several has a bookmark.
+    """
 
     def __init__(self, path: Path) -> None:
         self._name = path.name
@@ -135,29 +140,40 @@ class JsonLines:
         # Bytes that aren't text are carried along, so that they spoil only their own line.
         self._file = io.TextIOWrapper(data, json.detect_encoding(data.peek()), "surrogateescape")
         weakref.finalize(self, self._file.close)
-        self._offsets: list[int] = []
+        self._bookmarks = [0]
         self._numbers = array.array("q")
-        offset = 0
         for number, line in enumerate(iter(self._file.readline, ""), 1):
             if line.strip("\ufeff \t\n\x1a"):
-                self._offsets.append(offset)
                 self._numbers.append(number)
-            offset = self._file.tell()
+            if number % _LINES_PER_BOOKMARK == 0:
+                self._bookmarks.append(self._file.tell())
+        self._file.seek(0)
+        self._lines_read = 0
         if path.suffix.lower() == ".json" and len(self) == 1:
             raise InputError(
                 f"{str(path)!r} is one JSON document", "Write JSON Lines: one sample on each line."
             )
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._numbers)
 
     def __getitem__(self, index: int) -> Any:
-        self._file.seek(self._offsets[index])
         try:
-            return parse_json(self._file.readline().encode(errors="surrogateescape"))
+            return parse_json(self._line(self._numbers[index]).encode(errors="surrogateescape"))
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"line {self._numbers[index]} of {self._name!r} isn't JSON: "
                 f"{getattr(error, 'msg', None) or first_line(error)}",
                 "JSON Lines has one whole sample on each line, in UTF-8.",
             ) from None
+
+    def _line(self, number: int) -> str:
+        """Read on from the last line or from a bookmark, whichever is nearer."""
+        bookmark = (number - 1) // _LINES_PER_BOOKMARK
+        if not bookmark * _LINES_PER_BOOKMARK <= self._lines_read < number:
+            self._file.seek(self._bookmarks[bookmark])
+            self._lines_read = bookmark * _LINES_PER_BOOKMARK
+        for _ in range(number - self._lines_read):
+            line = self._file.readline()
+        self._lines_read = number
+        return line

@@ -83,14 +83,11 @@ class Pickled(Struct, frozen=True):
 
 
 class Weight(Struct, frozen=True):
-    """A parameter, buffer or constant. `parts` has the inner tensors of a tensor subclass.
-
-    Ties and views have an equal `storage`. Sample inputs are held in the same way.
-    """
+    """A parameter, buffer or constant. `parts` has the inner tensors of a tensor subclass."""
 
     spec: Spec
-    storage: Storage
-    role: Role = Role.USER_INPUT
+    storage: Storage  # equal for ties and views
+    role: Role = Role.USER_INPUT  # Sample inputs are held as weights too.
     persistent: bool = True
     pickled: Pickled | None = None
     parts: Mapping[str, Weight] = {}  # the inner tensors of a subclass
