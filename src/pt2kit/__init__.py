@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pt2kit._api.record import record
     from pt2kit._api.reduce import reduce
     from pt2kit._api.rename import rename
+    from pt2kit._api.reshape import cast, quantize, resize, rewrite
     from pt2kit._api.run import run
     from pt2kit._api.save import save
     from pt2kit._api.seeded_inputs import seeded_inputs
@@ -44,6 +45,7 @@ __all__ = [
     "Trace",
     "audit",
     "capture",
+    "cast",
     "check",
     "compare",
     "decompose",
@@ -57,9 +59,12 @@ __all__ = [
     "nodes",
     "open_store",
     "profile",
+    "quantize",
     "record",
     "reduce",
     "rename",
+    "resize",
+    "rewrite",
     "run",
     "save",
     "save_trace",
@@ -79,6 +84,7 @@ _HOMES = {
     "Trace": "_runtime.trace",
     "audit": "_analysis.audit",
     "capture": "_api.capture",
+    "cast": "_api.reshape",
     "check": "_check.check",
     "compare": "_api.compare",
     "decompose": "_api.decompose",
@@ -92,9 +98,12 @@ _HOMES = {
     "nodes": "_api.nodes",
     "open_store": "_dataset.store",
     "profile": "_api.profile",
+    "quantize": "_api.reshape",
     "record": "_api.record",
     "reduce": "_api.reduce",
     "rename": "_api.rename",
+    "resize": "_api.reshape",
+    "rewrite": "_api.reshape",
     "run": "_api.run",
     "save": "_api.save",
     "save_trace": "_api.capture",

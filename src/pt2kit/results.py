@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pt2kit._render.page.document import View
     from pt2kit._results.audit import Audit, AuditFinding
     from pt2kit._results.check import CheckReport, Finding
-    from pt2kit._results.comparison import Comparison, Errors, Row, SampleError
+    from pt2kit._results.comparison import Comparison, Errors, Row, SampleError, Sensitivity
     from pt2kit._results.difference import Change, Difference
     from pt2kit._results.nan_origin import NanOrigin
     from pt2kit._results.nodes import NodeInfo, NodeValue
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         WeightSummary,
     )
     from pt2kit._results.tensors import TensorRow
+    from pt2kit._results.written import EditCheck
     from pt2kit._runtime.trace import Trace
     from pt2kit._store.statistics import Statistics
 
@@ -39,6 +40,7 @@ __all__ = [
     "Comparison",
     "Cost",
     "Difference",
+    "EditCheck",
     "Errors",
     "Expr",
     "Finding",
@@ -56,6 +58,7 @@ __all__ = [
     "Role",
     "Row",
     "SampleError",
+    "Sensitivity",
     "Series",
     "Signature",
     "SizeRange",
@@ -82,6 +85,7 @@ _HOMES = {
     "Comparison": "_results.comparison",
     "Cost": "_results.profile",
     "Difference": "_results.difference",
+    "EditCheck": "_results.written",
     "Errors": "_results.comparison",
     "Expr": "_ir.symbolic",
     "Finding": "_results.check",
@@ -99,6 +103,7 @@ _HOMES = {
     "Role": "_ir.weights",
     "Row": "_results.comparison",
     "SampleError": "_results.comparison",
+    "Sensitivity": "_results.comparison",
     "Series": "_dataset.store",
     "Signature": "_ir.program",
     "SizeRange": "_results.summary",

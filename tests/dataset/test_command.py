@@ -61,7 +61,7 @@ def test_statistics_are_reported(pt2, convnet_file):
         ("--pool mean", "--pool needs --dataset"),
         ("--dataset x.npy -o acts --input x.npy", "--input can't go with --dataset"),
         ("--dataset x.npy -o acts --workers 2", "--workers needs --ray"),
-        ("--dataset x.npy -o x.npy", "A store is a folder"),
+        ("--dataset x.npy -o x.npy", "is also the input"),
         ("--dataset x.npy -o .", "is not a store"),
     ],
 )

@@ -17,6 +17,7 @@ from pt2kit._ir.graph import Device, without_dialect
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import ABSOLUTE_PATH, frames
+from pt2kit._ir.state import unused_weights
 from pt2kit._ir.tree import BUILT_IN
 from pt2kit._ir.weights import Weight, bytes_in_use
 from pt2kit._notices import notices_to
@@ -187,6 +188,11 @@ def _waste(
 
     weights = [weight for program in programs for weight in program.weights.values()]
     yield spare(weights), "of weights' storages that no tensor reads"
+    unused = [program.weights[name] for program in programs for name in unused_weights(program)]
+    yield (
+        bytes_in_use(weight for weight in unused if weight.has_data),
+        "of weights that no node reads (`pt2 pack --drop-unused` drops them)",
+    )
     yield spare(samples), "of sample inputs' storages that no tensor reads"
     used = {getattr(w.pickled.storage if w.pickled else w.storage, "name", "") for w in weights}
     blobs = [member for name, member in archive.members.items() if _BLOB.match(name)]

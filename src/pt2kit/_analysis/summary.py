@@ -14,6 +14,7 @@ from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, select
 from pt2kit._ir.sizes import Constraints, Sizes
+from pt2kit._ir.state import unused_weights
 from pt2kit._ir.symbolic import evaluate
 from pt2kit._ir.weights import Storage, bytes_in_use
 from pt2kit._results.summary import OperatorSummary, SizeRange, Summary, WeightSummary
@@ -65,6 +66,8 @@ def summarize_program(
         modules=modules,
         operators=operators,
         weights=_weights(program, weights),
+        unused_weights=tuple(unused := unused_weights(program)),
+        unused_bytes=bytes_in_use(program.weights[name] for name in unused),
         code=tuple(code),
         sections=sections,
         depth=depth,

@@ -21,6 +21,7 @@ def save(
     weights: bool = True,
     device: "str | torch.device | None" = None,
     plain_outputs: bool = False,
+    drop_unused: bool = False,
 ) -> None:
     """Write an archive that stock torch 2.9 and later load. A failure leaves the old file whole.
 
@@ -31,6 +32,7 @@ def save(
         weights: If False, leave out the weights' data.
         device: Retarget the programs to this device.
         plain_outputs: Make them return dicts and tuples in place of other classes.
+        drop_unused: Leave out the weights that no node reads.
 
     Raises:
         InputError: The file can't be written, or the format can't hold a program.
@@ -42,7 +44,12 @@ def save(
     place = None if device is None else str(device)
     ready = {
         name: prepared(
-            load(source), strip=strip, weights=weights, device=place, plain_outputs=plain_outputs
+            load(source),
+            strip=strip,
+            weights=weights,
+            device=place,
+            plain_outputs=plain_outputs,
+            drop_unused=drop_unused,
         )
         for name, source in named.items()
     }

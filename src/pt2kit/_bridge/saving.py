@@ -15,9 +15,17 @@ from pt2kit._ir.program import Program
 
 
 def prepared(
-    program: Program, *, strip: bool, weights: bool, device: str | None, plain_outputs: bool
+    program: Program,
+    *,
+    strip: bool,
+    weights: bool,
+    device: str | None,
+    plain_outputs: bool,
+    drop_unused: bool,
 ) -> Program:
     """The program after the options of `pt2kit.save`, with no live object among its weights."""
+    if drop_unused:
+        program = shipping.without_unused_weights(program)
     if strip:
         program = shipping.stripped(program)
     if not weights:

@@ -22,6 +22,7 @@ from pt2kit._results.written import Packed
 @options.program_option
 @click.option("--strip", is_flag=True, help="Remove source text, absolute paths and sample values.")
 @click.option("--no-weights", is_flag=True, help="Leave out the weights' data, for a bug report.")
+@click.option("--drop-unused", is_flag=True, help="Leave out the weights that no node reads.")
 @click.option("--device", metavar="DEVICE", help="Retarget the programs, to cpu or cuda:0 say.")
 @click.option("--plain-outputs", is_flag=True, help="Return dicts and tuples, not other classes.")
 @click.option(
@@ -37,6 +38,7 @@ def command(
     program: str | None,
     strip: bool,
     no_weights: bool,
+    drop_unused: bool,
     device: str | None,
     plain_outputs: bool,
     save_weights: str | None,
@@ -75,13 +77,23 @@ def command(
     storages = {weight.storage for p in programs.values() for weight in p.weights.values()}
     ready = {
         name: prepared(
-            p, strip=strip, weights=not no_weights, device=device, plain_outputs=plain_outputs
+            p,
+            strip=strip,
+            weights=not no_weights,
+            device=device,
+            plain_outputs=plain_outputs,
+            drop_unused=drop_unused,
         )
         for name, p in programs.items()
     }
     packing = write(ready, out)
     after = os.path.getsize(out)
+    dropped = 0
+    if drop_unused and not no_weights:
+        left = {weight.storage for p in ready.values() for weight in p.weights.values()}
+        dropped, storages = sum(storage.nbytes for storage in storages - left), storages & left
     savings = _savings(packing, sum(storage.nbytes for storage in storages), no_weights)
+    savings["weights that no node reads"] = dropped
     rest = "graphs, samples and padding"
     if strip:
         rest = f"source text, {rest}"

@@ -154,7 +154,7 @@ class DatasetJudge:
     def _result(self, match: Match, gate: Gate, searches: bool) -> Comparison:
         judge, classes = self._judge, self._classes
         sums, by_chance = judge.without_chance(self._sums)
-        merged = verdict.comparison(verdict.Evidence(match, judge.tolerance, sums))
+        merged = verdict.comparison(verdict.Measurements(match, judge.tolerance, sums))
         failures = verdict.problems(merged.rows)
         wrong = next(
             (r for r in merged.rows if r.kind != "activation" and not r.ok and not r.problem), None

@@ -34,6 +34,12 @@ def judging() -> Iterator[None]:
         yield
 
 
+def mask_among(inputs: Mapping[str, Any]) -> Any:
+    """The mask of the tokens that the outputs belong to, if the inputs have one."""
+    has_decoder = any(str(name).startswith("decoder_") for name in inputs)
+    return inputs.get(f"decoder_{MASK}" if has_decoder else MASK)
+
+
 class Judge:
     """`tolerance` is completed from the sides. With `outputs_only`, no module is looked at."""
 
@@ -115,7 +121,7 @@ class Judge:
             and not self.outputs_only
         ):
             source = guilty_line(match, guilty[0], calls[0], tolerance)
-        evidence = verdict.Evidence(match, tolerance, whole, own, blames, guilty, source)
+        evidence = verdict.Measurements(match, tolerance, whole, own, blames, guilty, source)
         return verdict.comparison(evidence, ranks=self._ranks)
 
     def without_chance(self, found: Mapping[Key, Sums]) -> tuple[dict[Key, Sums], list[str]]:
@@ -138,12 +144,10 @@ class Judge:
         return top_classes(scores, self.mask_in(call)) if scores else None
 
     def mask_in(self, call: Arguments) -> Any:
-        """The mask of the tokens that the outputs belong to, if the inputs have one."""
         named = call[1] or {}
         if side := self.program_side:
             named = dict(zip(side.program.user_inputs, side.leaves(call), strict=True))
-        has_decoder = any(str(name).startswith("decoder_") for name in named)
-        return named.get(f"decoder_{MASK}" if has_decoder else MASK)
+        return mask_among(named)
 
     def uncovered(self, lockstep: Lockstep) -> list[str]:
         """What this run says nothing about."""

@@ -1,7 +1,7 @@
 """Runs two sides in step, measuring each pair as it appears and then letting go of it."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Lockstep:
     When `corrected`, the candidate goes on with the reference's tensor after each pair. Every error
     is then its own, and none is inherited. With `by_shape`, a module's lone result that has another
     shape counts too; otherwise the two are taken to lay it out differently. With `merges`, the sums
-    are fit to be added up.
+    are fit to be added up. `on_error` is shown each of the candidate's tensors that isn't exact.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class Lockstep:
         corrected: bool = False,
         by_shape: bool = False,
         merges: bool = False,
+        on_error: Callable[[Key, torch.Tensor], None] | None = None,
     ) -> None:
         self.found: dict[Key, Sums] = {}  # in order of execution
         self.outputs: list[OutputPair] = []  # of the last call
@@ -73,6 +74,7 @@ class Lockstep:
         self._corrected = corrected
         self._by_shape = by_shape
         self._merges = merges
+        self._on_error = on_error
         self._step = 0
         self._wanted: set[Point] = set()
         self._seen: dict[Point, list[Held]] = {}
@@ -113,7 +115,10 @@ class Lockstep:
             matches = [(0, 0, self._measure(theirs[0], tensors[0]))]
         results = list(tensors)
         for position, index, sums in matches:
-            self.found[Key(self._step, "activation", point, position)] = sums
+            key = Key(self._step, "activation", point, position)
+            self.found[key] = sums
+            if self._on_error and not sums.is_exact:
+                self._on_error(key, tensors[index])
             if self._corrected and not sums.is_exact:
                 results[index] = self._correction(theirs[position], tensors[index], sums)
         return results

@@ -67,7 +67,7 @@ def _resized(program: Program, leaves: list[Any], sizes: dict[str, int]) -> list
     with suppress(Error):
         specs = constraints.specs_at(constraints.solve(sizes))
         inputs = [
-            _stretched(leaf, spec.sizes) if isinstance(leaf, torch.Tensor) else leaf
+            stretched(leaf, spec.sizes) if isinstance(leaf, torch.Tensor) else leaf
             for leaf, spec in zip(leaves, specs, strict=True)
         ]
         check_inputs(program, inputs, any_float=True)
@@ -75,7 +75,7 @@ def _resized(program: Program, leaves: list[Any], sizes: dict[str, int]) -> list
     return None
 
 
-def _stretched(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def stretched(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Its own slices, evenly spread, so that ids stay valid and padding stays at its end."""
     for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=False)):
         if old and old != new:

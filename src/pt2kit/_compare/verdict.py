@@ -20,7 +20,7 @@ NO_SCORES = (
 )
 
 
-class Evidence(Struct):
+class Measurements(Struct):
     """`whole` is from the plain run, and `own` from the corrected one, if there was one.
 
     `blames` are all the own errors, `guilty` those that fail, and `source` the first one's line.
@@ -35,7 +35,7 @@ class Evidence(Struct):
     source: str = ""
 
 
-def comparison(evidence: Evidence, *, ranks: bool = False) -> Comparison:
+def comparison(evidence: Measurements, *, ranks: bool = False) -> Comparison:
     match, guilty = evidence.match, evidence.guilty
     rows = rows_of(evidence)
     bad = [row for row in rows if not row.ok]
@@ -80,7 +80,7 @@ def comparison(evidence: Evidence, *, ranks: bool = False) -> Comparison:
     )
 
 
-def rows_of(evidence: Evidence) -> list[Row]:
+def rows_of(evidence: Measurements) -> list[Row]:
     """A row for each pair of the plain run. Its own error is the worst that its call made."""
     worst: dict[tuple[int, str], Errors] = {}
     for blame in sorted(evidence.blames, key=lambda blame: -blame.errors.sqnr):
@@ -116,7 +116,7 @@ def problems(rows: Sequence[Row]) -> list[str]:
     return [f"{address!r} {problem}." for address, problem in named.items()][:4]
 
 
-def _failure(evidence: Evidence) -> str:
+def _failure(evidence: Measurements) -> str:
     if not evidence.guilty:
         largest = min(evidence.blames, key=lambda blame: blame.errors.sqnr, default=None)
         where = f" The largest own error is in {largest.address!r}." if largest else ""

@@ -113,9 +113,13 @@ class Rebuild:
                 elif inner:
                     items.append(_Block(step.node, settings, inner))
             elif steps is None or step.index in steps:
-                items.append(self._node(step))
+                items += self._nodes(step)
             items += self._added[step.index]
         return items
+
+    def _nodes(self, step: Step) -> list[Node]:
+        """What stands in a step's place."""
+        return [self._node(step)]
 
     def _node(self, step: Step) -> Node:
         def change(operand: Operand) -> Operand:

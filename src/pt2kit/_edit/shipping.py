@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from pt2kit._edit.mapping import map_graph, map_operands
+from pt2kit._edit.surgery import Surgery
 from pt2kit._errors import InputError
 from pt2kit._ir import control
 from pt2kit._ir import tree as trees
@@ -15,6 +16,7 @@ from pt2kit._ir.graph import Device, Node, Operand
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import ABSOLUTE_PATH
 from pt2kit._ir.spec import Spec
+from pt2kit._ir.state import unused_weights
 from pt2kit._ir.tree import Tree
 from pt2kit._ir.weights import BytesStorage, Weight
 
@@ -54,6 +56,15 @@ def without_weights(program: Program) -> Program:
     return dataclasses.replace(
         program, weights={n: emptied(n, w) for n, w in program.weights.items()}
     )
+
+
+def without_unused_weights(program: Program) -> Program:
+    if not (unused := unused_weights(program)):
+        return program
+    surgery = Surgery(program)
+    for name in unused:
+        surgery.forget_weight(name)
+    return surgery.finish()
 
 
 def retargeted(program: Program, device: str) -> Program:

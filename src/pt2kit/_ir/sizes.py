@@ -129,6 +129,15 @@ class Constraints:
             for spec in specs
         ]
 
+    def key(self, text: Any) -> tuple[str, int]:
+        """The input and the axis that `input:axis` names."""
+        position, axis = self._dimension(text, 0)
+        return self.names[position], axis
+
+    def term(self, key: Any) -> Term:
+        position, axis = self._dimension(key, 0)
+        return _terms(self.specs[position])[axis]
+
     def position(self, leaf: InputProperty) -> int:
         """Which of the user inputs a guard reads."""
         position = self._positions[leaf.path]
@@ -232,8 +241,8 @@ class Constraints:
             return InputError(
                 f"input {self.names[position]!r} must have shape {shape_text(spec.shape)}, "
                 f"but has {shape_text(actual.shape)}",
-                f"Axis {axis} was fixed at {term} by export. To change it, export with "
-                "dynamic_shapes.",
+                f"Axis {axis} was fixed at {term} by export. To change it, use `pt2 edit resize`, "
+                "or export with dynamic_shapes.",
             )
         ties = [
             f"{name} = {sizes[name]} from {self._place(*sources[name])}"

@@ -52,6 +52,16 @@ def step_stacks(program: Program) -> list[Stack | None]:
     return stacks
 
 
+def stack_down_to(text: str, depth: int) -> str:
+    """A node's recorded stack, less the calls that are deeper than `depth`."""
+    kept = []
+    for entry in _entries(text):
+        depth -= _frame(entry) is not None
+        if depth >= 0:
+            kept.append(entry)
+    return ";".join(kept)
+
+
 def node_stack(node: Node) -> Stack | None:
     return _parse(node.metadata.get("nn_module_stack", ""))
 

@@ -11,6 +11,18 @@ _PURE_NAMESPACES = ("quantized_decomposed.", "quantized.", "torchao.")
 _LAYOUT_OPS = ("as_strided", "resize", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
 
+def unused_weights(program: Program) -> list[str]:
+    """Those that no node reads, writes or returns, under their own name or that of a tie."""
+    flow = program.flow
+    read = {
+        program.weights[name].identity
+        for value, name in program.weight_inputs.items()
+        if flow.users[flow.root.names[value]] or flow.root.names[value] in flow.outputs
+    }
+    targets = {binding.target for binding in program.output_bindings}
+    return [n for n, w in program.weights.items() if w.identity not in read and n not in targets]
+
+
 def mutated_weights(program: Program) -> set[str]:
     """Those that it may write to, which includes any buffer given to a custom operator."""
     memory = program.calls.memory

@@ -10,7 +10,7 @@ import torch
 
 from pt2kit._errors import InputError, RunError
 from pt2kit._ir.addresses import escape
-from pt2kit._ir.aliasing import is_in_place
+from pt2kit._ir.aliasing import alias_sources, is_in_place
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls import Call, is_torch_leaf
 from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
@@ -77,6 +77,7 @@ class _Wholes:
     """
 
     def __init__(self, program: Program, calls: Collection[Call]) -> None:
+        self._flow = program.flow
         self._memory = program.calls.memory
         self._wanted = {value for call in calls for value in inputs_of(program, call).values}
         self._kept: dict[tuple[str, int], tuple[int, int]] = {}
@@ -90,10 +91,15 @@ class _Wholes:
         return slot
 
     def find(self, builder: Builder, call: Call, value: str) -> int | None:
-        """That slot, unless the lanes have written to the value since."""
+        """That slot, unless the lanes have written to the value since.
+
+        Nor will it do if the call writes to a view, since that must reach the lanes' own tensors.
+        """
         slot, time = self._kept.get((value, builder.slot(value)), (None, 0))
-        is_stale = any(time < index < call.steps[0].index for index in self._memory.writers(value))
-        return None if is_stale else slot
+        writers, maker = self._memory.writers(value), self._flow.values[value].step
+        is_stale = any(time < index < call.steps[0].index for index in writers)
+        is_view = maker is not None and bool(alias_sources(maker))
+        return None if is_stale or (is_view and max(writers, default=-1) > time) else slot
 
 
 class _HookedCall:

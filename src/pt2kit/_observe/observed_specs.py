@@ -68,26 +68,20 @@ def real_specs(
     return _observe(program, targets, inputs, Options(device), trust, None)
 
 
-def fake_specs(
-    program: Program, targets: Sequence[Target], inputs: Sequence[Spec], device: torch.device
-) -> dict[str, Spec]:
-    """Run on fake tensors that have the strides and offsets of the weights and inputs."""
+def fake_tensor(program: Program, spec: Spec, device: torch.device) -> Any:
+    """Under a fake mode, a tensor with a static spec's geometry. A literal is itself."""
+    if spec.kind != "tensor":
+        return spec.value
+    place, dtype = retarget(spec.device, program.home_device, device), torch_constant(spec.dtype)
+    if spec.offset and spec.extent:
+        storage = torch.empty(spec.extent // dtype.itemsize, dtype=dtype, device=place)
+        tensor = storage.as_strided(spec.sizes, spec.strides, spec.offset).detach()
+    else:
+        tensor = torch.empty_strided(spec.sizes, spec.strides, dtype=dtype, device=place)
+    return tensor.requires_grad_(spec.requires_grad and is_inexact(tensor))
 
-    def empty(spec: Spec) -> Any:
-        if spec.kind != "tensor":
-            return spec.value
-        place = retarget(spec.device, program.home_device, device)
-        tensor = torch.empty(spec.extent, dtype=torch.uint8, device=place)
-        tensor = (
-            tensor.view(torch_constant(spec.dtype))
-            if spec.extent
-            else tensor.to(torch_constant(spec.dtype))
-        )
-        tensor = tensor.as_strided(
-            spec.sizes, spec.strides, spec.offset if spec.extent else 0
-        ).detach()
-        return tensor.requires_grad_(spec.requires_grad and is_inexact(tensor))
 
+def fake_weights(program: Program, device: torch.device) -> dict[str, Any]:
     def stand_in(name: str, weight: Weight) -> Any:
         if weight.parts:
             return Parts({key: stand_in(name, part) for key, part in weight.parts.items()})
@@ -95,13 +89,18 @@ def fake_specs(
             raise RunError(
                 f"a fake run can't stand in for the custom object {name!r}", "Use a real run."
             )
-        return empty(weight.spec)
+        return fake_tensor(program, weight.spec, device)
 
+    return {name: stand_in(name, weight) for name, weight in program.weights.items()}
+
+
+def fake_specs(
+    program: Program, targets: Sequence[Target], inputs: Sequence[Spec], device: torch.device
+) -> dict[str, Spec]:
     with new_fake_mode():
-        state = {name: stand_in(name, weight) for name, weight in program.weights.items()}
-        return _observe(
-            program, targets, list(map(empty, inputs)), Options(device, fake=True), False, state
-        )
+        tensors = [fake_tensor(program, spec, device) for spec in inputs]
+        state = fake_weights(program, device)
+        return _observe(program, targets, tensors, Options(device, fake=True), False, state)
 
 
 def _observe(

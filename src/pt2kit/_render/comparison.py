@@ -21,6 +21,9 @@ def lines(result: Comparison) -> list[str]:
         own = {row.address: row for row in result.rows if row.own}
         ranked = [own[address] for address in result.ranking if address in own][:5]
         text += ["", *table(("worst own error", "~class", ">SQNR", ""), map(_ranked, ranked))]
+    if result.sensitivity:
+        effects = ([e.address, e.class_name, f"{e.sqnr:.1f} dB"] for e in result.sensitivity[:10])
+        text += ["", *table(("largest effect on the outputs", "~class", ">SQNR"), effects)]
     if result.worst_samples and result.worst_samples[0].sqnr < math.inf:
         header: tuple[str, ...] = (">worst samples", ">max abs", ">SQNR", "top class", "")
         text += ["", *table(header, map(_sample, result.worst_samples))]

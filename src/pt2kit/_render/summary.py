@@ -21,6 +21,11 @@ def lines(summary: Summary) -> list[str]:
     for section in summary.sections or ("signature", "modules"):
         if own := list(_SECTIONS[section](summary)):
             result += ["", *own]
+    # Every batch norm leaves a counter, which isn't worth a line unless weights are asked for.
+    is_notable = summary.unused_bytes * 1000 > summary.weight_bytes and not summary.sections
+    if summary.unused_weights and (is_notable or "weights" in summary.sections):
+        unused = f"{listing(summary.unused_weights, 2)} ({size(summary.unused_bytes)})"
+        result += ["", *wrapped(f"No node reads {unused}: see pack --drop-unused.", hanging="  ")]
     if summary.uncounted and not summary.sections:
         names = list(dict.fromkeys(map(op_name, summary.uncounted)))
         rest = f" and {len(names) - 6} more (--ops)" if len(names) > 6 else ""

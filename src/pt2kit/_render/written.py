@@ -1,13 +1,19 @@
 """The text of `pt2 pack` and `pt2 edit`."""
 
+import math
+from collections.abc import Iterator
+
 from pt2kit._errors import listing
-from pt2kit._render.terminal import join, plural, safe, size, style, table
-from pt2kit._results.written import Edited, Packed
+from pt2kit._render.terminal import join, number, plural, safe, size, style, table, wrapped
+from pt2kit._results.written import EditCheck, Edited, Packed
 
 _MOST_PORTS = 12
+_MOST_LAYERS = 24
 
 
-def lines(report: Packed | Edited) -> list[str]:
+def lines(report: Packed | Edited | EditCheck) -> list[str]:
+    if isinstance(report, EditCheck):
+        return [line for sentence in _sentences(report) for line in wrapped(sentence, hanging="  ")]
     title = join("Wrote ", style(report.path, "bold"), ": ")
     if isinstance(report, Packed):
         change = f"{size(report.bytes_before)} to {size(report.bytes_after)}"
@@ -32,4 +38,30 @@ def lines(report: Packed | Edited) -> list[str]:
         *table(("",) * 3, shown, "  "),
         *rest,
         *moves,
+        *(lines(report.check) if report.check else ()),
     ]
+
+
+def _sentences(check: EditCheck) -> Iterator[str]:
+    if check.replaced:
+        yield f"Replaced {listing(check.replaced, 4)}."
+    if check.overflowed:
+        yield f"Kept in float32, or they would overflow: {listing(check.overflowed, _MOST_LAYERS)}."
+    if check.kept:
+        yield (
+            f"Kept in float to meet the target, up from {check.sqnr_without_kept:.1f} dB: "
+            f"{listing(check.kept, _MOST_LAYERS)}."
+        )
+    if check.sqnr == math.inf:
+        yield f"The outputs are the original's, exactly, on {check.inputs}."
+    elif check.sqnr is not None:
+        yield (
+            f"The outputs are within {number(check.max_abs)} of the original's, on {check.inputs}. "
+            f"The worst, {check.output!r}, has {check.sqnr:.1f} dB."
+        )
+    if check.agreement is not None and check.sqnr != math.inf:
+        yield f"The top class agrees in {check.agreement:.2%} of the rows."
+    if check.reshaped:
+        yield f"Not compared, since the shape has changed: {listing(check.reshaped)}."
+    if check.bytes_after != check.bytes_before:
+        yield f"The weights went from {size(check.bytes_before)} to {size(check.bytes_after)}."

@@ -51,12 +51,21 @@ class SampleError(Struct, frozen=True):
     same_top_class: bool | None = None
 
 
+class Sensitivity(Struct, frozen=True):
+    """`sqnr` is the worst output's, in a run of the reference with just this layer's error."""
+
+    address: str
+    class_name: str
+    sqnr: float
+
+
 class Comparison(Report, frozen=True):
     """`culprit` is the first, deepest address whose own error is out of tolerance.
 
     `culprits` has every such address in order, and `source` the line of the first one's guilty
     node. `step` and `buffer` are the first step that goes wrong, and the first state that does.
     `ranking` has the layers, worst own error first, if one side has less precision.
+    `sensitivity`, if asked for, has them by their effect on the outputs.
 
     `agreement` is the share of rows with the same top class, if an output has one. Over a dataset,
     `samples` counts them, `worst_samples` are the worst, and `worst_sample` is the first's index.
@@ -82,3 +91,4 @@ class Comparison(Report, frozen=True):
     worst_samples: tuple[SampleError, ...] = ()
     uncovered: tuple[str, ...] = ()
     comparable: bool = True
+    sensitivity: tuple[Sensitivity, ...] = ()

@@ -66,7 +66,10 @@ class CodeLine(Struct, frozen=True):
 
 
 class Summary(Report, frozen=True):
-    """`modules` is the tree below the root, or the selected modules."""
+    """`modules` is the tree below the root, or the selected modules.
+
+    `unused_weights` are those that no node reads.
+    """
 
     unprinted: ClassVar = ("sections", "depth")
 
@@ -95,3 +98,5 @@ class Summary(Report, frozen=True):
     code: tuple[CodeLine, ...] = ()
     sections: tuple[str, ...] = ()
     depth: int | None = None
+    unused_weights: tuple[str, ...] = ()
+    unused_bytes: int = 0

@@ -14,6 +14,32 @@ class Packed(Report, frozen=True):
     savings: dict[str, int]
 
 
+class EditCheck(Report, frozen=True):
+    """How an edited program compares with the original, on `inputs`.
+
+    `sqnr` is that of the worst `output`, in decibels, and `agreement` the share of rows with the
+    same top class. An output with another shape is `reshaped`, and isn't measured. The bytes are
+    those of the weights.
+
+    `replaced` has what a rewrite replaced. `overflowed` stays in float32 since half precision can't
+    hold its values. `kept` stays in float to meet the target, and `sqnr_without_kept` is the
+    accuracy if it didn't.
+    """
+
+    inputs: str
+    output: str
+    sqnr: float | None
+    max_abs: float
+    agreement: float | None
+    bytes_before: int
+    bytes_after: int
+    reshaped: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
+    overflowed: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+    sqnr_without_kept: float | None = None
+
+
 class Edited(Report, frozen=True):
     """`moved` has the names that had to make way, and what they are now."""
 
@@ -22,3 +48,4 @@ class Edited(Report, frozen=True):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     moved: dict[str, str]
+    check: EditCheck | None = None

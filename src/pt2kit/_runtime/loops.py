@@ -39,8 +39,13 @@ def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., lis
     def scan(run: Run, *operands: Any) -> list[Any]:
         count = len(layout.carried)
         state, sliced = list(operands[:count]), operands[count : count + len(layout.sliced)]
+        if isinstance(length := sliced[0].shape[0], torch.SymInt):  # A fake run needs one row.
+            results = bodies[0](run.slots, *state, *(tensor[0] for tensor in sliced))
+            return results[:count] + [
+                row.new_empty((length, *row.shape)) for row in results[count:]
+            ]
         rows = []
-        for index in range(sliced[0].shape[0]):
+        for index in range(length):
             results = bodies[0](run.slots, *state, *(tensor[index] for tensor in sliced))
             state = results[:count]
             rows.append(results[count:])

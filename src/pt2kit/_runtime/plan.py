@@ -82,7 +82,13 @@ def compile_plan(program: Program, options: Options, probes: Probes | None = Non
 
 
 class Builder:
-    def __init__(self, program: Program, options: Options, probes: Probes | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        probes: Probes | None,
+        narrowing: Narrowing | None = None,
+    ) -> None:
         self.program = program
         self.options = options
         self.body = Body()
@@ -95,7 +101,7 @@ class Builder:
         is_plain = not (probes or options.backward or options.fake or self._writes)
         self._cuts = history.cuts(program.flow) if is_plain else set()
         self._home = program.home_device
-        self._narrowing = Narrowing.of(program, options.cast)
+        self._narrowing = narrowing or Narrowing.of(program, options.cast)
         self._constants: dict[int, int] = {}
         self._fixed = {RUN}
         self._needed: set[int] | None = None

@@ -46,6 +46,11 @@ def verb(name: str, *, group: click.Group | None = None) -> Callable[[Verb], cli
     return decorate
 
 
+def together(*options: Callable[[Verb], Verb]) -> Callable[[Verb], Verb]:
+    """Several options as one decorator."""
+    return lambda function: functools.reduce(lambda f, option: option(f), options[::-1], function)
+
+
 def grouped(
     name: str, kind: type[Struct], *options: Callable[[Verb], Verb]
 ) -> Callable[[Verb], Verb]:
@@ -57,10 +62,7 @@ def grouped(
             own = {field: values.pop(field) for field in kind.__struct_fields__ if field in values}
             return function(**{name: kind(**own)}, **values)
 
-        decorated: Verb = collect
-        for option in reversed(options):
-            decorated = option(decorated)
-        return decorated
+        return together(*options)(collect)
 
     return decorate
 

@@ -69,8 +69,8 @@ def import_module(name: str) -> ModuleType:
     return script
 
 
-def function(reference: str) -> Callable[..., Any]:
-    """The named function, wrapped so that its failures are reported as the user's."""
+def named(reference: str) -> Callable[..., Any]:
+    """The function or module that `script.py:name` stands for."""
     match = _REFERENCE.fullmatch(reference)
     if match is None:
         raise InputError(
@@ -85,8 +85,17 @@ def function(reference: str) -> Callable[..., Any]:
         found = getattr(found, name)
     if not callable(found):
         raise InputError(f"{reference} is a {type(found).__name__}, not a function")
+    return found  # type: ignore[no-any-return]
 
-    calls = itertools.count()
+
+def dataset(text: str | None) -> Any:
+    """What a --dataset stands for: a function's result, or else a path."""
+    return function(text)() if text and is_reference(text) else text
+
+
+def function(reference: str) -> Callable[..., Any]:
+    """The named function, wrapped so that its failures are reported as the user's."""
+    found, calls = named(reference), itertools.count()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # Listing the operators takes milliseconds, too long for a function of every batch.

@@ -52,8 +52,8 @@ class Tracked(Struct, frozen=True):
     links: Links
 
 
-def track(program: Program, seeds: Mapping[str, int]) -> Tracked:
-    """Follow one axis, given as an axis of each of some input values. All have the same size."""
+def track(program: Program, seeds: Mapping[str, int | Position]) -> Tracked:
+    """Follow one axis, given by where it lies in some values, such as inputs. All have the same size."""
     key = ("axis", *seeds.items())
     return program.memo(key, lambda: _Tracker(program, seeds).result())
 
@@ -80,13 +80,14 @@ def _after(mark: Mark, positions: Sequence[Position], effect: Effect, step: Step
 
 
 class _Tracker:
-    def __init__(self, program: Program, seeds: Mapping[str, int]) -> None:
+    def __init__(self, program: Program, seeds: Mapping[str, int | Position]) -> None:
         self._program = program
         self._flow = program.flow
         self._links = Links(program)
         self._memory = memory_of(program)
-        self._marks = {name: Mark((Position(axis),)) for name, axis in seeds.items()}
-        self._span = next(self._links.shape(name)[axis] for name, axis in seeds.items())
+        places = {name: Position(at) if isinstance(at, int) else at for name, at in seeds.items()}
+        self._marks = {name: Mark((at,)) for name, at in places.items()}
+        self._span = next(at.span(self._links.shape(name)) for name, at in places.items())
         self._implied: dict[str, Position] = {}
         self._claims: dict[tuple[str, Position], Effect] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)

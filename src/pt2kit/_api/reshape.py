@@ -1,0 +1,255 @@
+"""pt2kit.rewrite, pt2kit.resize, pt2kit.cast and pt2kit.quantize"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pt2kit._api.load import load
+from pt2kit._bridge.sources import Loadable
+from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
+from pt2kit._ir.selection import Selectors
+from pt2kit._ir.weights import bytes_in_use
+from pt2kit._notices import notify
+from pt2kit._reshape import precision, rewriting
+from pt2kit._reshape.accuracy import Accuracy, Data, Yardstick, read_data
+from pt2kit._reshape.resizing import Resizing
+from pt2kit._reshape.search import Found, Target
+from pt2kit._reshape.specs import with_inferred_specs
+from pt2kit._results.written import EditCheck
+from pt2kit._runtime.tensors import short_name
+
+_MAX_SAMPLES = 512
+
+
+def rewrite(
+    program: Loadable,
+    select: Selectors,
+    function: Callable[..., Any],
+    *,
+    dataset: object = None,
+    processor: str | None = None,
+    max_samples: int = _MAX_SAMPLES,
+    report: Callable[[EditCheck], object] | None = None,
+) -> Program:
+    """Replace operators or module calls with what a function or an `nn.Module` computes.
+
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        select: The selectors of the operators, values or module calls.
+        function: It is traced for each. For an operator it gets that operator's arguments, or just
+            the tensors if it takes no more. For a module call it gets the call's tensors.
+        dataset: Where to measure how far the outputs move. By default, on the sample inputs.
+        processor: As for `compare`.
+        max_samples: The most samples to read from the dataset.
+        report: Is called with how far the outputs moved.
+
+    Returns:
+        A new `Program`, with the same dynamic sizes.
+
+    Raises:
+        NotFoundError: A selector picks nothing.
+        InputError: The function can't be traced, or it fixes a dynamic size.
+        RunError: A later node can't take what the function returns.
+
+    Example:
+        fast = pt2kit.rewrite("model.pt2", "op:gelu", lambda x: x * torch.sigmoid(1.702 * x))
+    """
+    return rewrite_each(
+        load(program), [(select, function)], dataset, processor, max_samples, report
+    )
+
+
+def rewrite_each(
+    program: Program,
+    replacements: Sequence[tuple[Selectors, Callable[..., Any]]],
+    dataset: object,
+    processor: str | None,
+    max_samples: int,
+    report: Callable[[EditCheck], object] | None,
+) -> Program:
+    """Several rewrites in turn, measured as one."""
+    data = read_data(program, dataset, processor, max_samples).as_one()
+    edited, replaced = program, list[str]()
+    for select, function in replacements:
+        sites = rewriting.sites_of(edited, select)
+        replaced += [site.address for site in sites]
+        edited = with_inferred_specs(rewriting.rewritten(edited, sites, function))
+    accuracy = Yardstick(program, data.checking)(edited)
+    if accuracy.sqnr == -math.inf and not report:
+        notify(f"after the rewrite, the output {accuracy.output!r} is not finite")
+    return _reported(program, edited, accuracy, data.source, report, replaced=tuple(replaced))
+
+
+def resize(
+    program: Loadable,
+    dims: Mapping[str, int | tuple[int, int | None]],
+    *,
+    report: Callable[[EditCheck], object] | None = None,
+) -> Program:
+    """Pin a dynamic size, narrow its range, or make a fixed batch or length dynamic.
+
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        dims: For each `"input:axis"`, a size or a range `(low, high)`, both ends included. Inputs
+            that share the size follow.
+        report: Is called with what the result was checked on.
+
+    Returns:
+        A new `Program`, which has given the original's outputs.
+
+    Raises:
+        InputError: The size can't be freed. The message names the node and its line.
+
+    Example:
+        served = pt2kit.resize("model.pt2", {"input_ids:0": (1, 64), "input_ids:1": 128})
+    """
+    program = load(program)
+    resizing = Resizing(program, dims)
+    edited = resizing.run()
+    accuracy = min(resizing.accuracies, key=lambda own: own.sqnr)
+    return _reported(program, edited, accuracy, ", and ".join(resizing.checks), report)
+
+
+def cast(
+    program: Loadable,
+    dtype: torch.dtype | str,
+    *,
+    keep: Selectors = (),
+    dataset: object = None,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    processor: str | None = None,
+    max_samples: int = _MAX_SAMPLES,
+    progress: Callable[[int, int | None, str], None] | None = None,
+    report: Callable[[EditCheck], object] | None = None,
+) -> Program:
+    """Convert a float32 program to half precision, less what the model upcasts or would overflow.
+
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        dtype: `torch.float16` or `torch.bfloat16`.
+        keep: The selectors of what stays in float32.
+        dataset: Where to look for overflows, and to measure. By default, on the sample inputs.
+        min_sqnr: The least signal-to-noise ratio of every output, in decibels. Layers are kept in
+            float32 until it is met.
+        min_agreement: The same, for the share of rows with the same top class.
+        processor: As for `compare`.
+        max_samples: The most samples to read from the dataset. Every second one is held out.
+        progress: Called as `progress(done, total, stage)`.
+        report: Is called with the accuracy, the sizes, and what was kept.
+
+    Returns:
+        A new `Program`, whose float inputs have the new dtype.
+
+    Raises:
+        InputError: The target can't be met, or the program has nothing in float32.
+
+    Example:
+        half = pt2kit.cast("model.pt2", torch.float16, keep="type:LayerNorm")
+    """
+    program, name = load(program), short_name(dtype)
+    if name not in ("float16", "bfloat16"):
+        raise InputError(f"can't cast to {name}", "Choose float16 or bfloat16.")
+    target = Target(min_sqnr, min_agreement)
+    data = read_data(program, dataset, processor, max_samples)
+    found, overflowed = precision.cast(program, name, keep, data, target, progress or _silent)
+    return _reported_search(program, found, data, report, overflowed)
+
+
+def quantize(
+    program: Loadable,
+    dataset: object = None,
+    *,
+    keep: Selectors = (),
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    dynamic: bool = False,
+    processor: str | None = None,
+    max_samples: int = _MAX_SAMPLES,
+    progress: Callable[[int, int | None, str], None] | None = None,
+    report: Callable[[EditCheck], object] | None = None,
+) -> Program:
+    """Put linear layers and convolutions in int8, in the form that XNNPACK takes.
+
+    Args:
+        program: A `Program`, or anything that `load` takes.
+        dataset: Any source that `record` takes. Half of it calibrates, and half checks.
+        keep: The selectors of what stays in float.
+        min_sqnr: As for `cast`.
+        min_agreement: As for `cast`.
+        dynamic: Scale the activations anew in each run. That needs no dataset, and leaves the
+            convolutions in float.
+        processor: As for `compare`.
+        max_samples: The most samples to read from the dataset.
+        progress: As for `cast`.
+        report: As for `cast`.
+
+    Returns:
+        A new `Program`, without the float weights that it no longer reads.
+
+    Raises:
+        InputError: The target can't be met, there is no dataset, or the extra isn't installed.
+
+    Example:
+        small = pt2kit.quantize("model.pt2", images, min_agreement=0.99)
+    """
+    program = load(program)
+    if dataset is None and not dynamic:
+        raise InputError(
+            "static quantisation needs a dataset to calibrate on",
+            "Give some real samples, or quantise dynamically.",
+        )
+    target = Target(min_sqnr, min_agreement)
+    data = read_data(program, dataset, processor, max_samples)
+    found = precision.quantize(program, keep, data, target, progress or _silent, dynamic=dynamic)
+    return _reported_search(program, found, data, report)
+
+
+def _silent(done: int, total: int | None, stage: str) -> None:
+    pass
+
+
+def _reported_search(
+    original: Program,
+    found: Found,
+    data: Data,
+    report: Callable[[EditCheck], object] | None,
+    overflowed: Sequence[str] = (),
+) -> Program:
+    return _reported(
+        original,
+        found.program,
+        found.accuracy,
+        data.source,
+        report,
+        kept=tuple(found.layers),
+        overflowed=tuple(overflowed),
+        sqnr_without_kept=found.before.sqnr if found.layers else None,
+    )
+
+
+def _reported(
+    original: Program,
+    edited: Program,
+    accuracy: Accuracy,
+    inputs: str,
+    report: Callable[[EditCheck], object] | None,
+    **details: Any,
+) -> Program:
+    check = EditCheck(
+        inputs=inputs,
+        output=accuracy.output,
+        sqnr=None if math.isnan(accuracy.sqnr) else accuracy.sqnr,
+        max_abs=accuracy.max_abs,
+        agreement=accuracy.agreement,
+        reshaped=accuracy.reshaped,
+        bytes_before=bytes_in_use(original.weights.values()),
+        bytes_after=bytes_in_use(edited.weights.values()),
+        **details,
+    )
+    if report:
+        report(check)
+    return edited

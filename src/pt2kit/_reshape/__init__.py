@@ -1,0 +1,1 @@
+"""Edits that change what a program computes. Each is judged against the original."""

@@ -1,0 +1,88 @@
+"""Finds the steps that would overflow in half precision, from how large their values get.
+
+Looking for infinities in the outputs would miss most: an `rsqrt` or a division turns them to zeros.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from pt2kit._compare.judge import judging
+from pt2kit._ir.flow import Step
+from pt2kit._ir.graph import refs
+from pt2kit._ir.program import Program
+from pt2kit._reshape.accuracy import Batch
+from pt2kit._reshape.casting import WIDE, Dtypes
+from pt2kit._runtime.devices import choose_device
+from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan
+from pt2kit._runtime.runner import Runner
+
+_MASK = 1e38  # A mask's fill has its own conversion, and is no overflow.
+
+
+class Ranges(Struct):
+    """The largest finite magnitude of each float32 value, and which hold a mask's fill."""
+
+    largest: dict[str, float] = {}
+    masked: set[str] = set()
+
+    def see(self, name: str, value: Any) -> None:
+        if not isinstance(value, torch.Tensor) or not value.numel():
+            return
+        most = max(abs(float(bound)) for bound in value.to_dense().aminmax())
+        if not most < _MASK:
+            self.masked.add(name)
+            sizes = value.to_dense().abs()
+            most = float(sizes.where(sizes < _MASK, 0).max())
+        self.largest[name] = max(most, self.largest.get(name, 0.0))
+
+
+def ranges_of(program: Program, batches: Iterable[Batch]) -> Ranges:
+    flow, ranges, probes = program.flow, Ranges(), Probes()
+
+    def watch(name: str, builder: Builder) -> None:
+        builder.call(partial(ranges.see, name), [builder.slot(name)])
+
+    for name, value in flow.values.items():
+        if flow.spec(name).dtype == WIDE and (flow.users[name] or value.step):
+            is_unset = value.step is not None and "empty" in value.step.node.op
+            if not is_unset:
+                time = value.step.index if value.step else -1
+                probes.at(flow, name, time).append(partial(watch, name))
+    options = Options(choose_device(program, None))
+    runner = Runner(program, compile_plan(program, options, probes), options)
+    with judging():
+        for batch in batches:
+            runner.run(checked_inputs(program, batch.leaves, options.device))
+    return ranges
+
+
+def overflowing(
+    program: Program, dtypes: Dtypes, too_large: set[str], *, only_first: bool
+) -> list[Step]:
+    """The steps that would make or be given one of these values in the narrow dtype.
+
+    What follows a kept step stays wide until it meets a weight, so it often pays to keep
+    `only_first` those whose operands still fit.
+    """
+    found = []
+    for step in program.flow.steps:
+        made = any(name in too_large and name in dtypes.narrow for name in step.defines)
+        inherited = [name for name in step.reads if name in too_large]
+        from_start = any(
+            name in dtypes.narrow and program.flow.values[name].step is None for name in inherited
+        )
+        given = zip(step.node.operands, dtypes.given.get(step.index, ()), strict=False)
+        lowered = any(
+            step.value(ref) in too_large and WIDE not in (own if type(own) is tuple else [own])
+            for operand, own in given
+            for ref in refs([operand])
+            if step.value(ref) not in dtypes.narrow
+        )
+        if from_start or lowered or (made and not (only_first and inherited)):
+            found.append(step)
+    return found

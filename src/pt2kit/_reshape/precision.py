@@ -1,0 +1,106 @@
+"""Casting and quantising from start to end: propose, search, judge and report."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+
+import torch
+from msgspec import structs
+
+from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
+from pt2kit._ir.selection import Selectors
+from pt2kit._reshape.accuracy import Batch, Data
+from pt2kit._reshape.casting import Casting
+from pt2kit._reshape.folding import with_norms_folded
+from pt2kit._reshape.overflow import overflowing, ranges_of
+from pt2kit._reshape.picking import own_steps, picked_steps
+from pt2kit._reshape.quantizing import Quantizing
+from pt2kit._reshape.search import Found, Progress, Search, Target
+from pt2kit._reshape.specs import with_inferred_specs
+from pt2kit._runtime.tensors import torch_constant
+
+_FIRST_ROUNDS = 2  # in which only the start of each overflow is kept
+
+
+def cast(
+    program: Program, dtype: str, keep: Selectors, data: Data, target: Target, progress: Progress
+) -> tuple[Found, list[str]]:
+    """Also gives the calls, or the root's own nodes, that are kept since they would overflow."""
+    casting, kept = Casting(program, dtype), picked_steps(program, keep)
+    batches = [*data.fitting, *data.held_out]
+
+    def shown() -> Iterator[Batch]:
+        for done, batch in enumerate(batches):
+            progress(done, len(batches), "looking for overflows")
+            yield batch
+
+    ranges, most = ranges_of(program, shown()), torch.finfo(torch_constant(dtype)).max
+    too_large = {name for name, largest in ranges.largest.items() if largest > most}
+    overflowed: dict[str, None] = {}
+
+    def build(layers: Collection[str]) -> Program:
+        steps = kept | own_steps(program, layers)
+        for number in itertools.count():
+            dtypes = casting.dtypes(steps)
+            found = overflowing(program, dtypes, too_large, only_first=number < _FIRST_ROUNDS)
+            found = found or overflowing(program, dtypes, too_large, only_first=False)
+            if not (found := [step for step in found if step.index not in steps]):
+                break
+            for step in found:
+                owner = program.calls.owners[step.index].address
+                overflowed[owner or f"%{step.name}"] = None
+                more = own_steps(program, [owner]) if owner else {step.index}
+                kept.update(more)
+                steps |= more
+        return casting.program(dtypes)
+
+    layers = _layers(program, kept)
+    found = Search(program, build, layers, data, progress).to(Target())
+    if found.accuracy.sqnr == -math.inf and ranges.masked:
+        too_large |= ranges.masked  # Two masks' fills have added up to minus infinity.
+    if found.accuracy.sqnr == -math.inf or not target.is_met_by(found.accuracy):
+        floor = structs.replace(target, min_sqnr=0.0) if target.min_sqnr is None else target
+        is_broken = found.accuracy.sqnr == -math.inf
+        found = Search(program, build, layers, data, progress).to(floor if is_broken else target)
+    found.program = with_inferred_specs(found.program)
+    return found, list(overflowed)
+
+
+def _layers(program: Program, kept: set[int]) -> set[str]:
+    """The calls with no module inside them that read a weight."""
+    return {
+        call.address
+        for call in program.calls.all
+        if not call.children and kept.isdisjoint(step.index for step in call.steps)
+        if any(name in program.weight_inputs for step in call.steps for name in step.reads)
+    }
+
+
+def quantize(
+    program: Program,
+    keep: Selectors,
+    data: Data,
+    target: Target,
+    progress: Progress,
+    *,
+    dynamic: bool,
+) -> Found:
+    kept = picked_steps(program, keep)
+    folded = program if dynamic else with_norms_folded(program, kept)
+    names = {program.flow.steps[index].name for index in kept}
+    kept = {step.index for step in folded.flow.steps if step.name in names}
+    quantizing = Quantizing(folded, kept, data.fitting, progress, dynamic=dynamic)
+    layers = {folded.calls.owners[step.index].address for step in quantizing.layers}
+
+    def build(in_float: Collection[str]) -> Program:
+        return quantizing.program(own_steps(folded, in_float))
+
+    found = Search(program, build, layers, data, progress).to(target)
+    if found.accuracy.sqnr == -math.inf:
+        raise InputError(
+            f"in int8, the output {found.accuracy.output!r} is no longer finite",
+            "Give a target, such as min_sqnr=20, so that the layers at fault are left in float.",
+        )
+    found.program = with_inferred_specs(found.program)
+    return found

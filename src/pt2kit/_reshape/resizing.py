@@ -1,0 +1,206 @@
+"""Pins, narrows or frees each size that was asked for, and has the result checked."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from pt2kit._compare.other_sizes import stretched
+from pt2kit._errors import InputError, RunError, listing
+from pt2kit._ir.graph import Ref
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes import Constraints
+from pt2kit._reshape import freeing, pinning
+from pt2kit._reshape.accuracy import Accuracy, Batch, Yardstick, own_data
+from pt2kit._reshape.pinning import Bounds
+from pt2kit._reshape.specs import with_inferred_specs
+from pt2kit._reshape.trials import Trial
+from pt2kit._runtime.axes.tracking import Tracked, track
+from pt2kit._runtime.batch_axes import step_text
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.operators import random_sources
+from pt2kit._runtime.tensors import sample_of
+
+Key = tuple[str, int]
+_EXACT_ENOUGH = 80.0  # decibels. Other sizes may choose another kernel, but nothing else changes.
+
+
+class Resizing:
+    """`checks` says what has been compared so far, and `accuracies` how close that was."""
+
+    def __init__(self, program: Program, dims: Mapping[Any, Any]) -> None:
+        if not isinstance(dims, Mapping) or not dims:
+            raise InputError("give the sizes as a dict", "For example, {'x:0': (1, 64)}.")
+        constraints = Constraints.of(program)
+        self.program = program
+        self.checks: list[str] = []
+        self.accuracies: list[Accuracy] = []
+        self._wanted = {constraints.key(key): _bounds(key, size) for key, size in dims.items()}
+
+    def run(self) -> Program:
+        for key, (low, high) in self._wanted.items():
+            size = Constraints.of(self.program).term(key)
+            if isinstance(size, int) and not size == low == high:
+                self._free(
+                    key, (min(low, size), high and max(high, size)) if low == high else (low, high)
+                )
+        before = self.program
+        for key, (low, high) in self._wanted.items():
+            if low != high:
+                self.program = pinning.narrowed(self.program, key, (low, high))
+        if fixed := {key: low for key, (low, high) in self._wanted.items() if low == high}:
+            self.program = with_inferred_specs(pinning.pinned(self.program, fixed))
+        self.program = _with_samples(self.program, before)
+        if fixed or not self.checks:
+            self._check_unchanged(before)
+        return self.program
+
+    def _check_unchanged(self, before: Program) -> None:
+        data = own_data(self.program)
+        accuracy = Yardstick(before, [Batch(data.fitting[0].leaves)])(self.program)
+        if accuracy.reshaped or accuracy.sqnr < _EXACT_ENOUGH:
+            raise RunError(
+                f"the resized program gives another {accuracy.output!r} ({accuracy})",
+                "The original is unchanged. This is a fault in pt2kit: please report it.",
+            )
+        self.checks.append(f"{data.source}, at the new sizes")
+        self.accuracies.append(accuracy)
+
+    def _free(self, key: Key, bounds: Bounds) -> None:
+        """Try each reading of what the size stands for, and keep the first that holds."""
+        program, place = self.program, f"{key[0]}:{key[1]}"
+        if source := next(iter(random_sources(program).values()), None):
+            raise InputError(
+                f"can't free {place}: {step_text(program, source)} draws random numbers, so no "
+                "result could be checked",
+                "Export the model in eval mode, or with dynamic_shapes.",
+            )
+        refusals = []
+        for inputs in self._input_sets(key):
+            try:
+                self.program = _with_samples(self._freed(inputs, bounds), program)
+                return
+            except RunError as error:
+                refusals.append(error)
+        raise InputError(
+            f"can't free {place}: {refusals[0].message}", "Export it again with dynamic_shapes."
+        ) from refusals[0]
+
+    def _input_sets(self, key: Key) -> Iterator[dict[str, int]]:
+        """The inputs that may share the size: all that look so, or those that are seen to."""
+        program, (name, axis) = self.program, key
+        specs = {port.name: port.spec for port in program.inputs}
+        size = specs[name].shape[axis]
+
+        def is_alike(other: str) -> bool:
+            wish = self._wanted.get((other, axis), self._wanted[key])
+            return specs[other].shape[axis : axis + 1] == (size,) and wish == self._wanted[key]
+
+        values = {
+            other: value.name
+            for other, value in program.user_inputs.items()
+            if isinstance(value, Ref) and is_alike(other)
+        }
+        own = {values[name]: axis}
+        own |= {value: axis for other, value in values.items() if (other, axis) in self._wanted}
+        implied = track(program, own).implied
+        seen = own | {value: axis for value in values.values() if value in implied}
+        every = seen | dict.fromkeys(values.values(), axis)
+        yield every
+        if seen != every:
+            yield seen
+
+    def _freed(self, inputs: dict[str, int], bounds: Bounds) -> Program:
+        program = self.program
+        names = [
+            value.name if isinstance(value, Ref) else "" for value in program.user_inputs.values()
+        ]
+        axes = {names.index(value): axis for value, axis in inputs.items()}
+        failures = []
+        for all_constants in (True, False):
+            tracked = freeing.with_constants(program, inputs, all_of_them=all_constants)
+            try:
+                _require_apart(program, tracked)
+                literals = freeing.batch_literals(program, tracked)
+                candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
+                trial = Trial(program, candidate, axes)
+                counts = trial.of_rows(tracked, bounds)
+            except RunError as error:
+                failures.append(error)
+                continue
+            self._note(trial, f"batches of {listing(counts)} unlike rows")
+            return candidate
+        if 0 in axes.values():
+            raise failures[0]
+        return self._freed_length(inputs, axes, bounds)
+
+    def _freed_length(
+        self, inputs: dict[str, int], axes: dict[int, int], bounds: Bounds
+    ) -> Program:
+        program = self.program
+        value, axis = next(iter(inputs.items()))
+        shape = program.flow.spec(value).shape
+        length = shape[axis]
+        assert isinstance(length, int)
+        if len(shape) > 3 and axis > 1:
+            raise RunError(
+                "the file doesn't say what the model gives for an image of another size, so no "
+                "result could be checked"
+            )
+        if bounds[1] is None or bounds[1] > length:
+            raise RunError(
+                f"a length is checked against the original on padded inputs, so it can be at most "
+                f"{length}"
+            )
+        literals = freeing.length_literals(program, track(program, inputs), length)
+        candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
+        trial = Trial(program, candidate, axes)
+        self._note(trial, f"lengths of {listing(trial.of_lengths(bounds))}, against padded ones")
+        return candidate
+
+    def _note(self, trial: Trial, check: str) -> None:
+        self.checks.append(check)
+        self.accuracies.append(Accuracy.of(trial.found))
+
+
+def _bounds(key: object, size: Any) -> Bounds:
+    match size:
+        case int() if type(size) is int and size > 0:
+            return size, size
+        case [int(low), None] if low >= 0:
+            return low, None
+        case [int(low), int(high)] if 0 <= low <= high and high > 0:
+            return low, high
+    raise InputError(
+        f"can't read the size {size!r} of {key!r}",
+        "Give a whole number from 1, or a range such as (1, 64). None leaves its top open.",
+    )
+
+
+def _require_apart(program: Program, tracked: Tracked) -> None:
+    for value, name in program.weight_inputs.items():
+        if value in tracked.marks:
+            raise RunError(f"the program writes its rows to {name!r}, whose size is fixed")
+    for value in program.flow.outputs:
+        if (mark := tracked.marks.get(value)) and mark.mixed:
+            step = mark.mixed
+            is_baked = len({name in tracked.marks for name in step.reads}) > 1 and any(
+                name in tracked.implied and name not in tracked.marks for name in step.reads
+            )
+            cause = "a constant was made for one size" if is_baked else "the rows affect each other"
+            raise RunError(f"{cause} in {step_text(program, step)}")
+
+
+def _with_samples(program: Program, before: Program) -> Program:
+    """With the old samples, stretched to the sizes that it has as its example."""
+    samples = sample_inputs(before)
+    if samples is None:
+        return program
+    constraints = Constraints.of(program)
+    specs = constraints.specs_at(constraints.example_sizes())
+    leaves = tuple(
+        sample_of(stretched(leaf, spec.sizes) if isinstance(leaf, torch.Tensor) else spec.value)
+        for leaf, spec in zip(samples, specs, strict=True)
+    )
+    return dataclasses.replace(program, read_samples=lambda: leaves)

@@ -1,0 +1,48 @@
+"""torchao's PT2E flow, with ExecuTorch's quantiser for XNNPACK."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from pt2kit._errors import InputError
+from pt2kit._torch.provenance import our_imports
+from pt2kit._torch.serde import quiet_logs
+
+
+def quantized_module(
+    module: Any, names: Collection[str], calibrate: Callable[[Any], None], *, dynamic: bool
+) -> Any:
+    """The FX module, with the layers of these node names in int8. Other nodes keep their names."""
+    with quiet_logs(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            with our_imports():
+                from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+                from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+        except ImportError as error:
+            raise InputError(
+                f"quantising needs the package {(error.name or '').partition('.')[0]!r}",
+                "Install it with: pip install 'pt2kit[quantize]'",
+            ) from error
+
+        class Quantizer(xnnpack.XNNPACKQuantizer):  # type: ignore[misc,name-defined]
+            def transform_for_annotation(self, model: Any) -> Any:
+                return model  # It would turn integer scalars into floats, which breaks indexing.
+
+        quantizer = Quantizer()
+        quantizer.set_global(
+            xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
+        )
+        quantizer.set_filter_function(lambda node: node.name in names)
+        prepared = prepare_pt2e(module, quantizer)
+        with torch.no_grad():
+            calibrate(prepared)
+        return convert_pt2e(prepared)
+
+
+def named_arguments(node: Any) -> Iterable[tuple[str, Any]]:
+    """An FX node's arguments, by the names that its operator's schema gives them."""
+    names = [argument.name for argument in node.target._schema.arguments]
+    return [*zip(names, node.args, strict=False), *node.kwargs.items()]
