@@ -29,16 +29,44 @@ TRANSFORMERS = {
     "bart": ("text pair", _BART),
     "vit": ("image", _IMAGE),
     "dinov2": ("image", _IMAGE),
-    "swin": ("image", {"image_size": 32, "patch_size": 2, "embed_dim": 8, "window_size": 4,
-                       "depths": [2, 1], "num_heads": [2, 2]}),
+    "swin": (
+        "image",
+        {
+            "image_size": 32,
+            "patch_size": 2,
+            "embed_dim": 8,
+            "window_size": 4,
+            "depths": [2, 1],
+            "num_heads": [2, 2],
+        },
+    ),
     "convnext": ("image", {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
-    "segformer": ("image", {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4,
-                            "num_attention_heads": [1, 1, 2, 2], "sr_ratios": [4, 2, 1, 1]}),
-    "mobilenet_v2": ("image", {"depth_multiplier": 0.25, "image_size": 32, "initializer_range": 0.3}),
+    "segformer": (
+        "image",
+        {
+            "hidden_sizes": [8, 8, 16, 16],
+            "depths": [1] * 4,
+            "num_attention_heads": [1, 1, 2, 2],
+            "sr_ratios": [4, 2, 1, 1],
+        },
+    ),
+    "mobilenet_v2": (
+        "image",
+        {"depth_multiplier": 0.25, "image_size": 32, "initializer_range": 0.3},
+    ),
     "clip_text_model": ("text", _TEXT | {"eos_token_id": 2, "bos_token_id": 1}),
-    "wav2vec2": ("audio", _TEXT | {"conv_dim": [8, 8], "conv_stride": [4, 4], "conv_kernel": [8, 8],
-                                   "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}),
-}  # fmt: skip
+    "wav2vec2": (
+        "audio",
+        _TEXT
+        | {
+            "conv_dim": [8, 8],
+            "conv_stride": [4, 4],
+            "conv_kernel": [8, 8],
+            "num_conv_pos_embeddings": 8,
+            "num_conv_pos_embedding_groups": 2,
+        },
+    ),
+}
 
 
 def tiny(model_type):

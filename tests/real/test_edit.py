@@ -3,6 +3,7 @@ import torch
 
 import pt2kit
 from tests import zoo
+from tests.architectures import padded_text
 from tests.files import on_samples
 from tests.models import assert_identical, tree_leaves
 
@@ -34,3 +35,33 @@ def test_an_extracted_block_returns_what_capture_saw(real, stock):
         pt2kit.capture(program, select=zoo.MODELS[real].blocks).activations.items()
     )[-2]
     assert_identical(tree_leaves(on_samples(stock(pt2kit.extract(program, address))))[0], expected)
+
+
+@torch.no_grad()
+def test_a_batch_of_one_is_freed_for_stock(real, stock):
+    model, sample = zoo.eager(real), zoo.inputs(real, 1, 12)
+    program = pt2kit.resize(
+        torch.export.export(model, (), sample), {f"{next(iter(sample))}:0": (1, 64)}
+    )
+    module = stock(program).module()
+    for rows in (1, 3, 16):
+        inputs = {
+            name: torch.randn(rows, *v.shape[1:])
+            if v.is_floating_point()
+            else torch.randint(9999, (rows, *v.shape[1:]))
+            for name, v in sample.items()
+        }
+        if "attention_mask" in inputs:
+            inputs = padded_text(rows, 12, 9999)
+        torch.testing.assert_close(
+            module(**inputs)["logits"], model(**inputs).logits, atol=2e-3, rtol=1e-4
+        )
+
+
+@pytest.mark.download
+def test_a_pinned_language_model_has_no_symbol_left(stock):
+    program = pt2kit.resize(zoo.archive("smollm2"), {"input_ids:0": 3, "input_ids:1": 20})
+    exported, inputs = stock(program), zoo.inputs("smollm2", 3, 20)
+    assert not exported.range_constraints
+    assert not [node for node in pt2kit.nodes(program) if "sym_" in node.op]
+    assert_identical(exported.module()(**inputs)["logits"], zoo.eager("smollm2")(**inputs).logits)

@@ -46,7 +46,9 @@ class Surgery(Rebuild):
         super().__init__(program)
         self.program = program
         graph = program.graph
-        self.specs |= {ref.name: graph.spec_of(ref) for ref in refs(graph.inputs)}
+        for ref in refs(graph.inputs):
+            self.ref(program.flow.root.names[ref.name])
+            self.specs[ref.name] = graph.spec_of(ref)
         self.outputs: dict[int, Operand] = {}  # by position, those that are replaced
         self._inputs = list(zip(program.input_bindings, graph.inputs, strict=True))
         self._weights = dict(program.weights)

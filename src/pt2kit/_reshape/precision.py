@@ -11,7 +11,7 @@ from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
 from pt2kit._reshape.accuracy import Batch, Data
-from pt2kit._reshape.casting import Casting
+from pt2kit._reshape.casting import WIDE, Casting
 from pt2kit._reshape.folding import with_norms_folded
 from pt2kit._reshape.overflow import overflowing, ranges_of
 from pt2kit._reshape.picking import own_steps, picked_steps
@@ -53,6 +53,9 @@ def cast(
                 more = own_steps(program, [owner]) if owner else {step.index}
                 kept.update(more)
                 steps |= more
+        for place, operand in enumerate(program.graph.outputs):
+            if too_large.intersection(program.flow.root.resolve([operand])):
+                dtypes.outputs[place] = WIDE
         return casting.program(dtypes)
 
     layers = _layers(program, kept)

@@ -53,7 +53,7 @@ class Tracked(Struct, frozen=True):
 
 
 def track(program: Program, seeds: Mapping[str, int | Position]) -> Tracked:
-    """Follow one axis, given by where it lies in some values, such as inputs. All have the same size."""
+    """Follow one axis, given by where it lies in some inputs or other values."""
     key = ("axis", *seeds.items())
     return program.memo(key, lambda: _Tracker(program, seeds).result())
 

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import pt2kit
+from pt2kit.errors import InputError
+from tests import architectures, models
+from tests.installed import needs_backend
+from tests.models import Lambda, randn
+from tests.reshape.common import checked, decibels, exported, stock
+
+pytestmark = needs_backend("xnnpack")
+
+
+def test_a_convnet_is_int8_keeps_its_addresses_and_lowers(convnet_file):
+    model, (x,) = models.convnet()
+    small = pt2kit.quantize(convnet_file, randn(16, 3, 8, 8, seed=2))
+    assert not [
+        w for w in small.weights.values() if len(w.spec.shape) > 1 and w.spec.dtype != "int8"
+    ]
+    assert 25 < decibels(model(x), stock(small)(x)) < 70
+    before, after = (
+        pt2kit.capture(p, select="blocks.*").activations for p in (convnet_file, small)
+    )
+    assert min(decibels(before[address], after[address]) for address in before) > 25
+    assert pt2kit.lower(small, "xnnpack").ok
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+@torch.no_grad()
+def test_a_transformer_keeps_its_dynamic_sizes(dynamic):
+    model, rows = architectures.tiny("bert"), architectures.inputs("bert", 8)
+    sizes = {name: {0: torch.export.Dim.DYNAMIC} for name in rows}
+    small = pt2kit.quantize(
+        torch.export.export(model, (), rows, dynamic_shapes=sizes),
+        rows,
+        dynamic=dynamic,
+        keep="pooler",
+    )
+    assert small.weights["pooler.dense.weight"].spec.dtype == "float32"
+    assert sum(weight.spec.dtype == "int8" for weight in small.weights.values()) == 12
+    unseen = architectures.inputs("bert", 3)
+    assert 30 < decibels(model(**unseen)[0], stock(small)(**unseen)[0]) < 100
+
+
+def with_outlier():
+    """`quiet` has the most error of its own, but the output hardly depends on it."""
+    layers = {name: nn.Linear(8, 8) for name in ("quiet", "fragile", "plain")}
+
+    def forward(self, x):
+        spiky = torch.cat([x[:, :1] * 0 + 1, x[:, 1:] * 0], 1)
+        return self.quiet(x + 300 * spiky) / 1e4 + self.fragile(x + 30 * spiky) + self.plain(x)
+
+    for name in ("quiet", "fragile"):
+        layers[name].weight.data[:, 0] = 0
+    return Lambda(forward, **layers)
+
+
+def test_the_search_and_compare_rank_by_the_effect_on_the_output():
+    model, rows, unseen = with_outlier(), randn(256, 8), randn(16, 8, seed=2)
+    program = exported(model, unseen)
+    small, check = checked(pt2kit.quantize, program, rows, min_sqnr=33)
+    assert check.kept == ("fragile",)
+    assert decibels(model(unseen), stock(small)(unseen)) > 33
+    result = pt2kit.compare(model, pt2kit.quantize(program, rows), (unseen,), sensitivity=True)
+    assert result.ranking[0] == "quiet"
+    assert [effect.address for effect in result.sensitivity] == ["fragile", "plain", "quiet"]
+
+
+def test_the_command(pt2, convnet_file):
+    np.save("rows.npy", randn(12, 3, 8, 8).numpy())
+    options = ("--dataset", "rows.npy", "--min-agreement", "1", "-o", "m.pt2", "--json")
+    check = pt2("edit", "quantize", convnet_file, *options)["check"]
+    assert (check["agreement"], check["inputs"]) == (1, "6 held out of 12 samples")
+    assert "largest effect" in pt2("compare", convnet_file, "m.pt2", "--sensitivity")
+    assert "needs a dataset" in pt2("edit", "quantize", convnet_file, "-o", "m.pt2", status=2)
+
+
+def test_a_program_with_nothing_to_quantise_is_refused():
+    with pytest.raises(InputError, match="no float32 linear layer"):
+        pt2kit.quantize(exported(nn.Tanh(), randn(2, 4)), randn(4, 4))

@@ -1,0 +1,98 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import pt2kit
+from pt2kit.errors import InputError, RunError
+from tests import models
+from tests.models import Lambda, randn
+from tests.reshape.common import checked, decibels, exported, stock
+
+IDS = torch.arange(27).view(3, 9) % 20
+
+
+class Quick(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+
+@pytest.mark.parametrize("selector", ["op:gelu", "type:GELU", "layers.*.mlp.1"])
+def test_it_computes_what_the_changed_model_does_at_other_sizes(language_file, selector):
+    model, (ids,) = models.language_model()
+    changed = copy.deepcopy(model)
+    for layer in changed.layers:
+        layer.mlp[1] = Quick()
+    program, check = checked(pt2kit.rewrite, language_file, selector, Quick())
+    torch.testing.assert_close(stock(program)(IDS), changed(IDS))
+    moved = min(decibels(model(ids)[key], changed(ids)[key]) for key in ("logits", "hidden"))
+    assert check.sqnr == pytest.approx(moved, abs=0.1)
+    before, after = (pt2kit.capture(p).activations for p in (language_file, program))
+    assert list(before) == list(after)
+    sigmoid = next(node for node in pt2kit.nodes(program) if "sigmoid" in node.op)
+    assert sigmoid.module == "layers.0.mlp.1"
+
+
+def test_a_module_brings_its_weights_and_a_new_shape(convnet_file):
+    model, (x,) = models.convnet()
+    model.head = nn.Linear(4, 7, bias=False)
+    program, check = checked(pt2kit.rewrite, convnet_file, "head", model.head)
+    expected = model(x)
+    model.head.weight.data.zero_()
+    assert [name for name in program.weights if name.startswith("head")] == ["head.weight"]
+    assert (program.outputs[0].spec.shape, check.reshaped) == ((2, 7), ("output",))
+    torch.testing.assert_close(stock(program)(x), expected)
+
+
+def test_an_operator_hands_over_its_arguments(convnet_file):
+    def doubled(x, weight, bias):
+        return nn.functional.linear(x, 2 * weight, 2 * bias)
+
+    model, (x,) = models.convnet()
+    torch.testing.assert_close(
+        stock(pt2kit.rewrite(convnet_file, "op:linear", doubled))(x), 2 * model(x)
+    )
+
+
+def test_a_write_in_place_still_reaches_the_other_names():
+    def model(write):
+        def forward(_, x):
+            whole = x * 2
+            write(whole[:, :2])
+            return whole + 1
+
+        return Lambda(forward)
+
+    program = pt2kit.rewrite(exported(model(torch.relu_), randn(3, 4)), "op:relu_", torch.tanh)
+    torch.testing.assert_close(stock(program)(randn(3, 4)), model(torch.tanh_)(randn(3, 4)))
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: x / int(x.shape[1]), InputError, "holds only if"),
+        (lambda x: x if x.shape[1] < 10 else -x, InputError, "holds only if"),
+        (lambda x: x if x.sum() > 0 else -x, InputError, "can't be traced"),
+        (lambda x, y: x, InputError, r"It must take \(float32"),
+        (lambda x: None, InputError, "returns 0 values"),
+        (lambda x: x[..., :3], RunError, "layers.0.mlp.2"),
+    ],
+)
+def test_a_replacement_that_does_not_fit_is_refused(language_file, function, error, message):
+    with pytest.raises(error, match=message):
+        pt2kit.rewrite(language_file, "op:gelu", function)
+
+
+def test_the_command(pt2, convnet_file):
+    Path("change.py").write_text("def halve(x):\n    return x[:, :2] / 2\n")
+    assert "Replaced 'head'" in pt2(
+        "edit", "rewrite", convnet_file, "head=change.py:halve", "-o", "m.pt2"
+    )
+    model, (x,) = models.convnet()
+    model.head = nn.Identity()
+    torch.testing.assert_close(torch.export.load("m.pt2").module()(x), model(x)[:, :2] / 2)
+    assert "also the input" in pt2(
+        "edit", "rewrite", "m.pt2", "head=change.py:halve", "-o", "change.py", status=2
+    )
