@@ -1,0 +1,199 @@
+"""Drives one back end in this process, which is usually the worker. It holds one artefact."""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pt2kit._backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
+from pt2kit._backends.catalog import BUILT_IN, install_hint
+from pt2kit._backends.reporting import stop_usage_reports
+from pt2kit._backends.scopes import ScopeOutput
+from pt2kit._backends.signature import flattened, variable_names
+from pt2kit._bridge.to_exported import to_exported
+from pt2kit._errors import InputError, first_line
+from pt2kit._ir.program import Program
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.inputs import from_numpy
+from pt2kit._ir import policy
+from pt2kit._torch.dispatcher import find_kernel
+from pt2kit._backends.scripts import compiler_in
+from pt2kit._runtime.tensors import copy_with_strides
+from pt2kit._torch.generators import seeded_generators
+from pt2kit._torch.provenance import our_imports, users_imports
+from pt2kit._torch.pytree import tree_leaves
+
+Compiler = Callable[[Any], Callable[..., Any]]
+_TIMED_RUNS = 20
+_TIMED_SECONDS = 0.3
+
+
+class Host:
+    """Its methods are the requests that a worker answers.
+
+    One of our own errors means bad usage. Any other exception is the back end's refusal.
+    """
+
+    def __init__(self) -> None:
+        self._run: Runnable | None = None
+        self._device = "cpu"
+
+    def has_operators(self, targets: tuple[str, ...], libraries: list[str]) -> bool:
+        """Whether the operators are registered here, once the caller's libraries are imported."""
+        with users_imports():
+            for library in libraries:
+                importlib.import_module(library)
+        names = filter(None, map(policy.split_operator, targets))
+        return all(find_kernel(*name) is not None for name in names)
+
+    def convert(self, program: Program, path: Path, device: str, trust: bool) -> Leftovers | None:
+        raise NotImplementedError
+
+    def load(self, path: Path, device: str) -> None:
+        """Get ready to run what `convert` made, with its state as it is at the start."""
+        raise NotImplementedError
+
+    def run(self, feed: Feed) -> Any:
+        """The result in plain containers. The inputs aren't written to."""
+        assert self._run is not None
+        with torch.no_grad(), seeded_generators(0):
+            return _plain(self._run(self._copied(feed)))
+
+    def milliseconds(self, feed: Feed) -> float:
+        run, own = self._run, self._copied(feed)
+        assert run is not None
+        with torch.no_grad():
+            return median_milliseconds(lambda: run(own))
+
+    def forget(self) -> None:
+        self._run = None
+
+    def _copied(self, feed: Feed) -> Feed:
+        return {
+            name: copy_with_strides(v.to(self._device)) if isinstance(v, torch.Tensor) else v
+            for name, v in feed.items()
+        }
+
+
+class BuiltInHost(Host):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+        stop_usage_reports()
+        try:
+            with our_imports():
+                module = f"pt2kit._backends.adapters.{BUILT_IN[name].adapter}"
+                self._adapter: Adapter = importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            raise InputError(
+                f"the back end {name!r} can't be imported: {first_line(error)}", install_hint(name)
+            ) from error
+
+    def convert(self, program: Program, path: Path, device: str, trust: bool) -> Leftovers | None:
+        self.forget()
+        inputs = variable_names(program.user_inputs)
+        # ONNX has one namespace for both, and a bare number makes a poor name.
+        outputs = tuple(
+            f"output_{name}" if name in inputs or name[:1].isdecimal() else name
+            for name in variable_names(program.user_outputs)
+        )
+        if self._name != "aoti":  # Its package is called as the model was.
+            program = flattened(program)
+        exported = to_exported(program, device=device, trust=trust)
+        with our_imports():
+            return self._adapter.convert(exported, Names(inputs, outputs), path)
+
+    def load(self, path: Path, device: str) -> None:
+        self.forget()
+        self._device = device
+        with our_imports():
+            self._run = self._adapter.load(path)
+
+    def scope_outputs(self, path: Path, feed: Feed) -> list[ScopeOutput]:
+        from pt2kit._backends.adapters.onnx_scopes import scope_outputs
+
+        return scope_outputs(path, feed)
+
+
+class FunctionHost(Host):
+    """For the user's function from an `ExportedProgram` to a callable. It leaves no file."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        super().__init__()
+        self._compiler = compiler
+        self._compile_again: Callable[[], None] | None = None
+        self._has_run = False
+
+    def convert(self, program: Program, path: Path, device: str, trust: bool) -> None:
+        def compile_program() -> None:
+            compiled = self._compiler(to_exported(program, device=device, trust=trust))
+            if not callable(compiled):
+                raise InputError(
+                    f"the back end returned a {type(compiled).__name__}, which can't be called",
+                    "It must take an ExportedProgram, and return a function of the model's inputs.",
+                )
+
+            def run(feed: Feed) -> Any:
+                self._has_run = True
+                args, kwargs = unflatten(program.in_tree, iter(feed.values()))
+                return compiled(*args, **kwargs)
+
+            self._run, self._has_run = run, False
+
+        self.forget()
+        compile_program()
+        self._compile_again = compile_program
+
+    def load(self, path: Path, device: str) -> None:
+        self._device = device
+        if self._has_run and self._compile_again:
+            self._compile_again()
+
+    def forget(self) -> None:
+        super().forget()
+        self._compile_again = None
+
+
+def host_for(backend: str) -> Host:
+    """For a built-in name or `script.py:func`."""
+    return BuiltInHost(backend) if backend in BUILT_IN else FunctionHost(compiler_in(backend))
+
+
+def median_milliseconds(run: Callable[[], object]) -> float:
+    """The median time of as many runs as fit in a moment, and at least one. Warm it up first."""
+    times: list[float] = []
+    while len(times) < _TIMED_RUNS and sum(times) < _TIMED_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1000
+
+
+def _plain(result: Any) -> Any:
+    """The result as dicts, lists, numbers and tensors of its own, which any process can read."""
+    if isinstance(result, torch.Tensor):
+        return result.detach().to("cpu", copy=True)
+    if isinstance(result, np.ndarray | np.generic):
+        return from_numpy(result)
+    if result is None or isinstance(result, int | float | str):
+        return result
+    if isinstance(result, Mapping):
+        if all(isinstance(key, str | int) for key in result):
+            return {key: _plain(item) for key, item in result.items()}
+        return [_plain(item) for item in result.values()]
+    if isinstance(result, tuple | list):
+        return [_plain(item) for item in result]
+    leaves = tree_leaves(result)
+    if len(leaves) != 1 or leaves[0] is not result:
+        return _plain(leaves)
+    if hasattr(result, "shape"):
+        return _plain(torch.as_tensor(result))
+    raise InputError(
+        f"the back end's callable returned a {type(result).__name__}",
+        "It must return tensors or arrays, alone or in tuples, lists and dicts.",
+    )

@@ -1,0 +1,83 @@
+"""The worker's own side of the pipes. See `worker`."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any
+
+from pt2kit._cli.user_code import import_module
+from pt2kit._backends.failure import messages_of
+from pt2kit._backends.reporting import stop_usage_reports
+from pt2kit._backends.worker import Reply, Setup
+from pt2kit._errors import Error
+from pt2kit._torch.provenance import our_imports
+
+if TYPE_CHECKING:
+    from pt2kit._backends.host import Host
+
+
+def main() -> None:
+    stop_usage_reports()
+    warnings.simplefilter("ignore")
+    requests, replies = _private_pipes()
+    setup = pickle.load(requests)
+    with our_imports():
+        started = _attempt(partial(_host, setup))
+        _send(replies, Reply(error=started.error, messages=started.messages))
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=_read_requests, args=(requests, inbox), daemon=True).start()
+        while True:
+            method, arguments = inbox.get()
+            _send(replies, _attempt(partial(getattr(started.value, method), *arguments)))
+
+
+def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Take the pipes away from standard input and output, which the back end may use."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A search may crash it many times.
+    return requests, replies
+
+
+def _host(setup: Setup) -> "Host":
+    from pt2kit._backends.host import host_for
+
+    for name in setup.imports:
+        import_module(name)
+    return host_for(setup.backend)
+
+
+def _read_requests(pipe: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
+    """Reads in a thread, so that the worker ends with its parent even while a back end hangs."""
+    try:
+        while True:
+            inbox.put(pickle.load(pipe))
+    except Exception as error:  # noqa: BLE001 (unpickling may raise anything)
+        print(f"can't read the request: {error!r}", file=sys.stderr)
+    if hasattr(os, "killpg"):
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+def _attempt(action: Callable[[], Any]) -> Reply:
+    try:
+        return Reply(value=action())
+    except Error as error:
+        return Reply(error=error)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (the back end is being judged)
+        return Reply(messages=messages_of(error))
+
+
+def _send(pipe: IO[bytes], reply: Reply) -> None:
+    pickle.dump(reply, pipe, pickle.HIGHEST_PROTOCOL)
+    pipe.flush()
