@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pt2kit._api.find_nan import find_nan
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.lower import lower
     from pt2kit._api.nodes import nodes
     from pt2kit._api.profile import profile
     from pt2kit._api.record import record
@@ -54,6 +55,7 @@ __all__ = [
     "inspect",
     "load",
     "load_all",
+    "lower",
     "nodes",
     "open_store",
     "profile",
@@ -89,6 +91,7 @@ _HOMES = {
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
+    "lower": "_api.lower",
     "nodes": "_api.nodes",
     "open_store": "_dataset.store",
     "profile": "_api.profile",

@@ -13,10 +13,12 @@ from pt2kit._ir.selector import parse_selector
 from pt2kit._render.page import overlays
 from pt2kit._render.page.document import View
 from pt2kit._render.page.folding import fold
+from pt2kit._render.page.lowering import add_lowering
 from pt2kit._render.page.outline import Outline, ProgramOutline, modules_outline
 from pt2kit._results.check import CheckReport
 from pt2kit._results.comparison import Comparison
 from pt2kit._results.difference import Difference
+from pt2kit._results.lowering import LowerReport, RuntimeTable
 from pt2kit._results.profile import Profile
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ def view(
         overlays.add_comparison(outline, result)
     elif isinstance(result, Difference):
         overlays.add_difference(outline, result)
+    elif isinstance(result, LowerReport | RuntimeTable):
+        add_lowering(outline, result)
     elif isinstance(result, Profile):
         overlays.add_profile(outline, result)
     elif _is_a(result, "pt2kit._runtime.trace", "Trace"):

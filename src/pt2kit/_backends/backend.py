@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pt2kit._backends.catalog import BUILT_IN, BuiltIn, built_in
+from pt2kit._backends.catalog import BUILT_IN, built_in_or_none
 from pt2kit._backends.failure import Failure, messages_of, refusal
 from pt2kit._backends.worker import Setup, Worker, give_back, take_worker
 from pt2kit._errors import Error, InputError
@@ -32,6 +32,12 @@ _OPERATOR_LIBRARIES = {
 }
 
 
+def start_early(backend: str, imports: Sequence[str] = ()) -> None:
+    """Start the back end's worker now, so that its imports run beside ours."""
+    built_in_or_none(backend)
+    give_back(take_worker(Setup(backend, tuple(imports))))
+
+
 class Backend:
     """Converts one program at a time, and runs the result. Use it in a `with` block.
 
@@ -50,13 +56,12 @@ class Backend:
     ) -> None:
         if not timeout > 0:
             raise InputError(f"the time limit must be above 0 seconds, not {timeout}")
-        self.built_in: BuiltIn | None = None
+        self.built_in = built_in_or_none(backend)
         self._given = backend
         self._worker: Worker | None = None
         self._host: Host | None = None
         if isinstance(backend, str):
             self.name = backend
-            self.built_in = None if ":" in backend else built_in(backend)
             self._worker = take_worker(Setup(backend, tuple(imports)))
         elif callable(backend):
             self.name = getattr(backend, "__name__", type(backend).__name__)

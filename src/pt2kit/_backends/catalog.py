@@ -66,6 +66,11 @@ def built_in(name: str) -> BuiltIn:
     return backend
 
 
+def built_in_or_none(backend: object) -> BuiltIn | None:
+    """As `built_in`, but None for the user's own: a function, or `script.py:func`."""
+    return built_in(backend) if isinstance(backend, str) and ":" not in backend else None
+
+
 def install_hint(name: str) -> str:
     return f"Install it with: pip install 'pt2kit[{name}]'"
 

@@ -14,16 +14,16 @@ from pt2kit._backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
 from pt2kit._backends.catalog import BUILT_IN, install_hint
 from pt2kit._backends.reporting import stop_usage_reports
 from pt2kit._backends.scopes import ScopeOutput
+from pt2kit._backends.scripts import compiler_in
 from pt2kit._backends.signature import flattened, variable_names
 from pt2kit._bridge.to_exported import to_exported
 from pt2kit._errors import InputError, first_line
+from pt2kit._ir import policy
 from pt2kit._ir.program import Program
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.inputs import from_numpy
-from pt2kit._ir import policy
-from pt2kit._torch.dispatcher import find_kernel
-from pt2kit._backends.scripts import compiler_in
 from pt2kit._runtime.tensors import copy_with_strides
+from pt2kit._torch.dispatcher import find_kernel
 from pt2kit._torch.generators import seeded_generators
 from pt2kit._torch.provenance import our_imports, users_imports
 from pt2kit._torch.pytree import tree_leaves

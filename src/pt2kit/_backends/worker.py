@@ -22,9 +22,7 @@ from pt2kit._backends import failure
 from pt2kit._errors import Error, InputError
 
 # Python puts the working folder first, where a user's file could shadow a package.
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[1:]; from pt2kit._backends.serving import main; main()"
-)
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from pt2kit._backends.serving import main; main()"
 _START_SECONDS = 600.0
 _LOG_BYTES = 1 << 16
 

@@ -23,6 +23,7 @@ VERBS = (
     "check",
     "export",
     "compare",
+    "lower",
     "diff",
     "reduce",
     "edit",

@@ -85,7 +85,8 @@ class Lowering:
                 if not new_fixes:
                     break
                 fixes += new_fixes
-            found = [self._finding(program, group) for group in findings.grouped(faults)]
+            groups = findings.grouped(faults)
+            found = [self._finding(program, group, was_fixing=request.fix) for group in groups]
             found += [*unplaced, *checked.findings]
             size = sum(file.stat().st_size for file in checked.files) if checked.files else None
             written = self._write(checked.files, is_ok=not found)
@@ -233,13 +234,15 @@ class Lowering:
         for group in findings.grouped(faults):
             if fixed := fixer.fixed(program, group, guilty):
                 program = fixed.program
-                finding = self._finding(searched, group)
+                finding = self._finding(searched, group, was_fixing=False)
                 rewrites.append(Rewrite(finding=finding, operator=fixed.operator, form=fixed.form))
         return program, rewrites
 
-    def _finding(self, program: Program, faults: list[Fault]) -> BackendFinding:
-        request, name = self._request, self._backend.name
-        return findings.finding_of(program, faults, name, request.given, was_fixing=request.fix)
+    def _finding(
+        self, program: Program, faults: list[Fault], *, was_fixing: bool
+    ) -> BackendFinding:
+        name, given = self._backend.name, self._request.given
+        return findings.finding_of(program, faults, name, given, was_fixing=was_fixing)
 
     def _write(self, files: list[Path], *, is_ok: bool) -> tuple[str, ...]:
         """Copy the files that were checked. None replaces an old one until all are whole."""

@@ -30,7 +30,9 @@ def random_values(program: Program) -> set[str]:
         groups: set[str] = set()
         for step in program.flow.steps:
             if draws(program, step) or not groups.isdisjoint(map(memory.group, step.reads)):
-                groups.update(map(memory.group, (*step.defines, *memory.writes.get(step.index, ()))))
+                groups.update(
+                    map(memory.group, (*step.defines, *memory.writes.get(step.index, ())))
+                )
         return {name for name in program.flow.values if memory.group(name) in groups}
 
     return program.memo("values that depend on a draw", find)

@@ -116,7 +116,9 @@ def _alone(program: Program, step: Step) -> Program:
 
 def _spliced(old: Node, new: Graph, specs: dict[str, Spec], taken: set[str]) -> list[Node]:
     """The new graph's nodes under names that fit where the old node was. Adds to `specs`."""
-    names: dict[Operand, Ref] = dict(zip(new.inputs, dict.fromkeys(refs(old.operands)), strict=True))
+    names: dict[Operand, Ref] = dict(
+        zip(new.inputs, dict.fromkeys(refs(old.operands)), strict=True)
+    )
     names |= zip(new.outputs, refs(old.results), strict=True)
     provenance = {key: old.metadata[key] for key in _PROVENANCE if key in old.metadata}
 

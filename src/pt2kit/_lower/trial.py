@@ -125,7 +125,9 @@ class Trials:
             return None
         name, how = next(iter(wrong.items()))
         reason = f"the output {name!r} is wrong: {how}"
-        return Outcome(kind=WRONG, stage="run", reason=reason, detail=reason, case=case, wrong=wrong)
+        return Outcome(
+            kind=WRONG, stage="run", reason=reason, detail=reason, case=case, wrong=wrong
+        )
 
 
 def feed_of(program: Program, case: Case) -> Feed:

@@ -46,7 +46,10 @@ def _one(report: LowerReport) -> list[str]:
         result.append(join("Wrote ", " and ".join(report.files), "."))
     if report.ok:
         return [*result, style(f"No findings on {report.backend}.", "green")]
-    return [*result, style(f"{plural(len(report.findings), 'finding')} on {report.backend}.", "red")]
+    return [
+        *result,
+        style(f"{plural(len(report.findings), 'finding')} on {report.backend}.", "red"),
+    ]
 
 
 def _finding(number: int, finding: BackendFinding) -> list[str]:

@@ -77,7 +77,9 @@ def _leaving(nodes: list[_Scoped], outputs: set[str]) -> dict[str, tuple[_Scoped
         for name in filter(None, scoped.node.output):
             users = readers.get(name, [])
             inside = Counter(module for user in users for module in user.modules)
-            left = [m for m in reversed(scoped.modules) if name in outputs or inside[m] < len(users)]
+            left = [
+                m for m in reversed(scoped.modules) if name in outputs or inside[m] < len(users)
+            ]
             if left:
                 leaving[name] = (scoped, left)
     return leaving

@@ -11,11 +11,12 @@ from pt2kit._errors import InputError
 _OUTPUTS = {
     "out": "-o",
     "html": "--html",
+    "script": "--script",
     "timeline": "--timeline",
     "save_weights": "--save-weights",
 }
 _ARCHIVES = ("file", "files", "like")
-_FUNCTIONS = ("grad", "steps", "backend", "pool")
+_FUNCTIONS = ("grad", "steps", "backend", "backends", "pool")
 _INPUTS = (
     *_ARCHIVES,
     *_FUNCTIONS,

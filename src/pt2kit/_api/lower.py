@@ -1,0 +1,119 @@
+"""pt2kit.lower"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pt2kit._api.load import load
+from pt2kit._archive.atomic import check_writable, is_same_file
+from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._backends.catalog import BuiltIn, built_in_or_none
+from pt2kit._debug.metrics import Tolerance
+from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
+from pt2kit._lower.cases import Case
+from pt2kit._lower.lowering import Lowering, Request
+from pt2kit._lower.trial import Trials
+from pt2kit._results.lowering import LowerReport
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+
+PathLike = str | os.PathLike[str]
+
+
+def lower(
+    program: Any,
+    backend: BackendLike,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    out: PathLike | None = None,
+    fix: bool = False,
+    force: bool = False,
+    dataset: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_sqnr: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    imports: Sequence[str] = (),
+    device: DeviceLike = None,
+    trust: bool = False,
+    progress: Callable[[int, str], None] | None = None,
+) -> LowerReport:
+    """Convert a program for a back end, check the artefact, and find every operator that fails.
+
+    Args:
+        program: Anything that `load` takes.
+        backend: "onnxruntime", "openvino", "executorch", "xnnpack" or "aoti"; "script.py:func";
+            or a function from an `ExportedProgram` to a callable. Only that last runs in this
+            process.
+        args: The inputs, as for `run`. By default, the archive's samples. Dynamic sizes are also
+            tried at other values.
+        kwargs: The keyword inputs.
+        out: Where to write the artefact, if that very file passes.
+        fix: Put an equivalent form in the place of each faulty node, where one passes.
+        force: Write `out` even if it has findings.
+        dataset: More inputs to check, from any source that `record` takes.
+        rtol: The relative tolerance, as for `compare`.
+        atol: The absolute tolerance.
+        min_sqnr: Judge by the signal-to-noise ratio, in decibels.
+        timeout: The seconds that one conversion or run may take before it counts as a crash.
+        imports: Modules or scripts that the worker needs, such as those with custom operators.
+        device: Where the program runs, and "aoti" or a function too. The others use the CPU.
+        trust: Allow weights that need real unpickling.
+        progress: Called with the number of conversions so far, and a phrase for what comes next.
+
+    Returns:
+        A `LowerReport`. A refusal, a crash and a wrong result are all among its `findings`.
+
+    Raises:
+        InputError: If the back end is unknown, not installed or fails on any program; or if the
+            inputs or `out` don't fit.
+        RunError: If pt2kit can't run the program itself.
+
+    Example:
+        report = pt2kit.lower("model.pt2", "onnxruntime", out="model.onnx", fix=True)
+        for finding in report.findings:
+            print(finding.kind, finding.module, finding.operator, finding.message)
+    """
+    built_in = built_in_or_none(backend)
+    loaded = load(program, trust=trust)
+    if out is not None:
+        _check_out(Path(out), built_in, loaded)
+    elif force:
+        raise InputError("there is no file to force", "Give one with -o (out=).")
+    tolerance = Tolerance(rtol, atol, min_sqnr)
+    place = choose_device(loaded, device)
+    leaves = checked_inputs(loaded, flat_inputs(loaded, args, kwargs), place)
+    request = Request(
+        given=Case("on the given inputs", leaves),
+        out=None if out is None else Path(out),
+        fix=fix,
+        force=force,
+        progress=progress or (lambda *_: None),
+    )
+    with Backend(backend, imports=imports, timeout=timeout, device=str(place), trust=trust) as own:
+        return Lowering(Trials(own, tolerance, trust), loaded, request).report()
+
+
+def _check_out(out: Path, built_in: BuiltIn | None, program: Program) -> None:
+    if built_in is None:
+        raise InputError(
+            "only a built-in back end makes a file that pt2kit can write",
+            "Leave out -o (out=), and have your function save what it makes.",
+        )
+    if out.suffix != built_in.suffix:
+        raise InputError(
+            f"{built_in.name} makes a {built_in.suffix} file, so it can't be {os.fspath(out)!r}",
+            f"Name it {out.stem or 'model'}{built_in.suffix}.",
+        )
+    if not out.absolute().parent.is_dir():
+        raise InputError(
+            f"can't write {os.fspath(out)!r}: its folder doesn't exist", "Create it first."
+        )
+    if out.is_dir():
+        raise InputError(f"can't write {os.fspath(out)!r}: it is a folder", "Name a file.")
+    if is_same_file(out, program.origin.path):
+        raise InputError(f"the output {os.fspath(out)!r} is also the input", "Choose another path.")
+    check_writable(out)

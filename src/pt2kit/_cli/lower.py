@@ -1,0 +1,105 @@
+"""pt2 lower"""
+
+import os
+import sys
+from typing import Any
+
+import click
+from msgspec import structs
+
+from pt2kit._backends.backend import DEFAULT_TIMEOUT, start_early
+from pt2kit._backends.catalog import BUILT_IN, built_in_or_none
+from pt2kit._cli import options, view
+from pt2kit._cli.console import progress, show
+from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._errors import InputError
+
+
+@options.verb("lower")
+@click.argument("file", type=options.PATH)
+@click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    required=True,
+    metavar="NAME|FUNC",
+    help=f"{', '.join(BUILT_IN)}, or script.py:func. Repeat it for a table of runtimes.",
+)
+@options.output("Write the artefact here if it passes. With several back ends, a folder.")
+@click.option("--fix", is_flag=True, help="Replace each faulty node with an equivalent form.")
+@click.option("--force", is_flag=True, help="Write the artefact even if it has findings.")
+@click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
+@click.option("--atol", type=float, help="The absolute tolerance.")
+@click.option(
+    "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="For one conversion or run. One that takes longer counts as a crash.",
+)
+@feeding
+@view.html
+@options.device
+@options.opening
+def command(
+    file: str,
+    backends: tuple[str, ...],
+    out: str | None,
+    feeding: Feeding,
+    html: str | None,
+    opening: options.Opening,
+    as_json: bool,
+    **choices: Any,
+) -> None:
+    """Convert a program for a runtime, and check the result.
+
+    Lists every operator that the back end refuses, crashes on or computes wrongly, and exits 1 if
+    there is one.
+    """
+    outs = _outs(tuple(dict.fromkeys(backends)), out)
+    start_early(backends[0], opening.imports)
+
+    from pt2kit._api.lower import lower
+    from pt2kit._archive.signals import unwinding_on_signals
+    from pt2kit._results.lowering import RuntimeTable
+
+    program = opening.load(file)
+    fed = feeding.feed(program)
+    reports = []
+    for backend, path in outs.items():
+        with unwinding_on_signals(), progress(f"Lowering to {backend}") as update:
+            report = lower(
+                program,
+                backend,
+                fed.args,
+                fed.kwargs,
+                out=path,
+                imports=opening.imports,
+                progress=lambda done, doing: update(done, detail=f"conversions; {doing}"),
+                **choices,
+            )
+        reports.append(structs.replace(report, inputs=fed.source))
+    table = RuntimeTable(ok=all(report.ok for report in reports), reports=tuple(reports))
+    result = table if len(reports) > 1 else reports[0]
+    view.save_page(html, program, result)
+    show(result, as_json)
+    sys.exit(0 if result.ok else 1)
+
+
+def _outs(backends: tuple[str, ...], out: str | None) -> dict[str, str | None]:
+    """Each back end's file. A name that is unknown or not installed fails here, before any work."""
+    known = {backend: built_in_or_none(backend) for backend in backends}
+    if out is None or len(backends) == 1:
+        return dict.fromkeys(backends, out)
+    if not os.path.isdir(out):
+        raise InputError(
+            f"with several back ends, -o names a folder, and {out!r} isn't one", "Create it first."
+        )
+    return {
+        name: os.path.join(out, name + built_in.suffix) if built_in else None
+        for name, built_in in known.items()
+    }
