@@ -96,7 +96,7 @@ export interface Note {
 export interface Page {
   title: string;
   root: Item;
-  kind: "program" | "capture" | "profile" | "compare" | "diff" | "check";
+  kind: "program" | "capture" | "profile" | "compare" | "diff" | "check" | "lower";
   facts: [string, string][];
   values: [string, number][];
   specs: Spec[];

@@ -14,7 +14,9 @@ export interface Box extends Item {
 
 const TONES: Record<string, string> = {
   added: "good",
+  fixed: "good",
   changed: "warn",
+  "not delegated": "quiet",
   "own error": "warn",
   "fails through a child": "warn",
   "never called": "quiet",

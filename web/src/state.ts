@@ -17,6 +17,7 @@ const FIRST_METRICS: Record<Page["kind"], Metric[]> = {
   compare: ["error"],
   diff: ["change"],
   check: [],
+  lower: [],
 };
 
 export class State {

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from pt2kit._backends.catalog import BuiltIn
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints, Sizes
@@ -30,8 +31,10 @@ def size_names(program: Program) -> dict[str, str]:
     return names
 
 
-def unbounded_sizes(program: Program) -> Sizes:
-    """The dynamic sizes that have no upper bound, each with its value at export."""
+def size_limits(program: Program, backend: BuiltIn | None) -> Sizes:
+    """Where a back end needs an upper bound and a size has none, it takes the one at export."""
+    if backend is None or not backend.needs_upper_bounds:
+        return {}
     constraints = Constraints.of(program)
     bounded = {str(term) for term, _, high in constraints.ranges if high is not None}
     return {s: n for s, n in constraints.example_sizes().items() if s not in bounded}

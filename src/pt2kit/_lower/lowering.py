@@ -19,7 +19,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints, Sizes
 from pt2kit._lower import findings
 from pt2kit._lower.canary import heeds_its_program
-from pt2kit._lower.cases import Case, other_layouts, other_sizes, size_names, unbounded_sizes
+from pt2kit._lower.cases import Case, other_layouts, other_sizes, size_limits, size_names
 from pt2kit._lower.fixing import Fixer
 from pt2kit._lower.pieces import Cutter
 from pt2kit._lower.search import Fault, Progress, Search
@@ -64,10 +64,7 @@ class Lowering:
         self._original = program
         self._request = request
         self._notes: dict[str, None] = {}
-        built_in = self._backend.built_in
-        self._limits: Sizes = {}
-        if built_in and built_in.needs_upper_bounds:
-            self._limits = unbounded_sizes(program)
+        self._limits = size_limits(program, self._backend.built_in)
 
     def report(self) -> LowerReport:
         """Every artefact is judged against the original, whatever has been fixed in between."""
@@ -111,12 +108,10 @@ class Lowering:
     def _runnable_sizes(self) -> list[Case]:
         cases = []
         for case in other_sizes(self._original, self._request.given, self._limits):
-            try:
-                self._trials.expected(self._original, case)
-            except Error as error:
-                self._note(f"The program itself can't run {case.label}: {first_line(error)}")
-            else:
+            if self._trials.can_run(self._original, case):
                 cases.append(case)
+            else:
+                self._note(f"The program itself can't run {case.label}, so that wasn't tried.")
         return cases
 
     def _check(self, program: Program, cases: list[Case], folder: Path) -> _Checked:

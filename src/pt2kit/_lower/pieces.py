@@ -55,7 +55,7 @@ class Cutter:
             if isinstance(value, Ref)
         ]
         self._known_sizes = _symbols_of(flow.spec(value) for value in self._given)
-        self._constants = set(flow.root.names[value] for value in program.weight_inputs)
+        self._constants = {flow.root.names[value] for value in program.weight_inputs}
         for step in flow.steps:
             is_fixed = not (step.control or draws(program, step) or is_uninitialised(step))
             if step.node.op == "sym_size" or (is_fixed and self._constants.issuperset(step.reads)):

@@ -13,6 +13,7 @@ from pt2kit._backends.failure import Failure
 from pt2kit._debug.metrics import Tolerance, measure
 from pt2kit._debug.program_side import ProgramSide
 from pt2kit._debug.verdict import describe
+from pt2kit._errors import Error
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import MUTATION_ROLES
@@ -96,6 +97,13 @@ class Trials:
         with torch.no_grad(), seeded_generators(0):
             result = run(program, args, kwargs, device=self.backend.device, trust=self.trust)
         return named_outputs(program, result)
+
+    def can_run(self, program: Program, case: Case) -> bool:
+        try:
+            self.expected(program, case)
+        except Error:
+            return False
+        return True
 
     def agree(self, reference: Program, candidate: Program, case: Case) -> bool:
         """Whether two programs give the same outputs on our own executor."""

@@ -77,9 +77,8 @@ def _leaving(nodes: list[_Scoped], outputs: set[str]) -> dict[str, tuple[_Scoped
         for name in filter(None, scoped.node.output):
             users = readers.get(name, [])
             inside = Counter(module for user in users for module in user.modules)
-            left = [
-                m for m in reversed(scoped.modules) if name in outputs or inside[m] < len(users)
-            ]
+            uses = len(users) + (name in outputs)
+            left = [module for module in reversed(scoped.modules) if inside[module] < uses]
             if left:
                 leaving[name] = (scoped, left)
     return leaving
