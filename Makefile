@@ -5,7 +5,7 @@ BIN := $(VENV)/$(SCRIPTS)
 READY := $(VENV)/.ready
 PINS ?= -c constraints.txt
 
-.PHONY: demo test test-real test-wheel test-oldest test-newest conformance lint format web zoo \
+.PHONY: demo backends test test-real test-wheel test-oldest test-newest conformance lint format web zoo \
 	bench reference
 
 demo: $(READY)
@@ -13,6 +13,12 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest
+
+# The tests of `pt2 lower` skip without these, except in CI. OpenVINO's only other requirement is
+# the package that reports its usage, which is left out.
+backends: $(READY)
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".[onnxruntime,executorch]"
+	$(BIN)/python -m pip install --quiet --no-deps openvino
 
 # MODELS="resnet50 whisper" picks some of the pretrained models.
 test-real: $(READY)
@@ -47,7 +53,7 @@ zoo: $(READY)
 	$(BIN)/python -m tests.zoo
 
 # Compiling first times what an installed package does, even where Python writes no bytecode.
-bench: zoo
+bench: zoo backends
 	$(BIN)/python -m pip install --quiet $(PINS) -e ".[bench]"
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ONLY)

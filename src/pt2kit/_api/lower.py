@@ -9,12 +9,12 @@ from pt2kit._api.load import load
 from pt2kit._archive.atomic import check_writable, is_same_file
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
 from pt2kit._backends.catalog import BuiltIn, built_in_or_none
-from pt2kit._debug.metrics import Tolerance
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._lower.cases import Case
 from pt2kit._lower.lowering import Lowering, Request
 from pt2kit._lower.trial import Trials
+from pt2kit._observe.metrics import Tolerance
 from pt2kit._results.lowering import LowerReport
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs

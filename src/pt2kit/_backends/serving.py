@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 from pt2kit._backends.failure import messages_of
 from pt2kit._backends.reporting import stop_usage_reports
 from pt2kit._backends.worker import Reply, Setup
-from pt2kit._cli.user_code import import_module
+from pt2kit._backends.scripts import import_all
 from pt2kit._errors import Error
 from pt2kit._torch.provenance import our_imports
 
@@ -52,8 +52,7 @@ def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
 def _host(setup: Setup) -> "Host":
     from pt2kit._backends.host import host_for
 
-    for name in setup.imports:
-        import_module(name)
+    import_all(setup.imports)
     return host_for(setup.backend)
 
 

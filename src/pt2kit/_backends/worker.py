@@ -47,6 +47,7 @@ class Worker:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.is_ready = False
         self._process: subprocess.Popen[bytes] | None = None
         self._start()
 

@@ -9,9 +9,10 @@ from msgspec import structs
 
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, start_early
 from pt2kit._backends.catalog import BUILT_IN, built_in_or_none
-from pt2kit._cli import options, view
-from pt2kit._cli.console import progress, show
-from pt2kit._cli.feeding import Feeding, feeding
+from pt2kit._cli import view
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import progress, show
+from pt2kit._cli.shared.feeding import Feeding, feeding
 from pt2kit._errors import InputError
 
 

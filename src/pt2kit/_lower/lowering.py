@@ -14,9 +14,9 @@ from pt2kit._archive.atomic import replacing
 from pt2kit._backends.adapters import Leftovers
 from pt2kit._backends.failure import Failure
 from pt2kit._backends.host import median_milliseconds
-from pt2kit._errors import Error, first_line, listing
+from pt2kit._errors import listing
 from pt2kit._ir.program import Program
-from pt2kit._ir.sizes import Constraints, Sizes
+from pt2kit._ir.sizes import Constraints
 from pt2kit._lower import findings
 from pt2kit._lower.canary import heeds_its_program
 from pt2kit._lower.cases import Case, other_layouts, other_sizes, size_limits, size_names

@@ -40,7 +40,9 @@ def reduce_on_backend(
     others = other_sizes(program, given, size_limits(program, backend.built_in))
     first = trials.attempt(program, [given, *(c for c in others if trials.can_run(program, c))])
     if first is None:
-        raise InputError(f"the whole program passes on {backend.name}, so there is nothing to reduce")
+        raise InputError(
+            f"the whole program passes on {backend.name}, so there is nothing to reduce"
+        )
     if not heeds_its_program(trials, first):
         raise InputError(
             f"the back end {backend.name!r} ignores the program that it is given",
@@ -67,11 +69,13 @@ def reduce_on_backend(
     def fails(steps: Sequence[Step]) -> bool:
         nonlocal best
         piece = cutter.piece(steps, ())
+        if piece is None:
+            return False
         try:
-            outcome = piece and trials.attempt(piece.program, piece.cases)
+            outcome = trials.attempt(piece.program, piece.cases)
         except Error:
             return False  # We can't run it ourselves.
-        if piece is None or outcome is None or not counts(outcome):
+        if outcome is None or not counts(outcome):
             return False
         best = Failing(program=piece.program, cases=piece.cases, outcome=outcome)
         on_progress(best.program, backend.conversions)

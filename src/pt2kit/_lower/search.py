@@ -119,9 +119,8 @@ class Search:
 
     def _screen(self, steps: list[Step], expected: Outcome | None = None) -> None:
         """Add the suspects among the steps. `expected` saves a trial that is sure to fail."""
-        if expected and len(steps) > 1:
-            outcome, wrong = expected, []
-        else:
+        outcome, wrong = expected, list[int]()
+        if expected is None or len(steps) == 1:
             outcome, wrong = self._attempt(steps)
         if outcome is None:
             return

@@ -25,11 +25,11 @@ from pt2kit._runtime.tensors import torch_constant
 from pt2kit._runtime.weights import Weights
 
 TensorSource = Callable[[torch.Tensor], str]
-UNPACK = '''
+UNPACK = """
 def unpack(dtype, shape, text):
     data = bytearray(zlib.decompress(base64.b85decode(text)))
     return torch.frombuffer(data, dtype=dtype).reshape(shape)
-'''
+"""
 _MOST_LISTED = 16
 _INDENT = "    "
 
@@ -155,8 +155,8 @@ class _Writer:
             self._names = outer
             arguments.append(name)
         call = f"torch.ops.{step.node.target}({', '.join(arguments)})"
-        results = [self._define(step.scope, ref, "y") for ref in control.flat_results(step.node)]
-        yield f"[{', '.join(results)}] = {call}"
+        names = [self._define(step.scope, ref, "y") for ref in control.flat_results(step.node)]
+        yield f"[{', '.join(names)}] = {call}"
 
     def _call(self, step: Step) -> str:
         target = step.node.target
@@ -171,7 +171,9 @@ class _Writer:
         texts = [self._operand(step.scope, operand) for operand in args]
         for keyword, operand in kwargs.items():
             text = self._operand(step.scope, operand)
-            texts.append(f"{keyword}={text}" if is_valid_name(keyword) else f"**{{{keyword!a}: {text}}}")
+            texts.append(
+                f"{keyword}={text}" if is_valid_name(keyword) else f"**{{{keyword!a}: {text}}}"
+            )
         return f"{function}({', '.join(texts)})"
 
     def _assignment(self, step: Step, call: str) -> str:

@@ -10,15 +10,15 @@ from msgspec import Struct, structs
 from pt2kit._backends.adapters import Feed, Leftovers
 from pt2kit._backends.backend import Backend
 from pt2kit._backends.failure import Failure
-from pt2kit._debug.metrics import Tolerance, measure
-from pt2kit._debug.program_side import ProgramSide
-from pt2kit._debug.verdict import describe
+from pt2kit._compare.sides.program import ProgramSide
+from pt2kit._compare.verdict import describe
 from pt2kit._errors import Error
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import MUTATION_ROLES
 from pt2kit._lower.cases import Case
 from pt2kit._lower.randomness import is_uninitialised, random_values
+from pt2kit._observe.metrics import Tolerance, measure
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.plan import memory_of
 from pt2kit._runtime.run import run

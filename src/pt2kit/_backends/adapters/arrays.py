@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 
-def to_array(value: Any) -> np.ndarray[Any, Any]:
+def to_array(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = value.detach().cpu().resolve_conj().contiguous()
