@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pt2kit._api.record import record
     from pt2kit._api.reduce import reduce
     from pt2kit._api.rename import rename
+    from pt2kit._api.reproduce import reproduce
     from pt2kit._api.run import run
     from pt2kit._api.save import save
     from pt2kit._api.seeded_inputs import seeded_inputs
@@ -62,6 +63,7 @@ __all__ = [
     "record",
     "reduce",
     "rename",
+    "reproduce",
     "run",
     "save",
     "save_trace",
@@ -98,6 +100,7 @@ _HOMES = {
     "record": "_api.record",
     "reduce": "_api.reduce",
     "rename": "_api.rename",
+    "reproduce": "_api.reproduce",
     "run": "_api.run",
     "save": "_api.save",
     "save_trace": "_api.capture",

@@ -41,7 +41,7 @@ def two_refusals(program):
     ],
 )
 def test_reduce_holds_to_the_same_failure(options, op):
-    small = pt2kit.reduce(layers(), backend=two_refusals, **options)
+    small = pt2kit.reproduce(layers(), two_refusals, **options).program
     assert [step.node.op for step in small.flow.steps] == [op]
 
 

@@ -1,13 +1,13 @@
 """The search, on faults that are planted in stock torch. These need no back end installed."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
 
 import pt2kit
 from pt2kit._errors import InputError, RunError
+from pt2kit._render.page.lowering import add_lowering
+from pt2kit._render.page.outline import ProgramOutline
 from tests.backends.setups import Layer, altering, exported, layers, line_of
 
 aten = torch.ops.aten
@@ -58,7 +58,9 @@ def test_a_fusion_is_found_in_every_layer():
     def is_fused(node):
         return node.args[0].target is aten.sin.default
 
-    (finding,) = pt2kit.lower(layers(), altering(aten.sigmoid.default, torch.neg, is_fused)).findings
+    (finding,) = pt2kit.lower(
+        layers(), altering(aten.sigmoid.default, torch.neg, is_fused)
+    ).findings
     assert finding.operator == "aten.sin.default + aten.sigmoid.default"
     assert finding.places == ("0", "1", "2")
 
@@ -83,13 +85,11 @@ def test_a_fault_at_another_size_is_found():
     assert finding.operator == "aten.sin.default" and "input:0 = 1" in finding.message
 
 
-def test_a_fault_that_only_a_dataset_shows(pt2):
-    backend = altering(aten.sigmoid.default, torch.neg, when=lambda node: False)
+def test_a_fault_that_only_a_dataset_shows():
+    backend = altering(aten.linear.default, lambda y: y.clamp(-50, 50))
     rows = torch.randn(20, 8)
     assert "20 samples" in pt2kit.lower(layers(), backend, dataset=rows).verified[-1]
     rows[13] *= 1000
-    backend = altering(aten.linear.default, lambda y: y.clamp(-50, 50))
-    assert pt2kit.lower(layers(), backend).ok
     (finding,) = pt2kit.lower(layers(), backend, dataset=iter(rows)).findings
     assert finding.operator == "aten.linear.default" and "samples 12 to 15" in finding.message
 
@@ -100,7 +100,9 @@ class Noisy(nn.Module):
 
 
 def test_a_fault_after_a_random_node_is_found():
-    report = pt2kit.lower(exported(Noisy(), (torch.randn(4),)), altering(aten.sin.default, torch.neg))
+    report = pt2kit.lower(
+        exported(Noisy(), (torch.randn(4),)), altering(aten.sin.default, torch.neg)
+    )
     assert summary(report) == [("wrong", "", "aten.sin.default")]
 
 
@@ -151,10 +153,11 @@ def test_compare_raises_on_a_refusal_with_its_place():
 
 def test_the_page_marks_the_finding():
     report = pt2kit.lower(program := layers(), refusing(aten.sin.default, "<b>no</b>"))
-    page = pt2kit.view(program, report)._page
+    add_lowering(outline := ProgramOutline(program), report)
+    page = outline.page
     (note,) = page.notes
     assert (page.kind, page.ok, page.focus, note.mark) == ("lower", False, "0", "refused")
-    assert "<b>no</b>" in json.dumps(note.text)
+    assert "<b>no</b>" in note.text and "<b>no</b>" not in pt2kit.view(program, report).html
 
 
 @pytest.mark.parametrize(

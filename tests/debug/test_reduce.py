@@ -1,3 +1,4 @@
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -50,9 +51,15 @@ sys.exit("something else" if "aten.conv2d" in graph else 0)
 def test_the_command_holds_to_the_same_failure(pt2, convnet_file):
     Path("my test.py").write_text(TEST)
     test = f"{shlex.quote(sys.executable)} 'my test.py' {{}}"
-    for options, op in ((("--fail-regex", "mean is"), "mean"), ((), "conv2d")):
+    for options, op in (
+        (("--fail-regex", "mean is"), "mean"),
+        (("--any-failure",), "conv2d"),
+        (("--script", "repro.py"), "mean"),
+    ):
         pt2("reduce", convnet_file, "-o", "small.pt2", "--test", test, *options)
         assert [step.node.op for step in pt2kit.load("small.pt2").flow.steps] == [op]
+    runpy.run_path("repro.py")
+    assert_identical(pt2kit.run(pt2kit.load("repro.pt2"))[0], pt2kit.run(pt2kit.load("small.pt2")))
 
 
 @pytest.mark.parametrize(

@@ -3,23 +3,30 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from msgspec import structs
+from msgspec import Struct, structs
 
 from pt2kit._api.load import load
+from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._backends.catalog import runtime_for
 from pt2kit._compare import verdict
+from pt2kit._compare.artefacts import ArtefactJudge
+from pt2kit._compare.backend_search import BackendJudge
 from pt2kit._compare.judge import Judge
 from pt2kit._compare.outputs import named_leaves
+from pt2kit._compare.sides.compiled import ArtefactSide
 from pt2kit._compare.sides.eager import EagerSide
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.sides.protocol import Arguments, Side
 from pt2kit._compare.sides.saved import SavedSide
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, UnsafeError
 from pt2kit._inputs.capture_file import read_capture
 from pt2kit._ir.program import Program
+from pt2kit._lower.refusals import placing_failures
 from pt2kit._notices import notify
 from pt2kit._observe.fingerprint import fingerprints
 from pt2kit._observe.metrics import Tolerance
@@ -51,6 +58,8 @@ def compare(
     progress: Callable[[int, int | None], None] | None = None,
     outputs_only: bool = False,
     other_sizes: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    imports: Sequence[str] = (),
     device: DeviceLike = None,
     trust: bool = False,
 ) -> Comparison:
@@ -58,12 +67,12 @@ def compare(
 
     Args:
         reference: An `nn.Module`, a `Trace`, the path of a capture file, or what `load` takes.
+            Or a finished artefact's path: an .onnx, a .pte, OpenVINO's .xml or an AOTI package.
         candidate: The same, to be judged against the reference.
         args: Positional inputs. By default, the first archive's sample inputs.
         kwargs: Keyword inputs.
         steps: The inputs of several calls, between which state is carried.
-        backend: In place of a candidate: a back end's name, or a function from an
-            `ExportedProgram` to a callable.
+        backend: In place of a candidate: a back end as `lower` takes it.
         grad_of: Maps the output to one number, whose gradients are compared too.
         rtol: The relative tolerance. By default it follows the dtype.
         atol: The absolute tolerance. By default it follows the size of each tensor's values.
@@ -76,15 +85,18 @@ def compare(
         progress: Called as `progress(done, total)` with the dataset's samples.
         outputs_only: Compare no modules, which costs two plain runs and names no culprit.
         other_sizes: Also compare the outputs at two more values of each dynamic size.
+        timeout: The seconds that a named back end may take for one conversion or run.
+        imports: Modules or scripts that its worker needs, such as those with custom operators.
         device: Where programs run.
-        trust: Allow weights that need real unpickling.
+        trust: Allow weights that need real unpickling, and an AOTI package's native code.
 
     Returns:
         The verdict, the culprits, a row for each pair of tensors, and what wasn't covered.
 
     Raises:
         InputError: The options don't go together, or a side can't take the inputs.
-        RunError: A program or a back end fails to run.
+        RunError: A program fails to run, or a back end refuses it or crashes. That names the
+            operator and the module.
 
     Example:
         >>> result = pt2kit.compare(model, "int8.pt2", dataset=images, min_agreement=0.99)
@@ -95,26 +107,82 @@ def compare(
     if min_agreement is not None and not 0 <= min_agreement <= 1:
         raise InputError(f"min_agreement is a share from 0 to 1, not {min_agreement!r}")
     tolerance = Tolerance(rtol, atol, min_sqnr)
-    sides = [_side(side, device, trust) for side in (reference, candidate) if side is not None]
-    if dataset is None:
-        if batch_size is not None or processor is not None:
-            raise InputError("batch_size and processor need a dataset")
-        calls = [_complete(call, sides) for call in calls_of(args, kwargs, steps)]
+    if dataset is None and (batch_size is not None or processor is not None):
+        raise InputError("batch_size and processor need a dataset")
+    if dataset is not None and any(given is not None for given in (args, kwargs, steps, grad_of)):
+        raise InputError("a dataset can't go with inputs, steps or gradients")
+    with ExitStack() as stack:
+        workers = _Workers(stack, imports, timeout, trust)
+        sources = [source for source in (reference, candidate) if source is not None]
+        sides = _sides(sources, workers, device, trust)
+        calls = []
+        if dataset is None:
+            calls = [_complete(call, sides) for call in calls_of(args, kwargs, steps)]
         if len(calls) > 1 and (backend or not all(side.can_run for side in sides)):
             raise InputError("steps need a program or a model on both sides")
-    elif any(option is not None for option in (args, kwargs, steps, grad_of)):
-        raise InputError("a dataset can't go with inputs, steps or gradients")
-    judge = _judge(sides, backend, tolerance, outputs_only, has_gradients=grad_of is not None)
-    if dataset is not None:
-        limits = (min_agreement, not tolerance.is_default)
-        return _over_dataset(judge, dataset, limits, batch_size, processor, progress, outputs_only)
+        compiler = None
+        if backend is not None:
+            if not isinstance(sides[0], ProgramSide) or grad_of is not None:
+                raise InputError("a back end is compared with a program, and without gradients")
+            compiler = workers.open(backend, str(sides[0].options.device))
+            stack.enter_context(placing_failures(compiler, sides[0], calls, tolerance))
+        judge = _judge(sides, compiler, tolerance, outputs_only, has_gradients=grad_of is not None)
+        if dataset is not None:
+            gate = (min_agreement, not tolerance.is_default)
+            return _over_dataset(
+                judge, dataset, gate, batch_size, processor, progress, outputs_only
+            )
 
-    result = judge.compare(calls, grad_of)
-    result = _minding_saved_inputs(result, judge, calls[0])
-    if min_agreement is not None:
-        result = verdict.gated(result, min_agreement, decides_alone=tolerance.is_default)
-    tries = other_sizes and len(calls) == 1 and min_agreement is None
-    return judge.at_other_sizes(result, calls[0], tries=tries) if len(calls) == 1 else result
+        result = judge.compare(calls, grad_of)
+        result = _minding_saved_inputs(result, judge, calls[0])
+        if min_agreement is not None:
+            result = verdict.gated(result, min_agreement, decides_alone=tolerance.is_default)
+        tries = other_sizes and len(calls) == 1 and min_agreement is None
+        return judge.at_other_sizes(result, calls[0], tries=tries) if len(calls) == 1 else result
+
+
+class _Workers(Struct):
+    """Opens back ends, which `stack` closes."""
+
+    stack: ExitStack
+    imports: Sequence[str]
+    timeout: float
+    trust: bool
+
+    def open(self, backend: BackendLike, device: str) -> Backend:
+        return self.stack.enter_context(
+            Backend(
+                backend, imports=self.imports, timeout=self.timeout, device=device, trust=self.trust
+            )
+        )
+
+
+def _sides(sources: list[Any], workers: _Workers, device: DeviceLike, trust: bool) -> list[Side]:
+    """An artefact comes last, since a program on the other side says how it takes its inputs."""
+    runtimes = [runtime_for(source) for source in sources]
+    sides = {
+        position: _side(source, device, trust)
+        for position, source in enumerate(sources)
+        if runtimes[position] is None
+    }
+    like = next((side for side in sides.values() if isinstance(side, ProgramSide)), None)
+    for position, runtime in enumerate(runtimes):
+        if runtime is not None:
+            path = _artefact_path(sources[position], runtime, trust)
+            place = str(like.options.device if like else device or "cpu")
+            sides[position] = ArtefactSide(path, workers.open(runtime, place), like)
+    return [sides[position] for position in range(len(sources))]
+
+
+def _artefact_path(source: str | os.PathLike[str], runtime: str, trust: bool) -> Path:
+    if not os.path.isfile(source):
+        raise InputError(f"the file {os.fspath(source)!r} doesn't exist", "Check the path.")
+    if runtime == "aoti" and not trust:
+        raise UnsafeError(
+            f"{os.fspath(source)!r} is an AOTInductor package, which holds native code",
+            "If you trust the file's author, pass trust=True (--trust).",
+        )
+    return Path(source).absolute()
 
 
 def is_capture_file(source: object) -> bool:
@@ -136,17 +204,22 @@ def _side(source: Any, device: DeviceLike, trust: bool) -> Side:
 
 
 def _judge(
-    sides: list[Side], backend: Any, tolerance: Tolerance, outputs_only: bool, has_gradients: bool
+    sides: list[Side],
+    backend: Backend | None,
+    tolerance: Tolerance,
+    outputs_only: bool,
+    has_gradients: bool,
 ) -> Judge:
     if has_gradients and outputs_only:
         raise InputError("gradients are compared at modules, so they can't go with outputs_only")
-    if backend is None:
+    if backend is not None:
+        assert isinstance(sides[0], ProgramSide)
+        return BackendJudge(sides[0], backend, tolerance, searches=not outputs_only)
+    if not any(isinstance(side, ArtefactSide) for side in sides):
         return Judge(sides[0], sides[1], tolerance, outputs_only=outputs_only)
-    if not isinstance(sides[0], ProgramSide) or has_gradients:
-        raise InputError("a back end is compared with a program, and without gradients")
-    from pt2kit._compare.backend_search import BackendJudge, named_backend
-
-    return BackendJudge(sides[0], named_backend(backend), tolerance, searches=not outputs_only)
+    if has_gradients:
+        raise InputError("a finished artefact has no gradients to compare")
+    return ArtefactJudge(sides[0], sides[1], tolerance, searches=not outputs_only)
 
 
 def _programs(sides: Sequence[Side]) -> list[Program]:

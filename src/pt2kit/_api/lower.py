@@ -1,7 +1,8 @@
 """pt2kit.lower"""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ from pt2kit._api.load import load
 from pt2kit._archive.atomic import check_writable, is_same_file
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
 from pt2kit._backends.catalog import BuiltIn, built_in_or_none
+from pt2kit._dataset.batches import batches_of, open_feed
+from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
+from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
 from pt2kit._lower.cases import Case
 from pt2kit._lower.lowering import Lowering, Request
 from pt2kit._lower.trial import Trials
+from pt2kit._notices import notify
 from pt2kit._observe.metrics import Tolerance
 from pt2kit._results.lowering import LowerReport
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
 
 PathLike = str | os.PathLike[str]
 
@@ -32,6 +37,8 @@ def lower(
     fix: bool = False,
     force: bool = False,
     dataset: Any = None,
+    batch_size: int | None = None,
+    processor: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     min_sqnr: float | None = None,
@@ -48,13 +55,15 @@ def lower(
         backend: "onnxruntime", "openvino", "executorch", "xnnpack" or "aoti"; "script.py:func";
             or a function from an `ExportedProgram` to a callable. Only that last runs in this
             process.
-        args: The inputs, as for `run`. By default, the archive's samples. Dynamic sizes are also
-            tried at other values.
+        args: The inputs, as for `run`. By default, the archive's samples, or else seeded ones.
+            Dynamic sizes are also tried at other values.
         kwargs: The keyword inputs.
         out: Where to write the artefact, if that very file passes.
         fix: Put an equivalent form in the place of each faulty node, where one passes.
         force: Write `out` even if it has findings.
         dataset: More inputs to check, from any source that `record` takes.
+        batch_size: The dataset's samples in one batch.
+        processor: `hf:ID` or a folder, whose processor reads the dataset's text and images.
         rtol: The relative tolerance, as for `compare`.
         atol: The absolute tolerance.
         min_sqnr: Judge by the signal-to-noise ratio, in decibels.
@@ -83,18 +92,52 @@ def lower(
         _check_out(Path(out), built_in, loaded)
     elif force:
         raise InputError("there is no file to force", "Give one with -o (out=).")
+    if dataset is None and (batch_size is not None or processor is not None):
+        raise InputError("batch_size and processor need a dataset")
     tolerance = Tolerance(rtol, atol, min_sqnr)
     place = choose_device(loaded, device)
-    leaves = checked_inputs(loaded, flat_inputs(loaded, args, kwargs), place)
+    if args is None and kwargs is None and sample_inputs(loaded) is None:
+        given = Case("on seeded random inputs", seeded_inputs(loaded))
+    else:
+        given = Case("on the given inputs", flat_inputs(loaded, args, kwargs))
+    samples = None
+    if dataset is not None:
+        samples = _batches(loaded, dataset, batch_size, processor, is_reread=fix)
     request = Request(
-        given=Case("on the given inputs", leaves),
+        given=Case(given.label, checked_inputs(loaded, given.leaves, place)),
+        samples=samples,
         out=None if out is None else Path(out),
         fix=fix,
         force=force,
         progress=progress or (lambda *_: None),
     )
     with Backend(backend, imports=imports, timeout=timeout, device=str(place), trust=trust) as own:
-        return Lowering(Trials(own, tolerance, trust), loaded, request).report()
+        return Lowering(Trials(own, loaded, tolerance, trust), loaded, request).report()
+
+
+def _batches(
+    program: Program, source: Any, size: int | None, processor: str | None, *, is_reread: bool
+) -> Callable[[], Iterator[Case]]:
+    """The dataset as cases, afresh on each call."""
+    if size is not None and (type(size) is not int or size < 1):
+        raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
+    if is_reread and isinstance(source, Iterator):
+        source = list(source)  # Each fixed artefact must see all of it again.
+    batching, prepare = Batching(program), None
+    if processor is not None:
+        from pt2kit._inputs.hub.processors import Processor, processed_item
+
+        prepare = partial(processed_item, program, Processor(processor))
+    feeds = [open_feed(batching, source, notify, prepare)]  # A bad source fails before any work.
+
+    def cases() -> Iterator[Case]:
+        feed = feeds.pop() if feeds else open_feed(batching, source, notify, prepare)
+        for rows in batches_of(feed, batching, size):
+            first, last = rows.samples[0], rows.samples[-1]
+            label = f"on sample {first}" if first == last else f"on samples {first} to {last}"
+            yield Case(label, batching.filled(rows).inputs, samples=len(rows.samples))
+
+    return cases
 
 
 def _check_out(out: Path, built_in: BuiltIn | None, program: Program) -> None:

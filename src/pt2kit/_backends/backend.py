@@ -57,6 +57,7 @@ class Backend:
         if not timeout > 0:
             raise InputError(f"the time limit must be above 0 seconds, not {timeout}")
         self.built_in = built_in_or_none(backend)
+        self.is_named = isinstance(backend, str)
         self._given = backend
         self._worker: Worker | None = None
         self._host: Host | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from pt2kit._backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
 from pt2kit._backends.catalog import BUILT_IN, install_hint
@@ -26,7 +27,7 @@ from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._torch.dispatcher import find_kernel
 from pt2kit._torch.generators import seeded_generators
 from pt2kit._torch.provenance import our_imports, users_imports
-from pt2kit._torch.pytree import tree_leaves
+from pt2kit._torch.pytree import keyed_children
 
 Compiler = Callable[[Any], Callable[..., Any]]
 _TIMED_RUNS = 20
@@ -117,7 +118,8 @@ class BuiltInHost(Host):
     def scope_outputs(self, path: Path, feed: Feed) -> list[ScopeOutput]:
         from pt2kit._backends.adapters.onnx_scopes import scope_outputs
 
-        return scope_outputs(path, feed)
+        outputs = scope_outputs(path, feed)
+        return [structs.replace(own, value=_plain(own.value)) for own in outputs]
 
 
 class FunctionHost(Host):
@@ -131,7 +133,8 @@ class FunctionHost(Host):
 
     def convert(self, program: Program, path: Path, device: str, trust: bool) -> None:
         def compile_program() -> None:
-            compiled = self._compiler(to_exported(program, device=device, trust=trust))
+            with seeded_generators(0):
+                compiled = self._compiler(to_exported(program, device=device, trust=trust))
             if not callable(compiled):
                 raise InputError(
                     f"the back end returned a {type(compiled).__name__}, which can't be called",
@@ -174,26 +177,24 @@ def median_milliseconds(run: Callable[[], object]) -> float:
     return statistics.median(times) * 1000
 
 
+class Opaque:
+    """Stands for an object in a result that is neither a tensor, a plain value nor a container."""
+
+
 def _plain(result: Any) -> Any:
-    """The result as dicts, lists, numbers and tensors of its own, which any process can read."""
+    """The result as dicts, numbers and tensors of its own, which any process can read."""
     if isinstance(result, torch.Tensor):
         return result.detach().to("cpu", copy=True)
-    if isinstance(result, np.ndarray | np.generic):
-        return from_numpy(result)
-    if result is None or isinstance(result, int | float | str):
+    if hasattr(result, "__array__"):
+        return from_numpy(np.asarray(result))
+    if result is None or isinstance(result, int | float | complex | str):
         return result
-    if isinstance(result, Mapping):
-        if all(isinstance(key, str | int) for key in result):
-            return {key: _plain(item) for key, item in result.items()}
-        return [_plain(item) for item in result.values()]
-    if isinstance(result, tuple | list):
-        return [_plain(item) for item in result]
-    leaves = tree_leaves(result)
-    if len(leaves) != 1 or leaves[0] is not result:
-        return _plain(leaves)
-    if hasattr(result, "shape"):
-        return _plain(torch.as_tensor(result))
-    raise InputError(
-        f"the back end's callable returned a {type(result).__name__}",
-        "It must return tensors or arrays, alone or in tuples, lists and dicts.",
-    )
+    children = keyed_children(result)
+    if children is None and isinstance(result, Mapping):  # A runtime's own kind of mapping.
+        children = list(result.items())
+    if children is None:
+        return Opaque()
+    return {
+        key if type(key) in (str, int) else position: _plain(child)
+        for position, (key, child) in enumerate(children)
+    }

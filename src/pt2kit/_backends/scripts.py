@@ -16,5 +16,7 @@ def compiler_in(reference: str) -> Callable[[Any], Callable[..., Any]]:
     """The function itself, unwrapped: what it raises is a refusal, and not bad usage."""
     user_code.function(reference)  # This says what is wrong with a name that leads nowhere.
     module, _, name = reference.rpartition(":")
-    compiler: Callable[[Any], Callable[..., Any]] = attrgetter(name)(user_code.import_module(module))
+    compiler: Callable[[Any], Callable[..., Any]] = attrgetter(name)(
+        user_code.import_module(module)
+    )
     return compiler

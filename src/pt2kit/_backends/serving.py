@@ -13,8 +13,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 from pt2kit._backends.failure import messages_of
 from pt2kit._backends.reporting import stop_usage_reports
-from pt2kit._backends.worker import Reply, Setup
 from pt2kit._backends.scripts import import_all
+from pt2kit._backends.worker import Reply, Setup
 from pt2kit._errors import Error
 from pt2kit._torch.provenance import our_imports
 

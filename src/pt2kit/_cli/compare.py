@@ -7,6 +7,7 @@ from typing import Any
 import click
 from msgspec import structs
 
+from pt2kit._backends.catalog import BUILT_IN, runtime_for
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options, user_code
 from pt2kit._cli.shared.console import progress, show
@@ -22,8 +23,9 @@ Call = tuple[Any, Any]
 @click.argument("candidate", required=False)
 @click.option(
     "--backend",
-    metavar="aoti|FUNC",
-    help="Judge a compiler: aoti, or script.py:func from an ExportedProgram to a callable.",
+    metavar="NAME|FUNC",
+    help=f"Judge a back end: {', '.join(BUILT_IN)}, or script.py:func from an ExportedProgram to "
+    "a callable.",
 )
 @click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
 @click.option("--atol", type=float, help="The absolute tolerance.")
@@ -71,8 +73,8 @@ def command(
 ) -> None:
     """Find the first module that goes wrong.
 
-    Each side is an archive, an eager model (script.py:func), or a file saved by `pt2 capture`.
-    Exits 1 if they differ.
+    Each side is an archive, an eager model (script.py:func), a file saved by `pt2 capture`, or a
+    finished .onnx, .pte, OpenVINO .xml or AOTI package (--trust). Exits 1 if they differ.
     """
     from pt2kit._api.compare import compare
     from pt2kit._cli.shared.allocator import keep_freed_memory
@@ -85,10 +87,6 @@ def command(
         grad_of = objectives.objective(program, grad)
     else:  # Without an archive, no output has a name.
         grad_of = user_code.function(grad) if grad else None
-    if backend is not None:
-        choices["backend"] = (
-            user_code.function(backend) if user_code.is_reference(backend) else backend
-        )
     if steps:
         choices["steps"] = user_code.function(steps)()
 
@@ -119,6 +117,9 @@ def command(
             sides[1] if len(sides) > 1 else None,
             *call,
             grad_of=objectives.on_inputs(grad_of, fed),
+            backend=backend,
+            imports=opening.imports,
+            trust=opening.trust,
             progress=update,
             **choices,
         )
@@ -135,7 +136,7 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
     from pt2kit._api.compare import is_capture_file
     from pt2kit._runtime.forms import as_call
 
-    if is_capture_file(text):
+    if is_capture_file(text) or runtime_for(text):
         return text, None
     if not user_code.is_reference(text):
         return opening.load(text), None

@@ -1,16 +1,15 @@
 """Judges a compiler against the program itself, and finds the module that it gets wrong."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec import structs
 
-from pt2kit._bridge.to_exported import to_exported
+from pt2kit._backends.backend import Backend
 from pt2kit._compare import verdict
+from pt2kit._compare.artefacts import unlocated
 from pt2kit._compare.judge import Judge, judging
 from pt2kit._compare.sides.compiled import CompiledSide
 from pt2kit._compare.sides.program import ProgramSide
@@ -18,8 +17,7 @@ from pt2kit._compare.sides.protocol import Arguments
 from pt2kit._compare.sides.saved import SavedSide
 from pt2kit._edit.expose import expose_targets
 from pt2kit._edit.extract import Part, cut, extract_call
-from pt2kit._edit.shipping import with_plain_outputs
-from pt2kit._errors import Error, InputError, RunError, first_line
+from pt2kit._errors import Error
 from pt2kit._ir.calls import Call
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import runs_once, select
@@ -27,46 +25,10 @@ from pt2kit._ir.source import source_line
 from pt2kit._observe.metrics import Tolerance
 from pt2kit._observe.part_inputs import with_samples
 from pt2kit._results.comparison import Comparison
-from pt2kit._torch.generators import seeded_generators
-from pt2kit._torch.inductor import compile_ahead
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.inputs import restrided
 
-Backend = Callable[[Any], Callable[..., Any]]
 _SAMPLES: Arguments = (None, None)
-
-
-def named_backend(backend: str | Backend) -> Backend:
-    if callable(backend):
-        return backend
-    if backend != "aoti":
-        raise InputError(f"there is no back end {backend!r}", "Give 'aoti', or script.py:func.")
-
-    def aoti(exported: Any) -> Callable[..., Any]:
-        with tempfile.TemporaryDirectory() as folder:
-            return compile_ahead(exported, str(Path(folder, "compiled.pt2")))
-
-    return aoti
-
-
-def compiled_side(side: ProgramSide, backend: Backend) -> CompiledSide:
-    """What the back end makes of the program. Its failures, now or in a run, are RunErrors."""
-
-    def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except Error:
-            raise
-        except Exception as error:
-            raise RunError(
-                f"the back end failed with {type(error).__name__}: {first_line(error)}",
-                "`pt2 reduce --backend` shrinks the program to the nodes that cause this.",
-            ) from error
-
-    program = with_plain_outputs(side.program)
-    with seeded_generators(0):
-        function = guarded(
-            backend, to_exported(program, device=side.options.device, trust=side.trust)
-        )
-    return CompiledSide(side, lambda *args, **kwargs: guarded(function, *args, **kwargs))
 
 
 class BackendJudge(Judge):
@@ -75,7 +37,7 @@ class BackendJudge(Judge):
     def __init__(
         self, side: ProgramSide, backend: Backend, tolerance: Tolerance, *, searches: bool = True
     ) -> None:
-        super().__init__(side, compiled_side(side, backend), tolerance, outputs_only=True)
+        super().__init__(side, CompiledSide(side, backend), tolerance, outputs_only=True)
         self._side = side
         self._backend = backend
         self._searches = searches
@@ -88,11 +50,16 @@ class BackendJudge(Judge):
         is_numeric = any(not row.ok and not row.problem.startswith("is ") for row in whole.rows)
         if not (is_numeric and self._searches):
             return whole
+        if self._is_layout(calls[0]):
+            reason = (
+                "only as the back end misreads the inputs' memory layout, and no layer is wrong"
+            )
+            return unlocated(whole, reason)
         try:
             inner = self._exposed(calls[0])
         except _Ignored:
             reason = "the back end doesn't follow the program that it is given"
-            return self._unlocated(whole, f"{reason}, so pt2kit can't say where")
+            return unlocated(whole, f"{reason}, so pt2kit can't say where")
         rows = (
             (*(row for row in inner.rows if row.kind == "activation"), *whole.rows)
             if inner
@@ -121,11 +88,11 @@ class BackendJudge(Judge):
             ),
         )
 
-    def _unlocated(self, whole: Comparison, reason: str) -> Comparison:
-        first = next(row for row in whole.rows if not row.ok)
-        what = f"it {first.problem}" if first.problem else verdict.describe(first)
-        text = f"The outputs differ, but {reason}. The first is {first.address!r}: {what}."
-        return structs.replace(whole, culprit=None, culprits=(), source="", verdict=text)
+    def _is_layout(self, call: Arguments) -> bool:
+        """Whether all is well once the inputs lie in memory as they did at export."""
+        program = self._side.program
+        leaves = restrided(program, self._side.leaves(call))
+        return leaves is not None and super().compare([unflatten(program.in_tree, iter(leaves))]).ok
 
     def _exposed(self, call: Arguments) -> Comparison | None:
         """Every module's result as the back end computes it, if it takes such a program.
@@ -137,9 +104,9 @@ class BackendJudge(Judge):
         if not targets:
             return None
         try:
-            compiled = compiled_side(self._like(expose_targets(program, targets)), self._backend)
             with judging():
                 plain = self.candidate.player(()).play(call, _unvisited).outputs
+                compiled = CompiledSide(self._like(expose_targets(program, targets)), self._backend)
                 leaves = list(compiled.play(call, _unvisited).outputs.values())
         except Error:
             return None

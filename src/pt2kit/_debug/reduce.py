@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pt2kit._debug.shrink import shrink
 from pt2kit._edit.extract import cut
 from pt2kit._errors import Error, InputError
 from pt2kit._ir import policy
@@ -37,16 +38,7 @@ def reduce(
         )
     search = _Search(program, fails, on_progress or (lambda *_: None))
     steps = [step for step in program.flow.steps if _is_removable(step)]
-    # Most failures need a few neighbours, so halving from each end finds them in few tests.
-    steps = steps[: _fewest(len(steps), lambda count: search.fails(steps[:count]))]
-    steps = steps[len(steps) - _fewest(len(steps), lambda count: search.fails(steps[-count:])) :]
-    size = max(1, len(steps) // 2)
-    while size and len(steps) > 1:
-        start, before = 0, len(steps)
-        while start < len(steps):
-            rest = steps[:start] + steps[start + size :]
-            steps, start = (rest, start) if search.fails(rest) else (steps, start + size)
-        size = size // 2 if size > 1 else int(len(steps) < before)
+    shrink(steps, search.fails)
     return search.best
 
 
@@ -57,14 +49,6 @@ def _is_removable(step: Step) -> bool:
     return not (is_block or is_scalar) and all(
         s.kind in ("root", "block") for s in step.scope.lineage()
     )
-
-
-def _fewest(most: int, fails: Callable[[int], bool]) -> int:
-    low, high = 1, most
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if fails(middle) else (middle + 1, high)
-    return high
 
 
 class _Search:

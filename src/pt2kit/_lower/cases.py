@@ -19,6 +19,7 @@ class Case(Struct, frozen=True, eq=False):
 
     label: str
     leaves: list[Any]
+    samples: int = 0  # how many of a dataset's it holds
 
 
 def size_names(program: Program) -> dict[str, str]:

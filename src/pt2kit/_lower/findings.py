@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import torch
+from msgspec import structs
 
 from pt2kit._backends.failure import CRASH, REFUSED
 from pt2kit._ir import policy
+from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
@@ -88,6 +90,19 @@ def layout_finding(
     return _at_root(outcome, message, hint)
 
 
+def state_finding(
+    program: Program, writers: Sequence[Step], backend: str, outcome: Outcome
+) -> BackendFinding:
+    """For an artefact that is right on its first call, and wrong on the second."""
+    faults = [Fault(steps=(step,), outcome=outcome) for step in writers]
+    return structs.replace(
+        finding_of(program, faults, backend, Case("", []), was_fixing=False),
+        message=f"{backend} doesn't keep what the program writes to its buffers. On a second call, "
+        f"{outcome.reason}.",
+        hint="Pass the state as an input and return its new value, then export again.",
+    )
+
+
 def bound_finding(backend: str, outcome: Outcome, exceeded: list[str]) -> BackendFinding:
     message = (
         f"The inputs are too large for {backend}, which plans its memory ahead. A size with no "
@@ -149,7 +164,9 @@ def _hint(backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: boo
         return "If this error is acceptable, judge with --rtol, --atol or --min-sqnr."
     if outcome.kind == REFUSED and any(policy.is_custom(step.node.target) for step in steps):
         return f"Give {backend} a kernel for this custom operator, or write it with torch's own."
-    if was_fixing:
+    if any(is_in_place(step.node) for step in steps):
+        advice = "`pt2 edit decompose` gives the same program without writes in place."
+    elif was_fixing:
         advice = "No equivalent form that pt2kit knows passes, so write it with other operators."
     elif any(forms_of(step.node.target) for step in steps):
         advice = "--fix tries an equivalent form in its place."

@@ -8,9 +8,9 @@ from pt2kit._errors import Error
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._lower.cases import Case
+from pt2kit._lower.chance import draws
 from pt2kit._lower.forms import Form, forms_of
 from pt2kit._lower.pieces import Cutter, is_work
-from pt2kit._lower.randomness import draws
 from pt2kit._lower.rewriting import rewritten
 from pt2kit._lower.search import MOST_TOGETHER, Fault
 from pt2kit._lower.trial import Trials

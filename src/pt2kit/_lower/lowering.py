@@ -14,16 +14,19 @@ from pt2kit._archive.atomic import replacing
 from pt2kit._backends.adapters import Leftovers
 from pt2kit._backends.failure import Failure
 from pt2kit._backends.host import median_milliseconds
-from pt2kit._errors import listing
+from pt2kit._compare.sides.compiled import state_writers
+from pt2kit._errors import InputError, listing
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._lower import findings
 from pt2kit._lower.canary import heeds_its_program
 from pt2kit._lower.cases import Case, other_layouts, other_sizes, size_limits, size_names
+from pt2kit._lower.chance import incomparable_outputs
 from pt2kit._lower.fixing import Fixer
 from pt2kit._lower.pieces import Cutter
 from pt2kit._lower.search import Fault, Progress, Search
-from pt2kit._lower.trial import Outcome, Trials, feed_of, has_state, incomparable_outputs
+from pt2kit._lower.trial import Outcome, Trials
+from pt2kit._render.terminal import plural
 from pt2kit._results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
 from pt2kit._runtime.tensors import spec_of
 
@@ -134,18 +137,38 @@ class Lowering:
         if checked.outcome is None and request.samples is not None:
             self._check_dataset(checked, request.samples())
         if checked.outcome is None and not checked.findings:
+            self._check_state(checked)
+        if checked.outcome is None and not checked.findings:
             self._time(checked)
         if incomparable_outputs(self._original) == list(self._original.user_outputs):
             checked.verified = []
         return checked
 
-    def _check_dataset(self, checked: _Checked, samples: Iterable[Case]) -> None:
+    def _check_dataset(self, checked: _Checked, batches: Iterable[Case]) -> None:
+        """Stops at the first batch that fails, which is then the one to search with."""
         count = 0
-        for count, case in enumerate(samples, 1):
-            self._request.progress(self._backend.conversions, f"batch {count} of the dataset")
+        for case in batches:
+            self._request.progress(self._backend.conversions, f"the dataset, {case.label}")
             if not self._passes(checked, case, is_kept=False):
                 return
-        checked.verified.append(f"on the dataset's {count:,} batch(es)")
+            count += case.samples
+        if not count:
+            raise InputError("the dataset is empty")
+        checked.verified.append(f"on the dataset's {plural(count, 'sample')}")
+
+    def _check_state(self, checked: _Checked) -> None:
+        """A converter may drop the writes to buffers, which only a second call shows."""
+        program, given = self._original, self._request.given
+        writers = state_writers(program)
+        if not writers:
+            return
+        if not self._trials.can_run(program, given, calls=2):
+            self._note("The program can't take these inputs twice, so its state wasn't checked.")
+        elif outcome := self._trials.run(program, given, calls=2):
+            name = self._backend.name
+            checked.findings.append(findings.state_finding(program, writers, name, outcome))
+        else:
+            checked.verified.append("on a second call, with the state that the first left")
 
     def _passes(self, checked: _Checked, case: Case, *, is_kept: bool) -> bool:
         """Run one case, and record a failure. If the inputs are at fault, no node is suspected."""
@@ -180,10 +203,9 @@ class Lowering:
 
     def _time(self, checked: _Checked) -> None:
         try:
-            feed = feed_of(self._original, self._request.given)
-            checked.milliseconds = self._backend.milliseconds(feed)
+            checked.milliseconds = self._trials.milliseconds(self._original, self._request.given)
         except Failure as failure:
-            if not has_state(self._original):  # A cache may simply be full.
+            if not state_writers(self._original):  # A cache may simply be full.
                 checked.outcome = Outcome.of(failure, self._request.given)
 
     def _own_milliseconds(self) -> float:
@@ -270,10 +292,10 @@ class Lowering:
         tried = [Constraints.of(program).check(list(map(spec_of, c.leaves))) for c in cases]
         if single := [n for s, n in names.items() if len({sizes.get(s) for sizes in tried}) == 1]:
             self._note(f"The dynamic size {listing(single)} could be tried at one value only.")
-        if has_state(program):
+        if self._trials.is_lenient:
             self._note(
-                "The program writes to its buffers. Only a first call was compared, so whether "
-                "the artefact carries that state to the next is unchecked."
+                f"The program is quantised, so it was judged by a signal-to-noise ratio of "
+                f"{self._trials.tolerance.min_sqnr:g} dB. --min-sqnr sets another."
             )
 
     def _note(self, text: str) -> None:

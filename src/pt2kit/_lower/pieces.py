@@ -25,7 +25,7 @@ from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import Expr, Symbol, Term, symbols
 from pt2kit._lower.cases import Case
-from pt2kit._lower.randomness import draws, is_uninitialised
+from pt2kit._lower.chance import draws, is_uninitialised
 from pt2kit._observe.part_inputs import values_at
 from pt2kit._runtime.plan import memory_of
 from pt2kit._runtime.tensors import sample_of

@@ -21,8 +21,8 @@ from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Operand, Ref, Subgraph, map_leaves
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.source import source_line
+from pt2kit._lower.chance import draws
 from pt2kit._lower.pieces import Cutter, Piece, is_work
-from pt2kit._lower.randomness import draws
 from pt2kit._lower.trial import WRONG, Outcome, Trials
 
 MOST_TOGETHER = 6  # More nodes than this are no fusion: their errors add up.
@@ -76,6 +76,13 @@ class Search:
         self.untried = [s for s in self._remaining() if support(s, self._avoided) is None]
         self.faults = [self._inside_control(fault) for fault in self.faults]
         return sorted(self.faults, key=lambda fault: fault.steps[0].index)
+
+    def failures(self, whole: Outcome) -> list[Fault]:
+        """Only the nodes that are refused or crash alone, which takes few conversions."""
+        self._screen_for_failures(self._cutter.steps, whole)
+        self._suspects = {i: seen for i, seen in self._suspects.items() if seen.kind != WRONG}
+        self._confirm_suspects()
+        return [self._inside_control(fault) for fault in self.faults]
 
     def _remaining(self) -> list[Step]:
         return [step for step in self._cutter.steps if step.index not in self._avoided]

@@ -1,30 +1,28 @@
 """One program on one back end: convert it, run it, and have the judge measure its outputs."""
 
+import copy
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from pt2kit._backends.adapters import Feed, Leftovers
+from pt2kit._backends.adapters import Leftovers
 from pt2kit._backends.backend import Backend
 from pt2kit._backends.failure import Failure
+from pt2kit._compare import verdict
+from pt2kit._compare.judge import QUANTIZED_SQNR, Judge, judging
+from pt2kit._compare.outputs import pair_outputs
+from pt2kit._compare.sides.compiled import CompiledSide, feed_for
 from pt2kit._compare.sides.program import ProgramSide
-from pt2kit._compare.verdict import describe
+from pt2kit._compare.sides.protocol import Arguments, Ending, Side
 from pt2kit._errors import Error
-from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.weights import MUTATION_ROLES
 from pt2kit._lower.cases import Case
-from pt2kit._lower.randomness import is_uninitialised, random_values
-from pt2kit._observe.metrics import Tolerance, measure
+from pt2kit._lower.chance import incomparable_outputs
+from pt2kit._observe.metrics import Tolerance, summed
 from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.plan import memory_of
-from pt2kit._runtime.run import run
-from pt2kit._runtime.runner import named_outputs
-from pt2kit._torch.generators import seeded_generators
-from pt2kit._torch.pytree import tree_leaves
 
 WRONG = "wrong"
 
@@ -55,14 +53,22 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
 
 class Trials:
-    """Each method gives None where all is well. A program that we can't run ourselves raises."""
+    """Each method gives None where all is well. A program that we can't run ourselves raises.
 
-    def __init__(self, backend: Backend, tolerance: Tolerance, trust: bool) -> None:
+    `whole` is the program that the user gave. Its parts are held to the same tolerance.
+    """
+
+    def __init__(self, backend: Backend, whole: Program, tolerance: Tolerance, trust: bool) -> None:
         self.backend = backend
         self.leftovers: Leftovers | None = None
-        self.trust = trust
-        self._tolerance = tolerance
-        self._needs_loading = False
+        self._trust = trust
+        self._artefact: CompiledSide | None = None
+        side = self._side(whole)
+        # The program simulates in floats what a runtime computes in integers.
+        self.is_lenient = side.is_quantized and tolerance.is_default
+        if self.is_lenient:
+            tolerance = Tolerance(min_sqnr=QUANTIZED_SQNR)
+        self.tolerance = Judge(side, side, tolerance).tolerance
 
     def attempt(self, program: Program, cases: Iterable[Case]) -> Outcome | None:
         """Convert the program, and run it on each case until one fails."""
@@ -71,94 +77,80 @@ class Trials:
         return next(filter(None, (self.run(program, case) for case in cases)), None)
 
     def convert(self, program: Program, path: Path | None = None) -> Outcome | None:
-        self._needs_loading = False
         try:
-            self.leftovers = self.backend.convert(program, path)
+            self._artefact = CompiledSide(self._side(program), self.backend, path)
         except Failure as failure:
             return Outcome.of(failure)
+        self.leftovers = self._artefact.leftovers
         return None
 
-    def run(self, program: Program, case: Case) -> Outcome | None:
-        """Run the last artefact, from its first state, beside `program`."""
-        expected = self.expected(program, case)
+    def run(self, program: Program, case: Case, calls: int = 1) -> Outcome | None:
+        """Run the last artefact beside `program`, from its first state, and judge the last call."""
+        assert self._artefact is not None
+        expected = self.expected(program, case, calls)
         try:
-            if self._needs_loading:
-                self.backend.load()
-            self._needs_loading = has_state(program)
-            result = self.backend.run(feed_of(program, case))
+            got = _ending(self._artefact, _call(program, case), calls)
         except Failure as failure:
-            self._needs_loading = True
             return Outcome.of(failure, case)
-        return self.judged(program, expected, result, case)
+        return self._judged(expected, got, case, incomparable_outputs(program))
 
-    def expected(self, program: Program, case: Case) -> dict[str, Any]:
-        """The program's outputs on our own executor, by name."""
-        args, kwargs = unflatten(program.in_tree, iter(case.leaves))
-        with torch.no_grad(), seeded_generators(0):
-            result = run(program, args, kwargs, device=self.backend.device, trust=self.trust)
-        return named_outputs(program, result)
+    def milliseconds(self, program: Program, case: Case) -> float:
+        """The last artefact's latency. Raises `Failure` if a run fails."""
+        return self.backend.milliseconds(feed_for(self._side(program), _call(program, case)))
 
-    def can_run(self, program: Program, case: Case) -> bool:
+    def expected(self, program: Program, case: Case, calls: int = 1) -> Ending:
+        """How the program ends on our own executor."""
+        return _ending(self._side(program), _call(program, case), calls)
+
+    def can_run(self, program: Program, case: Case, calls: int = 1) -> bool:
         try:
-            self.expected(program, case)
+            self.expected(program, case, calls)
         except Error:
             return False
         return True
 
     def agree(self, reference: Program, candidate: Program, case: Case) -> bool:
-        """Whether two programs give the same outputs on our own executor."""
+        """Whether two programs give the same outputs on our own executor, with the same draws."""
         expected, got = (self.expected(program, case) for program in (reference, candidate))
-        return self.judged(reference, expected, list(got.values()), case) is None
+        return self._judged(expected, got, case, []) is None
 
-    def judged(
-        self, program: Program, expected: dict[str, Any], result: Any, case: Case
+    def _side(self, program: Program) -> ProgramSide:
+        return ProgramSide(program, self.backend.device, self._trust)
+
+    def _judged(
+        self, expected: Ending, got: Ending, case: Case, shape_only: list[str]
     ) -> Outcome | None:
-        tolerance = structs.replace(
-            self._tolerance, coarsest=ProgramSide(program, None, self.trust).dtype
-        )
-        got = [v for v in tree_leaves(result) if v is not None]
-        names = [n for n, v in expected.items() if v is not None]
-        if len(got) < len(names):
-            names = [n for n, v in program.user_outputs.items() if isinstance(v, Ref)]
-        got = got[max(0, len(got) - len(names)) :]
+        measure = partial(summed, tolerance=self.tolerance)
         wrong = {}
-        skipped = incomparable_outputs(program)
-        for name, value in zip(names, got, strict=True):
-            a, b = torch.as_tensor(expected[name]), torch.as_tensor(value)
-            if a.shape != b.shape:
-                wrong[name] = "its shape differs"
-            elif name not in skipped and not (errors := measure(a, b, tolerance)).ok:
-                wrong[name] = describe(errors)
+        for pair in pair_outputs(expected, got, measure):
+            sums = pair.sums(measure)
+            if sums.problem:
+                wrong[pair.name] = f"it {sums.problem}"
+            elif pair.name not in shape_only and not (errors := sums.errors(self.tolerance)).ok:
+                wrong[pair.name] = verdict.describe(errors)
         if not wrong:
             return None
-        name, how = next(iter(wrong.items()))
-        reason = f"the output {name!r} is wrong: {how}"
+        reasons = [f"the output {name!r} is wrong: {how}" for name, how in wrong.items()]
+        detail = "\n".join(reasons)
         return Outcome(
-            kind=WRONG, stage="run", reason=reason, detail=reason, case=case, wrong=wrong
+            kind=WRONG, stage="run", reason=reasons[0], detail=detail, case=case, wrong=wrong
         )
 
 
-def feed_of(program: Program, case: Case) -> Feed:
-    return dict(zip(program.user_inputs, case.leaves, strict=True))
+def _call(program: Program, case: Case) -> Arguments:
+    args, kwargs = unflatten(program.in_tree, iter(case.leaves))
+    return args, kwargs
 
 
-def has_state(program: Program) -> bool:
-    """Whether a run writes to a weight that the next run would read."""
-    memory = memory_of(program)
-    returned = {b.target for b in program.output_bindings if b.role in MUTATION_ROLES}
-    weights = program.weight_inputs.items()
-    return any(memory.writers(value) or name in returned for value, name in weights)
+def _ending(side: Side, call: Arguments, calls: int) -> Ending:
+    """The end of the last of some calls. Each gets its own copy of the inputs."""
+    player = side.player(())
+    with judging():
+        endings = [
+            player.play(call if n == 0 else copy.deepcopy(call), _unvisited) for n in range(calls)
+        ]
+    return endings[-1]
 
 
-def incomparable_outputs(program: Program) -> list[str]:
-    """The outputs whose values are random, or were never set."""
-    flow, random = program.flow, random_values(program)
-    names = []
-    for name, operand in program.user_outputs.items():
-        if isinstance(operand, Ref):
-            value = flow.root.names[operand.name]
-            maker = flow.values[value].step
-            is_unset = maker and is_uninitialised(maker) and not memory_of(program).writers(value)
-            if value in random or is_unset:
-                names.append(name)
-    return names
+def _unvisited(_: object, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return tensors

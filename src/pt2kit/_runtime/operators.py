@@ -126,7 +126,7 @@ def random_sources(program: Program) -> dict[str, Step]:
             return found
         for step in program.flow.steps:
             source = next((found[name] for name in step.reads if name in found), None)
-            if source is None and _draws(step.node, table.get(step.node.target)):
+            if source is None and draws_numbers(step.node, table.get(step.node.target)):
                 source = step
             if source is not None:
                 changed = (*step.defines, *writes(program).get(step.index, ()))
@@ -136,7 +136,7 @@ def random_sources(program: Program) -> dict[str, Step]:
     return program.memo("random sources", find)
 
 
-def _draws(node: Node, kernel: Kernel | None) -> bool:
+def draws_numbers(node: Node, kernel: Kernel | None) -> bool:
     """Dropout, attention and recurrent layers are tagged as random also where they drop nothing."""
     if kernel is None or not kernel.is_random:
         return False

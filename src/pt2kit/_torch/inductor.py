@@ -1,17 +1,8 @@
 """AOTInductor."""
 
+import os
 from collections.abc import Callable
 from typing import Any
-
-
-def compile_ahead(exported: Any, path: str) -> Callable[..., Any]:
-    """Compile a program to a package at `path`, and load that."""
-    from torch._inductor import aoti_compile_and_package, aoti_load_package
-
-    compiled: Callable[..., Any] = aoti_load_package(
-        aoti_compile_and_package(exported, package_path=path)
-    )
-    return compiled
 
 
 def compile_package(exported: Any, path: str) -> None:
@@ -25,8 +16,6 @@ def load_package(path: str) -> Callable[[list[Any]], list[Any]]:
 
     The package's own call structure is left unread, since that would import the classes in it.
     """
-    import os
-
     from torch._inductor import aoti_load_package
 
     # Unchecked, inputs of another shape or layout are read as if they were as compiled for.

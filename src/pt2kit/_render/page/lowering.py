@@ -1,6 +1,6 @@
 """Lays what `lower` found over a program's outline."""
 
-from pt2kit._ir.calls import escape
+from pt2kit._ir.addresses import escape
 from pt2kit._render.page.data import Note
 from pt2kit._render.page.outline import Outline, source_of
 from pt2kit._render.terminal import plural, size

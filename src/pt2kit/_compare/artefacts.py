@@ -1,0 +1,211 @@
+"""Judges a finished artefact, and names the first wrong module where the file records modules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+
+from pt2kit._analysis.alignment import Site
+from pt2kit._backends.failure import Failure
+from pt2kit._backends.scopes import ScopeOutput
+from pt2kit._compare import verdict
+from pt2kit._compare.judge import Judge, judging
+from pt2kit._compare.sides.compiled import ArtefactSide
+from pt2kit._compare.sides.protocol import Arguments, Point, Side
+from pt2kit._ir.addresses import Address
+from pt2kit._ir.source import source_line
+from pt2kit._observe.metrics import Tolerance, measure
+from pt2kit._results.comparison import Comparison, Errors, Row
+
+_HEALED_DB = 40  # No node undoes so much of an error, so the pair before it was ill matched.
+_JUMP_DB = 10  # A smaller rise in the error is only what builds up from layer to layer.
+
+
+class _Pair(Struct, kw_only=True):
+    """A value of the artefact, and the module call whose result is most like it."""
+
+    output: ScopeOutput
+    site: Site
+    errors: Errors
+
+
+class ArtefactJudge(Judge):
+    """The outputs decide. If they differ, an .onnx is run again with its modules exposed."""
+
+    def __init__(
+        self, reference: Side, candidate: Side, tolerance: Tolerance, *, searches: bool
+    ) -> None:
+        super().__init__(reference, candidate, tolerance, outputs_only=True)
+        self._searches = searches
+
+    def compare(
+        self, calls: Sequence[Arguments], grad_of: Callable[[Any], Any] | None = None
+    ) -> Comparison:
+        whole = super().compare(calls)
+        is_numeric = any(not row.ok and not row.problem.startswith("is ") for row in whole.rows)
+        if not (is_numeric and self._searches):
+            return whole
+        pairs = self._pairs(calls[0]) if len(calls) == 1 else {}
+        if not pairs:
+            return _unlocated(whole, "the file records no module that the other side has")
+        rows = tuple(_row(pair) for pair in pairs.values())
+        whole = structs.replace(whole, rows=(*rows, *whole.rows))
+        guilty = _first_wrong(pairs)
+        if guilty is None:
+            return _unlocated(whole, "the error doesn't start in any one module")
+        return self._blaming(whole, guilty, calls[0])
+
+    def _sides(self) -> tuple[Side, Side]:
+        """The model or program, and then the artefact."""
+        if isinstance(self.candidate, ArtefactSide):
+            return self.reference, self.candidate
+        return self.candidate, self.reference
+
+    def _pairs(self, call: Arguments) -> dict[str, _Pair]:
+        """By the value's name, in order of execution, less those that prove to be ill matched."""
+        model, artefact = self._sides()
+        if not isinstance(artefact, ArtefactSide) or artefact.backend.name != "onnxruntime":
+            return {}
+        try:
+            outputs = artefact.backend.scope_outputs(artefact.feed(call))
+        except Failure:
+            return {}
+        results = _results_by_path(model, call, {m for o in outputs for m in o.modules})
+        pairs = {}
+        for output in outputs:
+            rivals = [
+                _Pair(
+                    output=output, site=site, errors=measure(tensor, output.value, self.tolerance)
+                )
+                for path in output.modules
+                for site, tensor in results[path]
+                if tensor.shape == output.value.shape
+                and tensor.is_floating_point() == output.value.is_floating_point()
+            ]
+            if rivals:
+                pairs[output.name] = max(rivals, key=lambda p: (p.errors.ok, p.errors.sqnr))
+        return _well_matched(outputs, pairs)
+
+    def _blaming(self, whole: Comparison, guilty: _Pair, call: Arguments) -> Comparison:
+        """The exporter folds a batch norm into the layer before it, and records only the norm."""
+        sites = self._sides()[0].sites(call)
+        site = guilty.site
+        owners = {weight.rpartition(".")[0] for weight in guilty.output.weights}
+        host = next((s for s in sites if _path(s) in owners - set(guilty.output.modules)), None)
+        is_folded = host is not None and "BatchNorm" in site.class_name
+        culprit = host if host and is_folded else site
+        text = f"{culprit.address!r} ({culprit.class_name}) is the first module that goes wrong"
+        if is_folded:
+            text += f", or else {site.address!r}, which the exporter has folded into it"
+        source = self._line(culprit)
+        return structs.replace(
+            whole,
+            culprit=culprit.address,
+            culprits=(culprit.address,),
+            verdict=f"{text}: {verdict.describe(guilty.errors)}{verdict.at(source)}.",
+            source=source,
+        )
+
+    def _line(self, site: Site) -> str:
+        """The module's line, if it has just one. The file doesn't show which node is wrong."""
+        calls = self.program_side.program.calls.all if self.program_side else []
+        steps = (step for call in calls if call.address == site.address for step in call.steps)
+        lines = {str(source_line(step.node) or "") for step in steps}
+        return lines.pop() if len(lines) == 1 else ""
+
+
+def _path(site: Site) -> str:
+    return Address.parse(site.address).name
+
+
+def _results_by_path(
+    side: Side, call: Arguments, paths: set[str]
+) -> dict[str, list[tuple[Site, torch.Tensor]]]:
+    """What every call of these modules returns, with the norm's result for one that absorbs it."""
+    sites = {site.address: site for site in side.sites(call)}
+    absorbing = {s.folds_into: s for s in sites.values() if s.folds_into and _path(s) in paths}
+    results: dict[str, list[tuple[Site, torch.Tensor]]] = defaultdict(list)
+
+    def keep(point: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not point.is_input:
+            copies = [tensor.to("cpu", copy=True) for tensor in tensors]
+            for site in filter(None, (sites[point.address], absorbing.get(point.address))):
+                results[_path(site)] += [(site, copy) for copy in copies]
+        return tensors
+
+    wanted = [a for a, site in sites.items() if _path(site) in paths or a in absorbing]
+    with judging():
+        side.player(wanted).play(call, keep)
+    return results
+
+
+def _well_matched(outputs: list[ScopeOutput], pairs: dict[str, _Pair]) -> dict[str, _Pair]:
+    """Drop each pair that differs though all that is computed from it is right.
+
+    An optimiser moves work across the edges of modules, so a value may leave one without being its
+    result. Each pair's `sources` then skip the values that have no pair.
+    """
+    readers: dict[str, list[_Pair]] = defaultdict(list)
+    for pair in _linked(outputs, pairs).values():
+        for source in pair.output.sources:
+            readers[source].append(pair)
+
+    def is_healed(pair: _Pair) -> bool:
+        later = [reader.errors for reader in readers[pair.output.name]]
+        least = pair.errors.sqnr + _HEALED_DB
+        return not pair.errors.ok and any(errors.ok and errors.sqnr > least for errors in later)
+
+    return _linked(outputs, {name: pair for name, pair in pairs.items() if not is_healed(pair)})
+
+
+def _linked(outputs: list[ScopeOutput], pairs: dict[str, _Pair]) -> dict[str, _Pair]:
+    nearest: dict[str, set[str]] = {}
+    for output in outputs:
+        found = ({name} if name in pairs else nearest.get(name, set()) for name in output.sources)
+        nearest[output.name] = set().union(*found)
+    return {
+        name: structs.replace(p, output=structs.replace(p.output, sources=tuple(nearest[name])))
+        for name, p in pairs.items()
+    }
+
+
+def _first_wrong(pairs: dict[str, _Pair]) -> _Pair | None:
+    """The first pair out of tolerance, or the one before it at which the error jumps.
+
+    A small fault can stay within tolerance for some layers, and the one in which it passes the
+    limit is innocent.
+    """
+    pair = next((pair for pair in pairs.values() if not pair.errors.ok), None)
+    while pair is not None:
+        sources = (pairs[name] for name in pair.output.sources)
+        worst = min(sources, key=lambda source: source.errors.sqnr, default=None)
+        before = worst.errors.sqnr if worst else math.inf
+        if before > pair.errors.sqnr + _JUMP_DB:
+            return pair if worst or not pair.errors.ok else None
+        pair = worst
+    return None
+
+
+def _row(pair: _Pair) -> Row:
+    return Row(
+        **structs.asdict(pair.errors),
+        address=pair.site.address,
+        candidate=pair.output.name,
+        class_name=pair.site.class_name,
+        depth=pair.site.depth,
+    )
+
+
+def _unlocated(whole: Comparison, reason: str) -> Comparison:
+    return unlocated(whole, f"{reason}, so pt2kit can't say where")
+
+
+def unlocated(whole: Comparison, reason: str) -> Comparison:
+    """The verdict for outputs that differ, where no module can be blamed."""
+    first = next(row for row in whole.rows if not row.ok and row.kind != "activation")
+    what = f"it {first.problem}" if first.problem else verdict.describe(first)
+    text = f"The outputs differ, but {reason}. The first is {first.address!r}: {what}."
+    return structs.replace(whole, culprit=None, culprits=(), source="", verdict=text)
