@@ -10,6 +10,9 @@ from torch import nn
 
 import pt2kit
 
+# Some tests import a back end into this process.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 PACKAGES = {"onnxruntime": "onnxscript", "openvino": "openvino", "aoti": "torch"}
 
 

@@ -13,7 +13,6 @@ from msgspec import Struct
 from pt2kit._archive.atomic import replacing
 from pt2kit._backends.adapters import Leftovers
 from pt2kit._backends.failure import Failure
-from pt2kit._backends.host import median_milliseconds
 from pt2kit._compare.sides.compiled import state_writers
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.program import Program
@@ -58,6 +57,7 @@ class _Checked(Struct, kw_only=True):
     files: list[Path] = []
     leftovers: Leftovers | None = None
     milliseconds: float | None = None
+    own_milliseconds: float | None = None
 
 
 class Lowering:
@@ -102,7 +102,7 @@ class Lowering:
             files=written,
             size=size,
             milliseconds=checked.milliseconds,
-            reference_milliseconds=self._own_milliseconds() if checked.milliseconds else None,
+            reference_milliseconds=checked.own_milliseconds,
             partitions=checked.leftovers.partitions if checked.leftovers else None,
             undelegated=_undelegated(checked.leftovers),
             conversions=self._backend.conversions,
@@ -202,15 +202,13 @@ class Lowering:
         ]
 
     def _time(self, checked: _Checked) -> None:
-        try:
-            checked.milliseconds = self._trials.milliseconds(self._original, self._request.given)
-        except Failure as failure:
-            if not state_writers(self._original):  # A cache may simply be full.
-                checked.outcome = Outcome.of(failure, self._request.given)
-
-    def _own_milliseconds(self) -> float:
         program, given = self._original, self._request.given
-        return median_milliseconds(lambda: self._trials.expected(program, given))
+        try:
+            checked.milliseconds = self._trials.milliseconds(program, given)
+            checked.own_milliseconds = self._trials.own_milliseconds(program, given)
+        except Failure as failure:
+            if not state_writers(program):  # A cache may simply be full.
+                checked.outcome = Outcome.of(failure, given)
 
     def _locate(
         self, program: Program, checked: _Checked
@@ -220,18 +218,18 @@ class Lowering:
         random = incomparable_outputs(program)
         if whole is None and not random:
             return [], []
-        if random:
-            self._note(
-                f"The output {listing(random)} is random, so only its shape could be compared in "
-                "the artefact. The rest of the program was converted again without the random "
-                "nodes, and compared on pt2kit's own draws."
-            )
         name = self._backend.name
         if whole is not None and not heeds_its_program(self._trials, whole):
             why = "this back end ignores the program that it is given"
             return [], [findings.unplaced_finding(name, whole, given, why)]
         search = Search(self._trials, Cutter(program, checked.cases), self._request.progress)
         faults = search.run(whole)
+        if random:
+            self._note(f"The output {listing(random)} is random, so only its shape was compared.")
+        if random and search.has_passed_rest:
+            self._note("Converted again without its random nodes, the program was compared too.")
+        if faults and not search.has_passed_rest:
+            self._note("The other nodes weren't shown to pass together, so more may be hidden.")
         if search.untried:
             operators = dict.fromkeys(step.node.target for step in search.untried)
             self._note(

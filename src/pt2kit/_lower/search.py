@@ -41,18 +41,23 @@ class Fault(Struct, frozen=True, kw_only=True):
 
 
 class Search:
-    """After `run`, `untried` has the steps that can't be run without a faulty one."""
+    """After `run`, `untried` has the steps that can't be run without a faulty one.
+
+    `has_passed_rest` says whether all that isn't faulty or random then passed as one program.
+    """
 
     def __init__(self, trials: Trials, cutter: Cutter, progress: Progress) -> None:
         self.faults: list[Fault] = []
         self.untried: list[Step] = []
+        self.has_passed_rest = False
         self._trials = trials
         self._cutter = cutter
         self._flow = cutter.program.flow
         self._progress = progress
         self._avoided: set[int] = set()
         self._suspects: dict[int, Outcome] = {}
-        self._known: dict[tuple[frozenset[int], ...], tuple[Outcome | None, list[int]]] = {}
+        self._known: dict[Hashable, tuple[Outcome | None, list[int]]] = {}
+        self._unusable: set[Hashable] = set()  # pieces that we can't cut out or run ourselves
         self._sizes = Constraints.of(cutter.program).example_sizes()
 
     def run(self, whole: Outcome | None) -> list[Fault]:
@@ -72,6 +77,9 @@ class Search:
             self._confirm_suspects()
         while (rest := self._try_rest()) and self._locate(rest):
             pass
+        others = self._comparable()
+        is_tried = not others or self._key(others) not in self._unusable
+        self.has_passed_rest = rest is None and is_tried
         support = self._cutter.support
         self.untried = [s for s in self._remaining() if support(s, self._avoided) is None]
         self.faults = [self._inside_control(fault) for fault in self.faults]
@@ -96,19 +104,26 @@ class Search:
 
     def _attempt(self, steps: Sequence[Step]) -> tuple[Outcome | None, list[int]]:
         """How the steps fail as one program, and which of them make its wrong outputs."""
-        needs = (self._cutter.support(step, self._avoided) for step in steps)
-        key = (frozenset(s.index for s in steps), frozenset().union(*filter(None, needs)))
+        key = self._key(steps)
         if key not in self._known:
             self._progress(self._trials.backend.conversions, f"{len(self.faults)} faulty so far")
-            piece = self._cutter.piece(steps, self._avoided)
-            self._known[key] = self._attempt_piece(piece) if piece else (None, [])
+            result = self._attempt_piece(self._cutter.piece(steps, self._avoided))
+            if result is None:
+                self._unusable.add(key)
+            self._known[key] = result or (None, [])
         return self._known[key]
 
-    def _attempt_piece(self, piece: Piece) -> tuple[Outcome | None, list[int]]:
+    def _key(self, steps: Sequence[Step]) -> Hashable:
+        needs = (self._cutter.support(step, self._avoided) for step in steps)
+        return frozenset(step.index for step in steps), frozenset().union(*filter(None, needs))
+
+    def _attempt_piece(self, piece: Piece | None) -> tuple[Outcome | None, list[int]] | None:
+        if piece is None:
+            return None
         try:
             outcome = self._trials.attempt(piece.program, piece.cases)
         except Error:
-            return None, []  # We can't run it ourselves, so it says nothing of the back end.
+            return None  # We can't run it ourselves, so it says nothing of the back end.
         names = outcome.wrong if outcome else ()
         return outcome, [piece.makers[name] for name in names if name in piece.makers]
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from pt2kit._backends.adapters import Leftovers
 from pt2kit._backends.backend import Backend
 from pt2kit._backends.failure import Failure
+from pt2kit._backends.host import median_milliseconds
 from pt2kit._compare import verdict
 from pt2kit._compare.judge import QUANTIZED_SQNR, Judge, judging
 from pt2kit._compare.outputs import pair_outputs
@@ -23,6 +24,7 @@ from pt2kit._lower.cases import Case
 from pt2kit._lower.chance import incomparable_outputs
 from pt2kit._observe.metrics import Tolerance, summed
 from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.run import run
 
 WRONG = "wrong"
 
@@ -97,6 +99,14 @@ class Trials:
     def milliseconds(self, program: Program, case: Case) -> float:
         """The last artefact's latency. Raises `Failure` if a run fails."""
         return self.backend.milliseconds(feed_for(self._side(program), _call(program, case)))
+
+    def own_milliseconds(self, program: Program, case: Case) -> float:
+        """The latency on our executor."""
+        args, kwargs = _call(program, case)
+        once = partial(run, program, args, kwargs, device=self.backend.device, trust=self._trust)
+        with judging():
+            once()
+            return median_milliseconds(once)
 
     def expected(self, program: Program, case: Case, calls: int = 1) -> Ending:
         """How the program ends on our own executor."""
