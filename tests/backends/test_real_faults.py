@@ -160,6 +160,23 @@ def test_a_size_without_a_bound_is_said_to_be_limited():
     assert finding.kind == "refused" and "input:0 is 5, and was 3" in finding.message
 
 
+class Spectral(nn.Module):
+    def forward(self, x, unused):
+        spectrum = torch.fft.rfft(x)
+        return torch.round(torch.fft.irfft(spectrum * spectrum), decimals=1)
+
+
+def test_complex_values_and_unused_inputs_are_not_blamed():
+    program = exported(Spectral(), (torch.randn(2, 8), torch.ones(1)))
+    (finding,) = pt2kit.lower(program, need("openvino")).findings
+    assert finding.operator == "aten.round.decimals"
+
+
+def test_bfloat16_goes_in_and_out_of_openvino():
+    program = exported(nn.Linear(8, 8).bfloat16(), (torch.randn(2, 8).bfloat16(),))
+    assert pt2kit.lower(program, need("openvino")).ok
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

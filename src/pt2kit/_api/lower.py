@@ -15,6 +15,7 @@ from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
 from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
+from pt2kit._ir.weights import GRADIENT_ROLES
 from pt2kit._lower.cases import Case
 from pt2kit._lower.lowering import Lowering, Request
 from pt2kit._lower.trial import Trials
@@ -88,6 +89,11 @@ def lower(
     """
     built_in = built_in_or_none(backend)
     loaded = load(program, trust=trust)
+    if any(binding.role in GRADIENT_ROLES for binding in loaded.output_bindings):
+        raise InputError(
+            "this program has a backward pass, which pt2kit can't check in an artefact",
+            "Export the model's forward pass alone.",
+        )
     if out is not None:
         _check_out(Path(out), built_in, loaded)
     elif force:

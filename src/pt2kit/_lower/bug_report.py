@@ -43,12 +43,10 @@ got = session.run(None, {port.name: x.numpy() for port, x in zip(session.get_inp
     "openvino": """\
 import openvino
 
-given = exported.graph_signature.user_inputs
-shapes = [node.meta["val"].shape for node in exported.graph.nodes if node.name in given]
-sizes = [openvino.PartialShape([n if isinstance(n, int) else -1 for n in s]) for s in shapes]
-converted = openvino.convert_model(exported, input=sizes)
+converted = openvino.convert_model(exported)
 compiled = openvino.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-got = compiled([x.contiguous().numpy() for x in args]).to_tuple()
+feed = dict(zip(exported.graph_signature.user_inputs, args))
+got = compiled([feed[port.any_name].contiguous().numpy() for port in compiled.inputs]).to_tuple()
 """,
     "executorch": _EXECUTORCH.format(""),
     "xnnpack": "from executorch.backends.xnnpack.partition.xnnpack_partitioner import "

@@ -162,7 +162,9 @@ def _when(outcome: Outcome, given: Case) -> str:
 def _hint(backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: bool) -> str:
     if len(steps) > MOST_TOGETHER:
         return "If this error is acceptable, judge with --rtol, --atol or --min-sqnr."
-    if outcome.kind == REFUSED and any(policy.is_custom(step.node.target) for step in steps):
+    if outcome.kind == REFUSED and not all(
+        policy.is_vouched_for(step.node.target) for step in steps
+    ):
         return f"Give {backend} a kernel for this custom operator, or write it with torch's own."
     if any(is_in_place(step.node) for step in steps):
         advice = "`pt2 edit decompose` gives the same program without writes in place."

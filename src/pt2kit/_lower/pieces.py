@@ -6,28 +6,25 @@ writes to none of them. The reference is always the piece itself on our own exec
 """
 
 import dataclasses
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from pt2kit._edit.extract import Part, cut
-from pt2kit._edit.mapping import map_operands
-from pt2kit._edit.naming import free_name
 from pt2kit._errors import Error
 from pt2kit._ir.aliasing import VIEWS
 from pt2kit._ir.flow import Flow, Step
-from pt2kit._ir.graph import Argument, Node, Operand, Ref
+from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.symbolic import Expr, Symbol, Term, symbols
+from pt2kit._ir.symbolic import Expr, Symbol, symbols
 from pt2kit._lower.cases import Case
 from pt2kit._lower.chance import draws, is_uninitialised
+from pt2kit._lower.edges import with_plain_edges
 from pt2kit._observe.part_inputs import values_at
-from pt2kit._runtime.plan import memory_of
 from pt2kit._runtime.tensors import sample_of
 
 _CHECKS = ("_assert", "sym_constrain_range", "_functional_assert")
@@ -102,14 +99,16 @@ class Cutter:
         if not cases:
             return None  # It lies in a branch that these inputs don't take.
         samples = tuple(map(sample_of, cases[0].leaves))
-        program = dataclasses.replace(_insulated(part.program), read_samples=lambda: samples)
+        program = dataclasses.replace(with_plain_edges(part.program), read_samples=lambda: samples)
         makers = dict(zip(program.user_outputs, returned.values(), strict=True))
         return Piece(program=program, cases=cases, makers=makers)
 
     def _can_be_input(self, value: str) -> bool:
-        """A number can't, nor can a tensor whose size depends on data."""
-        is_sized = _symbols_of([self._flow.spec(value)]) <= self._known_sizes
-        return self._flow.is_tensor(value) and is_sized
+        """Only an ordinary tensor can: not complex or quantised, nor of a size set by data."""
+        maker, spec = self._flow.values[value].step, self._flow.spec(value)
+        is_special = "complex" in spec.dtype or (maker is not None and _quantises(maker))
+        is_sized = _symbols_of([spec]) <= self._known_sizes
+        return self._flow.is_tensor(value) and is_sized and not is_special
 
     def _is_brought_along(self, value: str, maker: Step) -> bool:
         is_dequantized = maker.node.op.startswith("dequantize")
@@ -152,7 +151,12 @@ def is_work(flow: Flow, step: Step) -> bool:
     """Whether the step computes with tensors, and isn't a block, a check or size arithmetic."""
     if step.node.op.startswith(_CHECKS) or step.node.op == "sym_size" or not step.defines:
         return False
-    return any(map(flow.is_tensor, (*step.reads, *step.defines)))
+    return not _quantises(step) and any(map(flow.is_tensor, (*step.reads, *step.defines)))
+
+
+def _quantises(step: Step) -> bool:
+    """Back ends take this only together with the node that dequantises its result."""
+    return step.node.op.startswith("quantize_")
 
 
 def _is_wanted(flow: Flow, step: Step, value: str) -> bool:
@@ -178,34 +182,3 @@ def _dense(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return value.detach().clone(memory_format=torch.contiguous_format)
     return value
-
-
-def _insulated(program: Program) -> Program:
-    """The program with contiguous inputs, and a copy in place of each that it writes to."""
-    graph, memory = program.graph, memory_of(program)
-    specs = dict(graph.specs)
-    copies: dict[Operand, Ref] = {}
-    clones = []
-    for given in program.user_inputs.values():
-        spec = graph.spec_of(given)
-        if spec.kind != "tensor" or spec.layout != "strided":
-            continue
-        strides = tuple(_product(spec.shape[axis + 1 :]) for axis in range(len(spec.shape)))
-        spec = structs.replace(spec, stride=strides, storage_offset=0, requires_grad=False)
-        specs[given.name] = spec
-        if memory.writers(given.name):
-            copy = copies[given] = Ref(free_name(f"{given.name}_copy", specs))
-            specs[copy.name] = spec
-            clones.append(Node("aten.clone.default", (Argument("self", given),), (copy,), {}))
-
-    def redirect(operand: Operand) -> Operand:
-        return copies.get(operand, operand) if isinstance(operand, Ref) else operand
-
-    nodes = (*clones, *(map_operands(node, redirect) for node in graph.nodes))
-    return dataclasses.replace(program, graph=structs.replace(graph, nodes=nodes, specs=specs))
-
-
-def _product(sizes: tuple[Term, ...]) -> Term:
-    known = math.prod(max(size, 1) for size in sizes if isinstance(size, int))
-    unknown = [size for size in sizes if not isinstance(size, int)]
-    return Expr("Mul", (known, *unknown)) if unknown else known

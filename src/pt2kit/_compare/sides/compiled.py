@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import torch
+
 from pt2kit._backends.adapters import Feed
 from pt2kit._backends.backend import Backend
 from pt2kit._backends.failure import Failure
@@ -91,13 +93,20 @@ class ArtefactSide(Side, Player):
 
 
 def _ending(result: object, like: ProgramSide | None) -> Ending:
-    """A runtime's flat outputs, with the constants that export fixed, if it has left those out."""
+    """A runtime's flat outputs as the program has them, if they are as many as it computes.
+
+    It leaves out the constants that export fixed, and may give a complex number as two reals.
+    """
     outputs = named_leaves(result)
-    ports = like.program.user_outputs if like else {}
-    computed = variable_names(ports)
-    if len(computed) == len(ports) or len(computed) != len(outputs):
+    if like is None or len(variable_names(like.program.user_outputs)) != len(outputs):
         return Ending(outputs)
-    return Ending(ports | dict(zip(computed, outputs.values(), strict=True)))
+    ports = like.program.user_outputs
+    computed = dict(zip(variable_names(ports), outputs.values(), strict=True))
+    for name, value in computed.items():
+        is_pairs = isinstance(value, torch.Tensor) and value.shape[-1:] == (2,)
+        if is_pairs and "complex" in like.program.graph.spec_of(ports[name]).dtype:
+            computed[name] = value if value.is_complex() else torch.view_as_complex(value)
+    return Ending(ports | computed)
 
 
 def feed_for(side: ProgramSide, call: Arguments) -> Feed:
