@@ -31,7 +31,7 @@ from pt2kit._torch.pytree import keyed_children
 
 Compiler = Callable[[Any], Callable[..., Any]]
 _TIMED_RUNS = 20
-_TIMED_SECONDS = 0.3
+_TIMED_SECONDS = 0.15
 
 
 class Host:

@@ -1,5 +1,6 @@
 """The worker's own side of the pipes. See `worker`."""
 
+import gc
 import os
 import pickle
 import queue
@@ -21,10 +22,14 @@ from pt2kit._torch.provenance import our_imports
 if TYPE_CHECKING:
     from pt2kit._backends.host import Host
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
 
 def main() -> None:
     stop_usage_reports()
     warnings.simplefilter("ignore")
+    # Imports and converters make millions of objects, which Python would keep scanning for cycles.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     requests, replies = _private_pipes()
     setup = pickle.load(requests)
     with our_imports():
@@ -35,6 +40,9 @@ def main() -> None:
         while True:
             method, arguments = inbox.get()
             _send(replies, _attempt(partial(getattr(started.value, method), *arguments)))
+            del arguments
+            if method == "load":
+                gc.collect(1)  # A converter leaves its copies of the weights in cycles.
 
 
 def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:

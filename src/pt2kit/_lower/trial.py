@@ -105,7 +105,6 @@ class Trials:
         args, kwargs = _call(program, case)
         once = partial(run, program, args, kwargs, device=self.backend.device, trust=self._trust)
         with judging():
-            once()
             return median_milliseconds(once)
 
     def expected(self, program: Program, case: Case, calls: int = 1) -> Ending:
