@@ -14,10 +14,17 @@ if TYPE_CHECKING:
     from pt2kit._results.check import CheckReport, Finding
     from pt2kit._results.comparison import Comparison, Errors, Row, SampleError
     from pt2kit._results.difference import Change, Difference
+    from pt2kit._results.lowering import (
+        BackendFinding,
+        LowerReport,
+        Rewrite,
+        Undelegated,
+    )
     from pt2kit._results.nan_origin import NanOrigin
     from pt2kit._results.nodes import NodeInfo, NodeValue
     from pt2kit._results.profile import Cost, Profile, Span
     from pt2kit._results.record import RecordReport, StoredTensor
+    from pt2kit._results.reduction import Reduction, RemainingNode
     from pt2kit._results.summary import (
         CodeLine,
         ModuleSummary,
@@ -33,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Audit",
     "AuditFinding",
+    "BackendFinding",
     "Change",
     "CheckReport",
     "CodeLine",
@@ -43,6 +51,7 @@ __all__ = [
     "Expr",
     "Finding",
     "InputProperty",
+    "LowerReport",
     "ModuleSummary",
     "NanOrigin",
     "NodeInfo",
@@ -53,6 +62,9 @@ __all__ = [
     "Program",
     "Quantization",
     "RecordReport",
+    "Reduction",
+    "RemainingNode",
+    "Rewrite",
     "Role",
     "Row",
     "SampleError",
@@ -68,6 +80,7 @@ __all__ = [
     "Symbol",
     "TensorRow",
     "Trace",
+    "Undelegated",
     "View",
     "Weight",
     "WeightSummary",
@@ -76,6 +89,7 @@ __all__ = [
 _HOMES = {
     "Audit": "_results.audit",
     "AuditFinding": "_results.audit",
+    "BackendFinding": "_results.lowering",
     "Change": "_results.difference",
     "CheckReport": "_results.check",
     "CodeLine": "_results.summary",
@@ -86,6 +100,7 @@ _HOMES = {
     "Expr": "_ir.symbolic",
     "Finding": "_results.check",
     "InputProperty": "_ir.symbolic",
+    "LowerReport": "_results.lowering",
     "ModuleSummary": "_results.summary",
     "NanOrigin": "_results.nan_origin",
     "NodeInfo": "_results.nodes",
@@ -96,6 +111,9 @@ _HOMES = {
     "Program": "_ir.program",
     "Quantization": "_ir.spec",
     "RecordReport": "_results.record",
+    "Reduction": "_results.reduction",
+    "RemainingNode": "_results.reduction",
+    "Rewrite": "_results.lowering",
     "Role": "_ir.weights",
     "Row": "_results.comparison",
     "SampleError": "_results.comparison",
@@ -111,6 +129,7 @@ _HOMES = {
     "Symbol": "_ir.symbolic",
     "TensorRow": "_results.tensors",
     "Trace": "_runtime.trace",
+    "Undelegated": "_results.lowering",
     "View": "_render.page.document",
     "Weight": "_ir.weights",
     "WeightSummary": "_results.summary",

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pt2kit._api.load import load
 from pt2kit._archive.atomic import check_writable, is_same_file
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
 from pt2kit._backends.catalog import BuiltIn, built_in_or_none
+from pt2kit._bridge.sources import Loadable
 from pt2kit._dataset.batches import batches_of, open_feed
+from pt2kit._dataset.files import Dataset
 from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
 from pt2kit._inputs.seeded import seeded_inputs
@@ -29,15 +30,15 @@ PathLike = str | os.PathLike[str]
 
 
 def lower(
-    program: Any,
+    program: Loadable,
     backend: BackendLike,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
     out: PathLike | None = None,
     fix: bool = False,
     force: bool = False,
-    dataset: Any = None,
+    dataset: Dataset | None = None,
     batch_size: int | None = None,
     processor: str | None = None,
     rtol: float | None = None,
@@ -122,7 +123,7 @@ def lower(
 
 
 def _batches(
-    program: Program, source: Any, size: int | None, processor: str | None, *, is_reread: bool
+    program: Program, source: Dataset, size: int | None, processor: str | None, *, is_reread: bool
 ) -> Callable[[], Iterator[Case]]:
     """The dataset as cases, afresh on each call."""
     if size is not None and (type(size) is not int or size < 1):

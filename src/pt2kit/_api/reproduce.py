@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from pt2kit._api.load import load
 from pt2kit._api.save import save
 from pt2kit._archive.atomic import is_same_file, replacing
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
@@ -27,7 +27,7 @@ PathLike = str | os.PathLike[str]
 
 
 def reproduce(
-    program: Any,
+    program: Loadable,
     backend: BackendLike,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
@@ -65,7 +65,12 @@ def reproduce(
         InputError: The whole program doesn't fail, or the back end can't be used.
 
     Example:
-        small = pt2kit.reproduce("model.pt2", "onnxruntime", script="repro.py").program
+        def backend(exported):  # or a name, such as "onnxruntime"
+            if "aten.linear" in str(exported.graph):
+                raise NotImplementedError("no linear")
+            return exported.module()
+
+        (node,) = pt2kit.reproduce("model.pt2", backend).remaining
     """
     if script is not None and not isinstance(backend, str):
         raise InputError("a script can't call a Python object", "Name it as script.py:func.")

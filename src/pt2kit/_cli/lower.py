@@ -99,7 +99,7 @@ def command(
     sys.exit(0 if result.ok else 1)
 
 
-def _opened(dataset: str | None) -> object:
+def _opened(dataset: str | None) -> Any:
     """The user's function is called for each back end, since it may return an iterator."""
     if dataset is not None and user_code.is_reference(dataset):
         return user_code.function(dataset)()
