@@ -62,10 +62,10 @@ def test_a_hang_is_a_crash(pt2, script):
         def forward(self, x):
             return x.sin()
 
-    report = pt2kit.lower(exported(Sine(), (torch.ones(2),)), "adapter.py:hangs", timeout=5)
+    report = pt2kit.lower(exported(Sine(), (torch.ones(2),)), "adapter.py:hangs", timeout=3)
     (finding,) = report.findings
     assert (finding.kind, finding.operator) == ("crash", "aten.sin.default")
-    assert "no answer in 5 s" in finding.message
+    assert "no answer in 3 s" in finding.message
 
 
 @pytest.mark.parametrize(

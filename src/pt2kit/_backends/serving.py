@@ -59,7 +59,9 @@ def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
 
 def _host(setup: Setup) -> "Host":
     from pt2kit._backends.host import host_for
+    from pt2kit._torch.serde import import_serialiser
 
+    import_serialiser()  # Or it would count against the first program's time limit.
     import_all(setup.imports)
     return host_for(setup.backend)
 

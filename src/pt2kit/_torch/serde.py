@@ -1,5 +1,6 @@
 """Torch's own serialiser, for programs that are in memory."""
 
+import importlib
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -17,6 +18,12 @@ def quiet_logs(level: int = logging.WARNING) -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+def import_serialiser() -> None:
+    """Pay now for the imports of `from_json`, which take seconds."""
+    importlib.import_module("torch._export.serde.serialize")
+    importlib.import_module("torch._dynamo")
 
 
 def graph_json(exported: Any, encode_tree: Callable[[Any], str]) -> tuple[bytes, dict[str, Any]]:
