@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from pt2kit._api.find_nan import find_nan
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
+    from pt2kit._api.lower import lower
     from pt2kit._api.nodes import nodes
     from pt2kit._api.profile import profile
     from pt2kit._api.record import record
     from pt2kit._api.reduce import reduce
     from pt2kit._api.rename import rename
+    from pt2kit._api.reproduce import reproduce
     from pt2kit._api.reshape import cast, quantize, resize, rewrite
     from pt2kit._api.run import run
     from pt2kit._api.save import save
@@ -56,6 +58,7 @@ __all__ = [
     "inspect",
     "load",
     "load_all",
+    "lower",
     "nodes",
     "open_store",
     "profile",
@@ -63,6 +66,7 @@ __all__ = [
     "record",
     "reduce",
     "rename",
+    "reproduce",
     "resize",
     "rewrite",
     "run",
@@ -95,6 +99,7 @@ _HOMES = {
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
+    "lower": "_api.lower",
     "nodes": "_api.nodes",
     "open_store": "_dataset.store",
     "profile": "_api.profile",
@@ -104,6 +109,7 @@ _HOMES = {
     "rename": "_api.rename",
     "resize": "_api.reshape",
     "rewrite": "_api.reshape",
+    "reproduce": "_api.reproduce",
     "run": "_api.run",
     "save": "_api.save",
     "save_trace": "_api.capture",

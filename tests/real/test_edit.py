@@ -63,5 +63,5 @@ def test_a_pinned_language_model_has_no_symbol_left(stock):
     program = pt2kit.resize(zoo.archive("smollm2"), {"input_ids:0": 3, "input_ids:1": 20})
     exported, inputs = stock(program), zoo.inputs("smollm2", 3, 20)
     assert not exported.range_constraints
-    assert not [node for node in pt2kit.nodes(program) if "sym_" in node.op]
+    assert not [node for node in pt2kit.nodes(program) if "sym_" in node.operator]
     assert_identical(exported.module()(**inputs)["logits"], zoo.eager("smollm2")(**inputs).logits)

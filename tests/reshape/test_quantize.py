@@ -4,13 +4,19 @@ import torch
 from torch import nn
 
 import pt2kit
+from pt2kit._backends.worker import stop_idle_workers
 from pt2kit.errors import InputError
 from tests import architectures, models
-from tests.installed import needs_backend
+from tests.backends.setups import need
 from tests.models import Lambda, randn
 from tests.reshape.common import checked, decibels, exported, stock
 
-pytestmark = needs_backend("xnnpack")
+
+@pytest.fixture(autouse=True)
+def _quantiser():
+    need("xnnpack")
+    yield
+    stop_idle_workers()
 
 
 def test_a_convnet_is_int8_keeps_its_addresses_and_lowers(convnet_file):

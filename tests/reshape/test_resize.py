@@ -116,7 +116,7 @@ def test_pinning_folds_the_arithmetic_and_follows_guards():
     program = pt2kit.resize(
         exported(model, randn(3, 4), randn(3, 4), dynamic=sizes), {"inputs_0:0": 5}
     )
-    assert [node.op for node in pt2kit.nodes(program)] == [
+    assert [node.operator for node in pt2kit.nodes(program)] == [
         "aten.add.Tensor",
         "aten.reshape.default",
     ]

@@ -31,7 +31,7 @@ def test_it_computes_what_the_changed_model_does_at_other_sizes(language_file, s
     assert check.sqnr == pytest.approx(moved, abs=0.1)
     before, after = (pt2kit.capture(p).activations for p in (language_file, program))
     assert list(before) == list(after)
-    sigmoid = next(node for node in pt2kit.nodes(program) if "sigmoid" in node.op)
+    sigmoid = next(node for node in pt2kit.nodes(program) if "sigmoid" in node.operator)
     assert sigmoid.module == "layers.0.mlp.1"
 
 

@@ -8,6 +8,7 @@ import torch
 
 from pt2kit._api.load import load
 from pt2kit._bridge.sources import Loadable
+from pt2kit._dataset.files import Dataset
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
@@ -29,7 +30,7 @@ def rewrite(
     select: Selectors,
     function: Callable[..., Any],
     *,
-    dataset: object = None,
+    dataset: Dataset | None = None,
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
     report: Callable[[EditCheck], object] | None = None,
@@ -65,7 +66,7 @@ def rewrite(
 def rewrite_each(
     program: Program,
     replacements: Sequence[tuple[Selectors, Callable[..., Any]]],
-    dataset: object,
+    dataset: Dataset | None,
     processor: str | None,
     max_samples: int,
     report: Callable[[EditCheck], object] | None,
@@ -118,7 +119,7 @@ def cast(
     dtype: torch.dtype | str,
     *,
     keep: Selectors = (),
-    dataset: object = None,
+    dataset: Dataset | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     processor: str | None = None,
@@ -161,7 +162,7 @@ def cast(
 
 def quantize(
     program: Loadable,
-    dataset: object = None,
+    dataset: Dataset | None = None,
     *,
     keep: Selectors = (),
     min_sqnr: float | None = None,

@@ -7,6 +7,7 @@ from typing import Any
 import click
 from msgspec import structs
 
+from pt2kit._backends.catalog import BUILT_IN, runtime_for
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options, user_code
 from pt2kit._cli.shared.console import progress, show
@@ -22,8 +23,9 @@ Call = tuple[Any, Any]
 @click.argument("candidate", required=False)
 @click.option(
     "--backend",
-    metavar="aoti|FUNC",
-    help="Judge a compiler: aoti, or script.py:func from an ExportedProgram to a callable.",
+    metavar="NAME|FUNC",
+    help=f"Judge a back end: {', '.join(BUILT_IN)}, or script.py:func from an ExportedProgram to "
+    "a callable.",
 )
 @click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
 @click.option("--atol", type=float, help="The absolute tolerance.")
@@ -45,6 +47,11 @@ Call = tuple[Any, Any]
     "--other-sizes/--no-other-sizes",
     default=True,
     help="Also compare the outputs at two more values of each dynamic size.  [default: on]",
+)
+@click.option(
+    "--sensitivity",
+    is_flag=True,
+    help="Rank the layers by their effect on the outputs: a run each.",
 )
 @objectives.grad
 @click.option(
@@ -71,8 +78,8 @@ def command(
 ) -> None:
     """Find the first module that goes wrong.
 
-    Each side is an archive, an eager model (script.py:func), or a file saved by `pt2 capture`.
-    Exits 1 if they differ.
+    Each side is an archive, an eager model (script.py:func), a file saved by `pt2 capture`, or a
+    finished .onnx, .pte, OpenVINO .xml or AOTI package (--trust). Exits 1 if they differ.
     """
     from pt2kit._api.compare import compare
     from pt2kit._cli.shared.allocator import keep_freed_memory
@@ -85,10 +92,6 @@ def command(
         grad_of = objectives.objective(program, grad)
     else:  # Without an archive, no output has a name.
         grad_of = user_code.function(grad) if grad else None
-    if backend is not None:
-        choices["backend"] = (
-            user_code.function(backend) if user_code.is_reference(backend) else backend
-        )
     if steps:
         choices["steps"] = user_code.function(steps)()
 
@@ -98,8 +101,7 @@ def command(
     if dataset is not None:
         if feeding.is_given or feeding.dims:
             raise InputError("--dataset can't go with other inputs", "Give one or the other.")
-        is_code = user_code.is_reference(dataset)
-        choices["dataset"] = user_code.function(dataset)() if is_code else dataset
+        choices["dataset"] = user_code.dataset(dataset)
         choices["processor"], source = feeding.processor, f"the dataset {dataset}"
     elif steps:
         source = f"the steps from {steps}"
@@ -119,6 +121,9 @@ def command(
             sides[1] if len(sides) > 1 else None,
             *call,
             grad_of=objectives.on_inputs(grad_of, fed),
+            backend=backend,
+            imports=opening.imports,
+            trust=opening.trust,
             progress=update,
             **choices,
         )
@@ -130,21 +135,13 @@ def command(
 
 def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
     """A side, and the inputs that came with it."""
-    import torch
-
     from pt2kit._api.compare import is_capture_file
-    from pt2kit._runtime.forms import as_call
+    from pt2kit._inputs.factory import model_and_inputs
 
-    if is_capture_file(text):
+    if is_capture_file(text) or runtime_for(text):
         return text, None
     if not user_code.is_reference(text):
         return opening.load(text), None
     opening.import_modules()
-    match user_code.function(text)():
-        case torch.nn.Module() as model:
-            return model, None
-        case (torch.nn.Module() as model, inputs):
-            return model, as_call(inputs)
-        case (torch.nn.Module() as model, args, kwargs, *_):
-            return model, (as_call(args)[0], kwargs)
-    raise InputError(f"{text} must return a model, or a model and its inputs")
+    made = model_and_inputs(user_code.function(text)(), text)
+    return made.model, (made.args, made.kwargs) if made.has_inputs else None

@@ -54,6 +54,7 @@ class DatasetJudge:
         self._inner_failure: Rows | None = None  # the first batch with a module out of tolerance
         self._sizes: list[dict[str, int]] = []
         self._gaps: list[str] = []
+        self.first_call: Arguments = ((), {})
 
     def compare(self, batches: Iterable[Rows], gate: Gate, *, searches: bool) -> Comparison:
         """With `searches`, a failure is followed by the culprit search on the worst sample."""
@@ -75,7 +76,8 @@ class DatasetJudge:
     def _add(self, rows: Rows) -> None:
         judge, filled = self._judge, self._batching.filled(rows)
         call = self._as_call(filled.inputs)
-        self._match = self._match or judge.match(call)
+        if self._match is None:
+            self._match, self.first_call = judge.match(call), call
         if self._lockstep is None or judge.reference.is_stateful or judge.candidate.is_stateful:
             self._lockstep = Lockstep(
                 judge.reference, judge.candidate, self._match.pairing, judge.tolerance, merges=True

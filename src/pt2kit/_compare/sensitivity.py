@@ -8,6 +8,7 @@ reference's inputs, is put alone into a run of the reference.
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
+from msgspec import structs
 
 from pt2kit._compare.culprits import Match
 from pt2kit._compare.judge import Judge, judging
@@ -16,8 +17,12 @@ from pt2kit._compare.outputs import pair_outputs
 from pt2kit._compare.sides.protocol import Arguments, Ending, Point
 from pt2kit._errors import InputError
 from pt2kit._observe.metrics import Sums, Tolerance, summed
-from pt2kit._results.comparison import Sensitivity
+from pt2kit._results.comparison import Comparison, Sensitivity
 from pt2kit._torch.generators import seed_generators
+
+
+def with_sensitivity(result: Comparison, judge: Judge, call: Arguments) -> Comparison:
+    return structs.replace(result, sensitivity=tuple(sensitivities(judge, [call])))
 
 
 def sensitivities(
@@ -29,6 +34,8 @@ def sensitivities(
     """The layers that have an error, the most harmful first. It costs a run for each."""
     if not (judge.reference.can_be_corrected and judge.candidate.can_be_corrected):
         raise InputError("sensitivity needs a program or a model on both sides")
+    if judge.outputs_only:
+        raise InputError("sensitivity looks at the layers, so it can't go with outputs_only")
     totals: dict[str, dict[str, Sums]] = {}
     with judging():
         match = judge.match(calls[0])
