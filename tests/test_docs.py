@@ -15,7 +15,7 @@ from tests.compare.test_compare import faulty
 from tests.files import in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = ["capture", "selectors", "inspect", "edit", "compare", "lower", "security"]
+PAGES = ["capture", "selectors", "inspect", "edit", "reshape", "compare", "lower", "security"]
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -105,7 +105,7 @@ def resize(
         InputError: The size can't be freed. The message names the node and its line.
 
     Example:
-        served = pt2kit.resize("model.pt2", {"input_ids:0": (1, 64), "input_ids:1": 128})
+        served = pt2kit.resize("model.pt2", {"input_ids:0": (1, 16), "input_ids:1": 32})
     """
     program = load(program)
     resizing = Resizing(program, dims)
@@ -195,7 +195,7 @@ def quantize(
         InputError: The target can't be met, there is no dataset, or the extra isn't installed.
 
     Example:
-        small = pt2kit.quantize("model.pt2", images, min_agreement=0.99)
+        small = pt2kit.quantize("model.pt2", "samples.npz", min_agreement=0.99)
     """
     program = load(program)
     if dataset is None and not dynamic:

@@ -5,6 +5,7 @@ fake run under it shows what every kernel would be given, and casts are put in t
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -37,8 +38,10 @@ from pt2kit._torch.pytree import tree_leaves
 WIDE = "float32"
 _CHECK = "_assert_tensor_metadata"
 # The CPU has no half-precision kernel for these.
-_NEEDS_WIDE = ("fft_", "_fft_", "linalg_", "_linalg_", "stft", "istft", "complex", "polar", "cdist")
-_NEEDS_WIDE += ("view_as_complex", "histc", "quantile", "grid_sampler", "_upsample_")
+_NEEDS_WIDE = re.compile(
+    r"_?(fft|linalg)_|i?stft|complex|polar|cdist|view_as_complex|histc|quantile"
+    r"|grid_sampler|_upsample"
+)
 
 
 class Dtypes(Struct):
@@ -193,12 +196,12 @@ class Casting:
 
 def _needs_wide(step: Step) -> bool:
     is_foreign = policy.is_custom(step.node.target) or step.node.target in policy.WRAPPERS
-    lacks_kernel = step.node.op.startswith(_NEEDS_WIDE) and "norm" not in step.node.op
+    lacks_kernel = bool(_NEEDS_WIDE.match(step.node.op)) and "norm" not in step.node.op
     return is_foreign or lacks_kernel or not is_in_reach(step)
 
 
 def _is_upcast(step: Step) -> bool:
-    return step.node.argument("dtype") == TorchEnum("dtype", WIDE)
+    return bool(step.node.argument("dtype") == TorchEnum("dtype", WIDE))
 
 
 class _Weaver:

@@ -120,7 +120,7 @@ def _sizes_at(step: Step, position: Position, rank: int) -> Iterator[Literal]:
 
 
 def batch_literals(program: Program, tracked: Tracked) -> list[Literal]:
-    found = []
+    found: list[Literal] = []
     for step in reachable_steps(program):
         mark = tracked.marks.get(step.name)
         if mark and mark.positions and not step.control:
@@ -216,4 +216,4 @@ def _with_size(spec: Spec, axis: int, symbol: Symbol, example: int) -> Spec:
     stride = tuple(strides[own] for own in range(len(shape)))
     return structs.replace(
         spec, shape=shape, stride=stride, storage_offset=0, example=tuple(examples)
-    )  # type: ignore[arg-type]
+    )

@@ -39,7 +39,7 @@ def with_examples(program: Program, sizes: Sizes, pinned: Sizes) -> Program:
         spec = spec.at(pinned)
         terms = spec.shape if spec.kind == "tensor" else [spec.value]
         known = (evaluate(term, sizes) for term in terms)
-        return structs.replace(spec, example=tuple(None if symbols(n) else n for n in known))  # type: ignore[misc]
+        return structs.replace(spec, example=tuple(None if symbols(n) else n for n in known))
 
     return dataclasses.replace(program, graph=map_graph(program.graph, lambda n: n, respecified))
 

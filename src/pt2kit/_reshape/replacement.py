@@ -77,7 +77,7 @@ class Replacement:
         operands = self._taken(address, operands)
         values = [ref.name for ref in refs(operands.values())]
         spec = self._program.flow.spec
-        key = repr(map_leaves(dict(operands), lambda v: spec(v.name) if type(v) is Ref else v))  # type: ignore[arg-type]
+        key = repr(map_leaves(dict(operands), lambda v: spec(v.name) if type(v) is Ref else v))
         if key not in self._known:
             self._known[key] = self._trace(address, operands, values)
         return Traced(self._known[key], values)
@@ -107,7 +107,8 @@ class Replacement:
         )
 
     def _trace(self, address: str, operands: Operands, values: list[str]) -> Program:
-        examples, dynamic = [], []
+        examples: list[Any] = []
+        dynamic: list[Any] = []
         for value in values:
             spec, example = self._program.flow.spec(value), self._links.spec(value)
             if spec.kind == "tensor":
@@ -116,7 +117,7 @@ class Replacement:
                 dynamic.append(dict.fromkeys(free, torch.export.Dim.AUTO) or None)
             else:
                 examples.append(2 if symbols(example.value) else example.value)
-                dynamic.append(torch.export.Dim.AUTO if symbols(spec.value) else None)  # type: ignore[arg-type]
+                dynamic.append(torch.export.Dim.AUTO if symbols(spec.value) else None)
         caller = _Caller(self._function, operands)
         try:
             with quiet_logs():

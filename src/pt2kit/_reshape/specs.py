@@ -74,7 +74,7 @@ class _Inference:
         for step in program.flow.steps:
             probes.after[step.index].append(partial(self._watch, step, step.defines))
         for name, scope in program.flow.parameters.items():
-            if name in program.flow.values:
+            if scope.step and name in program.flow.values:
                 probes.entering[scope].append(partial(self._watch, scope.step, [name]))
         options = Options(self._device, fake=True)
         plan = compile_plan(program, options, probes)

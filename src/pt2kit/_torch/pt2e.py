@@ -27,7 +27,7 @@ def quantized_module(
                 "Install it with: pip install 'pt2kit[quantize]'",
             ) from error
 
-        class Quantizer(xnnpack.XNNPACKQuantizer):  # type: ignore[misc,name-defined]
+        class Quantizer(xnnpack.XNNPACKQuantizer):  # type: ignore[misc]
             def transform_for_annotation(self, model: Any) -> Any:
                 return model  # It would turn integer scalars into floats, which breaks indexing.
 

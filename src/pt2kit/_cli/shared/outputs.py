@@ -24,8 +24,7 @@ _INPUTS = (
     *("load_weights", "processor", "imports", "test", "dataset", "replacements"),
 )
 # The verbs whose -o is a new version of the archive that they read.
-_EDITING_IN_PLACE = ("pack", "rename", "extract", "expose", "decompose")
-_EDITING_IN_PLACE += ("rewrite", "resize", "cast", "quantize")
+_EDITING_IN_PLACE = "pack rename extract expose decompose rewrite resize cast quantize".split()
 _PRETRAINED_FILE = re.compile(
     r"(.*config|.*token.*|vocab|merges|.*piece.*|(pytorch_)?model)([-.].*)?"
     r"\.(json|txt|model|safetensors|bin)"
