@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pt2kit._api.compare import compare
     from pt2kit._api.decompose import decompose
     from pt2kit._api.diff import diff
+    from pt2kit._api.explain import explain, save_explanation
     from pt2kit._api.expose import expose
     from pt2kit._api.extract import extract
     from pt2kit._api.find_nan import find_nan
@@ -52,6 +53,7 @@ __all__ = [
     "compare",
     "decompose",
     "diff",
+    "explain",
     "expose",
     "extract",
     "find_nan",
@@ -71,6 +73,7 @@ __all__ = [
     "rewrite",
     "run",
     "save",
+    "save_explanation",
     "save_trace",
     "save_weights",
     "seeded_inputs",
@@ -93,6 +96,7 @@ _HOMES = {
     "compare": "_api.compare",
     "decompose": "_api.decompose",
     "diff": "_api.diff",
+    "explain": "_api.explain",
     "expose": "_api.expose",
     "extract": "_api.extract",
     "find_nan": "_api.find_nan",
@@ -112,6 +116,7 @@ _HOMES = {
     "reproduce": "_api.reproduce",
     "run": "_api.run",
     "save": "_api.save",
+    "save_explanation": "_api.explain",
     "save_trace": "_api.capture",
     "save_weights": "_api.weights",
     "seeded_inputs": "_api.seeded_inputs",

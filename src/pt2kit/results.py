@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pt2kit._results.check import CheckReport, Finding
     from pt2kit._results.comparison import Comparison, Errors, Row, SampleError, Sensitivity
     from pt2kit._results.difference import Change, Difference
+    from pt2kit._results.explanation import Explanation, InputPart, LensStep, Removal
     from pt2kit._results.lowering import (
         BackendFinding,
         LowerReport,
@@ -50,9 +51,12 @@ __all__ = [
     "Difference",
     "EditCheck",
     "Errors",
+    "Explanation",
     "Expr",
     "Finding",
+    "InputPart",
     "InputProperty",
+    "LensStep",
     "LowerReport",
     "ModuleSummary",
     "NanOrigin",
@@ -66,6 +70,7 @@ __all__ = [
     "RecordReport",
     "Reduction",
     "RemainingNode",
+    "Removal",
     "Rewrite",
     "Role",
     "Row",
@@ -101,10 +106,13 @@ _HOMES = {
     "Difference": "_results.difference",
     "EditCheck": "_results.written",
     "Errors": "_results.comparison",
+    "Explanation": "_results.explanation",
     "Expr": "_ir.symbolic",
     "Finding": "_results.check",
+    "InputPart": "_results.explanation",
     "InputProperty": "_ir.symbolic",
     "LowerReport": "_results.lowering",
+    "LensStep": "_results.explanation",
     "ModuleSummary": "_results.summary",
     "NanOrigin": "_results.nan_origin",
     "NodeInfo": "_results.nodes",
@@ -118,6 +126,7 @@ _HOMES = {
     "Reduction": "_results.reduction",
     "RemainingNode": "_results.reduction",
     "Rewrite": "_results.lowering",
+    "Removal": "_results.explanation",
     "Role": "_ir.weights",
     "Row": "_results.comparison",
     "SampleError": "_results.comparison",

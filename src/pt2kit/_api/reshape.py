@@ -17,7 +17,7 @@ from pt2kit._notices import notify
 from pt2kit._reshape import precision, rewriting
 from pt2kit._reshape.accuracy import Accuracy, Data, Yardstick, read_data
 from pt2kit._reshape.resizing import Resizing
-from pt2kit._reshape.search import Found, Target
+from pt2kit._reshape.search import Choice, Goal
 from pt2kit._reshape.specs import with_inferred_specs
 from pt2kit._results.written import EditCheck
 from pt2kit._runtime.tensors import short_name
@@ -154,7 +154,7 @@ def cast(
     program, name = load(program), short_name(dtype)
     if name not in ("float16", "bfloat16"):
         raise InputError(f"can't cast to {name}", "Choose float16 or bfloat16.")
-    target = Target(min_sqnr, min_agreement)
+    target = Goal(min_sqnr, min_agreement)
     data = read_data(program, dataset, processor, max_samples)
     found, overflowed = precision.cast(program, name, keep, data, target, progress or _silent)
     return _reported_search(program, found, data, report, overflowed)
@@ -203,7 +203,7 @@ def quantize(
             "static quantisation needs a dataset to calibrate on",
             "Give some real samples, or quantise dynamically.",
         )
-    target = Target(min_sqnr, min_agreement)
+    target = Goal(min_sqnr, min_agreement)
     data = read_data(program, dataset, processor, max_samples)
     found = precision.quantize(program, keep, data, target, progress or _silent, dynamic=dynamic)
     return _reported_search(program, found, data, report)
@@ -215,7 +215,7 @@ def _silent(done: int, total: int | None, stage: str) -> None:
 
 def _reported_search(
     original: Program,
-    found: Found,
+    found: Choice,
     data: Data,
     report: Callable[[EditCheck], object] | None,
     overflowed: Sequence[str] = (),

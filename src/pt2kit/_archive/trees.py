@@ -12,7 +12,6 @@ from pt2kit._ir import tree as trees
 from pt2kit._ir.tree import LEAF, EnumKey, Factory, Key, Tree
 
 _PROTOCOL = 1
-FACTORIES = ("list", "dict", "set", "int", "float", "str", "tuple")
 STANDARD_FACTORIES: dict[Factory | None, Callable[[], object]] = {
     Factory(kind.__module__, kind.__name__): kind
     for kind in (

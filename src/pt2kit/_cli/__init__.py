@@ -20,6 +20,7 @@ VERBS = (
     "run",
     "shapes",
     "capture",
+    "explain",
     "check",
     "export",
     "compare",

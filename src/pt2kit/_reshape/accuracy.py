@@ -28,7 +28,7 @@ _MOST_REMEMBERED = 512 * 2**20  # bytes of the original's outputs
 _BATCH_SIZE = 8
 
 
-class Batch(Struct):
+class Samples(Struct):
     """The flat inputs of one run, and how many samples they hold."""
 
     leaves: list[Any]
@@ -38,12 +38,12 @@ class Batch(Struct):
 class Data(Struct):
     """Samples to fit an edit to, and others that only check it."""
 
-    fitting: list[Batch]
-    held_out: list[Batch]
+    fitting: list[Samples]
+    held_out: list[Samples]
     source: str
 
     @property
-    def checking(self) -> list[Batch]:
+    def checking(self) -> list[Samples]:
         return self.held_out or self.fitting
 
     def as_one(self) -> "Data":
@@ -55,8 +55,8 @@ class Data(Struct):
 
 def own_data(program: Program) -> Data:
     if (samples := sample_inputs(program)) is not None:
-        return Data([Batch(samples)], [], "the archive's sample inputs")
-    return Data([Batch(seeded_inputs(program))], [], "seeded random inputs")
+        return Data([Samples(samples)], [], "the archive's sample inputs")
+    return Data([Samples(seeded_inputs(program))], [], "seeded random inputs")
 
 
 def read_data(program: Program, dataset: Any, processor: str | None, most: int) -> Data:
@@ -80,12 +80,12 @@ def read_data(program: Program, dataset: Any, processor: str | None, most: int) 
     if next(singles, None) is not None:
         notify(f"only the dataset's first {most:,} samples are used; max_samples sets that")
 
-    def batches(half: Sequence[Any]) -> list[Batch]:
+    def batches(half: Sequence[Any]) -> list[Samples]:
         alike: dict[object, list[Any]] = {}
         for rows in half:
             alike.setdefault(batching.kind(rows), []).append(rows)
         return [
-            Batch(batching.filled(rows).inputs, len(rows.samples))
+            Samples(batching.filled(rows).inputs, len(rows.samples))
             for group in alike.values()
             for rows in batching.split(batching.join(group), max(_BATCH_SIZE, batching.least))
         ]
@@ -95,8 +95,8 @@ def read_data(program: Program, dataset: Any, processor: str | None, most: int) 
     return Data(batches(samples[::2]), batches(samples[1::2]), source)
 
 
-def first_samples(batches: Iterable[Batch], count: int) -> list[Batch]:
-    taken: list[Batch] = []
+def first_samples(batches: Iterable[Samples], count: int) -> list[Samples]:
+    taken: list[Samples] = []
     for batch in batches:
         if sum(own.count for own in taken) >= count:
             break
@@ -142,7 +142,7 @@ class Accuracy(Struct, frozen=True):
 class Yardstick:
     """Measures programs against the original, whose outputs are kept while they are small."""
 
-    def __init__(self, original: Program, batches: Sequence[Batch]) -> None:
+    def __init__(self, original: Program, batches: Sequence[Samples]) -> None:
         self._original = original
         self._batches = batches
         self._remembered: list[dict[str, Any]] = []

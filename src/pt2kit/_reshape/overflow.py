@@ -14,7 +14,7 @@ from pt2kit._compare.judge import judging
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import refs
 from pt2kit._ir.program import Program
-from pt2kit._reshape.accuracy import Batch
+from pt2kit._reshape.accuracy import Samples
 from pt2kit._reshape.casting import WIDE, Dtypes
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.inputs import checked_inputs
@@ -41,7 +41,7 @@ class Ranges(Struct):
         self.largest[name] = max(most, self.largest.get(name, 0.0))
 
 
-def ranges_of(program: Program, batches: Iterable[Batch]) -> Ranges:
+def ranges_of(program: Program, batches: Iterable[Samples]) -> Ranges:
     flow, ranges, probes = program.flow, Ranges(), Probes()
 
     def watch(name: str, builder: Builder) -> None:

@@ -10,13 +10,13 @@ from msgspec import structs
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
-from pt2kit._reshape.accuracy import Batch, Data
+from pt2kit._reshape.accuracy import Data, Samples
 from pt2kit._reshape.casting import WIDE, Casting
 from pt2kit._reshape.folding import with_norms_folded
 from pt2kit._reshape.overflow import overflowing, ranges_of
 from pt2kit._reshape.picking import own_steps, picked_steps
 from pt2kit._reshape.quantizing import Quantizing
-from pt2kit._reshape.search import Found, Progress, Search, Target
+from pt2kit._reshape.search import Choice, Goal, LayerSearch, Progress
 from pt2kit._reshape.specs import with_inferred_specs
 from pt2kit._runtime.tensors import torch_constant
 
@@ -24,13 +24,13 @@ _FIRST_ROUNDS = 2  # in which only the start of each overflow is kept
 
 
 def cast(
-    program: Program, dtype: str, keep: Selectors, data: Data, target: Target, progress: Progress
-) -> tuple[Found, list[str]]:
+    program: Program, dtype: str, keep: Selectors, data: Data, target: Goal, progress: Progress
+) -> tuple[Choice, list[str]]:
     """Also gives the calls, or the root's own nodes, that are kept since they would overflow."""
     casting, kept = Casting(program, dtype), picked_steps(program, keep)
     batches = [*data.fitting, *data.held_out]
 
-    def shown() -> Iterator[Batch]:
+    def shown() -> Iterator[Samples]:
         for done, batch in enumerate(batches):
             progress(done, len(batches), "looking for overflows")
             yield batch
@@ -59,13 +59,15 @@ def cast(
         return casting.program(dtypes)
 
     layers = _layers(program, kept)
-    found = Search(program, build, layers, data, progress).to(Target())
+    found = LayerSearch(program, build, layers, data, progress).to(Goal())
     if found.accuracy.sqnr == -math.inf and ranges.masked:
         too_large |= ranges.masked  # Two masks' fills have added up to minus infinity.
     if found.accuracy.sqnr == -math.inf or not target.is_met_by(found.accuracy):
         floor = structs.replace(target, min_sqnr=0.0) if target.min_sqnr is None else target
         is_broken = found.accuracy.sqnr == -math.inf
-        found = Search(program, build, layers, data, progress).to(floor if is_broken else target)
+        found = LayerSearch(program, build, layers, data, progress).to(
+            floor if is_broken else target
+        )
     found.program = with_inferred_specs(found.program)
     return found, list(overflowed)
 
@@ -84,11 +86,11 @@ def quantize(
     program: Program,
     keep: Selectors,
     data: Data,
-    target: Target,
+    target: Goal,
     progress: Progress,
     *,
     dynamic: bool,
-) -> Found:
+) -> Choice:
     kept = picked_steps(program, keep)
     folded = program if dynamic else with_norms_folded(program, kept)
     names = {program.flow.steps[index].name for index in kept}
@@ -99,7 +101,7 @@ def quantize(
     def build(in_float: Collection[str]) -> Program:
         return quantizing.program(own_steps(folded, in_float))
 
-    found = Search(program, build, layers, data, progress).to(target)
+    found = LayerSearch(program, build, layers, data, progress).to(target)
     if found.accuracy.sqnr == -math.inf:
         raise InputError(
             f"in int8, the output {found.accuracy.output!r} is no longer finite",

@@ -20,7 +20,7 @@ from pt2kit._ir.graph import Argument, Node, Operand, Ref, TorchEnum
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role
-from pt2kit._reshape.accuracy import Batch
+from pt2kit._reshape.accuracy import Samples
 from pt2kit._reshape.search import Progress
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.plan import memory_of
@@ -38,7 +38,7 @@ class Quantizing:
         self,
         program: Program,
         kept: Collection[int],
-        batches: Sequence[Batch],
+        batches: Sequence[Samples],
         progress: Progress,
         *,
         dynamic: bool,

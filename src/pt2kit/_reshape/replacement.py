@@ -22,7 +22,7 @@ from pt2kit._torch.serde import quiet_logs
 Operands = Mapping[str | int, Operand]  # by position or by keyword
 
 
-class Traced(Struct):
+class TracedFunction(Struct):
     """The function as a program, and the values that its inputs stand for."""
 
     program: Program
@@ -73,14 +73,14 @@ class Replacement:
         self._known: dict[str, Program] = {}
         self._copies: dict[object, Any] = {}
 
-    def traced(self, address: str, operands: Operands) -> Traced:
+    def traced(self, address: str, operands: Operands) -> TracedFunction:
         operands = self._taken(address, operands)
         values = [ref.name for ref in refs(operands.values())]
         spec = self._program.flow.spec
         key = repr(map_leaves(dict(operands), lambda v: spec(v.name) if type(v) is Ref else v))
         if key not in self._known:
             self._known[key] = self._trace(address, operands, values)
-        return Traced(self._known[key], values)
+        return TracedFunction(self._known[key], values)
 
     def _taken(self, address: str, operands: Operands) -> Operands:
         """All the operands if the function takes them, and else just those that are no literals."""

@@ -12,7 +12,7 @@ from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._reshape import freeing, pinning
-from pt2kit._reshape.accuracy import Accuracy, Batch, Yardstick, own_data
+from pt2kit._reshape.accuracy import Accuracy, Samples, Yardstick, own_data
 from pt2kit._reshape.pinning import Bounds
 from pt2kit._reshape.specs import with_inferred_specs
 from pt2kit._reshape.trials import Trial
@@ -58,7 +58,7 @@ class Resizing:
 
     def _check_unchanged(self, before: Program) -> None:
         data = own_data(self.program)
-        accuracy = Yardstick(before, [Batch(data.fitting[0].leaves)])(self.program)
+        accuracy = Yardstick(before, [Samples(data.fitting[0].leaves)])(self.program)
         if accuracy.reshaped or accuracy.sqnr < _EXACT_ENOUGH:
             raise RunError(
                 f"the resized program gives another {accuracy.output!r} ({accuracy})",

@@ -20,11 +20,11 @@ from pt2kit._ir.selection import Selectors
 from pt2kit._ir.selector import parse_selector
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.stacks import stack_down_to
-from pt2kit._reshape.replacement import Replacement, Traced
+from pt2kit._reshape.replacement import Replacement, TracedFunction
 from pt2kit._runtime.plan import memory_of
 
 
-class Site(Struct):
+class Replaced(Struct):
     """Steps to replace. `operands` are all that the function may take, with values by flow name."""
 
     address: str
@@ -35,9 +35,9 @@ class Site(Struct):
     is_call: bool
 
 
-def sites_of(program: Program, selectors: Selectors) -> list[Site]:
+def sites_of(program: Program, selectors: Selectors) -> list[Replaced]:
     """In order of execution. Of two that are nested, only the outer counts."""
-    sites: list[Site] = []
+    sites: list[Replaced] = []
     for text in selection.as_tuple(selectors):
         selector = parse_selector(text)
         if selector.kind in selection.CALL_KINDS:
@@ -58,17 +58,19 @@ def sites_of(program: Program, selectors: Selectors) -> list[Site]:
     return sorted(outermost, key=lambda site: site.steps[-1].index)
 
 
-def _call_site(program: Program, call: Call) -> Site:
+def _call_site(program: Program, call: Call) -> Replaced:
     doubts = (input_doubt(program, call), output_doubt(program, call))
     notify_of_guesses("rewriting", [(call.address, next(filter(None, doubts), None))])
     given = [v for v in inputs_of(program, call).values if v not in weight_derived(program)]
     operands: dict[str | int, Operand] = {
         place: Ref(value, program.flow.values[value].ref.kind) for place, value in enumerate(given)
     }
-    return Site(call.address, call, call.steps, operands, outputs_of(program, call).values, True)
+    return Replaced(
+        call.address, call, call.steps, operands, outputs_of(program, call).values, True
+    )
 
 
-def _operator_site(program: Program, step: Step) -> Site:
+def _operator_site(program: Program, step: Step) -> Replaced:
     def by_flow_name(leaf: Operand) -> Operand:
         return Ref(step.scope.names[leaf.name], leaf.kind) if type(leaf) is Ref else leaf
 
@@ -77,10 +79,10 @@ def _operator_site(program: Program, step: Step) -> Site:
         for place, argument in enumerate(map_operands(step.node, by_flow_name).arguments)
     }
     owner = program.calls.owners[step.index]
-    return Site(f"%{step.name}", owner, [step], operands, step.defines, False)
+    return Replaced(f"%{step.name}", owner, [step], operands, step.defines, False)
 
 
-def rewritten(program: Program, sites: Sequence[Site], function: Callable[..., Any]) -> Program:
+def rewritten(program: Program, sites: Sequence[Replaced], function: Callable[..., Any]) -> Program:
     """Its specs are still to be inferred."""
     surgery, replacement = Surgery(program), Replacement(program, function)
     dropped = [step for site in sites for step in _droppable(program, site)]
@@ -100,7 +102,7 @@ def rewritten(program: Program, sites: Sequence[Site], function: Callable[..., A
     return surgery.finish()
 
 
-def _droppable(program: Program, site: Site) -> list[Step]:
+def _droppable(program: Program, site: Replaced) -> list[Step]:
     """All but the steps that read a size for others, which export leaves where it is first used."""
     flow, own = program.flow, {step.index for step in site.steps}
     staying: set[int] = set()
@@ -130,7 +132,7 @@ def _forget_weights(surgery: Surgery, dropped: set[int]) -> None:
 
 
 def _inlined(
-    surgery: Surgery, site: Site, traced: Traced, weights: dict[tuple[str, str], Ref]
+    surgery: Surgery, site: Replaced, traced: TracedFunction, weights: dict[tuple[str, str], Ref]
 ) -> list[Operand]:
     """Put the traced nodes in the place of the site's last step, and give their results."""
     inner, last = traced.program, site.steps[-1]
@@ -174,7 +176,7 @@ def _inlined(
     return list(map(renamed, inner.graph.outputs))
 
 
-def _hand_over(surgery: Surgery, site: Site, results: list[Operand]) -> None:
+def _hand_over(surgery: Surgery, site: Replaced, results: list[Operand]) -> None:
     program, flow = surgery.program, surgery.program.flow
     own = {step.index for step in site.steps}
     for value in site.results[len(results) :]:
@@ -205,7 +207,7 @@ def _hand_over(surgery: Surgery, site: Site, results: list[Operand]) -> None:
             )
 
 
-def _is_seen_later(program: Program, target: str, site: Site) -> bool:
+def _is_seen_later(program: Program, target: str, site: Replaced) -> bool:
     """Whether the target was there before the site, and is state or is read after it."""
     flow, memory = program.flow, memory_of(program)
     if flow.values[target].step in site.steps:

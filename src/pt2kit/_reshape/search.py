@@ -22,7 +22,7 @@ _SEARCH_SAMPLES = 64
 _MOST_ROUNDS = 4
 
 
-class Target(Struct, frozen=True):
+class Goal(Struct, frozen=True):
     min_sqnr: float | None = None
     min_agreement: float | None = None
 
@@ -39,7 +39,7 @@ class Target(Struct, frozen=True):
         return self.min_sqnr is None or accuracy.sqnr >= self.min_sqnr
 
 
-class Found(Struct):
+class Choice(Struct):
     """`before` is the accuracy with none of the `layers` left in float."""
 
     program: Program
@@ -48,7 +48,7 @@ class Found(Struct):
     before: Accuracy
 
 
-class Search:
+class LayerSearch:
     """`build` makes the edit with some of the `layers`, given by address, left in float."""
 
     def __init__(
@@ -68,12 +68,12 @@ class Search:
         self._on_held_out = Yardstick(original, data.checking)
         self._tried: dict[int, Accuracy] = {}
 
-    def to(self, target: Target) -> Found:
+    def to(self, target: Goal) -> Choice:
         """The held-out rows choose no layer. If they fall short, the search aims higher."""
         program = self._build(())
         accuracy = before = self._on_held_out(program)
         if target.is_met_by(accuracy):
-            return Found(program, [], accuracy, before)
+            return Choice(program, [], accuracy, before)
         if not self._data.held_out:
             notify("with no dataset, the result is checked on the very inputs that it was fit to")
         ranked, aim, count = self._ranked(program), target, 0
@@ -83,7 +83,7 @@ class Search:
             program = self._build(ranked[:count])
             accuracy = self._on_held_out(program)
             if target.is_met_by(accuracy):
-                return Found(program, ranked[:count], accuracy, before)
+                return Choice(program, ranked[:count], accuracy, before)
             if count == len(ranked):
                 break
             reached = self._trial(ranked, count).sqnr
@@ -108,7 +108,7 @@ class Search:
         )
         return [effect.address for effect in effects][: len(self._layers) - 1]
 
-    def _fewest(self, ranked: Sequence[str], aim: Target, least: int) -> int:
+    def _fewest(self, ranked: Sequence[str], aim: Goal, least: int) -> int:
         """How many of the first layers it takes: found by doubling, and then by halving."""
         low, high = least - 1, least
         while high < len(ranked) and not aim.is_met_by(self._trial(ranked, high)):

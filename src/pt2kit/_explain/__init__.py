@@ -1,0 +1,1 @@
+"""Which parts of an input made a program answer as it did."""

@@ -1,0 +1,87 @@
+"""An input cut into parts that can be removed: tokens, windows of an image, or features."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pt2kit._explain.prediction import DataInput, Prediction
+from pt2kit._results.explanation import Removal
+
+Window = tuple[Any, ...]  # an index into a batch
+_WINDOWS_A_SIDE = 7
+_MOST_FEATURE_WINDOWS = 64
+_REMOVED_SHARE = 0.1
+_RANDOM_CHOICES = 4
+
+
+def _slices(size: int, most: int) -> list[slice]:
+    step = math.ceil(size / most)
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def windows_of(prediction: Prediction, source: DataInput) -> list[Window]:
+    """In order, less the tokens that are padding in every row."""
+    shape = prediction.leaves[source.place].shape
+    if source.kind == "tokens":
+        places = prediction.real_tokens(source).any(0).nonzero()[:, 0].tolist()
+        return [(..., slice(place, place + 1)) for place in places]
+    if source.kind == "image":
+        sides = (_slices(size, _WINDOWS_A_SIDE) for size in shape[-2:])
+        return [(..., rows, columns) for rows, columns in itertools.product(*sides)]
+    return [(..., own) for own in _slices(shape[-1], _MOST_FEATURE_WINDOWS)]
+
+
+def window_name(window: Window) -> str:
+    spans = [
+        f"{own.start}..{own.stop - 1}" if own.stop - own.start > 1 else str(own.start)
+        for own in window[1:]
+    ]
+    return f"rows {spans[0]}, columns {spans[1]}" if len(spans) == 2 else spans[0]
+
+
+def drops(
+    prediction: Prediction, source: DataInput, choices: Sequence[Sequence[Window]]
+) -> Iterator[torch.Tensor]:
+    """For each choice of windows, how far each row's score drops when they hold zeros."""
+    whole = prediction.leaves[source.place]
+    before = prediction.scores.gather(1, prediction.targets[:, None])[:, 0]
+    most = prediction.most_copies(whole.numel())
+    for first in range(0, len(choices), most):
+        group = choices[first : first + most]
+        leaves = prediction.copies(len(group))
+        for copy, windows in zip(leaves[source.place].chunk(len(group)), group, strict=True):
+            for window in windows:
+                copy[window] = 0
+        for after in prediction.target_scores(prediction.run(leaves).output).chunk(len(group)):
+            yield before - after
+
+
+def occlusion(prediction: Prediction) -> dict[str, torch.Tensor]:
+    """Each element has the drop that removing its window alone causes."""
+    attributions = {}
+    for source in prediction.sources:
+        windows = windows_of(prediction, source)
+        values = attributions[source.name] = torch.zeros(prediction.leaves[source.place].shape)
+        for window, drop in zip(
+            windows, drops(prediction, source, [[w] for w in windows]), strict=True
+        ):
+            values[window] = drop.cpu().float().view(-1, *[1] * (values.dim() - 1))
+    return attributions
+
+
+def removal(
+    prediction: Prediction, source: DataInput, windows: Sequence[Window], weights: Sequence[float]
+) -> Removal:
+    """Whether the parts that the map ranks highest matter more than any others."""
+    count = math.ceil(len(windows) * _REMOVED_SHARE)
+    generator = torch.Generator().manual_seed(0)
+    orders = [sorted(range(len(windows)), key=lambda place: -weights[place])]
+    orders += [
+        torch.randperm(len(windows), generator=generator).tolist() for _ in range(_RANDOM_CHOICES)
+    ]
+    choices = [[windows[place] for place in order[:count]] for order in orders]
+    top, *others = (float(drop[0]) for drop in drops(prediction, source, choices))
+    return Removal(count=count, top=top, random=sum(others) / len(others))

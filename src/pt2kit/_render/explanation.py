@@ -1,0 +1,67 @@
+"""The text of `pt2 explain`."""
+
+from collections.abc import Iterator
+
+from pt2kit._render.terminal import join, number, screen_width, style, table, width_of, wrapped
+from pt2kit._results.explanation import Explanation, InputPart
+
+_MOST_RANKED = 5
+_STRONG = 0.25  # of the largest weight
+_NOUNS = {"tokens": "tokens", "image": "windows", "features": "features"}
+
+
+def lines(result: Explanation) -> list[str]:
+    text = [style(answer(result), "bold"), *wrapped(method(result)), ""]
+    if result.lens:
+        rows = (
+            [
+                s.address,
+                repr(s.label) if s.label else str(s.top),
+                f"{s.probability:.1%}",
+                f"{s.target_probability:.1%}",
+            ]
+            for s in result.lens
+        )
+        return [*text, *table(("after", "top answer", ">its share", ">the target's"), rows)]
+    if result.kind == "tokens":
+        text += [*_coloured(result.parts), ""]
+    ranked = sorted(result.parts, key=lambda part: -abs(part.weight))[:_MOST_RANKED]
+    cells = ([part.name, number(part.weight)] for part in ranked)
+    return [*text, *table((result.input, ">weight"), cells), "", *wrapped(trust(result))]
+
+
+def answer(result: Explanation) -> str:
+    name = repr(result.label) if result.label else f"Class {result.target}"
+    return f"{name}: {result.probability:.1%}, with a score of {number(result.score)}"
+
+
+def method(result: Explanation) -> str:
+    text = f"By {result.method}" + (f" at {result.layer}." if result.layer else ".")
+    if result.convergence_error is not None:
+        text += f" Its convergence error is {number(result.convergence_error)}."
+    return text
+
+
+def trust(result: Explanation) -> str:
+    if (removal := result.removal) is None:
+        return ""
+    text = (
+        f"Removing the top {removal.count} of {len(result.parts)} {_NOUNS[result.kind]} lowers the "
+        f"score by {number(removal.top)}, and a random choice by {number(removal.random)}."
+    )
+    return text if removal.top > removal.random else f"{text} So don't rely on this map."
+
+
+def _coloured(parts: tuple[InputPart, ...]) -> Iterator[str]:
+    """Green speaks for the answer, and red against it."""
+    largest, line = max(abs(part.weight) for part in parts), join()
+    for part in parts:
+        colour = "green" if part.weight > 0 else "red"
+        word = style(
+            part.name.strip(" "), colour if abs(part.weight) > _STRONG * largest else "dim"
+        )
+        if line and width_of(line) + width_of(word) >= screen_width():
+            yield line
+            line = join()
+        line = join(line, " " if line else "", word)
+    yield line
