@@ -14,7 +14,7 @@ _REASON_LENGTH = 400
 _BOILERPLATE = re.compile(
     r"^(Check '.*' failed at |Exception from \S+:$|FrontEnd API failed|Summary:$|-- Conversion is"
     r"|Model wasn't fully converted|To facilitate the conversion|\[cpuinfo|Traceback \(most"
-    r"|While executing|Original traceback|File \"|Use tlparse|Set TORCHDYNAMO_VERBOSE)"
+    r"|Original traceback|File \"|Use tlparse|Set TORCHDYNAMO_VERBOSE)"
 )
 _RUNTIME_LOG = re.compile(r"^\[\w+\.(?:cpp|h):\d+\] ")  # ExecuTorch raises only an error code.
 
@@ -46,6 +46,7 @@ def messages_of(error: BaseException) -> list[str]:
 def refusal(stage: str, messages: list[str], log: str = "") -> Failure:
     """The failure for an exception, given as `messages_of` it."""
     kind, _, text = messages[-1].partition(":")
+    text = text.partition("While executing")[0]  # FX goes on to quote the model's source.
     logged = [line for line in _telling_lines(log) if _RUNTIME_LOG.match(line)]
     lines = [*_telling_lines(text)[:3], *(_RUNTIME_LOG.sub("", line) for line in logged[:2])]
     reason = f"{kind}: {' '.join(lines)}" if lines else kind
