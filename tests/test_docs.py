@@ -15,7 +15,17 @@ from tests.compare.test_compare import faulty
 from tests.files import in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = ["capture", "selectors", "inspect", "edit", "reshape", "compare", "lower", "security"]
+PAGES = [
+    "capture",
+    "selectors",
+    "inspect",
+    "explain",
+    "edit",
+    "reshape",
+    "compare",
+    "lower",
+    "security",
+]
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -15,7 +15,7 @@ from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
 from pt2kit._lower.bug_report import BugReport, checked_script
-from pt2kit._lower.cases import Case
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.reducing import Failing, reduce_on_backend
 from pt2kit._lower.trial import Trials
 from pt2kit._observe.metrics import Tolerance, default_rtol
@@ -80,7 +80,7 @@ def reproduce(
         if is_same_file(path, whole.origin.path):
             raise InputError(f"the output {os.fspath(path)!r} is also the input", "Choose another.")
     device = choose_device(whole, None)
-    given = Case("", checked_inputs(whole, flat_inputs(whole, args, kwargs), device))
+    given = TrialInputs("", checked_inputs(whole, flat_inputs(whole, args, kwargs), device))
 
     def keep(best: Program, conversions: int) -> None:
         if out is not None:

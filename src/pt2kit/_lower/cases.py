@@ -14,7 +14,7 @@ from pt2kit._runtime.inputs import check_inputs, restrided
 from pt2kit._runtime.tensors import spec_of
 
 
-class Case(Struct, frozen=True, eq=False):
+class TrialInputs(Struct, frozen=True, eq=False):
     """A program's flat inputs, and a phrase that follows "it fails", such as "with x:0 = 3"."""
 
     label: str
@@ -41,7 +41,7 @@ def size_limits(program: Program, backend: BuiltIn | None) -> Sizes:
     return {s: n for s, n in constraints.example_sizes().items() if s not in bounded}
 
 
-def other_sizes(program: Program, given: Case, limits: Sizes) -> list[Case]:
+def other_sizes(program: Program, given: TrialInputs, limits: Sizes) -> list[TrialInputs]:
     """The inputs at larger sizes, at smaller ones and at the smallest, within `limits`.
 
     Every size moves in each case, and by its own amount, so that a back end which confuses two of
@@ -79,7 +79,7 @@ def _allows(constraints: Constraints, sizes: Sizes) -> bool:
     return True
 
 
-def _at_sizes(program: Program, given: Case, sizes: Sizes) -> Case | None:
+def _at_sizes(program: Program, given: TrialInputs, sizes: Sizes) -> TrialInputs | None:
     constraints = Constraints.of(program)
     leaves = []
     for leaf, spec in zip(given.leaves, constraints.specs_at(sizes), strict=True):
@@ -98,7 +98,7 @@ def _at_sizes(program: Program, given: Case, sizes: Sizes) -> Case | None:
             leaf = leaves[position]
             size = leaf.shape[axis] if isinstance(leaf, torch.Tensor) else leaf
             shown.setdefault(str(term), f"{constraints.names[position]}:{axis} = {size}")
-    return Case(f"with {', '.join(shown.values())}", leaves)
+    return TrialInputs(f"with {', '.join(shown.values())}", leaves)
 
 
 def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -113,13 +113,13 @@ def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return tensor
 
 
-def other_layouts(program: Program, case: Case) -> list[Case]:
+def other_layouts(program: Program, case: TrialInputs) -> list[TrialInputs]:
     """The same values as they lay in memory at export, and contiguous, where those differ."""
     found = []
     if (as_exported := restrided(program, case.leaves)) is not None:
-        found.append(Case(f"{case.label}, laid out as at export", as_exported))
+        found.append(TrialInputs(f"{case.label}, laid out as at export", as_exported))
     tensors = [leaf for leaf in as_exported or case.leaves if isinstance(leaf, torch.Tensor)]
     if not all(tensor.is_contiguous() for tensor in tensors if tensor.layout is torch.strided):
         leaves = [v.contiguous() if isinstance(v, torch.Tensor) else v for v in case.leaves]
-        found.append(Case(f"{case.label}, made contiguous", leaves))
+        found.append(TrialInputs(f"{case.label}, made contiguous", leaves))
     return found

@@ -13,9 +13,9 @@ from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
-from pt2kit._lower.cases import Case
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.forms import forms_of
-from pt2kit._lower.search import MOST_TOGETHER, Fault
+from pt2kit._lower.search import MOST_TOGETHER, BackendFault
 from pt2kit._lower.trial import WRONG, Outcome
 from pt2kit._results.lowering import BackendFinding
 from pt2kit._runtime.tensors import spec_of
@@ -24,9 +24,9 @@ _DOING = {"convert": "converts", "load": "loads", "run": "runs"}
 _REPORT = "`pt2 reduce --backend {} --script repro.py` writes a bug report."
 
 
-def grouped(faults: Sequence[Fault]) -> list[list[Fault]]:
+def grouped(faults: Sequence[BackendFault]) -> list[list[BackendFault]]:
     """The faults that are one to the user: the same failure of the same operators and lines."""
-    groups: dict[Hashable, list[Fault]] = defaultdict(list)
+    groups: dict[Hashable, list[BackendFault]] = defaultdict(list)
     for fault in faults:
         origins = tuple((step.node.target, source_line(step.node)) for step in fault.steps)
         groups[fault.outcome.kind, origins].append(fault)
@@ -34,7 +34,12 @@ def grouped(faults: Sequence[Fault]) -> list[list[Fault]]:
 
 
 def finding_of(
-    program: Program, faults: Sequence[Fault], backend: str, given: Case, *, was_fixing: bool
+    program: Program,
+    faults: Sequence[BackendFault],
+    backend: str,
+    given: TrialInputs,
+    *,
+    was_fixing: bool,
 ) -> BackendFinding:
     steps, outcome = faults[0].steps, faults[0].outcome
     calls = [_holder(program, fault.steps) for fault in faults]
@@ -59,7 +64,9 @@ def finding_of(
     )
 
 
-def unplaced_finding(backend: str, outcome: Outcome, given: Case, why: str) -> BackendFinding:
+def unplaced_finding(
+    backend: str, outcome: Outcome, given: TrialInputs, why: str
+) -> BackendFinding:
     """For a failure of the whole program that no part of it has."""
     if outcome.kind == WRONG:
         what = f"The outputs differ on {backend}{_when(outcome, given)}: {outcome.reason}."
@@ -73,7 +80,7 @@ def unplaced_finding(backend: str, outcome: Outcome, given: Case, why: str) -> B
 
 
 def layout_finding(
-    program: Program, backend: str, outcome: Outcome, given: Case, working: Case
+    program: Program, backend: str, outcome: Outcome, given: TrialInputs, working: TrialInputs
 ) -> BackendFinding:
     """For inputs on which the artefact fails, though it is right on the same values."""
     changes = [
@@ -94,9 +101,9 @@ def state_finding(
     program: Program, writers: Sequence[Step], backend: str, outcome: Outcome
 ) -> BackendFinding:
     """For an artefact that is right on its first call, and wrong on the second."""
-    faults = [Fault(steps=(step,), outcome=outcome) for step in writers]
+    faults = [BackendFault(steps=(step,), outcome=outcome) for step in writers]
     return structs.replace(
-        finding_of(program, faults, backend, Case("", []), was_fixing=False),
+        finding_of(program, faults, backend, TrialInputs("", []), was_fixing=False),
         message=f"{backend} doesn't keep what the program writes to its buffers. On a second call, "
         f"{outcome.reason}.",
         hint="Pass the state as an input and return its new value, then export again.",
@@ -134,7 +141,7 @@ def _holder(program: Program, steps: Sequence[Step]) -> Call:
     return next(call for call in lineages[0] if all(call in lineage for lineage in lineages))
 
 
-def _message(backend: str, count: int, outcome: Outcome, given: Case) -> str:
+def _message(backend: str, count: int, outcome: Outcome, given: TrialInputs) -> str:
     subject = "it" if count == 1 else f"these {count} nodes together, though on none alone"
     if outcome.kind != WRONG:
         return _failure(backend, subject, outcome, given)
@@ -148,13 +155,13 @@ def _message(backend: str, count: int, outcome: Outcome, given: Case) -> str:
     return f"{backend} computes {subject} wrongly{_when(outcome, given)}: {how}."
 
 
-def _failure(backend: str, subject: str, outcome: Outcome, given: Case) -> str:
+def _failure(backend: str, subject: str, outcome: Outcome, given: TrialInputs) -> str:
     verb = "crashes" if outcome.kind == CRASH else "fails"
     when = f"when it {_DOING[outcome.stage]} the program{_when(outcome, given)}"
     return f"{backend} {verb} on {subject} {when}: {outcome.reason.rstrip('.')}."
 
 
-def _when(outcome: Outcome, given: Case) -> str:
+def _when(outcome: Outcome, given: TrialInputs) -> str:
     is_other = outcome.case is not None and outcome.case.label != given.label
     return f" {outcome.case.label}" if outcome.case and is_other else ""
 

@@ -7,12 +7,12 @@ from msgspec import Struct
 from pt2kit._errors import Error
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
-from pt2kit._lower.cases import Case
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.chance import draws
 from pt2kit._lower.forms import Form, forms_of
 from pt2kit._lower.pieces import Cutter, is_work
 from pt2kit._lower.rewriting import rewritten
-from pt2kit._lower.search import MOST_TOGETHER, Fault
+from pt2kit._lower.search import MOST_TOGETHER, BackendFault
 from pt2kit._lower.trial import Trials
 from pt2kit._runtime.operators import writes
 
@@ -26,13 +26,13 @@ class Fixed(Struct, frozen=True, kw_only=True):
 class Fixer:
     """Steps are known by the names of their results, which a rewrite keeps."""
 
-    def __init__(self, trials: Trials, original: Program, cases: Sequence[Case]) -> None:
+    def __init__(self, trials: Trials, original: Program, cases: Sequence[TrialInputs]) -> None:
         self._trials = trials
         self._original = original
         self._cases = cases
 
     def fixed(
-        self, program: Program, faults: Sequence[Fault], guilty: Collection[str]
+        self, program: Program, faults: Sequence[BackendFault], guilty: Collection[str]
     ) -> Fixed | None:
         """The program without one finding's faults. `guilty` names the nodes of all findings.
 

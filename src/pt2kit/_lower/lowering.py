@@ -19,11 +19,11 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._lower import findings
 from pt2kit._lower.canary import heeds_its_program
-from pt2kit._lower.cases import Case, other_layouts, other_sizes, size_limits, size_names
+from pt2kit._lower.cases import TrialInputs, other_layouts, other_sizes, size_limits, size_names
 from pt2kit._lower.chance import incomparable_outputs
 from pt2kit._lower.fixing import Fixer
 from pt2kit._lower.pieces import Cutter
-from pt2kit._lower.search import Fault, Progress, Search
+from pt2kit._lower.search import BackendFault, Progress, Search
 from pt2kit._lower.trial import Outcome, Trials
 from pt2kit._render.terminal import plural
 from pt2kit._results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
@@ -35,8 +35,8 @@ _FIXING_ROUNDS = 3
 class Request(Struct, frozen=True, kw_only=True):
     """`samples` gives a dataset's batches, afresh on each call."""
 
-    given: Case
-    samples: Callable[[], Iterable[Case]] | None = None
+    given: TrialInputs
+    samples: Callable[[], Iterable[TrialInputs]] | None = None
     out: Path | None = None
     fix: bool = False
     force: bool = False
@@ -50,7 +50,7 @@ class _Checked(Struct, kw_only=True):
     `cases` are the inputs to search with.
     """
 
-    cases: list[Case]
+    cases: list[TrialInputs]
     outcome: Outcome | None = None
     findings: list[BackendFinding] = []
     verified: list[str] = []
@@ -108,7 +108,7 @@ class Lowering:
             conversions=self._backend.conversions,
         )
 
-    def _runnable_sizes(self) -> list[Case]:
+    def _runnable_sizes(self) -> list[TrialInputs]:
         cases = []
         for case in other_sizes(self._original, self._request.given, self._limits):
             if self._trials.can_run(self._original, case):
@@ -117,7 +117,7 @@ class Lowering:
                 self._note(f"The program itself can't run {case.label}, so that wasn't tried.")
         return cases
 
-    def _check(self, program: Program, cases: list[Case], folder: Path) -> _Checked:
+    def _check(self, program: Program, cases: list[TrialInputs], folder: Path) -> _Checked:
         """Convert the whole program into the folder, and run that very file on everything."""
         request, built_in = self._request, self._backend.built_in
         request.progress(self._backend.conversions, "the whole program")
@@ -144,7 +144,7 @@ class Lowering:
             checked.verified = []
         return checked
 
-    def _check_dataset(self, checked: _Checked, batches: Iterable[Case]) -> None:
+    def _check_dataset(self, checked: _Checked, batches: Iterable[TrialInputs]) -> None:
         """Stops at the first batch that fails, which is then the one to search with."""
         count = 0
         for case in batches:
@@ -170,7 +170,7 @@ class Lowering:
         else:
             checked.verified.append("on a second call, with the state that the first left")
 
-    def _passes(self, checked: _Checked, case: Case, *, is_kept: bool) -> bool:
+    def _passes(self, checked: _Checked, case: TrialInputs, *, is_kept: bool) -> bool:
         """Run one case, and record a failure. If the inputs are at fault, no node is suspected."""
         outcome = self._trials.run(self._original, case)
         if outcome is None:
@@ -192,7 +192,7 @@ class Lowering:
         checked.cases.append(case)
         return False
 
-    def _exceeded(self, case: Case) -> list[str]:
+    def _exceeded(self, case: TrialInputs) -> list[str]:
         sizes = Constraints.of(self._original).check(list(map(spec_of, case.leaves)))
         names = size_names(self._original)
         return [
@@ -212,7 +212,7 @@ class Lowering:
 
     def _locate(
         self, program: Program, checked: _Checked
-    ) -> tuple[list[Fault], list[BackendFinding]]:
+    ) -> tuple[list[BackendFault], list[BackendFinding]]:
         """The faults in nodes, and a finding if the whole fails but they don't explain it."""
         whole, given = checked.outcome, self._request.given
         random = incomparable_outputs(program)
@@ -241,7 +241,7 @@ class Lowering:
         return [], [findings.unplaced_finding(name, whole, given, "no part of it fails alone")]
 
     def _fix(
-        self, program: Program, faults: list[Fault], cases: list[Case]
+        self, program: Program, faults: list[BackendFault], cases: list[TrialInputs]
     ) -> tuple[Program, list[Rewrite]]:
         fixer = Fixer(self._trials, self._original, cases)
         guilty = {fault.steps[-1].name for fault in faults}
@@ -254,7 +254,7 @@ class Lowering:
         return program, rewrites
 
     def _finding(
-        self, program: Program, faults: list[Fault], *, was_fixing: bool
+        self, program: Program, faults: list[BackendFault], *, was_fixing: bool
     ) -> BackendFinding:
         name, given = self._backend.name, self._request.given
         return findings.finding_of(program, faults, name, given, was_fixing=was_fixing)
@@ -278,7 +278,7 @@ class Lowering:
                 shutil.copyfile(file, stack.enter_context(replacing(target)))
         return tuple(map(os.fspath, targets))
 
-    def _note_limits(self, cases: list[Case]) -> None:
+    def _note_limits(self, cases: list[TrialInputs]) -> None:
         program = self._original
         names = size_names(program)
         if self._limits:

@@ -21,7 +21,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import Expr, Symbol, symbols
-from pt2kit._lower.cases import Case
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.chance import draws, is_uninitialised
 from pt2kit._lower.edges import with_plain_edges
 from pt2kit._observe.part_inputs import values_at
@@ -34,14 +34,14 @@ class Piece(Struct, frozen=True, kw_only=True):
     """`makers` gives, for each output's name, the index of the parent's step that makes it."""
 
     program: Program
-    cases: list[Case]
+    cases: list[TrialInputs]
     makers: dict[str, int]
 
 
 class Cutter:
     """`steps` are those that can be tried. A branch or a loop counts as one."""
 
-    def __init__(self, program: Program, cases: Sequence[Case]) -> None:
+    def __init__(self, program: Program, cases: Sequence[TrialInputs]) -> None:
         self.program = program
         self.cases = list(cases)
         self._flow = flow = program.flow
@@ -140,11 +140,11 @@ class Cutter:
                 hidden -= own
         return inputs
 
-    def _case_for(self, part: Part, case: Case) -> Case | None:
+    def _case_for(self, part: Part, case: TrialInputs) -> TrialInputs | None:
         seen = values_at(self.program, part.inputs, case.leaves)
         if any(target.address not in seen for target in part.inputs):
             return None
-        return Case(case.label, [_dense(seen[target.address]) for target in part.inputs])
+        return TrialInputs(case.label, [_dense(seen[target.address]) for target in part.inputs])
 
 
 def is_work(flow: Flow, step: Step) -> bool:

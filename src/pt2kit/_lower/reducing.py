@@ -12,7 +12,7 @@ from pt2kit._errors import Error, InputError
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._lower.canary import heeds_its_program
-from pt2kit._lower.cases import Case, other_sizes, size_limits
+from pt2kit._lower.cases import TrialInputs, other_sizes, size_limits
 from pt2kit._lower.pieces import Cutter
 from pt2kit._lower.trial import WRONG, Outcome, Trials
 from pt2kit._runtime.tensors import sample_of
@@ -22,14 +22,14 @@ class Failing(Struct, frozen=True, kw_only=True):
     """A program that fails, and how. Its first case is its sample inputs."""
 
     program: Program
-    cases: list[Case]
+    cases: list[TrialInputs]
     outcome: Outcome
 
 
 def reduce_on_backend(
     trials: Trials,
     program: Program,
-    given: Case,
+    given: TrialInputs,
     pattern: re.Pattern[str] | None,
     any_failure: bool,
     on_progress: Callable[[Program, int], None],

@@ -12,7 +12,7 @@ from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
 from pt2kit._lower import findings
 from pt2kit._lower.canary import heeds_its_program
-from pt2kit._lower.cases import Case
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.pieces import Cutter
 from pt2kit._lower.search import Search
 from pt2kit._lower.trial import Outcome, Trials
@@ -35,10 +35,10 @@ def placing_failures(
             side.leaves(calls[0]) if calls else sample_inputs(program) or seeded_inputs(program)
         )
         trials = Trials(backend, program, tolerance, side.trust)
-        raise _explained(trials, program, Case("", leaves), failure) from failure.__cause__
+        raise _explained(trials, program, TrialInputs("", leaves), failure) from failure.__cause__
 
 
-def _explained(trials: Trials, program: Program, case: Case, failure: Failure) -> Error:
+def _explained(trials: Trials, program: Program, case: TrialInputs, failure: Failure) -> Error:
     """The failure with the operators and modules that cause it."""
     whole = Outcome.of(failure)
     faults = []

@@ -33,7 +33,7 @@ _CRASH_SPLIT = 8  # Each crash costs a new worker, so fewer and wider splits are
 Progress = Callable[[int, str], None]
 
 
-class Fault(Struct, frozen=True, kw_only=True):
+class BackendFault(Struct, frozen=True, kw_only=True):
     """One node, or several that fail only together, in order of execution."""
 
     steps: tuple[Step, ...]
@@ -47,7 +47,7 @@ class Search:
     """
 
     def __init__(self, trials: Trials, cutter: Cutter, progress: Progress) -> None:
-        self.faults: list[Fault] = []
+        self.faults: list[BackendFault] = []
         self.untried: list[Step] = []
         self.has_passed_rest = False
         self._trials = trials
@@ -60,7 +60,7 @@ class Search:
         self._unusable: set[Hashable] = set()  # pieces that we can't cut out or run ourselves
         self._sizes = Constraints.of(cutter.program).example_sizes()
 
-    def run(self, whole: Outcome | None) -> list[Fault]:
+    def run(self, whole: Outcome | None) -> list[BackendFault]:
         """`whole` is how the whole program failed, or None if it ran but is random."""
         steps = self._cutter.steps
         if whole is not None and whole.kind != WRONG:
@@ -85,7 +85,7 @@ class Search:
         self.faults = [self._inside_control(fault) for fault in self.faults]
         return sorted(self.faults, key=lambda fault: fault.steps[0].index)
 
-    def failures(self, whole: Outcome) -> list[Fault]:
+    def failures(self, whole: Outcome) -> list[BackendFault]:
         """Only the nodes that are refused or crash alone, which takes few conversions."""
         self._screen_for_failures(self._cutter.steps, whole)
         self._suspects = {i: seen for i, seen in self._suspects.items() if seen.kind != WRONG}
@@ -204,7 +204,7 @@ class Search:
         return True
 
     def _add(self, steps: tuple[Step, ...], outcome: Outcome) -> None:
-        self.faults.append(Fault(steps=steps, outcome=outcome))
+        self.faults.append(BackendFault(steps=steps, outcome=outcome))
         self._avoided.add(steps[-1].index)
 
     def _repeats(self, pattern: tuple[Step, ...]) -> Iterator[tuple[Step, ...]]:
@@ -218,7 +218,7 @@ class Search:
             if is_alike and found[-1].index not in self._avoided:
                 yield found
 
-    def _inside_control(self, fault: Fault) -> Fault:
+    def _inside_control(self, fault: BackendFault) -> BackendFault:
         """For a branch or loop, the first node in it that fails in the same way, if one does."""
         (step, *others), kind = fault.steps, fault.outcome.kind
         if others or not step.bodies:
@@ -228,7 +228,7 @@ class Search:
             if is_inside and is_work(self._flow, inner):
                 outcome, _ = self._attempt([inner])
                 if outcome is not None and outcome.kind == kind:
-                    return Fault(steps=(inner,), outcome=outcome)
+                    return BackendFault(steps=(inner,), outcome=outcome)
         return fault
 
     def _independent(self, steps: list[Step]) -> Iterator[list[Step]]:

@@ -20,7 +20,7 @@ from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.sides.protocol import Arguments, Ending, Side
 from pt2kit._errors import Error
 from pt2kit._ir.program import Program
-from pt2kit._lower.cases import Case
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.chance import incomparable_outputs
 from pt2kit._observe.metrics import Tolerance, summed
 from pt2kit._runtime.containers import unflatten
@@ -40,11 +40,11 @@ class Outcome(Struct, frozen=True, kw_only=True):
     stage: str
     reason: str
     detail: str = ""
-    case: Case | None = None
+    case: TrialInputs | None = None
     wrong: dict[str, str] = {}
 
     @staticmethod
-    def of(failure: Failure, case: Case | None = None) -> "Outcome":
+    def of(failure: Failure, case: TrialInputs | None = None) -> "Outcome":
         return Outcome(
             kind=failure.kind,
             stage=failure.stage,
@@ -72,7 +72,7 @@ class Trials:
             tolerance = Tolerance(min_sqnr=QUANTIZED_SQNR)
         self.tolerance = Judge(side, side, tolerance).tolerance
 
-    def attempt(self, program: Program, cases: Iterable[Case]) -> Outcome | None:
+    def attempt(self, program: Program, cases: Iterable[TrialInputs]) -> Outcome | None:
         """Convert the program, and run it on each case until one fails."""
         if outcome := self.convert(program):
             return outcome
@@ -86,7 +86,7 @@ class Trials:
         self.leftovers = self._artefact.leftovers
         return None
 
-    def run(self, program: Program, case: Case, calls: int = 1) -> Outcome | None:
+    def run(self, program: Program, case: TrialInputs, calls: int = 1) -> Outcome | None:
         """Run the last artefact beside `program`, from its first state, and judge the last call."""
         assert self._artefact is not None
         expected = self.expected(program, case, calls)
@@ -96,29 +96,29 @@ class Trials:
             return Outcome.of(failure, case)
         return self._judged(expected, got, case, incomparable_outputs(program))
 
-    def milliseconds(self, program: Program, case: Case) -> float:
+    def milliseconds(self, program: Program, case: TrialInputs) -> float:
         """The last artefact's latency. Raises `Failure` if a run fails."""
         return self.backend.milliseconds(feed_for(self._side(program), _call(program, case)))
 
-    def own_milliseconds(self, program: Program, case: Case) -> float:
+    def own_milliseconds(self, program: Program, case: TrialInputs) -> float:
         """The latency on our executor."""
         args, kwargs = _call(program, case)
         once = partial(run, program, args, kwargs, device=self.backend.device, trust=self._trust)
         with judging():
             return median_milliseconds(once)
 
-    def expected(self, program: Program, case: Case, calls: int = 1) -> Ending:
+    def expected(self, program: Program, case: TrialInputs, calls: int = 1) -> Ending:
         """How the program ends on our own executor."""
         return _ending(self._side(program), _call(program, case), calls)
 
-    def can_run(self, program: Program, case: Case, calls: int = 1) -> bool:
+    def can_run(self, program: Program, case: TrialInputs, calls: int = 1) -> bool:
         try:
             self.expected(program, case, calls)
         except Error:
             return False
         return True
 
-    def agree(self, reference: Program, candidate: Program, case: Case) -> bool:
+    def agree(self, reference: Program, candidate: Program, case: TrialInputs) -> bool:
         """Whether two programs give the same outputs on our own executor, with the same draws."""
         expected, got = (self.expected(program, case) for program in (reference, candidate))
         return self._judged(expected, got, case, []) is None
@@ -127,7 +127,7 @@ class Trials:
         return ProgramSide(program, self.backend.device, self._trust)
 
     def _judged(
-        self, expected: Ending, got: Ending, case: Case, shape_only: list[str]
+        self, expected: Ending, got: Ending, case: TrialInputs, shape_only: list[str]
     ) -> Outcome | None:
         measure = partial(summed, tolerance=self.tolerance)
         wrong = {}
@@ -146,7 +146,7 @@ class Trials:
         )
 
 
-def _call(program: Program, case: Case) -> Arguments:
+def _call(program: Program, case: TrialInputs) -> Arguments:
     args, kwargs = unflatten(program.in_tree, iter(case.leaves))
     return args, kwargs
 
