@@ -17,7 +17,7 @@ from pt2kit._errors import InputError
 from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES
-from pt2kit._lower.cases import SizedInputs
+from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.lowering import Lowering, Request
 from pt2kit._lower.trial import Trials
 from pt2kit._notices import notify
@@ -104,14 +104,14 @@ def lower(
     tolerance = Tolerance(rtol, atol, min_sqnr)
     place = choose_device(loaded, device)
     if args is None and kwargs is None and sample_inputs(loaded) is None:
-        given = SizedInputs("on seeded random inputs", seeded_inputs(loaded))
+        given = TrialInputs("on seeded random inputs", seeded_inputs(loaded))
     else:
-        given = SizedInputs("on the given inputs", flat_inputs(loaded, args, kwargs))
+        given = TrialInputs("on the given inputs", flat_inputs(loaded, args, kwargs))
     samples = None
     if dataset is not None:
         samples = _batches(loaded, dataset, batch_size, processor, is_reread=fix)
     request = Request(
-        given=SizedInputs(given.label, checked_inputs(loaded, given.leaves, place)),
+        given=TrialInputs(given.label, checked_inputs(loaded, given.leaves, place)),
         samples=samples,
         out=None if out is None else Path(out),
         fix=fix,
@@ -124,7 +124,7 @@ def lower(
 
 def _batches(
     program: Program, source: Dataset, size: int | None, processor: str | None, *, is_reread: bool
-) -> Callable[[], Iterator[SizedInputs]]:
+) -> Callable[[], Iterator[TrialInputs]]:
     """The dataset as cases, afresh on each call."""
     if size is not None and (type(size) is not int or size < 1):
         raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
@@ -137,12 +137,12 @@ def _batches(
         prepare = partial(processed_item, program, Processor(processor))
     feeds = [open_feed(batching, source, notify, prepare)]  # A bad source fails before any work.
 
-    def cases() -> Iterator[SizedInputs]:
+    def cases() -> Iterator[TrialInputs]:
         feed = feeds.pop() if feeds else open_feed(batching, source, notify, prepare)
         for rows in batches_of(feed, batching, size):
             first, last = rows.samples[0], rows.samples[-1]
             label = f"on sample {first}" if first == last else f"on samples {first} to {last}"
-            yield SizedInputs(label, batching.filled(rows).inputs, samples=len(rows.samples))
+            yield TrialInputs(label, batching.filled(rows).inputs, samples=len(rows.samples))
 
     return cases
 
