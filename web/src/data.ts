@@ -21,6 +21,7 @@ export interface Item {
   source?: number;
   metrics?: Partial<Record<Metric, Float>>;
   mark?: string;
+  largest?: Metric[];
 }
 
 export interface Spec {
@@ -43,6 +44,15 @@ export interface Picture {
   low: number;
   high: number;
   pixels: string;
+  is_clipped: boolean;
+  tokens: string[];
+  weights: string;
+}
+
+export interface Photo {
+  height: number;
+  width: number;
+  pixels: string;
 }
 
 export interface Preview {
@@ -61,6 +71,7 @@ export interface Preview {
   infinite: number;
   picture: Picture | null;
   gradient: Preview | null;
+  overlay: Picture | null;
 }
 
 export interface Errors {
@@ -108,6 +119,7 @@ export interface Page {
   tensors: [string, Preview][];
   rows: [string, Row][];
   notes: Note[];
+  photo: Photo | null;
 }
 
 export function bytesOf(base64: string): Uint8Array<ArrayBuffer> {

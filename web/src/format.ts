@@ -27,8 +27,11 @@ export const METRICS: Record<Metric, { name: string; text: (value: number) => st
   time: { name: "time", text: (value) => scaled(value * 1000, [" µs", " ms", " s"]) },
   gradient: { name: "gradient norm", text: number },
   parameters: { name: "parameters", text: amount },
-  flops: { name: "FLOPs", text: amount },
-  size: { name: "activation size", text: (v) => scaled(v, [" B", " kB", " MB", " GB", " TB"]) },
+  flops: { name: "FLOPs at export", text: amount },
+  size: {
+    name: "activation size at export",
+    text: (v) => scaled(v, [" B", " kB", " MB", " GB", " TB"]),
+  },
 };
 
 export function figure(metric: Metric, value: Float | undefined): string {

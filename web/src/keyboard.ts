@@ -23,6 +23,19 @@ const PANS: Record<string, [number, number]> = {
   ArrowRight: [-80, 0],
 };
 
+/** Moves among the selection's own findings, if there is another that way. */
+function stepThroughNotes(step: number): boolean {
+  const notes = [...document.querySelectorAll(".panel .note")];
+  const place = Math.max(
+    0,
+    notes.findIndex((note) => note.classList.contains("current")),
+  );
+  const next = notes[place + step];
+  for (const note of next ? notes : []) note.classList.toggle("current", note === next);
+  next?.scrollIntoView({ block: "nearest" });
+  return Boolean(next);
+}
+
 export function keyboardView(
   state: State,
   graph: GraphView,
@@ -39,7 +52,13 @@ export function keyboardView(
     state.select(boxes[boxes.indexOf(state.selected) + step]);
   };
   const visit = (step: number) => {
-    const key = results[results.indexOf(state.selected.key) + step];
+    if (stepThroughNotes(step)) return;
+    const place = results.indexOf(state.selected.key);
+    const ahead = results
+      .flatMap((key) => state.model.byKey.get(key) ?? [])
+      .filter((box) => (box.index - state.selected.index) * step > 0)
+      .sort((a, b) => (a.index - b.index) * step);
+    const key = place < 0 ? ahead[0]?.key : results[place + step];
     if (key !== undefined) state.selectKey(key);
   };
   const isOpen = () => state.open.has(state.selected);
@@ -63,7 +82,10 @@ export function keyboardView(
     "?": () => help.toggleAttribute("open"),
   };
   addEventListener("keydown", (event) => {
-    const own = event.key === "Enter" ? "input, select, button, summary" : "input, select";
+    const own =
+      event.key === "Enter"
+        ? "input, select, button, summary, figure"
+        : "input, select, .attention";
     const isTaken = event.target instanceof Element && event.target.closest(own);
     if (isTaken || event.ctrlKey || event.metaKey || event.altKey) return;
     const pan = event.shiftKey && PANS[event.key];

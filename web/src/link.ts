@@ -1,15 +1,28 @@
 // Keeps the selection in the URL, so that a link leads to one box.
 
+import { html } from "./dom";
 import type { Box } from "./model";
 import type { State } from "./state";
 
+/** If the link leads nowhere, the page says so until it is clicked or the link changes. */
 export function linkedBox({ model }: State): Box | undefined {
+  document.querySelector(".stray")?.remove();
   const typed = location.hash.slice(1);
   if (!typed) return undefined;
+  const box = model.locate(decoded(typed)) ?? model.locate(typed);
+  if (!box) {
+    const attributes = { class: "stray card", role: "alert", click: () => notice.remove() };
+    const notice: HTMLElement = html("div", attributes, `Nothing here is called ${decoded(typed)}`);
+    document.body.append(notice);
+  }
+  return box;
+}
+
+function decoded(text: string): string {
   try {
-    return model.byKey.get(decodeURIComponent(typed)) ?? model.byKey.get(typed);
+    return decodeURIComponent(text);
   } catch {
-    return model.byKey.get(typed); // such as #%mul, with its percent sign unescaped
+    return text; // such as #%mul, with its percent sign unescaped
   }
 }
 

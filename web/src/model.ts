@@ -63,6 +63,18 @@ export class Model {
     for (const name in this.root.metrics) this.metrics.add(name as Metric);
   }
 
+  /** The box that has an address as the commands print it, such as `attn#probs` or `weight:w`. */
+  locate(address: string): Box | undefined {
+    const bare = address.replace(/^grad\//, "").replace(/(?<!\\)#[^#]*$/, "");
+    const found =
+      this.byKey.get(address) ?? this.byKey.get(bare) ?? this.byKey.get(bare.replace(/@0$/, ""));
+    if (found) return found;
+    const weight = this.page.weights.findIndex((own) => own.address === bare);
+    if (weight >= 0)
+      return this.boxes.find((box) => box.kind === "module" && box.weights?.includes(weight));
+    return this.makers.get(this.page.values.findIndex(([own]) => own === bare));
+  }
+
   spec(value: number): Spec {
     return this.page.specs[this.page.values[value]?.[1] ?? -1] ?? { text: "" };
   }

@@ -27,9 +27,8 @@ export function panelView(state: State): HTMLElement {
 function contents(state: State, box: Box): Child[] {
   const { page } = state.model;
   const address = addressOf(box);
-  const isGathering = ["fold", "run", "subgraph"].includes(box.kind);
   const figures = (Object.keys(METRICS) as Metric[]).map((name): [string, string] => [
-    (isGathering && !SUMS.includes(name) ? "largest " : "") + METRICS[name].name,
+    box.largest?.includes(name) ? `largest ${METRICS[name].name} inside` : METRICS[name].name,
     box.parent || SUMS.includes(name) ? figure(name, box.metrics?.[name]) : "",
   ]);
   const source = page.sources[box.source ?? -1];
@@ -47,7 +46,7 @@ function contents(state: State, box: Box): Child[] {
     section("Figures", pairs([...figures, ...(box.parent ? [] : page.facts)])),
     section("Inputs", ...capped(box.reads, (value) => valueRow(state, box, value))),
     section("Outputs", ...capped(box.makes, (value) => valueRow(state, box, value))),
-    section("Weights", ...capped(box.weights, (index) => weightRow(state, box, index))),
+    section("Weights", ...capped(weightsIn(state, box), (index) => weightRow(state, box, index))),
     section("Arguments", pairs(box.arguments ?? [], "mono")),
     section("Source", source && sourceOf(source)),
   ];
@@ -91,10 +90,19 @@ function valueRow(state: State, box: Box, value: number): HTMLElement {
   );
 }
 
+/** A module's own weights, and then those of all that it holds. */
+function weightsIn({ model }: State, box: Box): number[] {
+  const held = model.boxes
+    .slice(box.index, box.end)
+    .filter((own) => own === box || own.kind === "module");
+  return [...new Set(held.flatMap((own) => own.weights ?? []))];
+}
+
 function weightRow({ model }: State, box: Box, index: number): Child {
   const weight = model.page.weights[index];
   if (!weight) return undefined;
-  const name = weight.address.replace("weight:", "").replace(`${box.key}.`, "");
+  const path = weight.address.replace("weight:", "");
+  const name = path.startsWith(`${box.key}.`) ? path.slice(box.key.length + 1) : path;
   return html(
     "div",
     { class: "entry", title: weight.address },

@@ -1,9 +1,10 @@
 // What a result says about the selection, as sections of the side panel.
 
-import type { Errors, Note, Preview, Row } from "./data";
+import type { Errors, Note, Photo, Preview, Row } from "./data";
 import { type Child, html } from "./dom";
 import { count, number } from "./format";
 import { type Box, toneOf } from "./model";
+import { overlayOf } from "./overlay";
 import { capped, section, sourceOf } from "./sections";
 import type { State } from "./state";
 import { previewOf } from "./tensors";
@@ -26,7 +27,7 @@ export function resultSections({ model: { page } }: State, box: Box): Child[] {
   return [
     section(page.kind === "diff" ? "Changes" : "Findings", ...capped(notes, noteOf)),
     ...capped(own(page.rows), (row) => errorsOf(row, box)),
-    ...capped(tensors, (preview) => tensorSections(preview, box)),
+    ...capped(tensors, (preview) => tensorSections(preview, box, page.photo)),
   ];
 }
 
@@ -39,13 +40,14 @@ function suffixOf(address: string, box: Box): string {
   return box.key && address.startsWith(box.key) ? address.slice(box.key.length) : address;
 }
 
-function tensorSections(preview: Preview, box: Box): Child {
+function tensorSections(preview: Preview, box: Box, photo: Photo | null): Child {
   const suffix = html("code", {}, suffixOf(preview.summary.address, box));
   const titled = (title: string, shown: Preview) =>
     html("section", {}, html("h3", {}, title, suffix.cloneNode(true)), ...previewOf(shown));
   return html(
     "div",
     {},
+    photo && preview.overlay && section("Over the input", ...overlayOf(preview.overlay, photo)),
     titled(isAttention(preview) ? "Attention" : "Activation", preview),
     preview.gradient && titled("Gradient", preview.gradient),
   );

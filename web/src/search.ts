@@ -59,7 +59,9 @@ export function searchView(state: State): { element: HTMLElement; input: HTMLInp
     list.scrollTop = (rows[active]?.offsetTop ?? 0) - list.clientHeight / 2;
   };
   input.addEventListener("input", () => {
-    [found, active] = [matches(state.model.boxes, input.value), 0];
+    const exact = input.value.trim() ? state.model.locate(input.value.trim()) : undefined;
+    found = [...new Set([...(exact ? [exact] : []), ...matches(state.model.boxes, input.value)])];
+    active = 0;
     draw();
   });
   input.addEventListener("keydown", (event) => {

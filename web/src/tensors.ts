@@ -1,5 +1,6 @@
 // A captured tensor: its figures, its histogram and its pictures.
 
+import { attentionOf, withTokens } from "./attention";
 import {
   colourAt,
   css,
@@ -11,7 +12,7 @@ import {
   signedRamp,
 } from "./colour";
 import { bytesOf, INFINITE, NAN, type Picture, type Preview } from "./data";
-import { type Child, classes, html, svg } from "./dom";
+import { type Child, classes, fill, html, svg } from "./dom";
 import { count, number } from "./format";
 import { clamp } from "./route";
 
@@ -72,16 +73,29 @@ function warning(colour: Rgb, text: string): HTMLElement {
 function pictureOf(picture: Picture): Child[] {
   const { kind, labels } = picture;
   const grid = html("div", `tiles ${kind}`);
+  const chosen = html("div");
+  const showHead = (head: number) =>
+    fill(chosen, attentionOf(tilesOf(picture)[head] as HTMLCanvasElement, picture, head));
   tilesOf(picture).forEach((canvas, i) => {
     const [least, most] = kind === "features" ? [1.6, 6] : [0.6, 3];
     canvas.style.aspectRatio = String(clamp(picture.width / picture.height, least, most));
     const label = kind !== "features" && html("figcaption", {}, String(labels[i]));
     const click = () => {
-      tile.className = classes(!tile.className && "large");
+      if (picture.weights) showHead(i);
+      else tile.className = classes(!tile.className && "large");
     };
-    const tile = html("figure", { click }, canvas, label);
+    const isLabelled = kind === "features" && picture.tokens.length > 0;
+    const tile = html(
+      "figure",
+      { click },
+      isLabelled ? withTokens(canvas, picture) : canvas,
+      label,
+    );
+    if (kind !== "features") tile.tabIndex = 0;
+    tile.addEventListener("keydown", (event) => event.key === "Enter" && click());
     grid.append(tile);
   });
+  if (picture.weights) showHead(0);
   grid.style.setProperty(
     "--columns",
     String(
@@ -96,8 +110,13 @@ function pictureOf(picture: Picture): Child[] {
     channels: "",
   };
   return [
+    chosen,
     grid,
     html("div", "ramp", number(picture.low), bar, number(picture.high)),
-    html("p", "caption", picture.caption + axes[kind]),
+    html(
+      "p",
+      "caption",
+      picture.caption + axes[kind] + (picture.is_clipped ? "; larger values are clipped" : ""),
+    ),
   ];
 }

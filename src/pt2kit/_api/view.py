@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pt2kit._api.load import load
@@ -34,6 +35,9 @@ def view(
     result: "Trace | Comparison | Difference | CheckReport | Profile | None" = None,
     *,
     name: str | None = None,
+    tokens: Sequence[str | None] = (),
+    image: "torch.Tensor | None" = None,
+    facts: Mapping[str, str] | None = None,
 ) -> View:
     """Draw a program as one HTML page, with a result laid over it.
 
@@ -43,6 +47,11 @@ def view(
         result: What `capture`, `compare` or `profile` gave for that program, or what `diff` gave
             with it as the second.
         name: Which of several programs in the archive.
+        tokens: For a trace, the text of the first row's tokens, with None for padding. They label
+            the attention maps, and the page then holds them.
+        image: For a trace, the first row's image as `[channels, height, width]`, over which
+            activations and their gradients are drawn. The page then holds it.
+        facts: More lines for the model's panel, such as what the inputs were.
 
     Returns:
         A `View`, which shows inline in a notebook and has `save(path)`.
@@ -67,14 +76,16 @@ def view(
     elif isinstance(result, Profile):
         overlays.add_profile(outline, result)
     elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
-        from pt2kit._observe.previews import previews
+        from pt2kit._observe.previews import photo_of, previews
 
-        overlays.add_capture(outline, previews(cast("Trace", result)))
+        overlays.add_capture(outline, previews(cast("Trace", result), tokens))
+        outline.page.photo = None if image is None else photo_of(image)
     elif result is not None:
         raise InputError(
             f"can't show a {type(result).__name__} over a program",
             "Pass what pt2kit.capture, compare, diff or check returned.",
         )
+    outline.page.facts += [(n, overlays.without_folders(t)) for n, t in (facts or {}).items()]
     fold(outline)
     if isinstance(program, Program):
         return View(outline.page, program.origin.path)

@@ -6,6 +6,7 @@ from pt2kit._cli import dataset, view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._cli.shared.feeding import Feeding, feeding
+from pt2kit._cli.shared.shown_inputs import hide_input, shown_inputs
 
 
 @options.verb("capture")
@@ -27,6 +28,7 @@ from pt2kit._cli.shared.feeding import Feeding, feeding
 @dataset.recording
 @options.output("A safetensors file, with gradients under grad/ADDRESS. With --dataset, a folder.")
 @view.html
+@hide_input
 @options.device
 @options.opening
 def command(
@@ -42,6 +44,7 @@ def command(
     recording: dataset.Recording,
     out: str | None,
     html: str | None,
+    hide_input: bool,
     device: str | None,
     opening: options.Opening,
     as_json: bool,
@@ -100,5 +103,6 @@ def command(
         )
     if out:
         note(f"saved {save_trace(trace, out)} tensors to {out}")
-    view.save_page(html, program, trace)
+    if html:
+        view.save_page(html, program, trace, **shown_inputs(feeding, fed, grad, hides=hide_input))
     show(capture_report(trace, targets, fed.source, grad), as_json)

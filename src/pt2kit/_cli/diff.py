@@ -25,6 +25,6 @@ def command(old: str, new: str, html: str | None, program: str | None, as_json: 
 
     programs = load(old, name=program), load(new, name=program)
     difference = diff(*programs)
-    view.save_page(html, programs[1], difference)
+    view.save_page(html, programs[1], difference, facts={"old file": old})
     show(difference, as_json)
     sys.exit(0 if difference.ok else 1)

@@ -19,12 +19,12 @@ html = click.option(
 )
 
 
-def save_page(path: str | None, program: Any, result: Any) -> None:
+def save_page(path: str | None, program: Any, result: Any, **shown: Any) -> None:
     """Do what --html asks, if it was given."""
     if path is not None:
         from pt2kit._api.view import view
 
-        view(program, result).save(path)
+        view(program, result, **shown).save(path)
         note(f"saved the page to {path}")
 
 

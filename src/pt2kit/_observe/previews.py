@@ -1,14 +1,14 @@
 """Captured tensors as histograms and small pictures, within a budget of pixels."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import torch
-from torch.nn.functional import adaptive_max_pool2d
+from torch.nn.functional import adaptive_avg_pool2d, adaptive_max_pool2d
 
 from pt2kit._observe.summaries import real_values, summarize
-from pt2kit._render.page.data import INFINITE, NAN, Picture, Preview
+from pt2kit._render.page.data import INFINITE, NAN, Photo, Picture, Preview
 from pt2kit._runtime.trace import Trace
 
 BUDGET = 3_000_000
@@ -19,26 +19,75 @@ _MOST_TILES = {"channels": 16, "heads": 32, "features": 1}
 _FULL_GRIDS = (1, 2, 4, 6, 9, 12, 16, 24, 32)
 _LONGEST_SIDE = 384
 _BINS = 40
+_PHOTO_SIDE = 224
+_ATTENTION = "#probs"
+# The first row's tokens, with None for padding.
+Tokens: TypeAlias = Sequence[str | None]
 
 
-def previews(trace: Trace) -> list[Preview]:
-    """One for each activation, holding that of its gradient."""
-    gradients = {address: trace.gradients.get(address) for address in trace.activations}
+def previews(trace: Trace, tokens: Tokens = ()) -> list[Preview]:
+    """One for each activation, holding that of its gradient. An attention map comes just once."""
+    shown = _without_repeats(trace)
+    gradients = {address: trace.gradients.get(address) for address in shown}
     count = len(gradients) + sum(gradient is not None for gradient in gradients.values())
     share = min(_MOST_EACH, BUDGET // max(count, 1))
     found = []
-    for address, value in trace.activations.items():
+    for address, value in shown.items():
         gradient = gradients[address]
         summary = summarize(address, value, gradient, ambiguous=address in trace.ambiguous)
         if summary.shape is None:
             summary = summarize(address, repr(value))
-        found.append(preview := _filled(Preview(summary), value, share))
+        found.append(preview := _filled(Preview(summary), value, share, tokens))
         if gradient is not None:
-            preview.gradient = _filled(Preview(summarize(address, gradient)), gradient, share)
+            own = Preview(summarize(address, gradient))
+            preview.gradient = _filled(own, gradient, share, tokens, preview.picture)
+            if preview.picture and preview.picture.kind == "channels" and value.ndim == 4:
+                preview.overlay = _overlay(value, gradient)
     return found
 
 
-def _filled(preview: Preview, tensor: Any, share: int) -> Preview:
+def _without_repeats(trace: Trace) -> dict[str, Any]:
+    """Every module around an attention has its map. The innermost comes first, and keeps it."""
+    shown: dict[str, Any] = {}
+    for address, value in trace.activations.items():
+        is_repeat = address.endswith(_ATTENTION) and any(
+            other.startswith(address.removesuffix(_ATTENTION) + ".")
+            and other.endswith(_ATTENTION)
+            and value.shape == earlier.shape
+            and torch.equal(value, earlier)
+            for other, earlier in shown.items()
+        )
+        if not is_repeat:
+            shown[address] = value
+    return shown
+
+
+def photo_of(image: torch.Tensor) -> Photo:
+    """One normalised image, with each channel spread over the whole range."""
+    image = real_values(image).cpu().float().nan_to_num(0, 0, 0)
+    image = image if len(image) == 3 else image.mean(0).expand(3, -1, -1)
+    if max(image.shape[1:]) > _PHOTO_SIDE:
+        scale = _PHOTO_SIDE / max(image.shape[1:])
+        image = adaptive_avg_pool2d(image, tuple(max(1, round(n * scale)) for n in image.shape[1:]))  # type: ignore[arg-type]
+    low, high = image.amin((1, 2), keepdim=True), image.amax((1, 2), keepdim=True)
+    levels = ((image - low) / (high - low).clamp_min(1e-12) * 255).round().to(torch.uint8)
+    return Photo(image.shape[1], image.shape[2], levels.permute(1, 2, 0).numpy().tobytes())
+
+
+def _overlay(value: torch.Tensor, gradient: torch.Tensor) -> Picture | None:
+    value, gradient = (real_values(tensor[0]).cpu() for tensor in (value, gradient))
+    plane = (gradient.mean((1, 2), keepdim=True) * value).sum(0, keepdim=True).relu()
+    if min(plane.shape[1:]) < 2 or not plane.isfinite().all():
+        return None
+    size = _fitted(*plane.shape[1:], _FEWEST_IN_TILE)  # type: ignore[call-arg]
+    caption = "Grad-CAM: the channels, each weighted by its mean gradient"
+    return Picture("channels", caption, [0], *size, *_pixels(plane, size, clean=True))
+
+
+def _filled(
+    preview: Preview, tensor: Any, share: int, tokens: Tokens, like: Picture | None = None
+) -> Preview:
+    """A gradient shows the same tiles as the picture of its activation, which is `like`."""
     if not isinstance(tensor, torch.Tensor) or not tensor.numel() or tensor.is_meta:
         return preview
     values, summary = real_values(tensor).cpu(), preview.summary
@@ -49,8 +98,27 @@ def _filled(preview: Preview, tensor: Any, share: int) -> Preview:
         preview.low, preview.high = float(finite.min()), float(finite.max())
         preview.histogram = _histogram(finite, preview.low, preview.high)
     if values.ndim >= 2 and share >= _FEWEST_EACH:
-        preview.picture = _picture(values, summary.address.endswith("#probs"), share, is_clean)
+        is_attention = summary.address.endswith(_ATTENTION)
+        values, words = _without_padding(values, tokens if is_clean else (), is_attention)
+        picture = preview.picture = _picture(values, is_attention, share, is_clean, like)
+        if picture.height == len(words) and (not is_attention or picture.width == len(words)):
+            picture.tokens = words
+            if is_attention and not like:
+                heads = values.reshape(-1, *values.shape[-2:])[picture.labels]
+                picture.weights = (heads * 0xFFFF).round().numpy().astype("<u2").tobytes()
     return preview
+
+
+def _without_padding(
+    values: torch.Tensor, tokens: Tokens, is_attention: bool
+) -> tuple[torch.Tensor, list[str]]:
+    """The real tokens' rows, and their text. A tensor with no such axis stays as it is."""
+    sizes = values.shape[-2:] if is_attention else values.shape[-2:-1]
+    if set(sizes) != {len(tokens)} or not (is_attention or values.ndim == 3):
+        return values, []
+    real = [place for place, token in enumerate(tokens) if token is not None]
+    values = values[..., real, :]
+    return values[..., real] if is_attention else values, [str(tokens[place]) for place in real]
 
 
 def _histogram(values: torch.Tensor, low: float, high: float) -> list[int]:
@@ -64,7 +132,9 @@ def _histogram(values: torch.Tensor, low: float, high: float) -> list[int]:
     return torch.stack(counts).sum(0).tolist()
 
 
-def _picture(values: torch.Tensor, is_attention: bool, share: int, is_clean: bool) -> Picture:
+def _picture(
+    values: torch.Tensor, is_attention: bool, share: int, is_clean: bool, like: Picture | None
+) -> Picture:
     """One sample's planes as tiles, in about `share` pixels. The most varied ones are shown."""
     kind = "channels" if values.ndim >= 4 else "features"
     if is_attention:
@@ -80,18 +150,26 @@ def _picture(values: torch.Tensor, is_attention: bool, share: int, is_clean: boo
     if count < len(planes):
         count = max(full for full in _FULL_GRIDS if full <= max(count, 1))
     spread = (planes.amax((1, 2)) - planes.amin((1, 2))).nan_to_num(math.inf, math.inf)
-    labels = sorted(spread.topk(count).indices.tolist())
+    ranked = spread.sort(descending=True, stable=True)
+    labels = like.labels if like else sorted(ranked.indices[:count].tolist())
+    count = len(labels)
     size = _fitted(rows, columns, share // count)
-    low, high, pixels = _pixels(planes[labels], size, is_clean)
     parts = [f"sample {sample} of {len(samples)}"] if len(samples) > 1 else []
     if kind != "features":
-        some = f"the {count} most varied of " if count < len(planes) else ""
+        if count == len(planes):
+            some = ""
+        elif like:
+            some = f"the activation's {count} of "
+        elif ranked.values[count - 1] == ranked.values[count]:
+            some = f"{count} of "  # Others are as varied as some of these.
+        else:
+            some = f"the {count} most varied of "
         parts.append(f"{some}{len(planes):,} {kind}")
     times = "\N{MULTIPLICATION SIGN}"
     parts.append(f"{rows}{times}{columns}")
     if size != (rows, columns):
         parts.append(f"shown at {size[0]}{times}{size[1]}")
-    return Picture(kind, ", ".join(parts), labels, *size, low, high, pixels)
+    return Picture(kind, ", ".join(parts), labels, *size, *_pixels(planes[labels], size, is_clean))
 
 
 def _fitted(rows: int, columns: int, pixels: int) -> tuple[int, int]:
@@ -103,7 +181,9 @@ def _fitted(rows: int, columns: int, pixels: int) -> tuple[int, int]:
     return (short, long) if rows < columns else (long, short)
 
 
-def _pixels(planes: torch.Tensor, size: tuple[int, int], clean: bool) -> tuple[float, float, bytes]:
+def _pixels(
+    planes: torch.Tensor, size: tuple[int, int], clean: bool
+) -> tuple[float, float, bytes, bool]:
     """Each pixel is the value of largest magnitude under it, since a mean would hide outliers."""
     finite = planes if clean else planes.nan_to_num(0, 0, 0)
     pooled = adaptive_max_pool2d(finite, size).double()
@@ -118,4 +198,5 @@ def _pixels(planes: torch.Tensor, size: tuple[int, int], clean: bool) -> tuple[f
     if not clean:
         for level, mask in ((INFINITE, planes.isinf()), (NAN, planes.isnan())):
             levels[adaptive_max_pool2d(mask.float(), size) > 0] = level
-    return floor * high, high, levels.round().to(torch.uint8).numpy().tobytes()
+    pixels = levels.round().to(torch.uint8).numpy().tobytes()
+    return floor * high, high, pixels, float(magnitudes.max()) > high

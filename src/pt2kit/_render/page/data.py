@@ -15,6 +15,7 @@ class Item(Struct, omit_defaults=True, eq=False):
 
     `key` is its link, and its address if it has one. `reads` and `makes` index the page's values,
     `weights` its weights and `source` its sources. `mark` is a result's verdict on it.
+    `largest` names the metrics that aren't its own, but the largest of what it holds.
     """
 
     kind: str
@@ -29,6 +30,7 @@ class Item(Struct, omit_defaults=True, eq=False):
     source: int | None = None
     metrics: dict[str, float] = {}
     mark: str = ""
+    largest: list[str] = []
 
 
 class SpecText(Struct, frozen=True, omit_defaults=True):
@@ -52,7 +54,11 @@ class SourceText(Struct, frozen=True):
 
 
 class Picture(Struct):
-    """Tiles of one size, a byte a pixel. `kind` is `channels`, `heads` or `features`."""
+    """Tiles of one size, a byte a pixel. `kind` is `channels`, `heads` or `features`.
+
+    `tokens` name the rows, and for heads the columns too. `weights` then has each attention weight,
+    in two bytes. If it `is_clipped`, some values lie beyond `low` or `high`.
+    """
 
     kind: str
     caption: str
@@ -62,10 +68,16 @@ class Picture(Struct):
     low: float
     high: float
     pixels: bytes
+    is_clipped: bool = False
+    tokens: list[str] = []
+    weights: bytes = b""
 
 
 class Preview(Struct):
-    """A tensor in brief. The histogram spans `low` to `high`, the range of its finite values."""
+    """A tensor in brief. The histogram spans `low` to `high`, the range of its finite values.
+
+    `overlay` is Grad-CAM of a spatial tensor and its gradient, to lay over the page's photo.
+    """
 
     summary: TensorRow
     low: float = 0.0
@@ -74,6 +86,15 @@ class Preview(Struct):
     infinite: int = 0
     picture: Picture | None = None
     gradient: Preview | None = None
+    overlay: Picture | None = None
+
+
+class Photo(Struct):
+    """Three bytes a pixel."""
+
+    height: int
+    width: int
+    pixels: bytes
 
 
 class Note(Struct, omit_defaults=True):
@@ -109,3 +130,4 @@ class Page(Struct):
     tensors: list[tuple[str, Preview]] = []
     rows: list[tuple[str, Row]] = []
     notes: list[Note] = []
+    photo: Photo | None = None

@@ -12,6 +12,7 @@ from pt2kit._render.page.outline import Outline
 MOST_CHILDREN = 48
 _MOST_AMONG_MODULES = 3
 _SUMMED = ("flops", "time")
+_FOUND_INSIDE = ("own", "change")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})", re.DOTALL)
 
 
@@ -123,7 +124,14 @@ def _total(item: Item, outline: Outline) -> set[int]:
             inner.setdefault(name, []).append(value)
     for name, values in inner.items():
         worst = math.nan if any(map(math.isnan, values)) else max(values)
-        item.metrics.setdefault(name, sum(values) if name in _SUMMED else worst)
+        if name in _SUMMED:
+            item.metrics.setdefault(name, sum(values))
+        # A closed box must show an own error that lies inside it.
+        elif name not in item.metrics or (
+            name in _FOUND_INSIDE and not worst <= item.metrics[name]
+        ):
+            item.metrics[name] = worst
+            item.largest += [name] if name != "parameters" else []
     if count := sum(outline.parameter_counts.get(index, 0) for index in weights):
         item.metrics["parameters"] = count
     return weights

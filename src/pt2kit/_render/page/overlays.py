@@ -1,6 +1,7 @@
 """Lays each kind of result over an outline: figures and marks on its items, and a list."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from pt2kit._results.difference import Change, Difference
 from pt2kit._results.profile import Profile
 
 _SLOWEST = 50
+_SLOWEST_MODULES = 10
+_FOLDERS = re.compile(r"(?<![^\s='\"])(?:[A-Za-z]:|~|\.\.?)?[/\\][^,'\"]*[/\\]")
 
 
 def add_capture(outline: Outline, previews: Sequence[Preview]) -> None:
@@ -24,6 +27,7 @@ def add_capture(outline: Outline, previews: Sequence[Preview]) -> None:
     for item, preview in zip(items, previews, strict=True):
         summary = preview.summary
         page.tensors.append((item.key, preview))
+        _require_shape(outline, item, preview)
         is_best = summary.address == item.key or "gradient" not in item.metrics
         if summary.grad_norm is not None and is_best:
             item.metrics["gradient"] = summary.grad_norm
@@ -34,6 +38,21 @@ def add_capture(outline: Outline, previews: Sequence[Preview]) -> None:
                 page.verdict += f"; the first with a NaN is {summary.address}"
 
 
+def _require_shape(outline: Outline, item: Item, preview: Preview) -> None:
+    """Another program may have the same addresses. Only the batch and dynamic sizes may differ."""
+    summary, page = preview.summary, outline.page
+    if summary.address != item.key or not item.makes or not summary.shape or summary.ambiguous:
+        return
+    sizes = (page.specs[page.values[item.makes[0]][1]].shape or "").split("\N{MULTIPLICATION SIGN}")
+    pairs = zip(sizes, summary.shape, strict=False)
+    unlike = sum(size.isdecimal() and int(size) != own for size, own in pairs)
+    if len(sizes) == len(summary.shape) and unlike > 1:
+        raise InputError(
+            f"the trace is of another program: here {item.key!r} has another shape",
+            "Pass the program that was run.",
+        )
+
+
 def add_profile(outline: Outline, profile: Profile) -> None:
     page = outline.page
     page.kind = "profile"
@@ -41,7 +60,7 @@ def add_profile(outline: Outline, profile: Profile) -> None:
         f"{profile.milliseconds:,.2f} ms in operators, with at most {size(profile.peak_bytes)} "
         f"of activations alive (the median of {profile.runs} runs)"
     )
-    page.facts.append(("inputs", profile.inputs))
+    page.facts.append(("inputs", without_folders(profile.inputs)))
     owners = {child: item for item in set(outline.items.values()) for child in item.children}
     # In older files, a node that makes no value has no name.
     costs = [cost for cost in profile.nodes if not cost.name.endswith(("%", "/"))]
@@ -53,6 +72,11 @@ def add_profile(outline: Outline, profile: Profile) -> None:
             text = f"in {owners.get(item, item).key or outline.root.label}"
             time = f"{cost.milliseconds:,.2f} ms"
             page.notes.append(Note([item.key], time, cost.name, text, share=share))
+    for cost in profile.modules[:_SLOWEST_MODULES]:
+        key = (outline.find(cost.name) or outline.root).key
+        share = cost.milliseconds / (profile.milliseconds or 1)
+        text = f"the module {cost.class_name}, with all inside it"
+        page.notes.append(Note([key], f"{cost.milliseconds:,.2f} ms", cost.name, text, share=share))
 
 
 def add_comparison(outline: Outline, comparison: Comparison) -> None:
@@ -60,14 +84,19 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
     page = outline.page
     page.kind, page.ok, page.verdict = "compare", comparison.ok, comparison.verdict
     if comparison.inputs:
-        page.facts.append(("inputs", comparison.inputs))
+        page.facts.append(("inputs", without_folders(comparison.inputs)))
+    calls = [row for row in comparison.rows if row.kind == "activation"]
+    strays = [
+        r.address for r in calls if not (outline.find(r.address) or outline.find(r.candidate))
+    ]
+    if 2 * len(strays) > len(calls):
+        _located(outline, strays, "comparison")
     for row in comparison.rows:
         item = outline.find(row.address) or outline.find(row.candidate) or outline.root
         page.rows.append((item.key, row))
         for name, errors in (("error", row), ("own", row.own)):
             if errors:
-                known, new = item.metrics.get(name, 0), _relative(errors)
-                item.metrics[name] = new if math.isnan(new) else max(known, new)
+                item.metrics[name] = _worse(item.metrics.get(name, 0), _relative(errors))
         if row.own and not row.own.ok:
             item.mark = "own error"
     if comparison.culprit is not None:
@@ -81,6 +110,15 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
             page.sources.append(SourceText(place, code))
 
 
+def _worse(known: float, new: float) -> float:
+    return new if math.isnan(new) else max(known, new)
+
+
+def without_folders(text: str) -> str:
+    """A page gets passed around, so it has the names of its author's files, but no folders."""
+    return _FOLDERS.sub("", text)
+
+
 def _relative(errors: Errors) -> float:
     return math.nan if errors.nan_count and not errors.ok else errors.max_rel
 
@@ -92,6 +130,8 @@ def add_difference(outline: Outline, difference: Difference) -> None:
     page.kind, page.ok = "diff", difference.ok
     page.verdict = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
     page.verdict = page.verdict or "The programs are the same"
+    there = (c.name for c in difference.changes if c.what == "node" and c.kind != "removed")
+    _located(outline, ["%" + escape(name[1:]) for name in there if name[-1] not in "%/"], "diff")
     # A removed module has to be there before what was inside it.
     in_order = sorted(difference.changes, key=lambda c: (c.what != "module", c.name.count(".")))
     items = {change: _changed_item(outline, change) for change in in_order}
@@ -106,7 +146,7 @@ def add_difference(outline: Outline, difference: Difference) -> None:
             text = f"{text}, {largest}" if text else largest
         if change.relative is not None:
             text += f", {change.relative:.3g} of its norm"
-            item.metrics["change"] = max(item.metrics.get("change", 0), change.relative)
+            item.metrics["change"] = _worse(item.metrics.get("change", 0), change.relative)
         page.notes.append(Note([item.key], change.kind, f"{change.what} {change.name}", text))
     page.focus = page.notes[0].items[0] if page.notes else None
 
