@@ -76,6 +76,12 @@ def test_rows_that_mix_are_refused_with_the_line(rows):
         pt2kit.resize(exported(model, randn(rows, 4)), {"inputs_0:0": (1, 8)})
 
 
+def test_an_output_that_may_lack_the_batch_is_warned_of():
+    program = exported(Lambda(lambda _, x: (x.sin(), torch.zeros(len(x), 3))), randn(1, 4))
+    with pytest.warns(UserWarning, match="the output '1' doesn't depend on the rows"):
+        pt2kit.resize(program, {"inputs_0:0": (1, 8)})
+
+
 def test_a_constant_for_one_size_is_refused():
     model = Lambda(lambda m, x: x + m.offsets, offsets=randn(2, 4))
     with pytest.raises(InputError, match="a constant was made for one size in %add"):

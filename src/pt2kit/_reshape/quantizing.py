@@ -65,7 +65,8 @@ class Quantizing:
         )
         self._module = pt2e.quantized_module(module, names, calibrate, dynamic=dynamic)
         self._nodes: dict[str, fx.Node] = {node.name: node for node in self._module.graph.nodes}
-        self.layers = [step for step in layers if _is_quantizing(self._nodes[step.name].args[1])]
+        known = (step for step in layers if step.name in self._nodes)
+        self.layers = [step for step in known if _is_quantizing(self._nodes[step.name].args[1])]
         if not self.layers:
             raise InputError(
                 "the program has no float32 linear layer or convolution left to quantise",

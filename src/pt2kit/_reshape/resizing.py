@@ -11,6 +11,7 @@ from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
+from pt2kit._notices import notify
 from pt2kit._reshape import freeing, pinning
 from pt2kit._reshape.accuracy import Accuracy, Samples, Yardstick, own_data
 from pt2kit._reshape.pinning import Bounds
@@ -129,6 +130,7 @@ class Resizing:
             except RunError as error:
                 failures.append(error)
                 continue
+            _notify_of_constant_outputs(program, tracked, trial.span)
             self._note(trial, f"batches of {listing(counts)} unlike rows")
             return candidate
         if 0 in axes.values():
@@ -176,6 +178,17 @@ def _bounds(key: object, size: Any) -> Bounds:
         f"can't read the size {size!r} of {key!r}",
         "Give a whole number from 1, or a range such as (1, 64). None leaves its top open.",
     )
+
+
+def _notify_of_constant_outputs(program: Program, tracked: Tracked, span: int) -> None:
+    """No run can tell `zeros(len(x))` from `zeros(1)` unless it meets the rows."""
+    for port, operand in zip(program.outputs, program.user_outputs.values(), strict=True):
+        for value in program.flow.root.resolve([operand]):
+            if value not in tracked.marks and span in port.spec.shape:
+                notify(
+                    f"the output {port.name!r} doesn't depend on the rows, so it stays {port.spec}; "
+                    "the model may repeat it for each row"
+                )
 
 
 def _require_apart(program: Program, tracked: Tracked) -> None:

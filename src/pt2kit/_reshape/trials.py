@@ -28,7 +28,7 @@ class Trial:
         self._axes = axes
         self._samples = own_data(original).fitting[0].leaves
         first, axis = next(iter(axes.items()))
-        self._span: int = self._samples[first].shape[axis]
+        self.span: int = self._samples[first].shape[axis]
         self._tolerance = Tolerance(coarsest=ProgramSide(original, None, trust=False).dtype)
         self.found: dict[str, Sums] = {}
 
@@ -36,7 +36,7 @@ class Trial:
         """Run whole batches, beside the original on one lane after another. Gives their sizes."""
         low, high = bounds
         counts = sorted({max(low, 1), min(max(_ROWS, low + 1), high or low + _ROWS)})
-        lanes = [self._varied(seed) for seed in range(-(-counts[-1] // self._span))]
+        lanes = [self._varied(seed) for seed in range(-(-counts[-1] // self.span))]
         expected = [outputs for _, outputs in lanes]
         for count in counts:
             leaves = [
@@ -57,7 +57,7 @@ class Trial:
 
     def of_lengths(self, bounds: Bounds) -> list[int]:
         """Run short inputs, beside the original on the same ones padded. Gives their lengths."""
-        low, high = max(bounds[0], 1), bounds[1] or self._span
+        low, high = max(bounds[0], 1), bounds[1] or self.span
         lengths = sorted({low, (low + high) // 2, high})
         leaves, _ = self._varied(1)
         for length in lengths:
@@ -72,7 +72,7 @@ class Trial:
                 start = expected[name]
                 if isinstance(value, torch.Tensor) and value.dim() == start.dim():
                     for axis, size in enumerate(value.shape):
-                        if size == length and start.shape[axis] == self._span:
+                        if size == length and start.shape[axis] == self.span:
                             start = start.narrow(axis, 0, length)
                 self._compare(name, start, value, f"a length of {length}, against padding")
         return lengths
@@ -97,7 +97,7 @@ class Trial:
         if position is None or not isinstance(parts[0], torch.Tensor):
             return parts[0]
         axis = position.axis
-        split = [part.unflatten(axis, (position.outer, self._span, -1)) for part in parts]
+        split = [part.unflatten(axis, (position.outer, self.span, -1)) for part in parts]
         return torch.cat(split, axis + 1).narrow(axis + 1, 0, count).flatten(axis, axis + 2)
 
     def _is_mask(self, place: int) -> bool:
