@@ -186,8 +186,8 @@ def _notify_of_constant_outputs(program: Program, tracked: Tracked, span: int) -
         for value in program.flow.root.resolve([operand]):
             if value not in tracked.marks and span in port.spec.shape:
                 notify(
-                    f"the output {port.name!r} doesn't depend on the rows, so it stays {port.spec}; "
-                    "the model may repeat it for each row"
+                    f"the output {port.name!r} doesn't depend on the rows, so it stays "
+                    f"{port.spec}; the model may repeat it for each row"
                 )
 
 
