@@ -130,6 +130,14 @@ def test_pinning_folds_the_arithmetic_and_follows_guards():
     assert_close(stock(program)(randn(5, 4), randn(5, 4)), model(randn(5, 4), randn(5, 4)))
 
 
+def test_an_input_that_no_guard_ties_follows_if_it_has_to():
+    model = Lambda(lambda _, a, b: a + b[torch.arange(a.shape[0])])
+    sizes = (({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}),)
+    program = exported(model, randn(3, 4), randn(3, 4), dynamic=sizes)
+    program = pt2kit.resize(program, {"inputs_0:0": 5})
+    assert [port.spec.shape for port in program.inputs] == [(5, 4), (5, 4)]
+
+
 def test_a_range_is_narrowed_in_stock_too_and_never_widened(language_file):
     program = pt2kit.resize(language_file, {"input_ids:1": (8, 16)})
     module = stock(program)

@@ -11,7 +11,9 @@ from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.symbolic import Symbol
 from pt2kit._notices import notify
+from pt2kit._observe.padding import MASK
 from pt2kit._reshape import freeing, pinning
 from pt2kit._reshape.accuracy import Accuracy, Samples, Yardstick, own_data
 from pt2kit._reshape.pinning import Bounds
@@ -47,15 +49,22 @@ class Resizing:
                     key, (min(low, size), high and max(high, size)) if low == high else (low, high)
                 )
         before = self.program
-        for key, (low, high) in self._wanted.items():
+        try:
+            self._restrict(before, _with_companions(before, self._wanted, only_masks=True))
+        except RunError:
+            self._restrict(before, _with_companions(before, self._wanted, only_masks=False))
+        return self.program
+
+    def _restrict(self, before: Program, wanted: Mapping[Key, Bounds]) -> None:
+        program = before
+        for key, (low, high) in wanted.items():
             if low != high:
-                self.program = pinning.narrowed(self.program, key, (low, high))
-        if fixed := {key: low for key, (low, high) in self._wanted.items() if low == high}:
-            self.program = with_inferred_specs(pinning.pinned(self.program, fixed))
-        self.program = _with_samples(self.program, before)
+                program = pinning.narrowed(program, key, (low, high))
+        if fixed := {key: low for key, (low, high) in wanted.items() if low == high}:
+            program = with_inferred_specs(pinning.pinned(program, fixed))
+        self.program = _with_samples(program, before)
         if fixed or not self.checks:
             self._check_unchanged(before)
-        return self.program
 
     def _check_unchanged(self, before: Program) -> None:
         data = own_data(self.program)
@@ -164,6 +173,32 @@ class Resizing:
     def _note(self, trial: Trial, check: str) -> None:
         self.checks.append(check)
         self.accuracies.append(Accuracy.of(trial.found))
+
+
+def _with_companions(
+    program: Program, wanted: Mapping[Key, Bounds], *, only_masks: bool
+) -> dict[Key, Bounds]:
+    """With the same wish for other inputs that had the same size on that axis at export.
+
+    Export may give each input a symbol of its own and no guard, though the graph needs them equal.
+    An input's mask always follows it. The others do if the original fails without that.
+    """
+    constraints = Constraints.of(program)
+    shapes = {
+        name: spec.shape
+        for name, spec in zip(
+            constraints.names, constraints.specs_at(constraints.example_sizes()), strict=True
+        )
+    }
+    found = dict(wanted)
+    for (name, axis), bounds in wanted.items():
+        own_mask = f"decoder_{MASK}" if name.startswith("decoder_") else MASK
+        for other in shapes.keys() & {own_mask} if only_masks else shapes:
+            size = shapes[other][axis : axis + 1]
+            is_alike = bool(size) and size == shapes[name][axis : axis + 1]
+            if is_alike and isinstance(constraints.term((other, axis)), Symbol):
+                found.setdefault((other, axis), bounds)
+    return found
 
 
 def _bounds(key: object, size: Any) -> Bounds:
