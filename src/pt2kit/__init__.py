@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pt2kit._api.decompose import decompose
     from pt2kit._api.diff import diff
     from pt2kit._api.explain import explain, save_explanation
+    from pt2kit._api.export import export
     from pt2kit._api.expose import expose
     from pt2kit._api.extract import extract
     from pt2kit._api.find_nan import find_nan
@@ -54,6 +55,7 @@ __all__ = [
     "decompose",
     "diff",
     "explain",
+    "export",
     "expose",
     "extract",
     "find_nan",
@@ -97,6 +99,7 @@ _HOMES = {
     "decompose": "_api.decompose",
     "diff": "_api.diff",
     "explain": "_api.explain",
+    "export": "_api.export",
     "expose": "_api.expose",
     "extract": "_api.extract",
     "find_nan": "_api.find_nan",

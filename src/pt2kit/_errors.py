@@ -1,6 +1,10 @@
 """Every error that pt2kit raises on purpose."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pt2kit._results.check import CheckReport
 
 _DAMAGED = "the archive is damaged: "
 
@@ -47,6 +51,14 @@ class NotFoundError(Error, KeyError):
 
 class RunError(Error, RuntimeError):
     """A program that can't run here, or a node that failed."""
+
+
+class ExportError(Error):
+    """A model with a fault that wasn't repaired. `report` is the `CheckReport`."""
+
+    def __init__(self, message: str, hint: str = "", report: "CheckReport | None" = None) -> None:
+        super().__init__(message, hint)
+        self.report = report
 
 
 def damaged(detail: str) -> ArchiveError:

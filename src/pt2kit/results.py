@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pt2kit._ir.weights import Role, Weight
     from pt2kit._render.page.document import View
     from pt2kit._results.audit import Audit, AuditFinding
-    from pt2kit._results.check import CheckReport, Finding
+    from pt2kit._results.check import CheckReport, Finding, Fix
     from pt2kit._results.comparison import Comparison, Errors, Row, SampleError, Sensitivity
     from pt2kit._results.difference import Change, Difference
     from pt2kit._results.explanation import Explanation, InputPart, LensStep, Removal
@@ -54,6 +54,7 @@ __all__ = [
     "Explanation",
     "Expr",
     "Finding",
+    "Fix",
     "InputPart",
     "InputProperty",
     "LensStep",
@@ -110,6 +111,7 @@ _HOMES = {
     "Expr": "_ir.symbolic",
     "Finding": "_results.check",
     "InputPart": "_results.explanation",
+    "Fix": "_results.check",
     "InputProperty": "_ir.symbolic",
     "LowerReport": "_results.lowering",
     "LensStep": "_results.explanation",

@@ -1,6 +1,6 @@
 """Our own member, for what the stock format can't say. docs/formats.md describes it."""
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from pt2kit._archive import limits, wire
 from pt2kit._archive.container import Member
@@ -25,6 +25,7 @@ class Notes(Struct, omit_defaults=True):
     ties: dict[str, str] = {}  # among weights without data
     output_names: dict[str, str] = {}
     placeholder_samples: bool = False
+    calls: Raw = Raw()  # what `_ir.call_records` decodes, which has a version of its own
 
 
 class ArchiveManifest(Struct):

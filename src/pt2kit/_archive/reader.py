@@ -16,6 +16,7 @@ from pt2kit._archive.decode_values import decode_spec
 from pt2kit._archive.manifest import Notes, read_manifest
 from pt2kit._archive.source import Readable, Source
 from pt2kit._errors import ArchiveError, NotFoundError, damaged, did_you_mean, listing
+from pt2kit._ir import call_records
 from pt2kit._ir.program import Origin, Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import Tree
@@ -94,12 +95,13 @@ class Archive:
             if (config := self.members.get(f"data/{kind}/{name}_{kind}_config.json"))
         }
         notes = self._notes.get(name, Notes())
+        recorded = {call_records.DOCUMENT: bytes(notes.calls)} if notes.calls else {}
         rooted = "rooted-raw" if configs else "rooted-pickle"
         origin = Origin(
             self.source.path,
             layout="flat" if self.is_flat else rooted,
             extras=self._extras(),
-            documents=configs,
+            documents=configs | recorded,
             trusted=trust,
             checks=(self.source.check,),
         )

@@ -16,6 +16,7 @@ from pt2kit._archive.sample_writer import placeholders, samples_file
 from pt2kit._archive.unknown_fields import keep_unknown
 from pt2kit._archive.zip_writer import ZipWriter
 from pt2kit._errors import InputError
+from pt2kit._ir import call_records
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Role, Storage, Weight
 from pt2kit._notices import notify
@@ -49,6 +50,8 @@ def write_archive(programs: Mapping[str, Program], file: BinaryIO) -> Packing:
         leaves = samples if samples is not None and usable else placeholders(program)
         members[f"data/sample_inputs/{name}.pt"] = samples_file(program.in_tree, leaves)
         notes.placeholder_samples, notes.output_names = not usable, dict(program.output_names)
+        if calls := program.origin.documents.get(call_records.DOCUMENT):
+            notes.calls = msgspec.Raw(calls)
     members[manifest.MEMBER] = msgspec.json.encode(
         manifest.ArchiveManifest(programs=packing.notes), order="deterministic"
     )

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from pt2kit._bridge.from_exported import from_exported
+from pt2kit._bridge.lowered_records import lowered_records
 from pt2kit._bridge.to_exported import as_exported
 from pt2kit._edit.mapping import map_graph
 from pt2kit._edit.rebuild import Rebuild
 from pt2kit._edit.rename import rename_with_moves
 from pt2kit._edit.shipping import retargeted
 from pt2kit._errors import RunError, first_line
+from pt2kit._ir.call_records import call_records, with_records
 from pt2kit._ir.graph import Node
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
@@ -42,9 +44,7 @@ def decompose(program: Program, *, trust: bool = False) -> Program:
         lowered = retargeted(lowered, program.home_device)
 
     def restored(node: Node) -> Node:
-        origin = origins.get(
-            node.metadata.get("stack_trace", "").strip().rpartition("\n")[2].strip(), {}
-        )
+        origin = origins.get(_marker(node), {})
         own = {k: v for k, v in node.metadata.items() if k not in (*_PROVENANCE, "from_node")}
         return structs.replace(
             node, metadata=own | {k: origin[k] for k in _PROVENANCE if k in origin}, position=-1
@@ -63,7 +63,14 @@ def decompose(program: Program, *, trust: bool = False) -> Program:
         read_samples=program.read_samples,
         origin=structs.replace(program.origin, verifiers=lowered.origin.verifiers),
     )
-    return validate_edit(_with_input_names(_with_sources(result), program))
+    result = _with_sources(result)
+    if call_records(program):
+        result = with_records(result, lowered_records(program, marked, lowered, _marker))
+    return validate_edit(_with_input_names(result, program))
+
+
+def _marker(node: Node) -> str:
+    return node.metadata.get("stack_trace", "").strip().rpartition("\n")[2].strip()
 
 
 def _with_sources(program: Program) -> Program:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from pt2kit._eager.places import Place
+from pt2kit._results.check import EXACT, GUARDED, Fix
 
 _CUSTOM_OP = (
     "wrap the code in a function decorated with @torch.library.custom_op('mylib::name', "
@@ -256,6 +257,39 @@ _ADVICE = {
     ),
 }
 
+_BOTH_ARMS = "The branch becomes torch.cond, or else the example's arm is guarded."
+_SYMBOLIC = "The number stays symbolic, or else the example's is guarded."
+_NARROWER = (GUARDED, "The range of {size} is narrowed, unless a rewrite can keep it whole.")
+_FIXES = {
+    "branch": (EXACT, _BOTH_ARMS),
+    "size-test": (EXACT, _BOTH_ARMS),
+    "size-one": (EXACT, "The branch becomes torch.cond, or else a size of 1 is refused."),
+    "library-branch": (GUARDED, "The program makes the test at run time."),
+    "number": (EXACT, _SYMBOLIC),
+    "length": (EXACT, _SYMBOLIC),
+    "size": (GUARDED, "The example's count is guarded, unless the operator has a symbolic form."),
+    "loop": (GUARDED, "The loop runs as often as for the example, and that count is guarded."),
+    "tensor-list": (EXACT, "The list of tensors is joined with torch.stack."),
+    "format": (EXACT, "The tensor is not formatted while tracing."),
+    "numpy": (EXACT, "NumPy's functions become torch's."),
+    "data": (EXACT, "`.data` becomes `.detach()`."),
+    "data-assignment": (EXACT, "The assignment to `.data` becomes a write in place."),
+    "input-type": (EXACT, "The program takes {name} in plain form: a dict of an object's fields."),
+    "output-type": (EXACT, "The program returns the {type} in plain form: a dict of its fields."),
+    "unsaveable-type": (EXACT, "The {type} in the {side} is a plain tuple or dict."),
+    "enum-key": (EXACT, "The program takes each key of the enum {type} by its name."),
+    "no-fake": (EXACT, "A fake kernel for {name} is inferred from real runs."),
+    "pinned": (EXACT, "The size stays symbolic, or else the example's is guarded."),
+    "pinned-by-operator": _NARROWER,
+    "narrowed": _NARROWER,
+    "example-size": (EXACT, "The example is widened, so that {size} is 2."),
+    "shared-input": (EXACT, "Each input gets a tensor of its own."),
+    "state": (EXACT, "{name} is kept in a buffer, which the program updates."),
+    "divergence": (EXACT, "A test of a type accepts the symbolic type too."),
+    "module-name": (EXACT, "The program calls the submodule {better!r}."),
+    "idle-block": (EXACT, "The block gets a result, which nothing reads."),
+}
+
 
 class Fault(Struct):
     """One cause at one place. Faults that share a cause and a line become one finding."""
@@ -274,6 +308,14 @@ class Fault(Struct):
         details = {"error": describe(self.exception)} | self.details
         message, hint = (text.format(**details) for text in _ADVICE[self.cause][1:])
         return message.rstrip(".") + ".", hint
+
+
+def known_fix(fault: Fault) -> Fix | None:
+    """What a repair tries first for this fault. Only a repair can tell whether it works."""
+    if fault.cause not in _FIXES:
+        return None
+    sort, description = _FIXES[fault.cause]
+    return Fix(sort, description.format(**fault.details), fault.place.file, fault.place.line)
 
 
 def describe(error: BaseException | None) -> str:

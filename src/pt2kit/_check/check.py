@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from pt2kit._check.advice import Fault, describe
+from pt2kit._check import libraries
+from pt2kit._check.advice import Fault, describe, known_fix
 from pt2kit._check.evidence import Evidence
 from pt2kit._check.sizes import resolved
 from pt2kit._check.stages import Progress, Stages
 from pt2kit._check.subject import Inputs, Subject
 from pt2kit._eager import places
-from pt2kit._eager.places import Place, address
+from pt2kit._eager.places import Place, address, is_installed
 from pt2kit._eager.process_state import quiet, young_garbage_only
 from pt2kit._errors import Error, InputError
 from pt2kit._results import check as results
@@ -56,7 +57,7 @@ def check(
         for finding in report.findings:
             print(finding.module, finding.message, finding.hint)
     """
-    return check_from(
+    report, _ = examine(
         places.caller(),
         model,
         args,
@@ -67,9 +68,10 @@ def check(
         decompose,
         progress,
     )
+    return report
 
 
-def check_from(
+def examine(
     origin: Place,
     model: torch.nn.Module,
     args: Any = (),
@@ -79,8 +81,10 @@ def check_from(
     strict: bool = False,
     decompose: bool = False,
     progress: Progress | None = None,
-) -> CheckReport:
-    """`check`, with the line to blame for a fault that is in none of the model's own."""
+    *,
+    records_calls: bool = False,
+) -> tuple[CheckReport, Evidence]:
+    """`check`, and its evidence. `origin` is blamed for a fault in none of the model's lines."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"check takes an nn.Module, not a {type(model).__name__}",
@@ -95,7 +99,7 @@ def check_from(
     shapes, interrupted = resolved(model, example, dynamic_shapes), False
     evidence = Evidence()
     with quiet(), young_garbage_only():
-        subject = Subject(model, origin)
+        subject = Subject(model, origin, records_calls=records_calls)
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
             if not evidence.faults:
@@ -111,7 +115,7 @@ def check_from(
         finally:
             subject.close()
     findings = _findings(evidence)
-    return CheckReport(
+    report = CheckReport(
         ok=not findings and not interrupted,
         findings=findings,
         modules=_verdicts(model, evidence, interrupted),
@@ -121,6 +125,7 @@ def check_from(
         interrupted=interrupted,
         exported=evidence.exported,
     )
+    return report, evidence
 
 
 def _inputs(args: Any, kwargs: Any, when: str) -> Inputs:
@@ -135,6 +140,7 @@ def _lazy(model: torch.nn.Module) -> list[str]:
 def _findings(evidence: Evidence) -> tuple[Finding, ...]:
     """One finding for each cause and line, in the order of execution."""
     order = {call: index for index, call in enumerate(evidence.order)}
+    case = evidence.case
     firsts: dict[Place, Fault] = {}
     for fault in evidence.faults:
         firsts.setdefault(fault.place, fault)
@@ -152,6 +158,10 @@ def _findings(evidence: Evidence) -> tuple[Finding, ...]:
             places=tuple(address(fault.place.call) for fault in (first, *rest)),
             error=describe(first.exception),
             exception=first.exception,
+            fix=known_fix(first),
+            library=libraries.module_of(file).partition(".")[0],
+            reached_from=libraries.reached_from(first.place, case) if is_installed(file) else "",
+            stub=libraries.stub(first.place) if libraries.module_of(file) else "",
         )
         for (kind, file, line), (first, *rest) in groups.items()
     )

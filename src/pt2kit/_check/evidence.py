@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from pt2kit._check.advice import Fault
+from pt2kit._check.case import Case
 from pt2kit._eager.places import CallId
 
 
@@ -19,3 +20,4 @@ class Evidence(Struct):
     verified: list[str] = []
     notes: list[str] = []
     exported: Any = None
+    case: Case | None = None

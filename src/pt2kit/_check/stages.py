@@ -41,7 +41,7 @@ class Stages:
         """
         subject, evidence = self._subject, self._evidence
         self._stage(0)
-        case = self._case(example, shapes, more)
+        case = evidence.case = self._case(example, shapes, more)
         evidence.faults += eager_faults.training_faults(subject, case.eager)
         baked = cache(lambda: eager_faults.baked_faults(subject, case.eager))
         if case.eager.used_chance or case.eager.changes:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch.autograd.graph import saved_tensors_hooks
 
+from pt2kit._bridge.recording import recorded_export
 from pt2kit._eager.places import CallId, Place
 from pt2kit._eager.process_state import ProcessState, shifted_clock
 from pt2kit._eager.recorder import Recorder
@@ -59,8 +61,11 @@ class EagerRun(Struct):
 
 
 class Subject:
-    def __init__(self, model: torch.nn.Module, origin: Place) -> None:
+    def __init__(
+        self, model: torch.nn.Module, origin: Place, *, records_calls: bool = False
+    ) -> None:
         self.model, self.origin = model, origin
+        self._records_calls = records_calls
         self._process = ProcessState()
         self._snapshot = Snapshot(model)
         self._has_run = False
@@ -132,7 +137,12 @@ class Subject:
     def export(self, inputs: Inputs, shapes: Any = None, *, strict: bool = False) -> Any:
         """Stock export: its program, or its exception."""
         self.reset()
-        return try_export(self.model, *inputs.copied(), shapes, strict=strict)
+        return self.export_as_is(*inputs.copied(), shapes, strict=strict)
+
+    def export_as_is(self, args: Any, kwargs: Any, shapes: Any, *, strict: bool = False) -> Any:
+        """The same, from the state that the model is in now."""
+        export = partial(try_export, self.model, args, kwargs, shapes, strict=strict)
+        return recorded_export(export) if self._records_calls and not strict else export()
 
 
 def _forget(_: Any) -> Any:

@@ -1,6 +1,7 @@
 """pt2 export"""
 
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import click
@@ -14,28 +15,53 @@ from pt2kit._render.terminal import size
 @options.verb("export")
 @click.argument("source")
 @options.output("The archive to write.", required=True)
+@click.option(
+    "--fix",
+    type=click.Choice(["guarded", "exact"]),
+    is_flag=False,
+    flag_value="guarded",
+    help="Repair the faults, in memory. --fix=exact allows no fix that makes it refuse inputs.",
+)
+@click.option("--diff", is_flag=True, help="Repair, and print the fixes to your source as a patch.")
 @click.option("--force", is_flag=True, help="Save even a program that has silent faults.")
 @checking
-def command(source: str, out: str, force: bool, checking: Checking, as_json: bool) -> None:
-    """Check a model, and save its program if it passed.
+def command(
+    source: str,
+    out: str,
+    fix: str | None,
+    diff: bool,
+    force: bool,
+    checking: Checking,
+    as_json: bool,
+) -> None:
+    """Check a model, repair it if asked, and save its program if it passed.
 
     SOURCE is as for `pt2 check`. Exits 1 if nothing was saved.
 
     \b
-    Example:
+    Examples:
       pt2 export hf:microsoft/resnet-50 -o resnet.pt2
+      pt2 export model.py:build --fix -o model.pt2
     """
-    report = checking.check(source)
-    show(report, as_json)
+    report = checking.export(source, fix=fix if fix == "exact" else bool(fix or diff))
+    if diff and not as_json:
+        with redirect_stdout(sys.stderr):
+            show(report, as_json)
+        click.echo(report.patch, nl=False)
+    else:
+        show(report, as_json)
     if report.interrupted:
         sys.exit(INTERRUPTED)
     if report.exported is None or not (report.ok or force):
         remedy = "torch can't export it" if report.exported is None else "--force saves it as it is"
         note(f"nothing was saved: {remedy}")
+        if not (fix or diff) and any(finding.fix for finding in report.findings):
+            note("--fix may repair it")
         sys.exit(1)
 
     import pt2kit
     from pt2kit._inputs.hub.processors import is_pretrained
+    from pt2kit._repair.exporting import program_of
 
-    pt2kit.save(report.exported, out, plain_outputs=is_pretrained(source))
+    pt2kit.save(program_of(report, plain_outputs=is_pretrained(source)), out)
     note(f"saved {out} ({size(Path(out).stat().st_size)})")

@@ -1,6 +1,8 @@
 """Whose code is running: the user's own line, seen through torch's and other libraries' frames."""
 
+import ast
 import inspect
+import linecache
 import os
 import sys
 import sysconfig
@@ -111,3 +113,11 @@ def caller() -> Place:
     """The user's line that called into pt2kit."""
     files = ((frame.f_code.co_filename, line) for frame, line in outward(sys._getframe()))
     return Place(ROOT, *next((pair for pair in files if not is_plumbing(pair[0])), ("", 0)))
+
+
+def parsed(file: str) -> ast.Module:
+    """A new tree of the file's source. It is empty if there is no source to read."""
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return ast.Module([], [])

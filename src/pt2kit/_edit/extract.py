@@ -35,9 +35,8 @@ def extract_call(program: Program, call: Call) -> Part:
     if not returned:
         raise InputError(f"the module {call.address!r} returns no tensor")
     entry = call.entry.index - 1
-    given = [
-        Target(value_address(v), v, entry, "input", call) for v in inputs_of(program, call).values
-    ]
+    taken = dict.fromkeys(inputs_of(program, call).values)
+    given = [Target(value_address(value), value, entry, "input", call) for value in taken]
     given = [target for target in given if target.value not in weight_derived(program)]
     return cut(program, {step.index for step in call.steps}, given, returned, call)
 

@@ -9,6 +9,7 @@ from pt2kit._edit.mapping import map_operands, map_signatures
 from pt2kit._edit.naming import check_name, displaced, is_valid_name, report_moves
 from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir import tree as trees
+from pt2kit._ir.call_records import carry_records
 from pt2kit._ir.graph import Node, Operand, Ref, Subgraph, map_leaves
 from pt2kit._ir.program import Binding, Program
 from pt2kit._ir.sizes import Constraints
@@ -165,7 +166,7 @@ def _rename_values(program: Program, names: Mapping[str, str]) -> Program:
         )
 
     graph = program.graph
-    return dataclasses.replace(
+    renamed = dataclasses.replace(
         program,
         graph=structs.replace(
             graph,
@@ -178,6 +179,13 @@ def _rename_values(program: Program, names: Mapping[str, str]) -> Program:
         output_bindings=tuple(map(change_binding, program.output_bindings)),
         modules=map_signatures(program, change),
     )
+
+    def in_flow(name: str) -> str:
+        """A value inside a block has the block's name before its own."""
+        first, slash, rest = name.partition("/")
+        return names.get(first, first) + slash + rest
+
+    return carry_records(program, renamed, in_flow)
 
 
 def _rename_arguments(program: Program, names: Mapping[str, str]) -> Program:

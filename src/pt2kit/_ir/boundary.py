@@ -1,8 +1,8 @@
 """What a call took and returned.
 
-A file records neither, unless export was asked to preserve the signature. So a call's outputs
-are the values made inside it and used outside it, and its inputs are the reverse. `doubts` says
-how far to trust that.
+A file records neither, unless pt2kit exported it or export was asked to preserve the signature.
+Otherwise a call's outputs are the values made inside it and used outside it, and its inputs are
+the reverse. `doubts` says how far to trust that.
 """
 
 from functools import cached_property
@@ -10,6 +10,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
+from pt2kit._ir.call_records import CallRecord, Form, call_records
 from pt2kit._ir.call_sites import ResultUse, site_of
 from pt2kit._ir.calls import Call, is_sequential, is_torch_leaf
 from pt2kit._ir.dtypes import is_inexact
@@ -29,7 +30,8 @@ class CallValues(Struct, frozen=True):
     """A call's inputs or outputs, in order. `guessed` if the file doesn't settle that order.
 
     `is_known` if the file or the class states them. `rivals` are others that the call may have
-    returned instead, and `may_lack_result` says that the result may not be among either.
+    returned instead, and `may_lack_result` says that the result may not be among either. `form`
+    is how the values were nested, if that was recorded.
     """
 
     values: tuple[str, ...]
@@ -37,6 +39,7 @@ class CallValues(Struct, frozen=True):
     is_known: bool = False
     rivals: tuple[str, ...] = ()
     may_lack_result: bool = False
+    form: Form | None = None
 
 
 def outputs_of(program: Program, call: Call) -> CallValues:
@@ -111,7 +114,7 @@ class _Boundaries:
         if call not in self._outputs:
             signature = self._signature(call)
             side = self._recorded(signature.outputs) if signature else None
-            side = side or self._by_class(call) or self._by_use(call)
+            side = self._noted_outputs(call) or side or self._by_class(call) or self._by_use(call)
             if call.frame.guessed or self._may_be_several(call):
                 side = structs.replace(side, guessed=True)
             self._outputs[call] = side
@@ -121,8 +124,38 @@ class _Boundaries:
         if call not in self._inputs:
             signature = self._signature(call)
             side = self._recorded(signature.inputs) if signature else None
-            self._inputs[call] = side or self._inputs_by_use(call)
+            self._inputs[call] = self._noted_inputs(call) or side or self._inputs_by_use(call)
         return self._inputs[call]
+
+    def _record(self, call: Call) -> CallRecord | None:
+        """Calls in a branch or a loop aren't recorded, though they may have a recorded number."""
+        if any(scope.kind not in ("root", "block") for scope in call.steps[-1].scope.lineage()):
+            return None
+        return call_records(self._program).get((call.path, call.frame.number))
+
+    def _noted_outputs(self, call: Call) -> CallValues | None:
+        """The recorded results, if the call still makes them all."""
+        if (record := self._record(call)) is None:
+            return None
+        values = tuple(self._flow.synonyms.get(name, "") for name in record.outputs.values)
+        made = {name for step in call.steps for name in step.defines}
+        if not values or not made.issuperset(values) or not all(map(self._flow.is_tensor, values)):
+            return None
+        return CallValues(values, guessed=False, is_known=True, form=record.outputs.form)
+
+    def _noted_inputs(self, call: Call) -> CallValues | None:
+        """The recorded arguments, if all are there before the call, and it reads those it did."""
+        if (record := self._record(call)) is None:
+            return None
+        values = tuple(self._flow.synonyms.get(name, "") for name in record.inputs.values)
+        read = {name for step in call.steps for name in step.reads}
+        for place, name in enumerate(values):
+            if not name or (name not in read and place not in record.inputs.unread):
+                return None
+            maker = self._flow.values[name].step
+            if not self._flow.is_tensor(name) or (maker and maker.index >= call.entry.index):
+                return None
+        return CallValues(values, guessed=False, is_known=True, form=record.inputs.form)
 
     def foreign(self, call: Call) -> list[str]:
         weights = self._program.weight_inputs

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.boundary import inputs_of, is_read_after, is_renaming, outputs_of
+from pt2kit._ir.call_records import call_records
 from pt2kit._ir.call_sites import CallSite, ResultUse, line_in, mentions, site_of
 from pt2kit._ir.calls import Call, is_sequential
 from pt2kit._ir.doubts import Doubt, output_doubt
@@ -18,6 +19,10 @@ from pt2kit._ir.flow import Step
 from pt2kit._ir.hidden_writes import may_have_kept_tensor
 from pt2kit._ir.program import Program
 
+_GIVEN_TWICE = Doubt(
+    "the call was given one tensor as several arguments, so replacing one replaces them all",
+    is_grave=True,
+)
 _READ_AGAIN = Doubt(
     "the call returns the very tensor that it was given, the caller reads that under both names, "
     "and the graph has one name for the two",
@@ -46,7 +51,8 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
     It ends at the first call that returns something else, or whose result is dropped: whoever
     reads the tensor after that can only have held it from before.
     """
-    names, doubt = {value}, None
+    names = {value}
+    doubt = _GIVEN_TWICE if inputs_of(program, call).values.count(value) > 1 else None
     inner = call
     while inner.parent is not None:
         for step in inner.steps:
@@ -55,7 +61,7 @@ def handoff(program: Program, call: Call, value: str) -> Handoff:
         returned = outputs_of(program, inner).values[:1]
         if names.isdisjoint(returned):
             if inner is call and len(names) == 1:
-                doubt = _functional_doubt(program, call, value)
+                doubt = doubt or _functional_doubt(program, call, value)
             if _may_hand_back(program, inner, names):
                 doubt = doubt or _MAY_BE_READ_AGAIN
             return Handoff(tuple(sorted(names)), inner, doubt)
@@ -132,6 +138,8 @@ def _is_dropped(program: Program, call: Call, site: CallSite, readers: list[Step
 
 
 def _keeps_tensor(program: Program, step: Step) -> bool:
+    if step.node.op == "alias" and call_records(program):
+        return False  # Recording puts one on a result to set it apart from the input.
     return is_in_place(step.node) or is_renaming(program, step)
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from pt2kit._render.terminal import join, plural, style, wrapped
 from pt2kit._results import check as results
-from pt2kit._results.check import CheckReport, Finding
+from pt2kit._results.check import CheckReport, Finding, Fix
 
 _COLOURS = {results.EXPORTS: "green", results.FAILS: "red", results.FAILS_THROUGH_CHILD: "yellow"}
 _MOST_PLACES = 12
@@ -15,18 +15,58 @@ _MOST_PLACES = 12
 
 def lines(report: CheckReport) -> list[str]:
     result = [*_Tree(report).lines(""), ""]
+    for fix in report.fixes:
+        result += [*_fix(fix), ""]
     for number, finding in enumerate(report.findings, 1):
         result += [*_finding(number, finding), ""]
     for note in report.notes:
         result += wrapped(note)
     if report.ok:
         result += ["The program matches the model:", *(join("  ", w) for w in report.verified)]
-        return [*result, style("No findings.", "green")]
+        return [*result, style(_conclusion(report), "green")]
     count = plural(len(report.findings), "finding")
     if report.interrupted:
         return [*result, style(f"Interrupted, with {count} so far.", "yellow")]
     silent = " torch.export.export itself raises no error." if report.exported is not None else ""
+    if report.fixes:
+        silent = f" {_fix_count(report)} made."
     return [*result, join(style(f"{count}.", "red"), silent)]
+
+
+def _fix_count(report: CheckReport) -> str:
+    return "1 fix" if len(report.fixes) == 1 else f"{len(report.fixes)} fixes"
+
+
+def _conclusion(report: CheckReport) -> str:
+    if not report.fixes:
+        return "No findings."
+    guarded = sum(fix.sort == results.GUARDED for fix in report.fixes)
+    if guarded:
+        return f"{_fix_count(report)}, {guarded} guarded: the program refuses some inputs."
+    return f"{_fix_count(report)}: the program is exact."
+
+
+def _fix(fix: Fix) -> list[str]:
+    sort = style(f"{fix.sort} fix", "green" if fix.sort == results.EXACT else "yellow")
+    place = style(f"{_short(fix.file)}:{fix.line}", "cyan") if fix.file else ""
+    result: list[str] = [join(sort, "  ", place).rstrip()]
+    if fix.code:
+        result.append(join("       ", fix.code))
+    result += wrapped(fix.description, "   ")
+    if fix.condition:
+        result += wrapped(f"It holds only if {fix.condition}.", "   ")
+    return result
+
+
+def _library(finding: Finding) -> list[str]:
+    way = f", reached from {_short(finding.reached_from)}" if finding.reached_from else ""
+    result = wrapped(f"This line is in the library {finding.library}{way}.", "   ")
+    if finding.stub:
+        result += wrapped(
+            "To replace it, complete this as fixes.py and add --import fixes.py:", "   "
+        )
+        result += [join("       ", line).rstrip() for line in finding.stub.splitlines()]
+    return result
 
 
 def _finding(number: int, finding: Finding) -> list[str]:
@@ -42,7 +82,8 @@ def _finding(number: int, finding: Finding) -> list[str]:
     result += wrapped(finding.message, "   ")
     if len(places) > 1:
         result += wrapped(f"Also in {_series([*places[1:_MOST_PLACES], *rest])}.", "   ")
-    return result + wrapped(f"Fix: {finding.hint}", "   ")
+    result += wrapped(f"Fix: {finding.hint}", "   ")
+    return result + _library(finding) if finding.library else result
 
 
 def _series(items: list[str]) -> str:

@@ -26,6 +26,25 @@ FAILS = "fails"
 FAILS_THROUGH_CHILD = "fails through a child"
 NEVER_CALLED = "never called"
 NOT_JUDGED = "not judged"  # The check was interrupted, or couldn't trace that far.
+EXACT = "exact"
+GUARDED = "guarded"
+
+
+class Fix(Struct, frozen=True):
+    """A change that gets a model past a fault, made in memory and never to a file.
+
+    `sort` is "exact" if the program then equals the model for every input. It is "guarded" if the
+    program holds only while `condition` does, and refuses any other input. `code` is the text of
+    the line, and `replacement` the new source, if the fix is a rewrite.
+    """
+
+    sort: str
+    description: str
+    file: str = ""
+    line: int = 0
+    code: str = ""
+    condition: str = ""
+    replacement: str = ""
 
 
 class Finding(Struct, frozen=True):
@@ -34,6 +53,10 @@ class Finding(Struct, frozen=True):
     `places` has the address of every call with this fault, such as `layers.3` or `act@1`, and
     `module` is the path of the first. The root is "". `code` is the text of the guilty line.
     `exception` is what torch raised, if it did, and `error` is its type and first line.
+
+    `fix` is what `export` would try first with `fix=True`. If the line is in an installed package,
+    `library` names that, and `reached_from` is the user's own `file:line` that led there. `stub` is
+    the start of a script that replaces the guilty function, for `--import`.
     """
 
     module: str
@@ -46,6 +69,10 @@ class Finding(Struct, frozen=True):
     places: tuple[str, ...] = ()
     error: str = ""
     exception: BaseException | None = None
+    fix: Fix | None = None
+    library: str = ""
+    reached_from: str = ""
+    stub: str = ""
 
     unprinted: ClassVar[tuple[str, ...]] = ("exception",)
 
@@ -57,6 +84,9 @@ class CheckReport(Report, frozen=True):
     `verified` names the runs in which the program matched the model, and `notes` says what
     couldn't be tried. `exported` is the `ExportedProgram` if torch makes one, which it also does
     for a model whose faults are all silent.
+
+    After a repair, `fixes` are the changes that were made, `findings` the faults that are left, and
+    `patch` a unified diff of the fixes that rewrite the user's own source.
     """
 
     ok: bool
@@ -67,5 +97,7 @@ class CheckReport(Report, frozen=True):
     notes: tuple[str, ...] = ()
     interrupted: bool = False
     exported: Any = None
+    fixes: tuple[Fix, ...] = ()
+    patch: str = ""
 
     unprinted: ClassVar[tuple[str, ...]] = ("exported",)

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import linecache
 import re
 import tempfile
 from collections.abc import Collection
@@ -16,7 +15,7 @@ from pt2kit._check.case import Case
 from pt2kit._check.diagnose.container_types import unsaveable_faults
 from pt2kit._check.diagnose.node_lines import node_place, unplaced
 from pt2kit._check.subject import EagerRun, Subject, try_export
-from pt2kit._eager.places import Place, is_plumbing
+from pt2kit._eager.places import Place, is_plumbing, parsed
 from pt2kit._eager.values import is_dense
 from pt2kit._errors import Error
 from pt2kit._torch.memory import storage_id
@@ -148,13 +147,9 @@ def _block_faults(exported: Any, case: Case, error: Exception) -> list[Fault]:
 
 
 def _enclosing_with(place: Place) -> Place:
-    try:
-        tree = ast.parse("".join(linecache.getlines(place.file)))
-    except SyntaxError:
-        return place
     starts = [
         node.lineno
-        for node in ast.walk(tree)
+        for node in ast.walk(parsed(place.file))
         if isinstance(node, ast.With) and node.lineno <= place.line <= (node.end_lineno or 0)
     ]
     return Place(place.call, place.file, max(starts, default=place.line))

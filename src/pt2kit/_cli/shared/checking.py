@@ -15,6 +15,7 @@ from pt2kit._errors import InputError
 if TYPE_CHECKING:
     import torch
 
+    from pt2kit._eager.places import Place
     from pt2kit._inputs.factory import ModelAndInputs
     from pt2kit._results.check import CheckReport
 
@@ -28,7 +29,42 @@ class Checking(Struct):
     imports: tuple[str, ...] = ()
 
     def check(self, source: str) -> CheckReport:
-        """Make a model and inputs from `script.py:func`, `hf:ID` or a folder, and check it."""
+        origin, given = self._model(source)
+        from pt2kit._check.check import examine
+
+        with progress("checking") as update:
+            report, _ = examine(
+                origin,
+                given.model,
+                given.args,
+                given.kwargs,
+                dynamic_shapes=given.dynamic_shapes,
+                more_inputs=given.more_inputs,
+                strict=self.strict,
+                decompose=self.decompose,
+                progress=update,
+            )
+        _refuse_odd_paths(report)
+        return report
+
+    def export(self, source: str, *, fix: bool | str) -> CheckReport:
+        origin, given = self._model(source)
+        from pt2kit._repair.exporting import export_report
+
+        with progress("exporting") as update:
+            report = export_report(
+                origin,
+                given,
+                fix=fix,
+                strict=self.strict,
+                decompose=self.decompose,
+                progress=update,
+            )
+        _refuse_odd_paths(report)
+        return report
+
+    def _model(self, source: str) -> tuple[Place, ModelAndInputs]:
+        """A model and inputs from `script.py:func`, `hf:ID` or a folder, and where it was made."""
         from pt2kit._inputs.hub.processors import is_pretrained
 
         if not is_pretrained(source) and not user_code.is_reference(source):
@@ -37,7 +73,6 @@ class Checking(Struct):
                 f"{source!r} is {'exported already' if is_archive else 'not a model source'}",
                 "Write script.py:func, hf:OWNER/NAME, or the path of a model's folder.",
             )
-        from pt2kit._check.check import check_from
         from pt2kit._eager.places import ROOT, Place, definition
         from pt2kit._inputs.factory import model_and_inputs
 
@@ -56,32 +91,16 @@ class Checking(Struct):
             )
             if is_processed:
                 given = self._processed(given.model, feeding.named_processor(self.processor))
-        with progress("checking") as update:
-            report = check_from(
-                origin,
-                given.model,
-                given.args,
-                given.kwargs,
-                dynamic_shapes=given.dynamic_shapes,
-                more_inputs=given.more_inputs,
-                strict=self.strict,
-                decompose=self.decompose,
-                progress=update,
-            )
-        _refuse_odd_paths(report)
-        return report
+        return origin, given
 
     def _processed(self, model: torch.nn.Module, processor: str) -> ModelAndInputs:
-        from pt2kit._inputs.factory import ModelAndInputs
-        from pt2kit._inputs.hub.pretrained import dynamic_sizes, example_inputs
-        from pt2kit._inputs.hub.processors import Processor
+        from pt2kit._inputs.hub.pretrained import with_example
 
-        inputs = example_inputs(model, Processor(processor), self.texts, self.images)
+        given = with_example(model, processor, self.texts, self.images)
+        inputs = given.kwargs or {}
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
         note(f"{type(model).__name__}, with the example {shapes}")
-        return ModelAndInputs(
-            model=model, args=(), kwargs=inputs, dynamic_shapes=dynamic_sizes(inputs)
-        )
+        return given
 
 
 def _refuse_odd_paths(report: CheckReport) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.export import Dim
 
 from pt2kit._errors import InputError, listing
+from pt2kit._inputs.factory import ModelAndInputs
 from pt2kit._inputs.hub.processors import Processor, extra, loading
 from pt2kit._torch.tracing import assume
 
@@ -36,6 +37,14 @@ def pretrained_model(source: str, note: Callable[[str], None]) -> Any:
             module.config.use_cache = False
     model.register_forward_pre_hook(_tie_sizes, with_kwargs=True)
     return model.eval()
+
+
+def with_example(
+    model: Any, processor: str, texts: Sequence[str] = (), images: Sequence[str] = ()
+) -> ModelAndInputs:
+    """The model with keyword inputs that the named processor makes, and their dynamic sizes."""
+    inputs = example_inputs(model, Processor(processor), texts, images)
+    return ModelAndInputs(model=model, args=(), kwargs=inputs, dynamic_shapes=dynamic_sizes(inputs))
 
 
 def example_inputs(

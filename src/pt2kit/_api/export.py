@@ -1,0 +1,97 @@
+"""pt2kit.export"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from pt2kit._eager import places
+from pt2kit._errors import ExportError, InputError
+from pt2kit._inputs.factory import ModelAndInputs
+from pt2kit._inputs.hub.pretrained import pretrained_model, with_example
+from pt2kit._inputs.hub.processors import is_pretrained
+from pt2kit._ir.program import Program
+from pt2kit._notices import notify
+from pt2kit._repair.exporting import export_report, program_of
+from pt2kit._results.check import GUARDED, CheckReport
+
+
+def export(
+    model: torch.nn.Module | str | os.PathLike[str],
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[Any] = (),
+    fix: bool | Literal["exact"] = False,
+    on_report: Callable[[CheckReport], object] | None = None,
+    progress: Callable[[int, int, str], object] | None = None,
+) -> Program:
+    """Export a model, verify the program against it, and record what each module call returned.
+
+    The model, its classes and its files are left as they were. The program shares its weights.
+
+    Args:
+        model: The eager model, `hf:ID`, or the folder of a Hugging Face model.
+        args: The positional inputs, as in `torch.export.export`.
+        kwargs: The keyword inputs. A Hugging Face model gets an example if it is given none.
+        dynamic_shapes: As in `torch.export.export`.
+        more_inputs: Further `args` tuples to verify the program on.
+        fix: Repair the faults that are found. With True, the program may be guarded: it refuses
+            inputs that would leave the example's path, and a warning says when. "exact" allows
+            only fixes that hold for every input.
+        on_report: Is called with the `CheckReport`, which lists the fixes and has their patch.
+        progress: `progress(done, total, detail)` is called along the way.
+
+    Returns:
+        The `Program`.
+
+    Raises:
+        ExportError: A fault is left. Its `report` has the findings.
+        InputError: The model fails in eager mode, or the inputs or sizes are malformed.
+
+    Example:
+        program = pt2kit.export(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),), fix=True)
+        print(program.outputs)
+    """
+    source = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    if source is not None and not is_pretrained(source):
+        raise InputError(
+            f"{source!r} is not a model source", "Give a module, hf:OWNER/NAME or a model's folder."
+        )
+    module: Any = model if source is None else pretrained_model(source, notify)
+    if source is not None and not kwargs and isinstance(args, tuple) and not args:
+        example = with_example(module, source)
+        kwargs, dynamic_shapes = example.kwargs, dynamic_shapes or example.dynamic_shapes
+    inputs: Any = args, kwargs
+    given = ModelAndInputs(
+        model=module,
+        args=inputs[0],
+        kwargs=inputs[1],
+        dynamic_shapes=dynamic_shapes,
+        more_inputs=more_inputs,
+    )
+    report = export_report(places.caller(), given, fix=fix, progress=progress)
+    if report.interrupted:
+        raise KeyboardInterrupt
+    if on_report:
+        on_report(report)
+    if not report.ok:
+        raise _failure(report, was_fixing=bool(fix))
+    if conditions := [each.condition for each in report.fixes if each.sort == GUARDED]:
+        notify(f"the program is guarded, and refuses to run unless {'; and '.join(conditions)}")
+    return program_of(report, plain_outputs=source is not None)
+
+
+def _failure(report: CheckReport, *, was_fixing: bool) -> ExportError:
+    first, *rest = report.findings
+    more = f", and {len(rest)} more" if rest else ""
+    hints = [first.message, first.hint, *(report.notes if was_fixing else ())]
+    if first.fix and not was_fixing:
+        hints.append("fix=True may repair it.")
+    return ExportError(
+        f"the model has a fault: {first.kind} at {first.file}:{first.line}{more}",
+        " ".join([*hints, "The error's `report` has every finding."]),
+        report,
+    )

@@ -1,0 +1,107 @@
+"""One export of a model, with a set of fixes in place for as long as it takes."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch.export import Dim, ShapesCollection
+
+from pt2kit._check.advice import Fault
+from pt2kit._check.case import Case
+from pt2kit._check.sizes import Size
+from pt2kit._eager.places import Place
+from pt2kit._repair import reloading, source
+from pt2kit._repair.plain import plain
+from pt2kit._repair.rewrites import Rewrite
+from pt2kit._repair.state import Kept
+from pt2kit._repair.tracer import Assumption, RepairingTracer
+from pt2kit._torch import live_graph, tracing
+from pt2kit._torch.containers import declared_sizes, flatten, unflatten
+
+
+class Plan(Struct, frozen=True):
+    """The fixes that are chosen before an export. The tracer makes the others as it goes."""
+
+    rewrites: tuple[Rewrite, ...] = ()
+    at_least_two: tuple[Size, ...] = ()
+
+
+class Attempt(Struct):
+    """`exported` is the program, or else the exception that the export ended in."""
+
+    plan: Plan
+    exported: Any
+    assumptions: list[Assumption] = []
+    swaps: list[tuple[Place, str]] = []
+    kept: list[Kept] = []
+
+    @property
+    def failed(self) -> bool:
+        return isinstance(self.exported, Exception)
+
+
+def attempt(case: Case, faults: list[Fault], plan: Plan) -> Attempt:
+    """Export with the sizes as declared. If torch objects to them, let it narrow them."""
+    result = _export(case, faults, plan, may_narrow=False)
+    if result.failed and tracing.is_about_sizes(result.exported):
+        result = _export(case, faults, plan, may_narrow=True)
+    if not result.failed:
+        names = {fault.details["name"] for fault in faults if fault.cause == "module-name"}
+        reloading.escape_names(result.exported, names)
+        reloading.drop_constant_reads(result.exported)
+        reloading.give_blocks_results(result.exported)
+    return result
+
+
+def _export(case: Case, faults: list[Fault], plan: Plan, *, may_narrow: bool) -> Attempt:
+    subject = case.subject
+    subject.reset()
+    with ExitStack() as undo:
+        undo.callback(subject.reset)
+        try:
+            undo.enter_context(source.in_use(plan.rewrites))
+        except (SyntaxError, ValueError, StopIteration) as error:  # The rewrite doesn't fit here.
+            return Attempt(plan, error)
+        kept = _kept_state(case, faults)
+        for each in kept:
+            each.install()
+        args, kwargs, shapes = _inputs(case, may_narrow=may_narrow)
+        tracer = RepairingTracer(case, kept, list(plan.at_least_two), undo)
+        with tracer.following(), live_graph.dividing_symbols():
+            exported = subject.export_as_is(args, kwargs, shapes)
+    return Attempt(plan, exported, tracer.assumptions, list(tracer.swaps), kept)
+
+
+def _kept_state(case: Case, faults: list[Fault]) -> list[Kept]:
+    """All that `forward` changes on each module whose state was found to matter."""
+    names = {fault.details["name"] for fault in faults if fault.cause == "state"}
+    owners = {change.cell.owner for change in case.eager.changes if change.name in names}
+    return [
+        Kept(change, case.subject.model)
+        for change in case.eager.changes
+        if change.cell.owner in owners and Kept.can_hold(change)
+    ]
+
+
+def _inputs(case: Case, *, may_narrow: bool) -> tuple[Any, Any, Any]:
+    """The example in plain containers with no tensor in it twice, and its dynamic sizes."""
+    model = case.subject.model
+    leaves, structure = flatten(case.eager.inputs.copied())
+    leaves = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    given = unflatten(leaves, structure)
+    args, kwargs = plain(given)
+    if not case.shapes or (flatten((args, kwargs))[1] == structure and not may_narrow):
+        return args, kwargs, case.shapes
+    shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+    for tensor, entry in declared_sizes(model, *given, case.shapes):
+        axes = entry if isinstance(entry, dict) else dict(enumerate(entry or ()))
+        shapes[tensor] = {axis: _open(dim) if may_narrow else dim for axis, dim in axes.items()}
+    return args, kwargs, shapes.dynamic_shapes(model, args, kwargs)  # type: ignore[no-untyped-call]
+
+
+def _open(dim: Any) -> Any:
+    """The same range, which torch may narrow as the model needs."""
+    if dim is None or isinstance(dim, int) or dim == Dim.STATIC:
+        return dim
+    return Dim.AUTO(min=dim.min, max=dim.max if isinstance(dim.max, int) else None)

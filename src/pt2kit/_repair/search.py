@@ -1,0 +1,109 @@
+"""Chooses the fixes: a guarded program first, and then an exact rewrite for each guard it can."""
+
+from collections.abc import Callable
+
+from msgspec import Struct, structs
+
+from pt2kit._check.advice import Fault
+from pt2kit._check.case import Case
+from pt2kit._check.sizes import resized
+from pt2kit._repair.attempt import Attempt, Plan, attempt
+from pt2kit._repair.rewrites import Rewrite, candidates
+from pt2kit._repair.sites import Site
+from pt2kit._repair.tracer import Assumption
+from pt2kit._repair.trial import Trial, Verdict
+
+_MOST_EXPORTS = 60
+_FARTHEST = 4100  # the largest size at which the model is asked whether it has the same limit
+
+
+class Outcome(Struct):
+    """The best attempt. `guards` are those of its assumptions that some valid input can fail."""
+
+    attempt: Attempt
+    verdict: Verdict
+    guards: list[Assumption]
+
+
+class Search:
+    def __init__(self, case: Case, faults: list[Fault], on_export: Callable[[str], object]) -> None:
+        self._case, self._faults, self._on_export = case, faults, on_export
+        is_repeatable = not any(fault.kind == "baked-in-value" for fault in faults)
+        self._trial = Trial(case, is_repeatable=is_repeatable)
+        self._tried: set[Rewrite] = set()
+        self._exports = 0
+
+    def best(self) -> Outcome:
+        """Export, and then improve on that until no rewrite is left to try.
+
+        1. Rewrite the tests of types that tracing answers otherwise, as no guard covers those.
+        2. For each guard and each test of a size against 1, try its rewrites. Keep one if the
+           guard goes, the program is right, and so is the arm that the example didn't take.
+        3. If a size of 1 still gives a wrong result, refuse it.
+        """
+        types = [r for site in self._sites("divergence", "type") for r in candidates(site)]
+        best = self._outcome(Plan(tuple(dict.fromkeys(types))))
+        size_tests = self._sites("size-one", "truth")
+        if size_tests and best.verdict.problem:
+            small = tuple(size for size in self._case.sizes if size.low <= 1)
+            best = self._outcome(structs.replace(best.attempt.plan, at_least_two=small))
+        while self._exports < _MOST_EXPORTS and (rewrite := self._next(best, size_tests)):
+            best = self._with(rewrite, best) or best
+        if best.attempt.plan.at_least_two and any(
+            rewrite.site in size_tests for rewrite in best.attempt.plan.rewrites
+        ):
+            wider = self._outcome(structs.replace(best.attempt.plan, at_least_two=()))
+            best = best if wider.verdict.problem else wider
+        return best
+
+    def _sites(self, cause: str, asks: str) -> list[Site]:
+        places = (fault.place for fault in self._faults if fault.cause == cause)
+        return [Site(p.file, p.line, "type" if asks == "type" else "truth", "size") for p in places]
+
+    def _next(self, best: Outcome, size_tests: list[Site]) -> Rewrite | None:
+        made = best.attempt.plan.rewrites
+        done = {(rewrite.site.file, rewrite.span) for rewrite in made}
+        sites = [guard.site for guard in best.guards if not guard.by_operator]
+        for site in dict.fromkeys([*sites, *size_tests]):
+            for rewrite in candidates(site):
+                if rewrite not in self._tried and (site.file, rewrite.span) not in done:
+                    self._tried.add(rewrite)
+                    return rewrite
+        return None
+
+    def _with(self, rewrite: Rewrite, best: Outcome) -> Outcome | None:
+        before = best.attempt.plan
+        made = self._attempt(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
+        if made.failed and not best.attempt.failed:
+            return None
+        if any(each.site == rewrite.site for each in made.assumptions):
+            return None
+        outcome = self._judged(made)
+        if outcome.verdict.problem:
+            # While the program is wrong anyway, another guard may be the cause.
+            return outcome if best.verdict.problem and not rewrite.is_branch else None
+        if rewrite.is_branch:
+            flipped = structs.replace(before, rewrites=(*before.rewrites, rewrite.negated()))
+            if not self._trial.other_arm_agrees(rewrite, self._attempt(flipped)):
+                return None
+        return outcome
+
+    def _attempt(self, plan: Plan) -> Attempt:
+        self._exports += 1
+        self._on_export(f"export {self._exports}")
+        return attempt(self._case, self._faults, plan)
+
+    def _outcome(self, plan: Plan) -> Outcome:
+        return self._judged(self._attempt(plan))
+
+    def _judged(self, made: Attempt) -> Outcome:
+        guards = [each for each in made.assumptions if self._is_guard(each)]
+        return Outcome(made, self._trial.verdict(made), guards)
+
+    def _is_guard(self, assumption: Assumption) -> bool:
+        """An operator's limit on a size loses nothing if the model has that limit too."""
+        cut = assumption.cut
+        if cut is None or cut.pins or not assumption.by_operator or cut.witnesses[0] > _FARTHEST:
+            return not assumption.is_free
+        inputs = resized(self._case.eager.inputs, {cut.size: cut.witnesses[0]})
+        return self._trial.model_takes(inputs)

@@ -1,0 +1,80 @@
+"""Stands in for a NumPy array while tracing. Torch's own NumPy layer does the computing."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import _numpy as torch_numpy
+from torch.utils._pytree import tree_map
+
+
+class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """NumPy hands its functions over to this class, so the model's code needs no change."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        home: Any = torch_numpy
+        for name in function.__module__.split(".")[1:]:
+            home = getattr(home, name)
+        return _call(getattr(home, function.__name__), *args, **kwargs)
+
+    def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "__call__":
+            return NotImplemented
+        if "out" in kwargs:
+            (kwargs["out"],) = kwargs["out"]
+        return _call(getattr(torch_numpy, function.__name__), *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name == "dtype":
+            return np.dtype(str(self.tensor.dtype).removeprefix("torch."))
+        found = getattr(_inward(self), name)
+        return partial(_call, found) if callable(found) else _outward(found)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _call(operator.getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _call(operator.setitem, self, index, value)
+
+    def __iter__(self) -> Any:
+        return map(TracedArray, self.tensor)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __int__(self) -> int:
+        return int(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map(_inward, (args, kwargs))
+    return tree_map(_outward, function(*args, **kwargs))
+
+
+def _inward(value: Any) -> Any:
+    array: Any = torch_numpy.ndarray
+    if isinstance(value, TracedArray):
+        return array(value.tensor)
+    if isinstance(value, np.ndarray | np.generic):
+        return array(torch.tensor(value))
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    return value
+
+
+def _outward(value: Any) -> Any:
+    return TracedArray(value.tensor) if isinstance(value, torch_numpy.ndarray) else value
