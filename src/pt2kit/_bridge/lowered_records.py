@@ -58,12 +58,14 @@ def _new_names(
     for step, twin in zip(_operators(program), _operators(marked), strict=True):
         if _writes_to_view(program, step):
             continue
-        wanted, own = _outlines(program, step), parts[marker(twin.node)]
+        # The parts of a node in a block have the marker of the block, which holds only that node.
+        blocks = [s.node for s in twin.scope.lineage() if s.node and s.kind == "block"]
+        own = [part for node in (*blocks, twin.node) for part in parts[marker(node)]]
+        wanted = _outlines(program, step)
         if alike := [part for part in own if _outlines(lowered, part) == wanted]:
             names.update(zip(step.defines, alike[-1].defines, strict=True))
-        elif is_renaming(program, step) and step.reads[0] in names:
-            if not program.calls.memory.writers(step.reads[0]):
-                names[step.defines[0]] = names[step.reads[0]]
+        elif is_renaming(program, step) and not program.calls.memory.writers(step.reads[0]):
+            names[step.defines[0]] = names.get(step.reads[0], "")
     return names
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,13 +17,19 @@ from pt2kit._torch import live_graph, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.pytree import keyed_children
 
+Keys = tuple[Any, ...]
+InEager = Callable[[tuple[str, int], str, int], Any]
 # Export renames nodes and moves them into blocks, but a node keeps its metadata.
 _TAG = "pt2kit_value"
 _RECORDS: WeakKeyDictionary[Any, list[CallRecord]] = WeakKeyDictionary()
 
 
-def recorded_export(export: Callable[[], Any]) -> Any:
-    """What `export()` returns. If that is a program, `recorded_program` then knows its calls."""
+def recorded_export(export: Callable[[], Any], in_eager: InEager = lambda *_: None) -> Any:
+    """What `export()` returns. If that is a program, `recorded_program` then knows its calls.
+
+    `in_eager(call, side, count)` gives a call's "inputs" or "output" in eager mode, if they had
+    another number of tensors than `count`, and else None.
+    """
     calls: list[CallRecord] = []
 
     def around(original: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
@@ -30,11 +37,13 @@ def recorded_export(export: Callable[[], Any]) -> Any:
         call = live_graph.running_call(tracer, module) if tracer else None
         if call is None:
             return original(module, *args, **kwargs)
-        before, inputs = tracing.last_node(), _side((args, kwargs), tracer)
+        before = tracing.last_node()
+        inputs = _side((args, kwargs), tracer, partial(in_eager, call, "inputs"))
         output = original(module, *args, **kwargs)
         output = _with_own_nodes(output, (*args, *kwargs.values()), before, tracer)
         path, number = call
-        calls.append(CallRecord(path, inputs, _side(output, tracer), number))
+        outputs = _side(output, tracer, partial(in_eager, call, "output"))
+        calls.append(CallRecord(path=path, number=number, inputs=inputs, outputs=outputs))
         return output
 
     with tracing.around_module_calls(around):
@@ -61,26 +70,40 @@ def _with_own_nodes(output: Any, given: tuple[Any, ...], before: Any, tracer: An
     return unflatten(leaves, structure) if is_changed else output
 
 
-def _side(value: Any, tracer: Any) -> RecordedSide:
-    tags: list[str] = []
+def _side(value: Any, tracer: Any, in_eager: Callable[[int], Any]) -> RecordedSide:
+    """The tensors in the order of the eager run, and then any that only the trace has.
 
-    def form_of(item: Any) -> Form:
+    A library may make a mask while it is traced, where it passes None in eager mode.
+    """
+    tensors = dict(_tensors(value))
+    eager = in_eager(len(tensors))
+    places = list(tensors if eager is None else dict(_tensors(eager)) | tensors)
+
+    def tag(place: Keys) -> str:
+        node = live_graph.node_of(tensors[place], tracer) if place in tensors else None
+        return node.meta.setdefault(_TAG, node.name) if node else ""
+
+    def form_of(item: Any, keys: Keys) -> Form:
         if isinstance(item, torch.Tensor):
-            node = live_graph.node_of(item, tracer)
-            tags.append(node.meta.setdefault(_TAG, node.name) if node else "")
-            return Form()
+            return Form(value=places.index(keys))
         if item is None or (type(item) in (bool, int, float) and math.isfinite(item)):
             return Form("constant", value=item)
         children = keyed_children(item)
         if children is None:
             return Form("other")
-        items = tuple(form_of(child) for _, child in children)
+        items = tuple(form_of(child, (*keys, key)) for key, child in children)
         if isinstance(item, tuple | list):
             return Form("list" if isinstance(item, list) else "tuple", items)
         return Form("dict", items, tuple(str(key) for key, _ in children))
 
-    form = form_of(value)
-    return RecordedSide(tuple(tags), form)
+    return RecordedSide(tuple(map(tag, places)), form_of(value, ()))
+
+
+def _tensors(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield keys, value
+    for key, child in keyed_children(value) or ():
+        yield from _tensors(child, (*keys, key))
 
 
 def recorded_program(exported: Any) -> Program:

@@ -1,5 +1,6 @@
 """What to tell the user about each cause of a fault: its kind, one sentence, and a rewrite."""
 
+import textwrap
 from typing import Any
 
 from msgspec import Struct
@@ -30,6 +31,23 @@ _ADVICE = {
         "A tensor's value is needed as a Python number here, and tracing has no values.",
         "Keep it a tensor, or use .item() without int() or float() around it. For a loop count, "
         "loop to a fixed bound and mask each step: x = torch.where(i < count, step(x), x).",
+    ),
+    "length": (
+        "data-dependent-value",
+        "len() is asked for a size that depends on data, and it can only give a Python number.",
+        "Write x.shape[0] for len(x), which stays symbolic.",
+    ),
+    "size-test": (
+        "data-dependent-branch",
+        "Python tests a size that depends on data here, and tracing has no values.",
+        "Most operators take an empty tensor, so remove the special case. Or compute both arms "
+        "and pick with torch.where(torch.full((), n) == 0, a, b). If the test always comes out "
+        "one way, say so before it, as in torch._check(n != 0).",
+    ),
+    "library-number": (
+        "data-dependent-value",
+        "{function}(), from a library, needs a tensor's value as a Python number.",
+        "Give it the number, so that it need not count: its {unset} can be set, and is None here.",
     ),
     "size": (
         "data-dependent-value",
@@ -100,6 +118,11 @@ _ADVICE = {
         "The {type} made here is part of the model's output, and export can't take it apart.",
         "{remedy}",
     ),
+    "enum-key": (
+        "unregistered-type",
+        "An input has members of the enum {type} for keys, and torch can't run such a program.",
+        "Use strings for keys, such as each member's .name.",
+    ),
     "no-fake": (
         "missing-fake-kernel",
         "The operator {name} has no fake implementation that works without data.",
@@ -122,6 +145,11 @@ _ADVICE = {
         "{name}() works only if {condition} here, which fixes the dynamic size {size}.",
         "Take the other operand's size from the input, as in table[: x.shape[0]] (with a max= on "
         "the Dim that the table covers) or x.view(x.shape[0], -1). Or don't declare it dynamic.",
+    ),
+    "recurrent": (
+        "dim-specialized",
+        "Torch traces {name}() step by step, so the program holds only if {condition}.",
+        "Don't declare {size} dynamic: export one program for each length, or pad to one length.",
     ),
     "narrowed": (
         "dim-specialized",
@@ -213,6 +241,12 @@ _ADVICE = {
         "torch.export.load can't read back the submodule name {name!r}.",
         "Use only letters, digits and underscores, as in {better!r}.",
     ),
+    "sparse": (
+        "wont-reload",
+        "{name} is a sparse tensor, which torch.export.save can't write.",
+        "Store it with .to_dense(), and use torch.mm. If it is too large for that, keep its "
+        "indices and values in two buffers, and use index_add.",
+    ),
     "idle-block": (
         "wont-reload",
         "Nothing uses what this block computes, and torch.export.load fails on such a block.",
@@ -281,6 +315,8 @@ _FIXES = {
     "no-fake": (EXACT, "A fake kernel for {name} is inferred from real runs."),
     "pinned": (EXACT, "The size stays symbolic, or else the example's is guarded."),
     "pinned-by-operator": _NARROWER,
+    "recurrent": _NARROWER,
+    "library-number": (EXACT, _SYMBOLIC),
     "narrowed": _NARROWER,
     "example-size": (EXACT, "The example is widened, so that {size} is 2."),
     "shared-input": (EXACT, "Each input gets a tensor of its own."),
@@ -318,8 +354,13 @@ def known_fix(fault: Fault) -> Fix | None:
     return Fix(sort, description.format(**fault.details), fault.place.file, fault.place.line)
 
 
+def shortened(text: str) -> str:
+    """Torch's own words, whole if they fit in a paragraph, and else cut between two of them."""
+    return textwrap.shorten(text, 700, placeholder=" ...")
+
+
 def describe(error: BaseException | None) -> str:
     if error is None:
         return ""
     lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0].strip()[:240]}".rstrip(": ")
+    return f"{type(error).__name__}: {shortened(lines[0])}".rstrip(": ")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from pt2kit._check.advice import Fault, describe
+from pt2kit._check.advice import Fault, describe, shortened
 from pt2kit._check.case import Case
 from pt2kit._check.diagnose import eager_faults
 from pt2kit._check.diagnose.container_types import opaque_types, unsaveable_faults
@@ -167,7 +167,7 @@ def _export_faults(tracer: Tracer, error: Exception, repaired: Any, *, strict: b
         named = [place for text, place in others if tracing.names_guard(error, text)]
         place = next(iter(named or [place for _, place in others]), case.subject.origin)
         reasons = [text.strip() for text in str(error).splitlines() if text.strip()[:2] == "- "]
-        details = {"error": reasons[0][2:300] if reasons else describe(error)}
+        details = {"error": shortened(reasons[0][2:]) if reasons else describe(error)}
         faults.append(Fault("unproven" if named else "sizes", place, error, details))
     elif not faults and (isinstance(repaired, Exception) or not case.opaque):
         cause = repaired if isinstance(repaired, Exception) else error

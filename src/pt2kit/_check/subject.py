@@ -69,6 +69,7 @@ class Subject:
         self._process = ProcessState()
         self._snapshot = Snapshot(model)
         self._has_run = False
+        self._first_calls: dict[CallId, SeenCall] = {}
         self._is_lean = True
 
     def close(self) -> None:
@@ -131,7 +132,7 @@ class Subject:
         run.altered_containers = [*map(id, given)] != [*map(id, flatten((args, kwargs))[0])]
         run.reseeded = torch.initial_seed() != SEED
         run.drew_in_torch = dice.have_moved()
-        self._has_run = True
+        self._has_run, self._first_calls = True, self._first_calls or run.calls
         return run
 
     def export(self, inputs: Inputs, shapes: Any = None, *, strict: bool = False) -> Any:
@@ -142,7 +143,14 @@ class Subject:
     def export_as_is(self, args: Any, kwargs: Any, shapes: Any, *, strict: bool = False) -> Any:
         """The same, from the state that the model is in now."""
         export = partial(try_export, self.model, args, kwargs, shapes, strict=strict)
-        return recorded_export(export) if self._records_calls and not strict else export()
+        if strict or not self._records_calls:
+            return export()
+        return recorded_export(export, self._in_eager)
+
+    def _in_eager(self, call: CallId, side: str, count: int) -> Any:
+        seen = self._first_calls.get(call)
+        kept = seen and (seen.inputs if side == "inputs" else seen.output)
+        return kept.rebuilt() if kept and len(kept.shapes()) != count else None
 
 
 def _forget(_: Any) -> Any:

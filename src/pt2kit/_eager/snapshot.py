@@ -5,6 +5,7 @@ import logging
 import random
 import types
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -115,7 +116,8 @@ class TensorCell:
                 tensor.data = self._memory
                 tensor.data.copy_(self._values)
         if not tensor.is_leaf and not self._requires_grad:
-            tensor.detach_()
+            with suppress(RuntimeError):  # A view can't drop its history, but has its values back.
+                tensor.detach_()
         if tensor.is_leaf and not tensor.is_inference():
             tensor.requires_grad_(self._requires_grad).grad = self._grad
             if self._grad is not None and self._grad_values is not None:

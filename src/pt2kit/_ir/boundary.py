@@ -134,14 +134,16 @@ class _Boundaries:
         return call_records(self._program).get((call.path, call.frame.number))
 
     def _noted_outputs(self, call: Call) -> CallValues | None:
-        """The recorded results, if the call still makes them all."""
+        """The recorded results, if the call still makes them. An edit may have cut off the last."""
         if (record := self._record(call)) is None:
             return None
         values = tuple(self._flow.synonyms.get(name, "") for name in record.outputs.values)
         made = {name for step in call.steps for name in step.defines}
-        if not values or not made.issuperset(values) or not all(map(self._flow.is_tensor, values)):
+        kept = tuple(name for name in values if name in made and self._flow.is_tensor(name))
+        if not kept or kept != values[: len(kept)]:
             return None
-        return CallValues(values, guessed=False, is_known=True, form=record.outputs.form)
+        form = record.outputs.form if kept == values else None
+        return CallValues(kept, guessed=False, is_known=True, form=form)
 
     def _noted_inputs(self, call: Call) -> CallValues | None:
         """The recorded arguments, if all are there before the call, and it reads those it did."""

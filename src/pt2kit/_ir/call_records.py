@@ -20,9 +20,9 @@ VERSION = 1
 
 
 class Form(Struct, frozen=True, omit_defaults=True):
-    """How tensors were nested. The leaves of kind `tensor` are the side's values, in order.
+    """How tensors were nested. A `tensor` has its position among the side's values as `value`.
 
-    A `constant` has its `value`. Of any `other` object, nothing is kept.
+    A `constant` has itself. Of any `other` object, nothing is kept.
     """
 
     kind: Literal["tensor", "tuple", "list", "dict", "constant", "other"] = "tensor"

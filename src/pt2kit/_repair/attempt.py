@@ -9,22 +9,14 @@ from torch.export import Dim, ShapesCollection
 
 from pt2kit._check.advice import Fault
 from pt2kit._check.case import Case
-from pt2kit._check.sizes import Size
 from pt2kit._eager.places import Place
 from pt2kit._repair import reloading, source
 from pt2kit._repair.plain import plain
-from pt2kit._repair.rewrites import Rewrite
+from pt2kit._repair.plan import Plan
 from pt2kit._repair.state import Kept
 from pt2kit._repair.tracer import Assumption, RepairingTracer
 from pt2kit._torch import live_graph, tracing
 from pt2kit._torch.containers import declared_sizes, flatten, unflatten
-
-
-class Plan(Struct, frozen=True):
-    """The fixes that are chosen before an export. The tracer makes the others as it goes."""
-
-    rewrites: tuple[Rewrite, ...] = ()
-    at_least_two: tuple[Size, ...] = ()
 
 
 class Attempt(Struct):
@@ -67,7 +59,7 @@ def _export(case: Case, faults: list[Fault], plan: Plan, *, may_narrow: bool) ->
         for each in kept:
             each.install()
         args, kwargs, shapes = _inputs(case, may_narrow=may_narrow)
-        tracer = RepairingTracer(case, kept, list(plan.at_least_two), undo)
+        tracer = RepairingTracer(case, kept, plan, undo)
         with tracer.following(), live_graph.dividing_symbols():
             exported = subject.export_as_is(args, kwargs, shapes)
     return Attempt(plan, exported, tracer.assumptions, list(tracer.swaps), kept)

@@ -41,18 +41,18 @@ def _unplaced(tree: ast.AST) -> ast.AST:
 
 
 def conditional(node: ast.IfExp, style: Style) -> ast.expr:
-    arms = [node.body, node.orelse]
+    test, is_swapped = _test(node.test, style)
+    arms = [node.orelse, node.body] if is_swapped else [node.body, node.orelse]
     if all(isinstance(arm, ast.Constant) and type(arm.value) in (int, float) for arm in arms):
         is_float = any(type(ast.literal_eval(arm)) is float for arm in arms)
         dtype = "torch.float64" if is_float else "torch.int64"
         template = f"torch.where(torch.as_tensor(TEST).bool(), torch.tensor(A, dtype={dtype}), B)"
-        test = _predicate(node.test, style)
-        return expression(template + ".item()", TEST=test, A=node.body, B=node.orelse)
+        return expression(template + ".item()", TEST=test, A=arms[0], B=arms[1])
     return expression(
         "torch.cond(TEST, lambda: A, lambda: B)",
-        TEST=_predicate(node.test, style),
-        A=_fresh(node.body, style),
-        B=_fresh(node.orelse, style),
+        TEST=test,
+        A=_fresh(arms[0], style),
+        B=_fresh(arms[1], style),
     )
 
 
@@ -61,13 +61,13 @@ def returns(node: ast.stmt) -> bool:
 
 
 def statements(
-    node: ast.If, rest: list[ast.stmt], function: Function, style: Style
+    node: ast.If, rest: list[ast.stmt], function: Function, bound: set[str], style: Style
 ) -> list[ast.stmt]:
     """Two local functions, and the torch.cond that picks one.
 
     If an arm returns, `rest` is what follows the `if`, and goes into each arm that doesn't.
-    Otherwise the arms return the variables that they set and that other code reads. A variable
-    that an arm sets comes in as a default argument, so that the other arm can hand it on.
+    Otherwise the arms return the variables that they set and that other code reads. One that is
+    `bound` already comes in as a default argument, so that the other arm can hand it on.
     """
     is_final = returns(node)
     arms = [list(node.body), list(node.orelse)]
@@ -79,8 +79,6 @@ def statements(
     stored = _names([*arms[0], *arms[1]], ast.Store)
     inside = set(ast.walk(node))
     outside = [n for n in ast.walk(function) if isinstance(n, ast.Name) and n not in inside]
-    bound = {n.id for n in outside if isinstance(n.ctx, ast.Store) and n.lineno < node.lineno}
-    bound |= {argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)}
     read = {n.id for n in outside if isinstance(n.ctx, ast.Load)}
     results = ", ".join(name for name in stored if name in read or name in bound)
     parameters = ", ".join(f"{name}={name}" for name in stored if name in bound)
@@ -95,20 +93,39 @@ def statements(
                 inner.value = _fresh(inner.value, style)
         ast.fix_missing_locations(ast.copy_location(definition, node))
         if style.thorough:
-            _rewrite_inner(definition, function, Style(thorough=True, on_sizes=style.on_sizes))
+            inner_style = Style(thorough=True, on_sizes=style.on_sizes)
+            _rewrite_inner(definition, function, bound, inner_style)
         written.append(definition)
     ending = _statement("return 0" if is_final else f"{results or '_'} = 0")
     assert isinstance(ending, ast.Return | ast.Assign)
-    test = _predicate(node.test, style)
-    ending.value = expression("torch.cond(TEST, if_true, if_false)", TEST=test)
+    test, is_swapped = _test(node.test, style)
+    order = "if_false, if_true" if is_swapped else "if_true, if_false"
+    ending.value = expression(f"torch.cond(TEST, {order})", TEST=test)
     return [*written, ending]
 
 
-def _rewrite_inner(arm: Function, function: Function, style: Style) -> None:
+def bound_before(node: ast.stmt, outer: ast.AST) -> set[str]:
+    """The variables that are set on the way from the start of `outer` to the node."""
+    bound = set()
+    if isinstance(outer, Function):
+        bound = {inner.arg for inner in ast.walk(outer.args) if isinstance(inner, ast.arg)}
+    if isinstance(outer, ast.For | ast.With):
+        heads = [outer.target] if isinstance(outer, ast.For) else outer.items
+        bound.update(_names(heads, ast.Store))
+    for _, block in ast.iter_fields(outer):
+        for index, inner in enumerate(block if isinstance(block, list) else ()):
+            if isinstance(inner, ast.AST) and node in ast.walk(inner):
+                bound.update(_names(block[:index], ast.Store))
+                return bound if inner is node else bound | bound_before(node, inner)
+    return bound
+
+
+def _rewrite_inner(arm: Function, function: Function, bound: set[str], style: Style) -> None:
     for index, inner in enumerate(arm.body):
         if isinstance(inner, ast.If):
             end = len(arm.body) if returns(inner) else index + 1
-            new = statements(inner, arm.body[index + 1 :], function, style)
+            known = bound.union(_names(arm.body[:index], ast.Store))
+            new = statements(inner, arm.body[index + 1 :], function, known, style)
             arm.body[index:end] = [ast.copy_location(each, inner) for each in new]
             return
 
@@ -119,7 +136,7 @@ def _statement(source: str) -> ast.stmt:
     return statement
 
 
-def _names(body: Iterable[ast.stmt], use: type[ast.expr_context]) -> list[str]:
+def _names(body: Iterable[ast.AST], use: type[ast.expr_context]) -> list[str]:
     nodes = (node for statement in body for node in ast.walk(statement))
     return sorted({n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, use)})
 
@@ -132,10 +149,15 @@ def _fresh(value: ast.expr, style: Style) -> ast.expr:
     return expression(f"VALUE.clone({layout})", VALUE=value)
 
 
+def _test(test: ast.expr, style: Style) -> tuple[ast.expr, bool]:
+    """The predicate without a leading `not`, and whether the arms must then change places."""
+    is_swapped = style.negated
+    while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        test, is_swapped = test.operand, not is_swapped
+    return _predicate(test, style), is_swapped
+
+
 def _predicate(test: ast.expr, style: Style) -> ast.expr:
-    if style.negated:
-        plain = _predicate(test, Style(thorough=style.thorough, on_sizes=style.on_sizes))
-        return expression("torch.as_tensor(TEST).logical_not()", TEST=plain)
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return expression(
             "torch.as_tensor(TEST).logical_not()", TEST=_predicate(test.operand, style)

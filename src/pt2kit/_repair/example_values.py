@@ -28,6 +28,7 @@ class ExampleValues:
         self._given: dict[Node, tuple[torch.Tensor, bool]] = {}
         self._values: dict[Node, Any] = {}
         self._symbols: dict[Any, Any] = {}
+        self.traced_numbers: dict[Any, Any] = {}
         self.varying_symbols: set[Any] = set()
         self._varying: set[Node] = set()
         self._varying_memory: set[int] = set()
@@ -113,6 +114,7 @@ class ExampleValues:
                 if symbol is not None and symbol.is_Symbol and isinstance(value, int | float):
                     exact = sympy.Float(value) if type(value) is float else sympy.Integer(+value)
                     self._symbols.setdefault(symbol, exact)
+                    self.traced_numbers.setdefault(symbol, number)
 
 
 def _memory(value: Any) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 
 from pt2kit._torch import live_graph
 from pt2kit._torch.containers import flatten
-from pt2kit._torch.traced_numpy import TracedArray
+from pt2kit._torch.traced_numpy import TracedArray, numpy_on_tensors
 from pt2kit._torch.tracing import SYMBOLIC
 
 NUMPY = "NumPy's functions became torch's."
@@ -30,9 +30,9 @@ def traceable_form(name: str, args: Any, kwargs: Any) -> Form | None:
         return (lambda *_: "?"), "The tensor is not formatted while tracing."
     if name == "__deepcopy__" and live_graph.is_traced(first):
         return (lambda tensor, _: tensor.detach().clone()), "The deep copy became `.clone()`."
-    if name in ("tensor", "as_tensor") and any(map(live_graph.is_traced, flatten(first)[0])):
-        if isinstance(first, list | tuple):
-            return _stacked, "The list of tensors is joined with torch.stack."
+    is_of_list = name in ("tensor", "as_tensor") and isinstance(first, list | tuple)
+    if is_of_list and any(map(live_graph.is_traced, flatten(first)[0])):
+        return _stacked, "The list of tensors is joined with torch.stack."
     if name == "linspace":
         steps = args[2] if len(args) > 2 else kwargs.get("steps")
         if isinstance(steps, (torch.Tensor, *SYMBOLIC)):
@@ -98,7 +98,7 @@ def conversions(note: Callable[[str], None]) -> Iterator[None]:
         (copy, "copy", shallow_copy),
     ]
     originals = {name: getattr(home, name) for home, name, _ in stand_ins}
-    with ExitStack() as undo:
+    with numpy_on_tensors(lambda: note(NUMPY)), ExitStack() as undo:
         for home, name, function in stand_ins:
             undo.callback(setattr, home, name, originals[name])
             setattr(home, name, function)

@@ -67,8 +67,9 @@ def candidates(site: Site) -> list[Rewrite]:
     ]
     for node in tests_at(tree, site) if site.asks == "truth" else ():
         if isinstance(node, ast.If | ast.IfExp) and branches.can_be_cond(node):
+            is_bare = not isinstance(node.test, ast.Compare | ast.BoolOp)  # as in `if count:`
             styles = [Style(on_sizes=site.subject == "size")]
-            styles += [Style(on_sizes=True)] if site.subject == "symbol" else []
+            styles += [Style(on_sizes=True)] if site.subject == "symbol" and is_bare else []
             styles += [Style(thorough=True, on_sizes=site.subject == "size")]
             found += [Rewrite(site, span_of(node), style=style) for style in styles]
     return found
@@ -156,7 +157,8 @@ def _replace_statement(node: ast.If, parents: dict[ast.AST, ast.AST], style: Sty
     start = block.index(node)
     end = len(block) if branches.returns(node) else start + 1
     span = (*span_of(node)[:2], *span_of(block[end - 1])[2:])
-    new = branches.statements(node, block[start + 1 :], function, style)
+    bound = branches.bound_before(node, function)
+    new = branches.statements(node, block[start + 1 :], function, bound, style)
     for statement in new:
         statement.lineno, statement.col_offset = span[:2]
         statement.end_lineno, statement.end_col_offset = span[2:]

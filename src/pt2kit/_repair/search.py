@@ -7,7 +7,8 @@ from msgspec import Struct, structs
 from pt2kit._check.advice import Fault
 from pt2kit._check.case import Case
 from pt2kit._check.sizes import resized
-from pt2kit._repair.attempt import Attempt, Plan, attempt
+from pt2kit._repair.attempt import Attempt, attempt
+from pt2kit._repair.plan import Plan
 from pt2kit._repair.rewrites import Rewrite, candidates
 from pt2kit._repair.sites import Site
 from pt2kit._repair.tracer import Assumption
@@ -37,9 +38,10 @@ class Search:
         """Export, and then improve on that until no rewrite is left to try.
 
         1. Rewrite the tests of types that tracing answers otherwise, as no guard covers those.
-        2. For each guard and each test of a size against 1, try its rewrites. Keep one if the
+        2. If the program is wrong, refuse a size of 1, and then distrust torch's guesses.
+        3. For each guard and each test of a size against 1, try its rewrites. Keep one if the
            guard goes, the program is right, and so is the arm that the example didn't take.
-        3. If a size of 1 still gives a wrong result, refuse it.
+        4. Allow a size of 1 again, if a rewrite has made that right.
         """
         types = [r for site in self._sites("divergence", "type") for r in candidates(site)]
         best = self._outcome(Plan(tuple(dict.fromkeys(types))))
@@ -47,6 +49,9 @@ class Search:
         if size_tests and best.verdict.problem:
             small = tuple(size for size in self._case.sizes if size.low <= 1)
             best = self._outcome(structs.replace(best.attempt.plan, at_least_two=small))
+        if best.verdict.problem:
+            careful = self._outcome(structs.replace(best.attempt.plan, trusts_no_guess=True))
+            best = best if careful.verdict.problem else careful
         while self._exports < _MOST_EXPORTS and (rewrite := self._next(best, size_tests)):
             best = self._with(rewrite, best) or best
         if best.attempt.plan.at_least_two and any(
@@ -76,7 +81,7 @@ class Search:
         made = self._attempt(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
         if made.failed and not best.attempt.failed:
             return None
-        if any(each.site == rewrite.site for each in made.assumptions):
+        if any(_is_left(each.site, rewrite) for each in made.assumptions):
             return None
         outcome = self._judged(made)
         if outcome.verdict.problem:
@@ -107,3 +112,10 @@ class Search:
             return not assumption.is_free
         inputs = resized(self._case.eager.inputs, {cut.size: cut.witnesses[0]})
         return self._trial.model_takes(inputs)
+
+
+def _is_left(site: Site, rewrite: Rewrite) -> bool:
+    """Whether Python still asks what the rewrite was to answer, or part of the same test."""
+    own = rewrite.site
+    is_same_test = (site.file, site.line, site.asks) == (own.file, own.line, own.asks)
+    return site == own or (rewrite.is_branch and is_same_test and site.subject == own.subject)

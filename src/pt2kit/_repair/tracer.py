@@ -16,7 +16,6 @@ import torch
 from msgspec import Struct
 
 from pt2kit._check.case import Case
-from pt2kit._check.sizes import Size
 from pt2kit._check.tracing.guards import Cut, SizeSymbols
 from pt2kit._eager.places import Place, parsed
 from pt2kit._eager.walker import SeenCall, SeenStep, StepKey, Walker
@@ -24,6 +23,7 @@ from pt2kit._repair import operators, sites
 from pt2kit._repair.example_values import ExampleValues
 from pt2kit._repair.fake_kernels import inferred_kernel
 from pt2kit._repair.plain import plain, restored
+from pt2kit._repair.plan import Plan
 from pt2kit._repair.sites import Site
 from pt2kit._repair.state import Kept, first_or_later
 from pt2kit._torch import live_graph, tracing
@@ -39,6 +39,7 @@ _TRUTHS: dict[str, Callable[..., Any]] = {
     "__contains__": lambda tensor, item: (tensor == item).any(),
 }
 _NUMBERS: dict[str, Callable[[Any], Any]] = {"__int__": int, "__index__": int, "__float__": float}
+_LAST_BITS = 1e-6  # of a float, which depend on the kernel that made it
 
 
 class Assumption(Struct, frozen=True):
@@ -55,13 +56,11 @@ class Assumption(Struct, frozen=True):
 class RepairingTracer(Walker):
     """`swaps` are the exact changes that the trace made by itself, each with its place."""
 
-    def __init__(
-        self, case: Case, kept: list[Kept], at_least_two: list[Size], undo: ExitStack
-    ) -> None:
+    def __init__(self, case: Case, kept: list[Kept], plan: Plan, undo: ExitStack) -> None:
         super().__init__(case.subject.model, case.subject.origin)
         self.assumptions: list[Assumption] = []
         self.swaps: dict[tuple[Place, str], None] = {}
-        self._case, self._kept, self._at_least_two, self._undo = case, kept, at_least_two, undo
+        self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
         self._weights = _weights(case.subject.model)
         self._example = case.eager.inputs.copied()
         self._given = flatten(plain(self._example))[0]
@@ -78,7 +77,7 @@ class RepairingTracer(Walker):
             leaves = flatten((args, kwargs))[0]
             lengths = {size: self._case.given_lengths(size) for size in self._case.sizes}
             self._sizes = SizeSymbols(leaves, lengths)
-            for size in self._at_least_two:
+            for size in self._plan.at_least_two:
                 length = leaves[size.axes[0].leaf].shape[size.axes[0].axis]
                 live_graph.require(torch.full((), length) >= 2, _refusal(f"{size.name} >= 2"))
         with tracing.around_guards(self._answer), operators.conversions(self._swapped):
@@ -197,11 +196,18 @@ class RepairingTracer(Walker):
         return answer
 
     def _about_data(self, ask: Callable[[], Any], expression: Any) -> Any:
+        """Torch's own answer if it has one, and else the example's, with a test at run time."""
+        is_whole = all(symbol.is_integer for symbol in expression.free_symbols)
         try:
-            return ask()
+            assumed = ask()
+            if not (self._plan.trusts_no_guess and is_whole):
+                return assumed
+            answer = expression.xreplace(self._values.symbols() | self._sizes.example)
+            if answer.free_symbols or answer == assumed:
+                return assumed
         except tracing.NEEDS_DATA:
             answer = expression.xreplace(self._values.symbols() | self._sizes.example)
-            if answer.free_symbols:
+            if answer.free_symbols or (self.in_operator and not is_whole):
                 raise
         site = sites.asking_site("number" if answer.is_Number else "truth", "symbol")
         condition = self._condition(site, answer)
@@ -211,12 +217,24 @@ class RepairingTracer(Walker):
         self.assumptions.append(
             Assumption(site, self.here(), condition, is_free, by_operator=self.in_operator)
         )
-        if answer.is_Number:
-            fact = sympy.Eq(expression, answer)
-        else:
-            fact = expression if answer else sympy.Not(expression)
-        live_graph.require_of_symbols(fact, _refusal(condition, site))
+        if is_whole:
+            live_graph.require_of_symbols(_fact(expression, answer), _refusal(condition, site))
+        else:  # Torch would leave a condition on a float out of the program.
+            with self.aside():
+                truth = live_graph.traced_truth(
+                    _fact(expression, answer), self._values.traced_numbers
+                )
+                live_graph.require(truth, _refusal(condition, site))
         return answer
+
+
+def _fact(expression: Any, answer: Any) -> Any:
+    if answer.is_Float:
+        margin = abs(answer) * _LAST_BITS
+        return (expression >= answer - margin) & (expression <= answer + margin)
+    if answer.is_Number:
+        return sympy.Eq(expression, answer)
+    return expression if answer else sympy.Not(expression)
 
 
 def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -228,8 +246,7 @@ def _has_value(tensor: torch.Tensor, value: float) -> torch.Tensor:
         return tensor != 0 if value else tensor == 0
     if type(value) is int:
         return (tensor.trunc() if tensor.is_floating_point() else tensor) == value
-    # The last bit of a float depends on which kernel made it.
-    return (tensor - value).abs() <= abs(value) * 1e-6
+    return (tensor - value).abs() <= abs(value) * _LAST_BITS
 
 
 def _is_count(leaf: Any) -> bool:

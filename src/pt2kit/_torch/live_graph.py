@@ -1,5 +1,6 @@
 """The graph that export is building: its nodes, and the conditions that it will test when run."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import truediv
@@ -8,7 +9,11 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
+from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+# Export wraps the model in a module of its own.
+_WRAPPERS = re.compile(r"^_export_root(\.|$)")
 
 
 def tracer() -> Any:
@@ -80,10 +85,10 @@ def running_call(tracing: Any, module: torch.nn.Module) -> tuple[str, int] | Non
         return None
     key, (path, _) = next(reversed(stack.items()))
     try:
-        is_own = vars(tracing.root.get_submodule(path)) is vars(module)
+        is_own = vars(tracing.scope_root.get_submodule(path)) is vars(module)
     except AttributeError:
         return None
-    own_path = path.partition(".")[2]  # Export wraps the model in a module of its own.
+    own_path = _WRAPPERS.sub("", path)
     count = key.rpartition("@")[2] if not key.endswith(path) else ""
     return (own_path, int(count) if count.isdecimal() else 0) if is_own and own_path else None
 
@@ -97,3 +102,9 @@ def dividing_symbols() -> Iterator[None]:
             rules.int_truediv = staticmethod(truediv)
             undo.callback(delattr, rules, "int_truediv")
         yield
+
+
+def traced_truth(condition: Any, numbers: dict[Any, Any]) -> torch.Tensor:
+    """A sympy condition as a tensor of the graph, given the traced number for each symbol."""
+    truth = sympy_interp(PythonReferenceAnalysis, numbers, condition)
+    return torch.scalar_tensor(truth, dtype=torch.bool)

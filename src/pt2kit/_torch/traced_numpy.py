@@ -1,13 +1,15 @@
 """Stands in for a NumPy array while tracing. Torch's own NumPy layer does the computing."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import _numpy as torch_numpy
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map
 
 
@@ -78,3 +80,25 @@ def _inward(value: Any) -> Any:
 
 def _outward(value: Any) -> Any:
     return TracedArray(value.tensor) if isinstance(value, torch_numpy.ndarray) else value
+
+
+@contextmanager
+def numpy_on_tensors(on_use: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile NumPy's functions take a traced tensor too. A ufunc gives a tensor back."""
+
+    def wrapped(args: Any) -> Any:
+        on_use()
+        return tree_map(lambda v: TracedArray(v) if isinstance(v, torch.Tensor) else v, args)
+
+    def on_ufunc(_: Any, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(function, method)(*wrapped(args), **kwargs).tensor
+
+    def on_function(_: Any, function: Any, __: Any, args: Any, kwargs: Any) -> Any:
+        return function(*wrapped(args), **wrapped(kwargs))
+
+    kind: Any = FakeTensor
+    kind.__array_ufunc__, kind.__array_function__ = on_ufunc, on_function
+    try:
+        yield
+    finally:
+        del kind.__array_ufunc__, kind.__array_function__

@@ -1,5 +1,7 @@
 """Names the cause of something that went wrong while tracing."""
 
+import linecache
+import re
 from typing import Any
 
 from pt2kit._check.advice import Fault
@@ -29,6 +31,8 @@ def operator_fault(step: SeenStep, function: Any, error: Exception | None, calle
     details = {"name": custom or step.name}
     if cause == "branch":
         return branch_fault(step.place, error, caller)
+    if cause == "number":
+        return number_fault(step.place, error, caller)
     if cause == "untraced" and error is not None:
         if _is(error, tracing.NEEDS_DATA) and not custom:
             cause = "loop" if caller.f_code.co_name == "__iter__" else "size"
@@ -41,6 +45,29 @@ def operator_fault(step: SeenStep, function: Any, error: Exception | None, calle
         elif step.name in ("tensor", "as_tensor", "new_tensor"):
             cause = "tensor-list"
     return Fault(cause, step.place, error, details)
+
+
+def number_fault(place: Place, error: Exception | None, frame: Any) -> Fault:
+    """A library's function that counts for itself can often be told the number."""
+    entry = None
+    while frame is not None and frame.f_code.co_filename != place.file:
+        entry = entry if is_plumbing(frame.f_code.co_filename) else frame
+        frame = frame.f_back
+    if entry is not None and frame is not None:
+        code = entry.f_code
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if unset := [f"{name}=" for name in names if entry.f_locals.get(name, 0) is None]:
+            details = {"function": code.co_name, "unset": " or ".join(unset)}
+            return Fault("library-number", place, error, details)
+    return Fault("number", place, error)
+
+
+def about_length(fault: Fault) -> Fault:
+    """The same fault, where the number in question is a tensor's size and none of its values."""
+    if fault.cause == "branch":
+        return Fault("size-test", fault.place, fault.exception)
+    has_len = re.search(r"\blen\(", linecache.getline(fault.place.file, fault.place.line))
+    return Fault("length", fault.place, fault.exception) if has_len else fault
 
 
 def branch_fault(place: Place, error: Exception | None, frame: Any) -> Fault:

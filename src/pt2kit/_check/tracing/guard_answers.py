@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import sympy  # type: ignore[import-untyped]
 
 from pt2kit._check.advice import Fault
-from pt2kit._check.tracing.failures import branch_fault
+from pt2kit._check.tracing.failures import about_length, branch_fault, number_fault
 from pt2kit._check.tracing.guards import Cut, Guard, SizeSymbols
 from pt2kit._eager.places import CallId, Place
 from pt2kit._torch import tracing
@@ -40,6 +40,7 @@ class Questions:
         self.sizes = sizes
         self._tracer = tracer
         self._data: dict[Any, Any] = {}  # eager's value for each symbol that stands for data
+        self._lengths: set[Any] = set()  # those of them that are a size of a tensor
         self._cuts: dict[Any, Cut | None] = {}
         self._is_asking = False
 
@@ -47,13 +48,15 @@ class Questions:
     def has_data_symbols(self) -> bool:
         return bool(self._data)
 
-    def bind(self, traced: Any, real: Any) -> None:
+    def bind(self, traced: Any, real: Any, *, is_length: bool = False) -> None:
         """Notes that eager mode had `real` where the trace has this number."""
         expression = tracing.expression_of(traced)
         if expression is None or not isinstance(real, int | float):
             return
         symbol = expression.lhs if isinstance(expression, sympy.Eq) else expression  # u0 == 1
         if symbol.is_Symbol and tracing.example_value(traced) is None:
+            if is_length and symbol not in self._data:
+                self._lengths.add(symbol)
             is_float = isinstance(real, float)
             self._data[symbol] = sympy.Float(real) if is_float else sympy.Integer(int(real))
 
@@ -98,11 +101,12 @@ class Questions:
             answer = expression.xreplace(self._data | self.sizes.example)
             if tracer.in_operator or answer.free_symbols:  # The whole operator gets a stand-in.
                 raise
+            diagnose = number_fault if answer.is_Number else branch_fault
+            fault = diagnose(tracer.here(), error, sys._getframe())
+            is_length = expression.free_symbols & self._data.keys() <= self._lengths
+            tracer.note(about_length(fault) if is_length else fault)
             if answer.is_Number:
-                tracer.note(Fault("number", tracer.here(), error))
                 tracer.repair()
-            else:
-                tracer.note(branch_fault(tracer.here(), error, sys._getframe()))
             return answer
 
     def _asked(self, ask: Callable[[], Any]) -> Any:

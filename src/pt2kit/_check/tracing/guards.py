@@ -11,6 +11,8 @@ from pt2kit._check.sizes import Axis, Size
 from pt2kit._eager.places import Place
 from pt2kit._torch.tracing import expression_of
 
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
 
 class Cut(Struct):
     """A question about sizes whose `answer` changes when `size` is one of `witnesses`."""
@@ -39,6 +41,8 @@ class Guard(Struct):
         cause = "narrowed"
         if cut.answer.is_Number and not self.operator:
             cause = "pinned"
+        elif cut.pins and self.operator in _RECURRENT:
+            cause = "recurrent"
         elif cut.pins and self.operator:
             cause = "pinned-by-operator"
         details = {

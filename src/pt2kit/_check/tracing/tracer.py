@@ -90,9 +90,11 @@ class Tracer(Walker):
             eager = self.case.eager.calls.get(call.id)
             if eager is None or eager.output is None:
                 raise
-            if not self.is_blurred():
-                place, has_data = self.here(frames_of(error)), self._questions.has_data_symbols
-                self.note(failures.python_fault(place, error, has_data_symbols=has_data))
+            place, has_data = self.here(frames_of(error)), self._questions.has_data_symbols
+            fault = failures.python_fault(place, error, has_data_symbols=has_data)
+            # An error of no known cause after a stand-in is most likely the stand-in's doing.
+            if not self.is_blurred() and not (fault.cause == "error" and self.repaired):
+                self.note(fault)
             self.repair()
             with self.aside():
                 output = eager.output.rebuilt()
@@ -158,7 +160,7 @@ class Tracer(Walker):
                 self._questions.bind(traced, real)
                 continue
             for size, length in zip(traced.shape, real.shape, strict=False):
-                self._questions.bind(size, length)
+                self._questions.bind(size, length, is_length=True)
             if tracing.is_unrecorded(traced) and not any(traced is arg for arg in args):
                 fault = failures.operator_fault(step, function, None, None)
                 source = args[0] if step.name == ".data" else real

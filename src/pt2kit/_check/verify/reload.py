@@ -95,8 +95,20 @@ def reload_faults(case: Case, exported: Any, error: Exception) -> list[Fault]:
     return [
         *unsaveable_faults(case.subject, case.eager, error),
         *_name_faults(case.subject, case.eager),
+        *_sparse_faults(case, exported, error),
         *_block_faults(exported, case, error),
     ] or unplaced(case, "reload", error, round_trip)
+
+
+def _sparse_faults(case: Case, exported: Any, error: Exception) -> list[Fault]:
+    faults = []
+    for name, weight in (exported.state_dict | exported.constants).items():
+        if isinstance(weight, torch.Tensor) and weight.layout is not torch.strided:
+            owner, _, own_name = name.rpartition(".")
+            call = case.eager.calls.get((owner, 0))
+            place = _naming_line(call.module, own_name, call.place) if call else case.root
+            faults.append(Fault("sparse", place, error, {"name": name}))
+    return faults
 
 
 def _name_faults(subject: Subject, eager: EagerRun) -> list[Fault]:

@@ -1,6 +1,7 @@
 """Runs to hold a program against: on other values, at other sizes, and after an earlier call."""
 
 from collections.abc import Iterator
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from pt2kit._check.tracing.guards import Guard
 from pt2kit._eager.snapshot import Snapshot
 from pt2kit._eager.values import comparable, difference
 from pt2kit._torch.containers import flatten
+from pt2kit._torch.pytree import keyed_children
 
 _MOST_ELEMENTS = 1 << 22  # of the inputs, when a size is tried far from the example's
 _FARTHEST = 4100
@@ -59,29 +61,34 @@ class Runnable:
 
     @cached_property
     def _module(self) -> Any:
-        module = self._exported.module()
-        if self._case.eager.written or self._case.eager.changes:
-            self._snapshot = Snapshot(module)
-        return module
+        return self._exported.module()
 
     def against(self, run: EagerRun, *, after: Inputs | None = None) -> str | Exception:
         """How its result differs from the run's, or its error. '' if they agree."""
         self._case.subject.reset()
+        # Only what torch's code raises is the program's fault, so our own stays outside the `try`.
+        if self._snapshot:
+            self._snapshot.restore()
         try:
             module = self._module
-            if self._snapshot:
-                self._snapshot.restore()
+        except Exception as error:  # noqa: BLE001
+            return error
+        if self._snapshot is None and (self._case.eager.written or self._case.eager.changes):
+            self._snapshot = Snapshot(module)
+        try:
             for inputs in (after, run.inputs) if after else (run.inputs,):
                 args, kwargs = self._case.visible(inputs).copied()
                 with self._case.subject.running():
                     output = module(*args, **kwargs)
-            return difference(run.result, comparable((output, args, kwargs)))
         except Exception as error:  # noqa: BLE001
             return error
+        return difference(run.result, comparable((output, args, kwargs)))
 
     def crash(self, run: EagerRun, error: Exception) -> Fault:
         """The fault for an error that `against` returned."""
         case, place = self._case, None
+        if isinstance(error, SyntaxError) and (kind := _enum_of_keys(run.inputs)):
+            return Fault("enum-key", case.subject.origin, error, {"type": kind.__name__})
         case.subject.reset()
         try:
             leaves = flatten(case.visible(run.inputs).copied())[0]
@@ -90,6 +97,17 @@ class Runnable:
             place = node_place(failing_node(again), case)
         cause = "sizes" if place is None and is_refusal(error) else "crash"
         return Fault(cause, place or case.root, error, {"when": run.inputs.when})
+
+
+def _enum_of_keys(inputs: Inputs) -> type | None:
+    """Torch prints the keys of the inputs into code, which an enum's members are not."""
+    pending: list[Any] = [inputs.args, inputs.kwargs]
+    while pending:
+        for key, child in keyed_children(pending.pop()) or ():
+            if isinstance(key, Enum):
+                return type(key)
+            pending.append(child)
+    return None
 
 
 def is_refusal(error: Exception) -> bool:
