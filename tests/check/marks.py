@@ -1,11 +1,16 @@
 """The faults that a case is marked with, and a check of a case."""
 
 import inspect
+import io
 import re
 from pathlib import Path
 
+import pytest
+import torch
+
 import pt2kit
 from tests.cases import export_faults
+from tests.repair import stock
 
 _MARK = re.compile(r"# fault: (\S+)")
 
@@ -15,6 +20,20 @@ def check(case, **options):
     report = pt2kit.check(case.model, case.args, case.kwargs, **inputs | options)
     assert not any("stopped early" in note for note in report.notes), report.notes
     return report
+
+
+def skip_if_torch_gets_it_right(build, report):
+    """A torch newer than those that the cases were marked on may have fixed a fault of its own."""
+    if not report.ok or torch.__version__ < "2.15":
+        return
+    case = build()
+    exported = torch.export.export(
+        case.model, case.args, case.kwargs, dynamic_shapes=case.dynamic_shapes
+    )
+    torch.export.save(exported, file := io.BytesIO())
+    file.seek(0)
+    if stock.outcome(build, torch.export.load(file)) == "exact":
+        pytest.skip("stock torch gives a right program, so this is no fault")
 
 
 def found(report):

@@ -8,7 +8,7 @@ import torch
 import pt2kit
 from tests.cases import export_faults
 from tests.check import more_faults
-from tests.check.marks import check, expected, found, marked
+from tests.check.marks import check, expected, found, marked, skip_if_torch_gets_it_right
 from tests.files import needs_torch
 
 CASES = [case for case in export_faults.CASES if case is not export_faults.example_of_size_one]
@@ -17,6 +17,8 @@ CASES = [case for case in export_faults.CASES if case is not export_faults.examp
 @pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)
 def test_known_cases(build):
     report = check(build())
+    if expected(build.__name__):
+        skip_if_torch_gets_it_right(build, report)
     assert found(report) == expected(build.__name__)
     assert report.ok == (not report.findings)
     assert all(finding.file == export_faults.__file__ for finding in report.findings)
@@ -27,7 +29,10 @@ def test_further_cases(name):
     if name in ("calls_backward", "makes_a_torch_generator", "maps_over_rows"):
         needs_torch("2.10", "be held to these marks: its export accepts and refuses other things")
     build, path, item = more_faults.BUILDERS[name]
-    assert found(check(build())) == sorted((path, *mark) for mark in marked(item))
+    report = check(build())
+    if marked(item):
+        skip_if_torch_gets_it_right(build, report)
+    assert found(report) == sorted((path, *mark) for mark in marked(item))
 
 
 def test_an_example_of_size_one_is_blamed_on_the_line_that_passed_it():

@@ -57,7 +57,9 @@ def test_a_sparse_buffer():
 def test_a_recurrent_layer():
     model = Calling(lambda own, x: own.cell(x)[0], cell=nn.LSTM(4, 2))
     findings = pt2kit.check(model, (X,), dynamic_shapes=({0: Dim("steps", max=9)},)).findings
-    assert all("Don't declare steps dynamic" in finding.hint for finding in findings)
+    if not findings:
+        pytest.skip("this torch keeps the length dynamic")
+    assert "Don't declare steps dynamic" in findings[0].hint
     assert pt2kit.check(model, (X,)).ok
 
 
@@ -65,12 +67,13 @@ def test_keys_that_are_members_of_an_enum():
     model = Calling(lambda _, views: sum(views.values()))
     views = {Side.LEFT: X, Side.RIGHT: -X * 3}
     findings = pt2kit.check(model, (views,)).findings
-    assert all(f.kind == "unregistered-type" and ".name" in f.hint for f in findings)
+    if not findings:
+        pytest.skip("this torch takes such keys")
+    assert [(f.kind, ".name" in f.hint) for f in findings] == [("unregistered-type", True)]
     by_name = {key.name: value for key, value in views.items()}
     assert pt2kit.check(model, (by_name,)).ok
-    if findings:
-        program = pt2kit.export(model, (views,), fix=True)
-        assert torch.equal(pt2kit.run(program, (by_name,)), model(views))
+    program = pt2kit.export(model, (views,), fix=True)
+    assert torch.equal(pt2kit.run(program, (by_name,)), model(views))
 
 
 LIBRARY = """
@@ -111,7 +114,7 @@ def test_a_librarys_own_module_gets_a_stub(library):
 
 def test_state_that_is_a_view_is_no_finding():
     def step(own, x):
-        own.right += x * own.linear.weight.sum()
+        own.right.add_(x * own.linear.weight.sum())
         return own.left + own.right
 
     both = torch.zeros(2, 5, 4)

@@ -13,7 +13,7 @@ from torch.export import Dim
 
 from tests.cases import export_faults as cases
 from tests.cases.export_faults import D, batch
-from tests.check.marks import check
+from tests.check.marks import check, skip_if_torch_gets_it_right
 
 
 def forward(function):
@@ -196,7 +196,8 @@ FAULTY = [build for build in cases.CASES if cases.EXPECTED[build.__name__]]
 @pytest.mark.parametrize("build", FAULTY, ids=lambda build: build.__name__)
 def test_following_the_hints_leaves_no_finding(build):
     case = build()
-    findings = check(case).findings
+    skip_if_torch_gets_it_right(build, report := check(case))
+    findings = report.findings
     assert len(findings) == len(cases.EXPECTED[build.__name__])
     for finding in findings:
         module = case.model.get_submodule(finding.module)

@@ -84,8 +84,8 @@ def test_after_decomposing_no_recorded_tensor_is_wrong(program):
 def test_an_identity_can_be_patched(program):
     model = Model().eval()
     model.block.skip.register_forward_hook(lambda *call: call[2] * 0)
-    output = pt2kit.run(program, (X,), patches={"block.skip": lambda t: t * 0})
-    assert torch.equal(output, model(X))
+    trace = pt2kit.capture(program, (X,), select="block", replace={"block.skip": lambda t: t * 0})
+    assert torch.equal(trace.output, model(X))
 
 
 class MasksWhenTraced(nn.Module):

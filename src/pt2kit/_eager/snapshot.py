@@ -109,14 +109,18 @@ class TensorCell:
         self._is_watched |= changed
         return changed
 
+    @property
+    def has_new_history(self) -> bool:
+        return not self.tensor.is_leaf and not self._requires_grad
+
     def restore(self, thorough: bool) -> None:
         tensor = self.tensor
         if self.has_changed(thorough):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = self._memory
                 tensor.data.copy_(self._values)
-        if not tensor.is_leaf and not self._requires_grad:
-            with suppress(RuntimeError):  # A view can't drop its history, but has its values back.
+        if self.has_new_history:
+            with suppress(RuntimeError):  # A view can't: `Snapshot.restore` replaces it.
                 tensor.detach_()
         if tensor.is_leaf and not tensor.is_inference():
             tensor.requires_grad_(self._requires_grad).grad = self._grad
@@ -158,6 +162,16 @@ class Snapshot:
             change.cell.write(change.key, change.before)
         for cell in self.tensors:
             cell.restore(thorough)
+            if cell.has_new_history:
+                self._replace(cell)
+
+    def _replace(self, held: TensorCell) -> None:
+        """Put a tensor with the same memory and no history wherever this one is held."""
+        old, held.tensor = held.tensor, held.tensor.detach()
+        for cell in self.cells:
+            for key in [key for key, value in cell.saved.items() if value is old]:
+                cell.saved[key] = held.tensor
+                cell.write(key, held.tensor)
 
     def _is_new(self, item: object) -> bool:
         is_new = id(item) not in self._seen

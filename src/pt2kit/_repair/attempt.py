@@ -85,11 +85,11 @@ def _inputs(case: Case, *, may_narrow: bool) -> tuple[Any, Any, Any]:
     args, kwargs = plain(given)
     if not case.shapes or (flatten((args, kwargs))[1] == structure and not may_narrow):
         return args, kwargs, case.shapes
-    shapes = ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor, entry in declared_sizes(model, *given, case.shapes):
+    shapes = ShapesCollection()
+    for tensor, entry in declared_sizes(model, given[0], given[1], case.shapes):
         axes = entry if isinstance(entry, dict) else dict(enumerate(entry or ()))
         shapes[tensor] = {axis: _open(dim) if may_narrow else dim for axis, dim in axes.items()}
-    return args, kwargs, shapes.dynamic_shapes(model, args, kwargs)  # type: ignore[no-untyped-call]
+    return args, kwargs, shapes.dynamic_shapes(model, args, kwargs)
 
 
 def _open(dim: Any) -> Any:

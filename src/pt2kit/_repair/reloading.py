@@ -47,7 +47,7 @@ def give_blocks_results(exported: Any) -> None:
         output = body.graph.output_node()
         with body.graph.inserting_before(output):
             zero = body.graph.call_function(torch.ops.aten.zeros.default, ([],))
-        values = (each.meta.get("val") for each in _nodes(exported))
+        values: list[Any] = [each.meta.get("val") for each in _nodes(exported)]
         with next(value.fake_mode for value in values if hasattr(value, "fake_mode")):
             value = torch.zeros(())
         output.args = ((zero,),)

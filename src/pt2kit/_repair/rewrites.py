@@ -1,6 +1,7 @@
 """The rewrites of source that may answer a site exactly, and what they make of a file's tree."""
 
 import ast
+from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
@@ -46,7 +47,7 @@ class Replaced(Struct, frozen=True):
     """The nodes that now stand where `span` was."""
 
     span: Span
-    nodes: list[ast.expr] | list[ast.stmt]
+    nodes: Sequence[ast.expr | ast.stmt]
 
 
 def candidates(site: Site) -> list[Rewrite]:

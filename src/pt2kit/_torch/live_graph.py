@@ -70,12 +70,12 @@ def overload_of(function: Any) -> Any:
 @contextmanager
 def fake_kernel(operator: Any, kernel: Callable[..., Any]) -> Iterator[None]:
     """Give an operator a fake implementation, and then take it back."""
-    library = torch.library.Library(operator.namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+    library = torch.library.Library(operator.namespace, "FRAGMENT")
     try:
         torch.library.register_fake(operator, kernel, lib=library, allow_override=True)
         yield
     finally:
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
 
 
 def running_call(tracing: Any, module: torch.nn.Module) -> tuple[str, int] | None:

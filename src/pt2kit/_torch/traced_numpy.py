@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import _numpy as torch_numpy
+from torch import _numpy
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map
+
+torch_numpy: Any = _numpy
 
 
 class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
@@ -20,7 +22,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         self.tensor = tensor
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        home: Any = torch_numpy
+        home = torch_numpy
         for name in function.__module__.split(".")[1:]:
             home = getattr(home, name)
         return _call(getattr(home, function.__name__), *args, **kwargs)
@@ -68,7 +70,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _inward(value: Any) -> Any:
-    array: Any = torch_numpy.ndarray
+    array = torch_numpy.ndarray
     if isinstance(value, TracedArray):
         return array(value.tensor)
     if isinstance(value, np.ndarray | np.generic):
