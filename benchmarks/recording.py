@@ -3,15 +3,13 @@
 python -m benchmarks.recording [NAME ...]
 """
 
-import statistics
 import sys
 
 import torch
 import transformers
 
 import pt2kit
-from benchmarks.timing import in_turns, markdown, seconds
-from pt2kit._bridge.recording import recorded_export, recorded_program
+from benchmarks.timing import in_turns, markdown, ratio
 from tests import zoo
 from tests.repair.hooked import tally
 
@@ -50,21 +48,16 @@ def _model(name):
 
 
 def _cost(name):
-    """The time of a stock export with recording and its decoding, beside one without."""
+    """`export`'s time beside that of the same check with no record."""
     model, inputs = _model(name)
-
-    def stock():
-        return torch.export.export(model, (), inputs)
-
     times = in_turns(
         {
-            "with": lambda: recorded_program(recorded_export(stock)),
-            "without": lambda: pt2kit.load(stock()),
+            "with": lambda: pt2kit.export(model, (), inputs),
+            "without": lambda: pt2kit.load(pt2kit.check(model, (), inputs).exported),
         },
         rounds=5,
     )
-    added = statistics.median(a - b for a, b in zip(times["with"], times["without"], strict=True))
-    return added / seconds(lambda: pt2kit.export(model, (), inputs))
+    return ratio(times["with"], times["without"])
 
 
 def table(names=()):
@@ -75,7 +68,9 @@ def table(names=()):
         rows.append([name, *map(len, found.values())])
         print(rows[-1], [a for key in list(found)[1:] for a in found[key][:4]], flush=True)
     text = markdown(["Model", "equal", "wrong", "marked", "absent"], rows)
-    return text if names else f"{text}\n\nRecording adds {_cost('distilbert'):.0%} for distilbert."
+    if names:
+        return text
+    return f"{text}\n\nWith recording, distilbert takes {_cost('distilbert')} times as long."
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 from msgspec import structs
 
 from pt2kit._bridge.from_exported import from_exported
-from pt2kit._ir.call_records import CallRecord, Form, RecordedSide, with_records
+from pt2kit._ir.call_records import CallRecord, Nesting, RecordedSide, with_records
 from pt2kit._ir.flow import Scope
 from pt2kit._ir.program import Program
 from pt2kit._torch import live_graph, tracing
@@ -83,18 +83,18 @@ def _side(value: Any, tracer: Any, in_eager: Callable[[int], Any]) -> RecordedSi
         node = live_graph.node_of(tensors[place], tracer) if place in tensors else None
         return node.meta.setdefault(_TAG, node.name) if node else ""
 
-    def form_of(item: Any, keys: Keys) -> Form:
+    def form_of(item: Any, keys: Keys) -> Nesting:
         if isinstance(item, torch.Tensor):
-            return Form(value=places.index(keys))
+            return Nesting(value=places.index(keys))
         if item is None or (type(item) in (bool, int, float) and math.isfinite(item)):
-            return Form("constant", value=item)
+            return Nesting("constant", value=item)
         children = keyed_children(item)
         if children is None:
-            return Form("other")
+            return Nesting("other")
         items = tuple(form_of(child, (*keys, key)) for key, child in children)
         if isinstance(item, tuple | list):
-            return Form("list" if isinstance(item, list) else "tuple", items)
-        return Form("dict", items, tuple(str(key) for key, _ in children))
+            return Nesting("list" if isinstance(item, list) else "tuple", items)
+        return Nesting("dict", items, tuple(str(key) for key, _ in children))
 
     return RecordedSide(tuple(map(tag, places)), form_of(value, ()))
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from pt2kit._ir.aliasing import PASS_THROUGH, alias_sources, is_in_place
-from pt2kit._ir.call_records import CallRecord, Form, call_records
+from pt2kit._ir.call_records import CallRecord, Nesting, call_records
 from pt2kit._ir.call_sites import ResultUse, site_of
 from pt2kit._ir.calls import Call, is_sequential, is_torch_leaf
 from pt2kit._ir.dtypes import is_inexact
@@ -39,7 +39,7 @@ class CallValues(Struct, frozen=True):
     is_known: bool = False
     rivals: tuple[str, ...] = ()
     may_lack_result: bool = False
-    form: Form | None = None
+    form: Nesting | None = None
 
 
 def outputs_of(program: Program, call: Call) -> CallValues:

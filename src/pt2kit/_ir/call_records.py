@@ -19,14 +19,14 @@ DOCUMENT = "calls"
 VERSION = 1
 
 
-class Form(Struct, frozen=True, omit_defaults=True):
+class Nesting(Struct, frozen=True, omit_defaults=True):
     """How tensors were nested. A `tensor` has its position among the side's values as `value`.
 
     A `constant` has itself. Of any `other` object, nothing is kept.
     """
 
     kind: Literal["tensor", "tuple", "list", "dict", "constant", "other"] = "tensor"
-    items: tuple["Form", ...] = ()
+    items: tuple["Nesting", ...] = ()
     keys: tuple[str, ...] = ()
     value: bool | int | float | None = None
 
@@ -38,7 +38,7 @@ class RecordedSide(Struct, frozen=True, omit_defaults=True):
     """
 
     values: tuple[str, ...]
-    form: Form = Form()
+    form: Nesting = Nesting()
     unread: tuple[int, ...] = ()
 
 

@@ -12,8 +12,8 @@ from pt2kit._check.case import Case
 from pt2kit._eager.places import Place
 from pt2kit._repair import reloading, source
 from pt2kit._repair.plain import plain
-from pt2kit._repair.plan import Plan
-from pt2kit._repair.state import Kept
+from pt2kit._repair.plan import FixPlan
+from pt2kit._repair.state import KeptState
 from pt2kit._repair.tracer import Assumption, RepairingTracer
 from pt2kit._torch import live_graph, tracing
 from pt2kit._torch.containers import declared_sizes, flatten, unflatten
@@ -22,18 +22,18 @@ from pt2kit._torch.containers import declared_sizes, flatten, unflatten
 class Attempt(Struct):
     """`exported` is the program, or else the exception that the export ended in."""
 
-    plan: Plan
+    plan: FixPlan
     exported: Any
     assumptions: list[Assumption] = []
     swaps: list[tuple[Place, str]] = []
-    kept: list[Kept] = []
+    kept: list[KeptState] = []
 
     @property
     def failed(self) -> bool:
         return isinstance(self.exported, Exception)
 
 
-def attempt(case: Case, faults: list[Fault], plan: Plan) -> Attempt:
+def attempt(case: Case, faults: list[Fault], plan: FixPlan) -> Attempt:
     """Export with the sizes as declared. If torch objects to them, let it narrow them."""
     result = _export(case, faults, plan, may_narrow=False)
     if result.failed and tracing.is_about_sizes(result.exported):
@@ -46,7 +46,7 @@ def attempt(case: Case, faults: list[Fault], plan: Plan) -> Attempt:
     return result
 
 
-def _export(case: Case, faults: list[Fault], plan: Plan, *, may_narrow: bool) -> Attempt:
+def _export(case: Case, faults: list[Fault], plan: FixPlan, *, may_narrow: bool) -> Attempt:
     subject = case.subject
     subject.reset()
     with ExitStack() as undo:
@@ -65,14 +65,14 @@ def _export(case: Case, faults: list[Fault], plan: Plan, *, may_narrow: bool) ->
     return Attempt(plan, exported, tracer.assumptions, list(tracer.swaps), kept)
 
 
-def _kept_state(case: Case, faults: list[Fault]) -> list[Kept]:
+def _kept_state(case: Case, faults: list[Fault]) -> list[KeptState]:
     """All that `forward` changes on each module whose state was found to matter."""
     names = {fault.details["name"] for fault in faults if fault.cause == "state"}
     owners = {change.cell.owner for change in case.eager.changes if change.name in names}
     return [
-        Kept(change, case.subject.model)
+        KeptState(change, case.subject.model)
         for change in case.eager.changes
-        if change.cell.owner in owners and Kept.can_hold(change)
+        if change.cell.owner in owners and KeptState.can_hold(change)
     ]
 
 

@@ -14,10 +14,10 @@ from pt2kit._torch.traced_numpy import TracedArray, numpy_on_tensors
 from pt2kit._torch.tracing import SYMBOLIC
 
 NUMPY = "NumPy's functions became torch's."
-Form = tuple[Callable[..., Any], str]
+TraceableForm = tuple[Callable[..., Any], str]
 
 
-def traceable_form(name: str, args: Any, kwargs: Any) -> Form | None:
+def traceable_form(name: str, args: Any, kwargs: Any) -> TraceableForm | None:
     """What to call in the place of the function of this name, and a sentence that says so."""
     first = args[0] if args else None
     if name == ".data":

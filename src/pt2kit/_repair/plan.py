@@ -3,16 +3,16 @@
 from msgspec import Struct
 
 from pt2kit._check.sizes import Size
-from pt2kit._repair.rewrites import Rewrite
+from pt2kit._repair.rewrites import SourceRewrite
 
 
-class Plan(Struct, frozen=True):
+class FixPlan(Struct, frozen=True):
     """`at_least_two` are the sizes for which the program refuses 0 and 1.
 
     Torch guesses that a size which depends on data isn't 1. With `trusts_no_guess`, each such guess
     that is false for the example gives way to a guard.
     """
 
-    rewrites: tuple[Rewrite, ...] = ()
+    rewrites: tuple[SourceRewrite, ...] = ()
     at_least_two: tuple[Size, ...] = ()
     trusts_no_guess: bool = False

@@ -10,7 +10,7 @@ from pt2kit._check.stages import Progress
 from pt2kit._eager.places import Place
 from pt2kit._eager.process_state import quiet
 from pt2kit._repair import source
-from pt2kit._repair.search import Outcome, Search
+from pt2kit._repair.search import FixSearch, JudgedAttempt
 from pt2kit._results.check import EXACT, EXPORTS, GUARDED, NEVER_CALLED, CheckReport, Fix
 
 # Only the model's author knows what these should be.
@@ -37,7 +37,7 @@ def repaired(
 
     with quiet():
         try:
-            outcome = Search(case, evidence.faults, on_export).best()
+            outcome = FixSearch(case, evidence.faults, on_export).best()
         except KeyboardInterrupt:
             return structs.replace(report, interrupted=True)
         finally:
@@ -70,7 +70,7 @@ def _all_exporting(modules: dict[str, str]) -> dict[str, str]:
     return {path: v if v == NEVER_CALLED else EXPORTS for path, v in modules.items()}
 
 
-def _fixes(outcome: Outcome, faults: list[Fault], origin: Place) -> tuple[Fix, ...]:
+def _fixes(outcome: JudgedAttempt, faults: list[Fault], origin: Place) -> tuple[Fix, ...]:
     """Each change once, however many calls it was made in."""
     made = outcome.attempt
     fixes: list[Fix] = []

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from pt2kit._eager.places import is_plumbing, parsed
 from pt2kit._repair import branches
 from pt2kit._repair.branches import Style, expression
-from pt2kit._repair.sites import Site, Span, span_of, tests_at
+from pt2kit._repair.sites import AskingSite, Span, span_of, tests_at
 
 _OF_TENSOR = {"int": "torch.sym_int(A.item())", "float": "torch.sym_float(A.item())"}
 _OF_SYMBOL = {
@@ -27,10 +27,10 @@ _OF_TWO_SYMBOLS = {"min": "torch.sym_min(A, B)", "max": "torch.sym_max(A, B)"}
 _TRACED_TYPES = {"int": "torch.SymInt", "float": "torch.SymFloat", "bool": "torch.SymBool"}
 
 
-class Rewrite(Struct, frozen=True):
+class SourceRewrite(Struct, frozen=True):
     """Of the node at `span`: into a `template` over its operands, or else into a torch.cond."""
 
-    site: Site
+    site: AskingSite
     span: Span
     template: str = ""
     style: Style = Style()
@@ -39,18 +39,18 @@ class Rewrite(Struct, frozen=True):
     def is_branch(self) -> bool:
         return not self.template
 
-    def negated(self) -> "Rewrite":
+    def negated(self) -> "SourceRewrite":
         return structs.replace(self, style=structs.replace(self.style, negated=True))
 
 
-class Replaced(Struct, frozen=True):
+class NewSource(Struct, frozen=True):
     """The nodes that now stand where `span` was."""
 
     span: Span
     nodes: Sequence[ast.expr | ast.stmt]
 
 
-def candidates(site: Site) -> list[Rewrite]:
+def candidates(site: AskingSite) -> list[SourceRewrite]:
     """The rewrites to try, likeliest first. Torch's own code is left as it is."""
     if is_plumbing(site.file):
         return []
@@ -62,7 +62,7 @@ def candidates(site: Site) -> list[Rewrite]:
     ]
     exact = [node for node in on_line if span_of(node) == site.span and _template(node, site)]
     found = [
-        Rewrite(site, span_of(node), template)
+        SourceRewrite(site, span_of(node), template)
         for node in exact or on_line
         if (template := _template(node, site))
     ]
@@ -72,11 +72,11 @@ def candidates(site: Site) -> list[Rewrite]:
             styles = [Style(on_sizes=site.subject == "size")]
             styles += [Style(on_sizes=True)] if site.subject == "symbol" and is_bare else []
             styles += [Style(thorough=True, on_sizes=site.subject == "size")]
-            found += [Rewrite(site, span_of(node), style=style) for style in styles]
+            found += [SourceRewrite(site, span_of(node), style=style) for style in styles]
     return found
 
 
-def _template(node: ast.Call | ast.Compare, site: Site) -> str:
+def _template(node: ast.Call | ast.Compare, site: AskingSite) -> str:
     if site.asks == "type":
         return _type_test(node)
     if not isinstance(node, ast.Call) or node.keywords:
@@ -108,15 +108,15 @@ def _type_test(node: ast.Call | ast.Compare) -> str:
 
 
 def rewritten(
-    file: str, rewrites: list[Rewrite], *, as_eager: bool = False
-) -> tuple[ast.Module, dict[Rewrite, Replaced]]:
+    file: str, rewrites: list[SourceRewrite], *, as_eager: bool = False
+) -> tuple[ast.Module, dict[SourceRewrite, NewSource]]:
     """The file's tree with the rewrites made. New nodes keep the lines of those that they replace.
 
     Later and inner nodes go first, since a branch may take them into its arms. With `as_eager`,
     a branch stays Python's, and only its test is negated.
     """
     tree = parsed(file)
-    replaced: dict[Rewrite, Replaced] = {}
+    replaced: dict[SourceRewrite, NewSource] = {}
     for rewrite in sorted(rewrites, key=lambda r: (r.span[:2], not r.is_branch), reverse=True):
         kinds = (ast.If, ast.IfExp) if rewrite.is_branch else (ast.Call, ast.Compare)
         node = next(
@@ -128,19 +128,19 @@ def rewritten(
         if as_eager:
             assert isinstance(node, ast.If | ast.IfExp)
             node.test = ast.copy_location(ast.UnaryOp(ast.Not(), node.test), node.test)
-            replaced[rewrite] = Replaced(rewrite.span, [node.test])
+            replaced[rewrite] = NewSource(rewrite.span, [node.test])
         elif isinstance(node, ast.If):
             replaced[rewrite] = _replace_statement(node, parents, rewrite.style)
         else:
             assert isinstance(node, ast.expr)
             new = ast.copy_location(_new_expression(node, rewrite), node)
             _Swap(node, new).visit(parents[node])
-            replaced[rewrite] = Replaced(rewrite.span, [new])
+            replaced[rewrite] = NewSource(rewrite.span, [new])
         ast.fix_missing_locations(tree)
     return tree, replaced
 
 
-def _new_expression(node: ast.expr, rewrite: Rewrite) -> ast.expr:
+def _new_expression(node: ast.expr, rewrite: SourceRewrite) -> ast.expr:
     if isinstance(node, ast.IfExp):
         return branches.conditional(node, rewrite.style)
     call = node.left if isinstance(node, ast.Compare) else node
@@ -148,7 +148,7 @@ def _new_expression(node: ast.expr, rewrite: Rewrite) -> ast.expr:
     return expression(rewrite.template, **dict(zip("AB", call.args, strict=False)))
 
 
-def _replace_statement(node: ast.If, parents: dict[ast.AST, ast.AST], style: Style) -> Replaced:
+def _replace_statement(node: ast.If, parents: dict[ast.AST, ast.AST], style: Style) -> NewSource:
     function = parents[node]
     block: list[ast.stmt] = next(
         value for _, value in ast.iter_fields(function) if isinstance(value, list) and node in value
@@ -164,7 +164,7 @@ def _replace_statement(node: ast.If, parents: dict[ast.AST, ast.AST], style: Sty
         statement.lineno, statement.col_offset = span[:2]
         statement.end_lineno, statement.end_col_offset = span[2:]
     block[start:end] = new
-    return Replaced(span, new)
+    return NewSource(span, new)
 
 
 class _Swap(ast.NodeTransformer):

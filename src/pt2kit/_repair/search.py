@@ -8,17 +8,17 @@ from pt2kit._check.advice import Fault
 from pt2kit._check.case import Case
 from pt2kit._check.sizes import resized
 from pt2kit._repair.attempt import Attempt, attempt
-from pt2kit._repair.plan import Plan
-from pt2kit._repair.rewrites import Rewrite, candidates
-from pt2kit._repair.sites import Site
+from pt2kit._repair.plan import FixPlan
+from pt2kit._repair.rewrites import SourceRewrite, candidates
+from pt2kit._repair.sites import AskingSite
 from pt2kit._repair.tracer import Assumption
-from pt2kit._repair.trial import Trial, Verdict
+from pt2kit._repair.trial import RepairTrial, Verdict
 
 _MOST_EXPORTS = 60
 _FARTHEST = 4100  # the largest size at which the model is asked whether it has the same limit
 
 
-class Outcome(Struct):
+class JudgedAttempt(Struct):
     """The best attempt. `guards` are those of its assumptions that some valid input can fail."""
 
     attempt: Attempt
@@ -26,15 +26,15 @@ class Outcome(Struct):
     guards: list[Assumption]
 
 
-class Search:
+class FixSearch:
     def __init__(self, case: Case, faults: list[Fault], on_export: Callable[[str], object]) -> None:
         self._case, self._faults, self._on_export = case, faults, on_export
         is_repeatable = not any(fault.kind == "baked-in-value" for fault in faults)
-        self._trial = Trial(case, is_repeatable=is_repeatable)
-        self._tried: set[Rewrite] = set()
+        self._trial = RepairTrial(case, is_repeatable=is_repeatable)
+        self._tried: set[SourceRewrite] = set()
         self._exports = 0
 
-    def best(self) -> Outcome:
+    def best(self) -> JudgedAttempt:
         """Export, and then improve on that until no rewrite is left to try.
 
         1. Rewrite the tests of types that tracing answers otherwise, as no guard covers those.
@@ -44,7 +44,7 @@ class Search:
         4. Allow a size of 1 again, if a rewrite has made that right.
         """
         types = [r for site in self._sites("divergence", "type") for r in candidates(site)]
-        best = self._outcome(Plan(tuple(dict.fromkeys(types))))
+        best = self._outcome(FixPlan(tuple(dict.fromkeys(types))))
         size_tests = self._sites("size-one", "truth")
         if size_tests and best.verdict.problem:
             small = tuple(size for size in self._case.sizes if size.low <= 1)
@@ -61,11 +61,14 @@ class Search:
             best = best if wider.verdict.problem else wider
         return best
 
-    def _sites(self, cause: str, asks: str) -> list[Site]:
+    def _sites(self, cause: str, asks: str) -> list[AskingSite]:
         places = (fault.place for fault in self._faults if fault.cause == cause)
-        return [Site(p.file, p.line, "type" if asks == "type" else "truth", "size") for p in places]
+        return [
+            AskingSite(p.file, p.line, "type" if asks == "type" else "truth", "size")
+            for p in places
+        ]
 
-    def _next(self, best: Outcome, size_tests: list[Site]) -> Rewrite | None:
+    def _next(self, best: JudgedAttempt, size_tests: list[AskingSite]) -> SourceRewrite | None:
         made = best.attempt.plan.rewrites
         done = {(rewrite.site.file, rewrite.span) for rewrite in made}
         sites = [guard.site for guard in best.guards if not guard.by_operator]
@@ -76,7 +79,7 @@ class Search:
                     return rewrite
         return None
 
-    def _with(self, rewrite: Rewrite, best: Outcome) -> Outcome | None:
+    def _with(self, rewrite: SourceRewrite, best: JudgedAttempt) -> JudgedAttempt | None:
         before = best.attempt.plan
         made = self._attempt(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
         if made.failed and not best.attempt.failed:
@@ -93,17 +96,17 @@ class Search:
                 return None
         return outcome
 
-    def _attempt(self, plan: Plan) -> Attempt:
+    def _attempt(self, plan: FixPlan) -> Attempt:
         self._exports += 1
         self._on_export(f"export {self._exports}")
         return attempt(self._case, self._faults, plan)
 
-    def _outcome(self, plan: Plan) -> Outcome:
+    def _outcome(self, plan: FixPlan) -> JudgedAttempt:
         return self._judged(self._attempt(plan))
 
-    def _judged(self, made: Attempt) -> Outcome:
+    def _judged(self, made: Attempt) -> JudgedAttempt:
         guards = [each for each in made.assumptions if self._is_guard(each)]
-        return Outcome(made, self._trial.verdict(made), guards)
+        return JudgedAttempt(made, self._trial.verdict(made), guards)
 
     def _is_guard(self, assumption: Assumption) -> bool:
         """An operator's limit on a size loses nothing if the model has that limit too."""
@@ -114,7 +117,7 @@ class Search:
         return self._trial.model_takes(inputs)
 
 
-def _is_left(site: Site, rewrite: Rewrite) -> bool:
+def _is_left(site: AskingSite, rewrite: SourceRewrite) -> bool:
     """Whether Python still asks what the rewrite was to answer, or part of the same test."""
     own = rewrite.site
     is_same_test = (site.file, site.line, site.asks) == (own.file, own.line, own.asks)

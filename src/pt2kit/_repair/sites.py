@@ -16,7 +16,7 @@ Subject = Literal["tensor", "symbol", "size"]
 _TORCH_MODELLING = ("torch.distributions", "torch.nn.modules.", "torch.nn.utils")
 
 
-class Site(Struct, frozen=True):
+class AskingSite(Struct, frozen=True):
     """`asks` is what Python needed of the `subject`. `span` is known from Python 3.11 on."""
 
     file: str
@@ -26,10 +26,10 @@ class Site(Struct, frozen=True):
     span: Span | None = None
 
 
-def asking_site(asks: Literal["truth", "number"], subject: Subject) -> Site:
+def asking_site(asks: Literal["truth", "number"], subject: Subject) -> AskingSite:
     """The innermost line of model code that is running, be it the user's or a library's."""
     frame = next(frame for frame, _ in outward(sys._getframe()) if _is_model_code(frame))
-    return Site(frame.f_code.co_filename, frame.f_lineno, asks, subject, _span(frame))
+    return AskingSite(frame.f_code.co_filename, frame.f_lineno, asks, subject, _span(frame))
 
 
 def _is_model_code(frame: FrameType) -> bool:
@@ -51,7 +51,9 @@ def span_of(node: ast.expr | ast.stmt) -> Span:
     return node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
 
 
-def tests_at(tree: ast.Module, site: Site) -> list[ast.If | ast.IfExp | ast.While | ast.Assert]:
+def tests_at(
+    tree: ast.Module, site: AskingSite
+) -> list[ast.If | ast.IfExp | ast.While | ast.Assert]:
     """The statements and expressions whose test lies on the site's line."""
     found = [
         node
@@ -63,7 +65,7 @@ def tests_at(tree: ast.Module, site: Site) -> list[ast.If | ast.IfExp | ast.Whil
     return exact or found
 
 
-def only_validates(tree: ast.Module, site: Site) -> bool:
+def only_validates(tree: ast.Module, site: AskingSite) -> bool:
     """Whether the model itself raises if this test comes out the other way."""
     tests = tests_at(tree, site)
     if site.asks != "truth" or len(tests) != 1 or isinstance(tests[0].test, ast.BoolOp):
@@ -77,7 +79,7 @@ def only_validates(tree: ast.Module, site: Site) -> bool:
     return (raises or isinstance(node, ast.Assert)) and not is_caught
 
 
-def asked_text(tree: ast.Module, site: Site) -> str:
+def asked_text(tree: ast.Module, site: AskingSite) -> str:
     """The code whose value was needed, as the user wrote it."""
     if site.asks == "truth" and (tests := tests_at(tree, site)):
         return ast.unparse(tests[0].test)

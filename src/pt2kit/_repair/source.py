@@ -13,18 +13,18 @@ from types import CodeType, FunctionType
 import torch
 
 from pt2kit._eager.places import is_installed
-from pt2kit._repair.rewrites import Replaced, Rewrite, rewritten
+from pt2kit._repair.rewrites import NewSource, SourceRewrite, rewritten
 
 
-def _by_file(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
-    files: dict[str, list[Rewrite]] = {}
+def _by_file(rewrites: Iterable[SourceRewrite]) -> dict[str, list[SourceRewrite]]:
+    files: dict[str, list[SourceRewrite]] = {}
     for rewrite in rewrites:
         files.setdefault(rewrite.site.file, []).append(rewrite)
     return files
 
 
 @contextmanager
-def in_use(rewrites: Iterable[Rewrite], *, as_eager: bool = False) -> Iterator[None]:
+def in_use(rewrites: Iterable[SourceRewrite], *, as_eager: bool = False) -> Iterator[None]:
     """Meanwhile, each function that holds a rewrite runs the new code, whoever refers to it."""
     with ExitStack() as undo:
         for file, own in _by_file(rewrites).items():
@@ -59,16 +59,16 @@ def _lines(code: CodeType) -> set[int | None]:
     return {line for inner in _nested(code) for _, _, line in inner.co_lines()}
 
 
-def replacement(rewrite: Rewrite) -> str:
+def replacement(rewrite: SourceRewrite) -> str:
     """The source that one rewrite puts in."""
     return _text(rewritten(rewrite.site.file, [rewrite])[1][rewrite])
 
 
-def _text(replaced: Replaced) -> str:
+def _text(replaced: NewSource) -> str:
     return "\n".join(ast.unparse(node) for node in replaced.nodes)
 
 
-def patch(rewrites: Iterable[Rewrite]) -> str:
+def patch(rewrites: Iterable[SourceRewrite]) -> str:
     """A unified diff of the user's own files, for `patch -p0`."""
     parts: list[str] = []
     for file, own in _by_file(rewrites).items():
@@ -78,10 +78,10 @@ def patch(rewrites: Iterable[Rewrite]) -> str:
     return "".join(parts)
 
 
-def _edited(file: str, rewrites: list[Rewrite]) -> list[str]:
+def _edited(file: str, rewrites: list[SourceRewrite]) -> list[str]:
     """The file's lines, with each outermost rewrite printed in the place of what it replaced."""
     tree, replaced = rewritten(file, rewrites)
-    outermost: list[Replaced] = []
+    outermost: list[NewSource] = []
     for each in sorted(replaced.values(), key=lambda r: (r.span[:2], -r.span[2], -r.span[3])):
         if not outermost or each.span[:2] >= outermost[-1].span[2:]:
             outermost.append(each)

@@ -11,7 +11,7 @@ from pt2kit._torch.containers import flatten, unflatten
 _NUMBERS = (int, float)
 
 
-class Kept:
+class KeptState:
     """One attribute, and the buffer that carries it between the program's calls.
 
     It `is_set_once` if the first call changes its sort: None becomes a tensor, or a flag flips.
@@ -76,7 +76,7 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
 
 
-def first_or_later(kept: list[Kept], call: Callable[[], Any]) -> Any:
+def first_or_later(kept: list[KeptState], call: Callable[[], Any]) -> Any:
     """Trace a module as on its first call and as on a later one, and pick by a flag.
 
     The module's buffers are put back between the two, so that only the chosen call's writes stay.

@@ -23,9 +23,9 @@ from pt2kit._repair import operators, sites
 from pt2kit._repair.example_values import ExampleValues
 from pt2kit._repair.fake_kernels import inferred_kernel
 from pt2kit._repair.plain import plain, restored
-from pt2kit._repair.plan import Plan
-from pt2kit._repair.sites import Site
-from pt2kit._repair.state import Kept, first_or_later
+from pt2kit._repair.plan import FixPlan
+from pt2kit._repair.sites import AskingSite
+from pt2kit._repair.state import KeptState, first_or_later
 from pt2kit._torch import live_graph, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.pytree import tree_map
@@ -45,7 +45,7 @@ _LAST_BITS = 1e-6  # of a float, which depend on the kernel that made it
 class Assumption(Struct, frozen=True):
     """An answer that the program tests at run time. It `is_free` if no valid input can fail."""
 
-    site: Site
+    site: AskingSite
     place: Place
     condition: str
     is_free: bool = False
@@ -56,7 +56,7 @@ class Assumption(Struct, frozen=True):
 class RepairingTracer(Walker):
     """`swaps` are the exact changes that the trace made by itself, each with its place."""
 
-    def __init__(self, case: Case, kept: list[Kept], plan: Plan, undo: ExitStack) -> None:
+    def __init__(self, case: Case, kept: list[KeptState], plan: FixPlan, undo: ExitStack) -> None:
         super().__init__(case.subject.model, case.subject.origin)
         self.assumptions: list[Assumption] = []
         self.swaps: dict[tuple[Place, str], None] = {}
@@ -166,7 +166,7 @@ class RepairingTracer(Walker):
         live_graph.require(_has_value(tensor, value), _refusal(condition, site))
         return value
 
-    def _condition(self, site: Site, value: object) -> str:
+    def _condition(self, site: AskingSite, value: object) -> str:
         text = sites.asked_text(self._tree(site.file), site)
         if site.asks == "truth":
             return f"`{text}` comes out as it did for the example"
@@ -253,6 +253,6 @@ def _is_count(leaf: Any) -> bool:
     return live_graph.is_traced(leaf) and leaf.dim() == 0 and not leaf.is_floating_point()
 
 
-def _refusal(condition: str, site: Site | None = None) -> str:
+def _refusal(condition: str, site: AskingSite | None = None) -> str:
     where = f" ({os.path.basename(site.file)}:{site.line})" if site else ""
     return f"Guard failed: this program holds only if {condition}{where}"

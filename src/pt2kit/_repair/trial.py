@@ -17,7 +17,7 @@ from pt2kit._eager.values import comparable, difference
 from pt2kit._repair import source
 from pt2kit._repair.attempt import Attempt
 from pt2kit._repair.plain import plain, restored
-from pt2kit._repair.rewrites import Rewrite
+from pt2kit._repair.rewrites import SourceRewrite
 from pt2kit._torch.pytree import tree_map
 
 Calls = Sequence[Inputs]  # one after another, from the model's first state
@@ -34,7 +34,7 @@ class Verdict(Struct):
     refused: dict[str, str] = {}
 
 
-class Trial:
+class RepairTrial:
     """`is_repeatable` is false for a model that uses the clock or Python's random numbers."""
 
     def __init__(self, case: Case, *, is_repeatable: bool) -> None:
@@ -71,7 +71,7 @@ class Trial:
         verdict.verified.append("after save and load")
         return verdict
 
-    def other_arm_agrees(self, rewrite: Rewrite, negated: Attempt) -> bool:
+    def other_arm_agrees(self, rewrite: SourceRewrite, negated: Attempt) -> bool:
         """Whether model and program agree when both are forced the other way at a branch."""
         calls = [self._case.eager.inputs]
         with source.in_use([rewrite], as_eager=True):
