@@ -120,3 +120,18 @@ def test_the_printed_patch_makes_the_source_export(pt2):
     assert pt2kit.check(*patched.build()).ok
     x = torch.full((2, 3), 8.0)
     assert torch.equal(pt2kit.run("model.pt2", (x,)), x / 2 * 48)
+
+
+class Remembers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = {0: 0}
+
+    def forward(self, x):
+        self.calls[0] += 1
+        return x * 2 if self.calls[0] > 1000 else x + 1
+
+
+def test_state_that_no_buffer_can_hold_stays_a_finding():
+    with pytest.raises(ExportError, match="state-mutation"):
+        pt2kit.export(Remembers().eval(), (torch.ones(2),), fix=True)

@@ -52,7 +52,8 @@ def repaired(
         conditions = "; ".join(fix.condition for fix in guarded)
         note = f"There is no exact program. A guarded one would hold only if {conditions}."
         return structs.replace(report, notes=(*report.notes, note))
-    findings = tuple(finding for finding in report.findings if finding.kind in _INTENT)
+    left = [(f.kind, f.place.file, f.place.line) for f in evidence.faults if _is_left(f, outcome)]
+    findings = tuple(f for f in report.findings if (f.kind, f.file, f.line) in left)
     return structs.replace(
         report,
         ok=not findings,
@@ -64,6 +65,13 @@ def repaired(
         notes=tuple(f"The program refuses to run {when}." for when in verdict.refused),
         exported=outcome.attempt.exported,
     )
+
+
+def _is_left(fault: Fault, outcome: JudgedAttempt) -> bool:
+    """Whether nothing was done about a fault that a few runs need not show."""
+    if fault.cause == "state":
+        return not any(kept.change.name == fault.details["name"] for kept in outcome.attempt.kept)
+    return fault.kind in _INTENT or fault.cause == "wrong-fake"
 
 
 def _all_exporting(modules: dict[str, str]) -> dict[str, str]:
