@@ -19,10 +19,6 @@ _OF_SYMBOL = {
     "np.sqrt": "torch.sym_sqrt(A)",
 }
 _OF_TRUTH = {"bool": "(A != 0)"}
-_OF_TWO_TENSORS = {
-    "min": "torch.minimum(torch.as_tensor(A), torch.as_tensor(B))",
-    "max": "torch.maximum(torch.as_tensor(A), torch.as_tensor(B))",
-}
 _OF_TWO_SYMBOLS = {"min": "torch.sym_min(A, B)", "max": "torch.sym_max(A, B)"}
 _TRACED_TYPES = {"int": "torch.SymInt", "float": "torch.SymFloat", "bool": "torch.SymBool"}
 
@@ -83,7 +79,7 @@ def _template(node: ast.Call | ast.Compare, site: AskingSite) -> str:
         return ""
     name = ast.unparse(node.func)
     if site.asks == "truth":
-        tables = {1: _OF_TRUTH, 2: _OF_TWO_TENSORS if site.subject == "tensor" else _OF_TWO_SYMBOLS}
+        tables = {1: _OF_TRUTH, 2: {} if site.subject == "tensor" else _OF_TWO_SYMBOLS}
     else:
         tables = {1: _OF_TENSOR if site.subject == "tensor" else _OF_SYMBOL}
     return tables.get(len(node.args), {}).get(name, "")

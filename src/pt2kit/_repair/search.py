@@ -1,6 +1,7 @@
 """Chooses the fixes: a guarded program first, and then an exact rewrite for each guard it can."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -61,12 +62,9 @@ class FixSearch:
             best = best if wider.verdict.problem else wider
         return best
 
-    def _sites(self, cause: str, asks: str) -> list[AskingSite]:
+    def _sites(self, cause: str, asks: Literal["truth", "type"]) -> list[AskingSite]:
         places = (fault.place for fault in self._faults if fault.cause == cause)
-        return [
-            AskingSite(p.file, p.line, "type" if asks == "type" else "truth", "size")
-            for p in places
-        ]
+        return [AskingSite(place.file, place.line, asks, "size") for place in places]
 
     def _next(self, best: JudgedAttempt, size_tests: list[AskingSite]) -> SourceRewrite | None:
         made = best.attempt.plan.rewrites

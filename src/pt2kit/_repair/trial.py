@@ -1,6 +1,6 @@
 """Holds a repaired program, as stock torch loads it, against the untouched eager model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -146,7 +146,7 @@ def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
 
 
-def _on_tensors(inputs: Inputs, change: Any) -> Inputs:
+def _on_tensors(inputs: Inputs, change: Callable[[Inputs], Inputs]) -> Inputs:
     """Apply a change of inputs also to the tensors inside classes that torch can't open."""
     given = inputs.args, inputs.kwargs
     changed = change(Inputs(*plain(given)))
