@@ -176,6 +176,14 @@ class DividesByLength(nn.Module):
         return x / float(x.shape[0]) + len(x)
 
 
+@gets("exact")
+class KnowsItIsTraced(nn.Module):
+    def forward(self, x):
+        if torch.compiler.is_compiling():
+            return x
+        return x.tanh()
+
+
 @gets("guarded")
 class Halves(nn.Module):
     def forward(self, x):

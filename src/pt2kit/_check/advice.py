@@ -321,7 +321,7 @@ _FIXES = {
     "example-size": (EXACT, "The example is widened, so that {size} is 2."),
     "shared-input": (EXACT, "Each input gets a tensor of its own."),
     "state": (EXACT, "{name} is kept in a buffer, which the program updates."),
-    "divergence": (EXACT, "A test of a type accepts the symbolic type too."),
+    "divergence": (EXACT, "The test is made to give eager mode's answer."),
     "module-name": (EXACT, "The program calls the submodule {better!r}."),
     "idle-block": (EXACT, "The block gets a result, which nothing reads."),
 }

@@ -86,8 +86,10 @@ def _template(node: ast.Call | ast.Compare, site: AskingSite) -> str:
 
 
 def _type_test(node: ast.Call | ast.Compare) -> str:
-    """A test of a value's type that gives the same answer while tracing."""
+    """A test of a value's type, or of being traced, that gives eager mode's answer in a trace."""
     if isinstance(node, ast.Call):
+        if ast.unparse(node.func).endswith(("is_exporting", "is_compiling")):
+            return "False"
         if ast.unparse(node.func) != "isinstance" or len(node.args) != 2:
             return ""
         kinds, negation = node.args[1], ""
