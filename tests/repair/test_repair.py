@@ -134,4 +134,4 @@ class Remembers(torch.nn.Module):
 
 def test_state_that_no_buffer_can_hold_stays_a_finding():
     with pytest.raises(ExportError, match="state-mutation"):
-        pt2kit.export(Remembers().eval(), (torch.ones(2),), fix=True)
+        pt2kit.export(Remembers().eval(), (torch.zeros(2),), fix=True)
