@@ -106,3 +106,18 @@ def test_a_tensor_that_only_the_trace_passes_comes_last():
     model = MasksWhenTraced().eval()
     found = tally(model, pt2kit.export(model, (X,)), (X,))
     assert found["equal"] == ["inner#in0", "inner#in1", "inner"]
+
+
+def test_hooks_get_the_real_structure(program):
+    seen = []
+
+    def hook(_, args, kwargs, output):
+        seen.append((args, kwargs, output))
+        return output | {"pair": (output["pair"][0], -output["pair"][1])}
+
+    results = []
+    for model in (Model().eval(), pt2kit.to_module(program)):
+        model.block.register_forward_hook(hook, with_kwargs=True)
+        results.append(model(X))
+    torch.testing.assert_close(seen[1], seen[0])
+    torch.testing.assert_close(results[1], results[0])

@@ -27,7 +27,7 @@ EDITS = {
     "rename": lambda p: pt2kit.rename(p, {f"input:{p.inputs[0].name}": "given"}),
     "expose": lambda p: pt2kit.expose(p, "head"),
     "decompose": pt2kit.decompose,
-    "weights": lambda p: pt2kit.with_weights(p, {n: w.tensor() / 2 for n, w in p.weights.items()}),
+    "weights": lambda p: pt2kit.with_weights(p, {n: w.tensor() * 2 for n, w in p.weights.items()}),
 }
 
 

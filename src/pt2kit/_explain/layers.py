@@ -35,7 +35,7 @@ def _as_channels(
     """A layer's tensor as `[rows, channels, height, width]`, if it is laid over the image."""
     image = prediction.leaves[source.place]
     if tensor.dim() == 3 and (grid := _patch_grid(tensor.shape[1], image)):
-        return tensor[:, -grid[0] * grid[1] :].transpose(1, 2).unflatten(2, grid)
+        return tensor[:, -grid[0] * grid[1] :].transpose(1, 2).reshape(len(tensor), -1, *grid)
     if tensor.dim() != 4:
         return None
     given = prediction.program.user_inputs[source.name].name

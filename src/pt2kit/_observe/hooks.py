@@ -17,6 +17,7 @@ from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
 from pt2kit._ir.guesses import describe_guesses, notify_of_guesses
 from pt2kit._ir.handoff import Handoff, handoff, result_handoff
 from pt2kit._ir.program import Program
+from pt2kit._observe.nesting import flat, nested
 from pt2kit._observe.scoping import hand_back, passes_through, shadow
 from pt2kit._runtime.lanes import Joint
 from pt2kit._runtime.machine import RUN, Body
@@ -111,6 +112,7 @@ class _HookedCall:
         self._call = call
         self._open_calls = open_calls
         self._returned = outputs_of(program, call).values
+        self._taken, self._result_form = inputs_of(program, call), outputs_of(program, call).form
         self._old_slots: dict[str, int] = {}
         self._outer = Body()
         self.wholes: _Wholes | None = None
@@ -173,7 +175,8 @@ class _HookedCall:
         kept = [run.slots[slot] if slot else None for slot in self._whole_inputs]
         inputs = [own if whole is None else whole for own, whole in zip(inputs, kept, strict=True)]
 
-        def forward(*given: Any) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            given = self._from_hooks(args, kwargs)
             if len(given) != len(inputs):
                 raise InputError(
                     f"a hook gave {path!r} {len(given)} inputs, but it takes {len(inputs)}"
@@ -183,13 +186,18 @@ class _HookedCall:
             if self._writes_input and getattr(run.observer[path], "inplace", None) is False:
                 given = tuple(map(copy_with_strides, given))
             computed[:] = compute(*given)
+            if self._result_form:
+                return nested(self._result_form, computed)
             return computed[0] if count == 1 else tuple(computed)
 
         token = pending_forward.set((path, forward))
         try:
-            result = run.observer[path](*inputs)
+            args, kwargs = self._for_hooks(inputs)
+            result = run.observer[path](*args, **kwargs)
         finally:
             pending_forward.reset(token)
+        if self._result_form:
+            result = flat(self._result_form, result, path)
         results = [result] if isinstance(result, torch.Tensor) else result
         if not isinstance(results, Sequence) or len(results) < count:
             raise InputError(f"a hook on {path!r} must return {count} tensor(s), or None")
@@ -199,6 +207,26 @@ class _HookedCall:
             if slot:
                 run.slots[slot] = whole
         return results[:count]
+
+    def _for_hooks(self, inputs: Sequence[Any]) -> Any:
+        """`(args, kwargs)`, as the model passed them if that was recorded."""
+        if self._taken.form is None:
+            return inputs, {}
+        by_value = dict(zip(self.handoffs, inputs, strict=True))
+        return nested(self._taken.form, [by_value[value] for value in self._taken.values])
+
+    def _from_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """One tensor for each value that the call takes."""
+        if self._taken.form is None:
+            return args
+        path, by_value = self._call.path, dict[str, Any]()
+        tensors = flat(self._taken.form, (args, kwargs), path)
+        for value, tensor in zip(self._taken.values, tensors, strict=True):
+            if by_value.setdefault(value, tensor) is not tensor:
+                raise InputError(
+                    f"{path!r} takes one tensor as several arguments, so a hook can't part them"
+                )
+        return tuple(by_value.values())
 
     def _warn_if_replaced(self, later: Handoff, old: Any, new: Any) -> None:
         if later.doubt and storage_id(old) != storage_id(new):

@@ -79,9 +79,11 @@ def _overlay(value: torch.Tensor, gradient: torch.Tensor) -> Picture | None:
     plane = (gradient.mean((1, 2), keepdim=True) * value).sum(0, keepdim=True).relu()
     if min(plane.shape[1:]) < 2 or not plane.isfinite().all():
         return None
-    size = _fitted(*plane.shape[1:], _FEWEST_IN_TILE)  # type: ignore[call-arg]
+    height, width = _fitted(plane.shape[1], plane.shape[2], _FEWEST_IN_TILE)
     caption = "Grad-CAM: the channels, each weighted by its mean gradient"
-    return Picture("channels", caption, [0], *size, *_pixels(plane, size, clean=True))
+    return Picture(
+        "channels", caption, [0], height, width, *_pixels(plane, (height, width), clean=True)
+    )
 
 
 def _filled(
@@ -169,7 +171,8 @@ def _picture(
     parts.append(f"{rows}{times}{columns}")
     if size != (rows, columns):
         parts.append(f"shown at {size[0]}{times}{size[1]}")
-    return Picture(kind, ", ".join(parts), labels, *size, *_pixels(planes[labels], size, is_clean))
+    low, high, pixels, is_clipped = _pixels(planes[labels], size, is_clean)
+    return Picture(kind, ", ".join(parts), labels, *size, low, high, pixels, is_clipped)
 
 
 def _fitted(rows: int, columns: int, pixels: int) -> tuple[int, int]:

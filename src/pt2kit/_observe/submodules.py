@@ -135,14 +135,14 @@ def _named_class(class_name: str) -> type[_Named]:
     return type(name if name.isidentifier() else "Module", (_Named, *bases), members)
 
 
-def _forward(path: str, *inputs: Any) -> Any:
+def _forward(path: str, /, *inputs: Any, **named: Any) -> Any:
     pending_path, forward = pending_forward.get() or (None, None)
     if forward is None or pending_path != path:
         raise RunError(
             f"{path!r} runs only as part of the whole program",
             f"For it alone, use to_module(pt2kit.extract(program, {path!r})).",
         )
-    return forward(*inputs)
+    return forward(*inputs, **named)
 
 
 def _train(module: nn.Module, baked_mode: bool, mode: bool = True) -> nn.Module:

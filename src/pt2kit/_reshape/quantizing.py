@@ -14,12 +14,13 @@ from torch import fx
 
 from pt2kit._bridge.to_exported import as_exported
 from pt2kit._edit.surgery import Surgery
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, listing
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Argument, Node, Operand, Ref, TorchEnum
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role
+from pt2kit._notices import notify
 from pt2kit._reshape.accuracy import Samples
 from pt2kit._reshape.search import Progress
 from pt2kit._runtime.containers import unflatten
@@ -67,6 +68,8 @@ class Quantizing:
         self._nodes: dict[str, fx.Node] = {node.name: node for node in self._module.graph.nodes}
         known = (step for step in layers if step.name in self._nodes)
         self.layers = [step for step in known if _is_quantizing(self._nodes[step.name].args[1])]
+        if self.layers and (left := [f"%{s.name}" for s in layers if s not in self.layers]):
+            notify(f"the quantiser left {listing(left, 4)} in float")
         if not self.layers:
             raise InputError(
                 "the program has no float32 linear layer or convolution left to quantise",

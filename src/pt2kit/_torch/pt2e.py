@@ -35,7 +35,7 @@ def quantized_module(
         quantizer.set_global(
             xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
         )
-        quantizer.set_filter_function(lambda node: node.name in names)
+        quantizer.set_filter_function(lambda node: node.name in names or node.op == "get_attr")
         prepared = prepare_pt2e(module, quantizer)
         with torch.no_grad():
             calibrate(prepared)
