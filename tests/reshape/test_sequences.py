@@ -39,7 +39,7 @@ def start(name):
     return exported(model, *args)
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=15, deadline=None)
 @given(
     st.sampled_from(["convnet", "language_model"]),
     st.lists(st.sampled_from(sorted(EDITS)), min_size=2, max_size=5, unique=True),

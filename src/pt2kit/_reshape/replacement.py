@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves
 from pt2kit._torch.serde import quiet_logs
 
+Order = list[int]  # a tensor's axes, from the outermost in memory to the innermost
 Operands = Mapping[str | int, Operand]  # by position or by keyword
 
 
@@ -32,10 +33,13 @@ class TracedFunction(Struct):
 class _Caller(torch.nn.Module):
     """Takes the values flat, and calls the function with them in their places among literals."""
 
-    def __init__(self, function: Callable[..., Any], operands: Operands) -> None:
+    def __init__(
+        self, function: Callable[..., Any], operands: Operands, orders: Sequence[Order]
+    ) -> None:
         super().__init__()
         self.function = function
         self._operands = operands
+        self._orders = orders
 
     def forward(self, *values: Any) -> tuple[Any, ...]:
         given = iter(values)
@@ -49,9 +53,17 @@ class _Caller(torch.nn.Module):
 
         filled = {key: map_leaves(operand, real) for key, operand in self._operands.items()}
         args, kwargs = _split(filled)
-        return tuple(
-            leaf for leaf in tree_leaves(self.function(*args, **kwargs)) if leaf is not None
-        )
+        results = [leaf for leaf in tree_leaves(self.function(*args, **kwargs)) if leaf is not None]
+        return (*map(_laid_out, results, self._orders), *results[len(self._orders) :])
+
+
+def _laid_out(result: Any, order: Order) -> Any:
+    """As the tensor that it replaces was, since later views count on that."""
+    if not isinstance(result, torch.Tensor) or result.dim() != len(order):
+        return result
+    if order == sorted(order):
+        return result.contiguous()
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in sorted(order)])
 
 
 def _split(operands: Operands) -> tuple[list[Any], dict[str, Any]]:
@@ -73,13 +85,18 @@ class Replacement:
         self._known: dict[str, Program] = {}
         self._copies: dict[object, Any] = {}
 
-    def traced(self, address: str, operands: Operands) -> TracedFunction:
+    def traced(self, address: str, operands: Operands, results: Sequence[str]) -> TracedFunction:
+        """`results` are the values that the function's results take the place of."""
+        strides = (self._links.spec(name).strides for name in results)
+        orders = [sorted(range(len(own)), key=lambda axis, own=own: -own[axis]) for own in strides]  # type: ignore[misc]
         operands = self._taken(address, operands)
         values = [ref.name for ref in refs(operands.values())]
         spec = self._program.flow.spec
         key = repr(map_leaves(dict(operands), lambda v: spec(v.name) if type(v) is Ref else v))
-        if key not in self._known:
-            self._known[key] = self._trace(address, operands, values)
+        if (key := f"{key}{orders}") not in self._known:
+            self._known[key] = self._trace(
+                address, _Caller(self._function, operands, orders), values
+            )
         return TracedFunction(self._known[key], values)
 
     def _taken(self, address: str, operands: Operands) -> Operands:
@@ -106,7 +123,7 @@ class Replacement:
             f"the replacement can't be called as {address!r} is", f"It must take ({described})."
         )
 
-    def _trace(self, address: str, operands: Operands, values: list[str]) -> Program:
+    def _trace(self, address: str, caller: _Caller, values: list[str]) -> Program:
         examples: list[Any] = []
         dynamic: list[Any] = []
         for value in values:
@@ -118,7 +135,6 @@ class Replacement:
             else:
                 examples.append(2 if symbols(example.value) else example.value)
                 dynamic.append(torch.export.Dim.AUTO if symbols(spec.value) else None)
-        caller = _Caller(self._function, operands)
         try:
             with quiet_logs():
                 exported = torch.export.export(

@@ -96,7 +96,7 @@ def rewritten(program: Program, sites: Sequence[Replaced], function: Callable[..
     )
     weights: dict[tuple[str, str], Ref] = {}
     for site in sites:
-        traced = replacement.traced(site.address, site.operands)
+        traced = replacement.traced(site.address, site.operands, site.results)
         results = _inlined(surgery, site, traced, weights)
         _hand_over(surgery, site, results)
     return surgery.finish()
