@@ -20,6 +20,7 @@ PAGES = [
     "selectors",
     "inspect",
     "explain",
+    "generate",
     "edit",
     "reshape",
     "compare",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pt2kit._api.expose import expose
     from pt2kit._api.extract import extract
     from pt2kit._api.find_nan import find_nan
+    from pt2kit._api.generate import generate
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
     from pt2kit._api.lower import lower
@@ -59,6 +60,7 @@ __all__ = [
     "expose",
     "extract",
     "find_nan",
+    "generate",
     "inspect",
     "load",
     "load_all",
@@ -103,6 +105,7 @@ _HOMES = {
     "expose": "_api.expose",
     "extract": "_api.extract",
     "find_nan": "_api.find_nan",
+    "generate": "_api.generate",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",

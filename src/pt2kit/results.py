@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pt2kit._results.comparison import Comparison, Errors, Row, SampleError, Sensitivity
     from pt2kit._results.difference import Change, Difference
     from pt2kit._results.explanation import Explanation, InputPart, LensStep, Removal
+    from pt2kit._results.generation import Generation
     from pt2kit._results.lowering import (
         BackendFinding,
         LowerReport,
@@ -55,6 +56,7 @@ __all__ = [
     "Expr",
     "Finding",
     "Fix",
+    "Generation",
     "InputPart",
     "InputProperty",
     "LensStep",
@@ -143,6 +145,7 @@ _HOMES = {
     "StoredTensor": "_results.record",
     "Summary": "_results.summary",
     "Symbol": "_ir.symbolic",
+    "Generation": "_results.generation",
     "TensorRow": "_results.tensors",
     "Trace": "_runtime.trace",
     "Undelegated": "_results.lowering",

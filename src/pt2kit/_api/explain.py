@@ -12,6 +12,7 @@ from pt2kit._explain.explaining import explained
 from pt2kit._explain.picture import pictures
 from pt2kit._explain.prediction import Prediction
 from pt2kit._explain.words import Words
+from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.tensor_files import write_tensors
 from pt2kit._render.page.explanation import explanation_page
 from pt2kit._results.explanation import Explanation
@@ -65,7 +66,9 @@ def explain(
     """
     program = load(program)
     prediction = Prediction(program, flat_inputs(program, args, kwargs), output, device)
-    words = Words(processor, labels, answers_tokens=prediction.is_sequence)
+    words = Words(
+        processor, labels, answers_tokens=prediction.is_sequence, stored=description_of(program)
+    )
     if isinstance(target, str):
         target = words.target(target, prediction.scores.shape[-1])
     if target is not None:

@@ -9,6 +9,7 @@ import torch
 from pt2kit._eager import places
 from pt2kit._errors import ExportError, InputError
 from pt2kit._inputs.factory import ModelAndInputs
+from pt2kit._inputs.hub.describing import described
 from pt2kit._inputs.hub.pretrained import pretrained_model, with_example
 from pt2kit._inputs.hub.processors import is_pretrained
 from pt2kit._ir.program import Program
@@ -81,7 +82,8 @@ def export(
         raise _failure(report, was_fixing=bool(fix))
     if conditions := [each.condition for each in report.fixes if each.sort == GUARDED]:
         notify(f"the program is guarded, and refuses to run unless {'; and '.join(conditions)}")
-    return program_of(report, plain_outputs=source is not None)
+    program = program_of(report, plain_outputs=source is not None)
+    return described(program, source) if source else program
 
 
 def _failure(report: CheckReport, *, was_fixing: bool) -> ExportError:

@@ -18,6 +18,7 @@ VERBS = (
     "inspect",
     "audit",
     "run",
+    "generate",
     "shapes",
     "capture",
     "explain",

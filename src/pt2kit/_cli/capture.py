@@ -59,7 +59,13 @@ def command(
 
     for_one_run = {"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}
     if recording.is_wanted(
-        for_one_run | {"--html": html, "--text": feeding.texts, "--image": feeding.images}
+        for_one_run
+        | {
+            "--html": html,
+            "--text": feeding.texts,
+            "--image": feeding.images,
+            "--audio": feeding.sounds,
+        }
     ):
         request = dataset.RecordRequest(
             file=file,

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from pt2kit._cli.shared import options
+from pt2kit._cli.shared.cached_export import export_with_cache
 from pt2kit._cli.shared.checking import Checking, checking
 from pt2kit._cli.shared.console import INTERRUPTED, note, show
 from pt2kit._render.terminal import size
@@ -24,6 +25,7 @@ from pt2kit._render.terminal import size
 )
 @click.option("--diff", is_flag=True, help="Repair, and print the fixes to your source as a patch.")
 @click.option("--force", is_flag=True, help="Save even a program that has silent faults.")
+@click.option("--cache", is_flag=True, help="Give a language model a cache, for `pt2 generate`.")
 @checking
 def command(
     source: str,
@@ -31,6 +33,7 @@ def command(
     fix: str | None,
     diff: bool,
     force: bool,
+    cache: bool,
     checking: Checking,
     as_json: bool,
 ) -> None:
@@ -43,6 +46,11 @@ def command(
       pt2 export hf:microsoft/resnet-50 -o resnet.pt2
       pt2 export model.py:build --fix -o model.pt2
     """
+    if cache:
+        if fix or diff or force:
+            raise click.UsageError("--cache can't go with --fix, --diff or --force.")
+        export_with_cache(source, out, checking, as_json)
+        return
     report = checking.export(source, fix=fix if fix == "exact" else bool(fix or diff))
     if diff and not as_json:
         with redirect_stdout(sys.stderr):
@@ -60,8 +68,10 @@ def command(
         sys.exit(1)
 
     import pt2kit
+    from pt2kit._inputs.hub.describing import described
     from pt2kit._inputs.hub.processors import is_pretrained
     from pt2kit._repair.exporting import program_of
 
-    pt2kit.save(program_of(report, plain_outputs=is_pretrained(source)), out)
+    program = program_of(report, plain_outputs=is_pretrained(source))
+    pt2kit.save(described(program, source, checking.processor), out)
     note(f"saved {out} ({size(Path(out).stat().st_size)})")

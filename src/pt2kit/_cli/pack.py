@@ -31,6 +31,7 @@ from pt2kit._results.written import Packed
     help="Write the weights as safetensors.",
 )
 @click.option("--load-weights", type=options.PATH, help="Swap in a safetensors checkpoint.")
+@click.option("--processor", metavar="hf:ID", help="Store that model's labels and processor.")
 @options.ignored_import
 def command(
     files: tuple[str, ...],
@@ -43,6 +44,7 @@ def command(
     plain_outputs: bool,
     save_weights: str | None,
     load_weights: str | None,
+    processor: str | None,
     as_json: bool,
 ) -> None:
     """Write programs into one archive, with each weight stored once.
@@ -74,6 +76,12 @@ def command(
         return
     if load_weights:
         programs = {name: weights.with_weights(p, load_weights) for name, p in programs.items()}
+    if processor:
+        from pt2kit._inputs.hub.describing import describe
+        from pt2kit._inputs.hub.description import with_description
+
+        description = describe(processor)
+        programs = {name: with_description(p, description) for name, p in programs.items()}
     storages = {weight.storage for p in programs.values() for weight in p.weights.values()}
     ready = {
         name: prepared(

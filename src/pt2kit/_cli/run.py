@@ -14,6 +14,8 @@ from pt2kit._results.profile import Profile
 from pt2kit._results.report import Report
 from pt2kit._results.tensors import RunReport
 
+_SMALL = 32  # An output with at most this many elements is given in full.
+
 
 @options.verb("run")
 @click.argument("file", type=options.PATH)
@@ -28,6 +30,12 @@ from pt2kit._results.tensors import RunReport
     is_flag=True,
     help="Name the node where a NaN or infinity was born. Exits 1 if there is one.",
 )
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many of the likeliest answers to give.  [default: 5]",
+)
 @objectives.grad
 @options.any_batch
 @feeding
@@ -40,6 +48,7 @@ def command(
     profile: bool,
     timeline: str | None,
     find_nan: bool,
+    top: int | None,
     grad: str | None,
     any_batch: bool,
     feeding: Feeding,
@@ -63,7 +72,7 @@ def command(
     grad_of = objectives.objective(program, grad)
     fed = feeding.feed(program)
     with torch.no_grad():
-        report: Report = _outputs(program, fed, device, any_batch, out)
+        report: Report = _outputs(program, fed, device, any_batch, out, top)
         if profile or timeline:
             report = _profile(program, fed, device, timeline)
             view.save_page(html, program, report)
@@ -77,9 +86,18 @@ def command(
 
 
 def _outputs(
-    program: Program, fed: Fed, device: str | None, any_batch: bool, out: str | None
+    program: Program,
+    fed: Fed,
+    device: str | None,
+    any_batch: bool,
+    out: str | None,
+    top: int | None,
 ) -> RunReport:
+    import torch
+
     from pt2kit._api.run import run
+    from pt2kit._explain.answers import answers
+    from pt2kit._inputs.hub.description import Description, description_of
     from pt2kit._inputs.tensor_files import write_tensors
     from pt2kit._observe.summaries import summarize
     from pt2kit._runtime.runner import named_outputs
@@ -90,7 +108,23 @@ def _outputs(
     if out:
         write_tensors(out, {k: v for k, v in outputs.items() if not isinstance(v, str | None)})
         note(f"saved the outputs to {out}")
-    return RunReport(fed.source, tuple(summarize(*item) for item in outputs.items()))
+    found = answers(description_of(program) or Description(), fed.columns, outputs, top or 5)
+    if top and not found:
+        note("--top has no answers to rank; `pt2 pack --processor` stores a model's labels")
+    plain = {
+        k: v for k, v in outputs.items() if type(v) is torch.Tensor and v.layout == torch.strided
+    }
+    return RunReport(
+        inputs=fed.source,
+        outputs=tuple(summarize(*item) for item in outputs.items()),
+        values={
+            name: tensor.tolist()
+            for name, tensor in plain.items()
+            if tensor.numel() <= _SMALL
+            and not (tensor.is_complex() or tensor.is_quantized or tensor.is_meta)
+        },
+        answers=found,
+    )
 
 
 def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Profile:

@@ -1,32 +1,38 @@
 """The names of a model's tokens and classes, where its processor gives them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from pt2kit._errors import InputError, did_you_mean
+from pt2kit._inputs.hub.description import Description
 from pt2kit._inputs.hub.processors import Processor, extra, loading
+from pt2kit._inputs.hub.stored import StoredProcessor
 
 
 class Words:
     """With no processor and no labels, everything goes by its number."""
 
     def __init__(
-        self, processor: str | None, labels: Sequence[str], *, answers_tokens: bool
+        self,
+        processor: str | None,
+        labels: Sequence[str],
+        *,
+        answers_tokens: bool,
+        stored: Description | None = None,
     ) -> None:
-        self._processor = Processor(processor) if processor else None
-        self._labels = list(labels)
+        self._processor: Processor | StoredProcessor | None = None
+        if processor:
+            self._processor = Processor(processor)
+        elif stored and stored.text:
+            self._processor = StoredProcessor(stored)
+        self._labels = list(labels or (stored.labels if stored else ()))
         self._answers_tokens = answers_tokens
         if processor and not labels:
             with loading(processor, "config") as load:
                 named = load(extra("transformers").AutoConfig).id2label or {}
             self._labels = [named[number] for number in sorted(named)]
 
-    def _tokenizer(self) -> Any:
-        return self._processor.part("tokenizer") if self._processor else None
-
     def token(self, number: int) -> str:
-        tokenizer = self._tokenizer()
-        return str(tokenizer.decode([number])) if tokenizer else str(number)
+        return self._processor.decoded([number]) if self._processor else str(number)
 
     def label(self, number: int, classes: int) -> str:
         if len(self._labels) == classes:
@@ -46,7 +52,7 @@ class Words:
             raise InputError(f"no class is called {label!r}", did_you_mean(label, names).strip())
         if not (self._answers_tokens and self._processor):
             raise InputError(f"the classes have no names, so {label!r} is none", "Give its index.")
-        ids = self._tokenizer()(label, add_special_tokens=False)["input_ids"]
+        ids = self._processor.ids(label, special=False)
         if len(ids) != 1:
             raise InputError(
                 f"{label!r} is {len(ids)} tokens, not one", "Many words begin with a space."

@@ -9,7 +9,8 @@ from pt2kit._results.tensors import CaptureReport, RunReport, TensorRow
 def lines(report: RunReport | CaptureReport) -> list[str]:
     intro = wrapped(f"Ran on {report.inputs}.")
     if isinstance(report, RunReport):
-        return [*intro, "", *tensor_table("output", report.outputs, False)]
+        outputs = tensor_table("output", report.outputs, False)
+        return [*intro, "", *outputs, *_values(report), *_answers(report)]
     if report.objective:
         intro = wrapped(f"Ran on {report.inputs}, with gradients of {report.objective}.")
     if not report.rows:
@@ -27,6 +28,35 @@ def lines(report: RunReport | CaptureReport) -> list[str]:
         notes += wrapped(f"Left no node in the graph: {listing(report.empty, 4)}.", hanging="  ")
     rows = tensor_table("address", report.rows, report.objective is not None)
     return [*intro, "", *rows, *([""] if notes else []), *notes]
+
+
+def _values(report: RunReport) -> list[str]:
+    def text(value: object) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(text, value))}]"
+        return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+    each = (wrapped(f"{name} = {text(own)}", hanging="  ") for name, own in report.values.items())
+    lines = [line for part in each for line in part]
+    return ["", *lines] if lines else []
+
+
+def _answers(report: RunReport) -> list[str]:
+    if not report.answers:
+        return []
+    kind = report.answers[0].kind
+    rows = [
+        [
+            str(answer.row),
+            "" if answer.token is None else repr(answer.token),
+            repr(choice.label) if kind.endswith("token") else choice.label,
+            f"{choice.probability:.4f}",
+            " ".join(f"{edge:.3f}" for edge in answer.box or ()),
+        ]
+        for answer in report.answers
+        for choice in answer.choices
+    ]
+    return ["", *table((">row", "token", kind, ">probability", "left top right bottom"), rows)]
 
 
 def tensor_table(title: str, rows: tuple[TensorRow, ...], gradients: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """Summaries of the tensors that a run produced."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -23,11 +23,33 @@ class TensorRow(Struct, frozen=True):
     value: Any = None
 
 
+class Choice(Struct, frozen=True):
+    index: int
+    label: str
+    probability: float
+
+
+class Answer(Struct, frozen=True):
+    """The likeliest choices for one row, or for one `position` in it, which holds `token`.
+
+    An object's `box` is its left, top, right and bottom, as fractions of the image.
+    """
+
+    row: int
+    kind: Literal["class", "tag", "next token", "masked token", "object"]
+    choices: tuple[Choice, ...]
+    position: int | None = None
+    token: str | None = None
+    box: tuple[float, float, float, float] | None = None
+
+
 class RunReport(Report, frozen=True):
-    """`inputs` says where they came from."""
+    """`inputs` says where they came from. `values` has the small outputs in full."""
 
     inputs: str
     outputs: tuple[TensorRow, ...]
+    values: dict[str, Any] = {}
+    answers: tuple[Answer, ...] = ()
 
 
 class CaptureReport(Report, frozen=True):

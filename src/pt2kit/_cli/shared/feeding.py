@@ -36,11 +36,12 @@ class Feeding(Struct):
     texts: tuple[str, ...] = ()
     images: tuple[str, ...] = ()
     processor: str | None = None
+    sounds: tuple[str, ...] = ()
 
     @property
     def is_given(self) -> bool:
         """Whether the user supplied data."""
-        return bool(self.inputs or self.texts or self.images)
+        return bool(self.inputs or self.texts or self.images or self.sounds)
 
     def feed(self, program: Program) -> Fed:
         import torch
@@ -61,7 +62,7 @@ class Feeding(Struct):
         if self.is_given:
             if self.dims:
                 raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
-            sources = (*self.inputs, *self.images, *map(repr, self.texts))
+            sources = (*self.inputs, *self.images, *self.sounds, *map(repr, self.texts))
             return self._read(program, extras), f"inputs from {', '.join(sources)}"
         if self.processor:
             raise InputError("--processor has nothing to process", "Add --text or --image.")
@@ -78,11 +79,12 @@ class Feeding(Struct):
         # The user's scripts run first, so that what they import is theirs and not a processor's.
         given = [_content(text) for text in self.inputs]
         loose = LooseInputs(program, note)
-        if self.texts or self.images:
-            from pt2kit._inputs.hub.processors import Processor, program_inputs
+        if self.texts or self.images or self.sounds:
+            from pt2kit._inputs.hub.processors import processor_for, program_inputs
 
-            source = named_processor(self.processor)
-            made = program_inputs(program, Processor(source), self.texts, self.images)
+            source = self.processor or "the archive's processor"
+            processor = processor_for(program, self.processor)
+            made = program_inputs(program, processor, self.texts, self.images, self.sounds)
             extras |= {name: made.pop(name) for name in made.keys() - program.user_inputs.keys()}
             loose.add(made, source)
         for content, place, name in given:
@@ -144,4 +146,7 @@ feeding = options.grouped(
     ),
     options.dims,
     *PROCESSOR_OPTIONS,
+    click.option(
+        "--audio", "sounds", multiple=True, metavar="FILE", help="A WAV file. Repeatable."
+    ),
 )

@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pt2kit._errors import Error, InputError, first_line, listing
+from pt2kit._inputs.hub.description import description_of
+from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._inputs.images import read_image
+from pt2kit._inputs.sounds import read_sound
 from pt2kit._ir.program import Program
+from pt2kit._ir.sizes import Constraints
 from pt2kit._notices import notify
 from pt2kit._observe.padding import MASK
 from pt2kit._torch.provenance import our_imports
@@ -82,6 +86,13 @@ class Processor:
             for name, kind in kinds.items()
         }
 
+    def has(self, name: str) -> bool:
+        return self._parts[name] is not None
+
+    @property
+    def padding_side(self) -> str:
+        return str(self.part("tokenizer").padding_side)
+
     def part(self, name: str) -> Any:
         if self._parts[name] is None:
             # For a model made of two others, AutoProcessor may find only one of their parts.
@@ -95,24 +106,42 @@ class Processor:
             )
         return self._parts[name]
 
+    def ids(self, text: str, *, special: bool = True) -> list[int]:
+        return list(self.part("tokenizer")(text, add_special_tokens=special)["input_ids"])
+
+    def decoded(self, ids: Sequence[int]) -> str:
+        return str(self.part("tokenizer").decode(list(ids)))
+
     def text(
-        self, texts: Sequence[str], length: int | None = None, *, keeps_side: bool = False
+        self,
+        texts: Sequence[str],
+        length: int | None = None,
+        *,
+        keeps_side: bool = False,
+        most: int | None = None,
     ) -> dict[str, Any]:
         """One padded batch, with its mask. It is longer than `length` only if a text is.
 
         A model that counts positions from 0 needs the padding on the right, so it goes there unless
-        `keeps_side` leaves that to the tokenizer.
+        `keeps_side` leaves that to the tokenizer. With `most`, a text is cut to that many tokens,
+        or to the tokenizer's own limit.
         """
         tokenizer = self.part("tokenizer")
         if tokenizer.pad_token is None:  # The mask hides whatever pads.
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        longest = max(map(len, tokenizer(list(texts), verbose=False)["input_ids"]))
+        cut = (
+            {"truncation": True, "max_length": min(most, tokenizer.model_max_length)}
+            if most
+            else {}
+        )
+        longest = max(map(len, tokenizer(list(texts), verbose=False, **cut)["input_ids"]))
         if longest == 0:
             raise InputError("the text is empty", "Give --text some words.")
         padding = {
             "padding": "max_length",
             "max_length": max(longest, length or 0),
             "padding_side": tokenizer.padding_side if keeps_side else "right",
+            "truncation": bool(most),
             "return_attention_mask": True,
         }
         return dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
@@ -125,19 +154,49 @@ class Processor:
     def sound(self, waves: Sequence[Any]) -> dict[str, Any]:
         extractor = self.part("feature_extractor")
         rate = extractor.sampling_rate
-        return dict(extractor(list(waves), sampling_rate=rate, return_tensors="pt"))
+        read = [read_sound(wave, rate) if isinstance(wave, str) else wave for wave in waves]
+        return dict(extractor(read, sampling_rate=rate, return_tensors="pt"))
+
+
+def processor_for(program: Program, source: str | None) -> Processor | StoredProcessor:
+    """The one that the user named, or else the one that the archive stores."""
+    if source is not None:
+        return Processor(source)
+    if (description := description_of(program)) is None:
+        raise InputError(
+            "--text and --image need a processor, as does --audio, and the archive stores none",
+            "Add --processor hf:OWNER/NAME, or store it with `pt2 pack --processor`.",
+        )
+    return StoredProcessor(description)
+
+
+def longest_text(program: Program) -> int:
+    """The most tokens that the program takes."""
+    size = next((p.spec.shape[-1] for p in program.inputs if p.name == "input_ids"), None)
+    if isinstance(size, int):
+        return size
+    ranges = Constraints.of(program).ranges
+    return next((high for term, _, high in ranges if high and str(term) == str(size)), 2**31)
 
 
 def program_inputs(
-    program: Program, processor: Processor, texts: Sequence[str], images: Sequence[str]
+    program: Program,
+    processor: Processor | StoredProcessor,
+    texts: Sequence[str],
+    images: Sequence[Any],
+    sounds: Sequence[str] = (),
+    *,
+    most: int | None = None,
 ) -> dict[str, Any]:
     """The processor's tensors that the program takes, by name, and the mask of any padding."""
     specs = {port.name: port.spec for port in program.inputs}
     made: list[dict[str, Any]] = [processor.images(images)] if images else []
+    if sounds:
+        made.append(processor.sound(sounds))
     if texts:
         shape = specs["input_ids"].shape if "input_ids" in specs else ()
         fixed = shape[-1] if shape and isinstance(shape[-1], int) else None
-        made.append(processor.text(texts, fixed, keeps_side="position_ids" in specs))
+        made.append(processor.text(texts, fixed, keeps_side="position_ids" in specs, most=most))
     for tensors in made:
         if specs.keys().isdisjoint(tensors):
             raise InputError(
@@ -154,7 +213,7 @@ def program_inputs(
                 f"padded the text to the program's fixed length of {fixed} tokens; it takes no "
                 "mask, so it reads the padding as text"
             )
-        if processor.part("tokenizer").padding_side != "right" and "position_ids" not in specs:
+        if processor.padding_side != "right" and "position_ids" not in specs:
             notify(
                 "padded on the right, unlike the tokenizer, as the program takes no position_ids"
             )

@@ -1,0 +1,94 @@
+"""pt2 generate"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from pt2kit._cli.shared import options
+from pt2kit._cli.shared.console import note, show
+from pt2kit._render.terminal import safe
+
+
+@options.verb("generate")
+@click.argument("file", type=options.PATH)
+@click.option("--text", help="The prompt.")
+@click.option("--audio", type=options.PATH, help="A WAV file to write down.")
+@click.option("--chat", is_flag=True, help="Put the text in the model's chat template.")
+@click.option(
+    "--max-new-tokens", type=int, default=64, metavar="N", help="The most to add.  [default: 64]"
+)
+@click.option("--temperature", type=float, default=0.0, help="Above 0, tokens are sampled.")
+@click.option("--top-k", type=int, metavar="N", help="Sample among the N likeliest tokens.")
+@click.option("--top-p", type=float, default=1.0, help="Sample within this much probability.")
+@click.option(
+    "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="For sampling."
+)
+@click.option(
+    "--select", multiple=True, metavar="SELECTOR", help="Capture it at every step. Repeatable."
+)
+@click.option(
+    "--patch",
+    "patches",
+    multiple=True,
+    metavar="SELECTOR=zero|FILE",
+    help="Replace a value at every step, as in `pt2 capture`. Repeatable.",
+)
+@options.output("Save what --select captured as safetensors, named STEP/ADDRESS.")
+@click.option("--processor", metavar="hf:ID", help="For an archive that stores no tokenizer.")
+@options.device
+@options.opening
+def command(
+    file: str,
+    text: str | None,
+    select: tuple[str, ...],
+    patches: tuple[str, ...],
+    out: str | None,
+    opening: options.Opening,
+    as_json: bool,
+    **choices: Any,
+) -> None:
+    """Stream text from a language model.
+
+    \b
+    Example:
+      pt2 generate gpt2.pt2 --text "Once upon a time" --max-new-tokens 20
+    """
+    if bool(select) != bool(out):
+        raise click.UsageError("--select and -o go together.")
+    from pt2kit._api.load import load_all
+
+    if opening.program:
+        programs = {opening.program: opening.load(file)}
+    else:
+        programs = load_all(file, trust=opening.trust)
+        opening.import_modules()
+
+    from pt2kit._api.generate import decoder_and_encoder, generate
+    from pt2kit._cli.shared.allocator import keep_freed_memory
+    from pt2kit._cli.shared.patches import replacements
+    from pt2kit._inputs.tensor_files import write_tensors
+
+    keep_freed_memory()
+    steps: list[Mapping[str, Any]] = []
+    report = generate(
+        programs,
+        text,
+        select=select,
+        replace=replacements(decoder_and_encoder(programs)[0], patches),
+        on_text=None if as_json else _stream,
+        on_step=lambda _, tensors: steps.append(tensors),
+        **choices,
+    )
+    if as_json or report.text is None:
+        show(report, as_json)
+    else:
+        click.echo()
+    if out:
+        named = {f"{n}/{name}": own[name] for n, own in enumerate(steps) for name in own}
+        write_tensors(out, named)
+        note(f"saved {len(named)} tensors of {len(steps)} steps to {out}")
+
+
+def _stream(piece: str) -> None:
+    click.echo("\n".join(map(safe, piece.split("\n"))), nl=False)

@@ -1,0 +1,29 @@
+"""pt2 export --cache"""
+
+from pathlib import Path
+
+from pt2kit._cli.shared.checking import Checking
+from pt2kit._cli.shared.console import note, show
+from pt2kit._errors import InputError
+from pt2kit._results.written import Packed
+
+
+def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) -> None:
+    from pt2kit._api.save import save
+    from pt2kit._generate.exporting import cached_programs
+    from pt2kit._inputs.hub.describing import describe
+    from pt2kit._inputs.hub.description import with_description
+    from pt2kit._inputs.hub.pretrained import pretrained_model
+    from pt2kit._inputs.hub.processors import is_pretrained
+
+    if not is_pretrained(source):
+        raise InputError("--cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
+    if checking != Checking(processor=checking.processor):
+        raise InputError("--cache makes its own example, and of check's options takes --processor")
+    model = pretrained_model(source, note)
+    description = describe(source, checking.processor)
+    programs = cached_programs(model)
+    note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
+    save({name: with_description(own, description) for name, own in programs.items()}, out)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    show(Packed(out, tuple(programs), weights, Path(out).stat().st_size, {}), as_json)

@@ -1,0 +1,1 @@
+"""Text from a language model, one token at a time."""

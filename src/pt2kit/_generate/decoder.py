@@ -1,0 +1,136 @@
+"""A language model's program, fed so that it gives the scores of the next token."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pt2kit._errors import InputError, listing
+from pt2kit._generate.stepping import Stepper
+from pt2kit._ir.program import Port
+from pt2kit._ir.sizes import Constraints
+from pt2kit._notices import notify
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.tensors import torch_constant
+
+_CACHE_RANK = 4  # batch, heads, tokens, width
+_COUNTERS = ("cache_position", "position_ids", "attention_mask", "decoder_attention_mask")
+
+
+class Decoder:
+    """The program's signature shows where it keeps the past.
+
+    1. In tensors that it takes and returns, longer each time, as with a `DynamicCache`.
+    2. In buffers that it writes at `cache_position`, as with a static cache.
+    3. Nowhere, so that it must read the whole text again for each token.
+
+    `context` has the inputs that stay the same at each step, such as an encoder's results.
+    """
+
+    def __init__(self, stepper: Stepper, context: Mapping[str, Any]) -> None:
+        self._stepper = stepper
+        program = stepper.program
+        self._ports = {port.name: port for port in program.inputs}
+        self._ids = "decoder_input_ids" if "decoder_input_ids" in self._ports else "input_ids"
+        if self._ids not in self._ports:
+            raise InputError(
+                f"the program takes {listing(self._ports, 4)}, so it is no language model",
+                "Export one with `pt2 export hf:OWNER/NAME --cache`.",
+            )
+        self._context = dict(context)
+        samples = dict(zip(self._ports, sample_inputs(program) or (), strict=False))
+        free = [p for p in program.inputs if p.name not in (self._ids, *_COUNTERS, *context)]
+        self._past = {p.name: _empty_cache(p) for p in free if len(p.spec.shape) == _CACHE_RANK}
+        for port in free:
+            if port.name in self._past:
+                continue
+            if port.spec.shape:
+                raise InputError(f"can't make the input {port.name!r} for a step of generation")
+            self._context[port.name] = samples.get(port.name)
+        self._is_static = stepper.has_state and "cache_position" in self._ports
+        self._has_cache = bool(self._past) or self._is_static
+        if stepper.has_state and not self._is_static:
+            raise InputError("the program keeps state, but takes no cache_position")
+        if not self._has_cache:
+            notify(
+                "the program has no cache, so it reads the whole text again for each token, "
+                "which is slow; `pt2 export --cache` makes one"
+            )
+        self._width = self._most(self._ids, 1)
+        self._tokens: list[int] = []
+
+    def _most(self, name: str, axis: int) -> int | None:
+        """The largest size that an axis takes, if it has a limit."""
+        size = self._ports[name].spec.shape[axis]
+        if isinstance(size, int):
+            return size
+        ranges = Constraints.of(self._stepper.program).ranges
+        return next((high for term, _, high in ranges if str(term) == str(size)), None)
+
+    @property
+    def capacity(self) -> int | None:
+        """How many tokens the program can read in all, if it says."""
+        if self._past:
+            most = self._most(next(iter(self._past)), 2)
+            return most and most + 1
+        if not self._is_static:
+            return self._width
+        shapes = (weight.spec.shape for weight in self._stepper.state_weights)
+        lengths = (shape[2] for shape in shapes if len(shape) == _CACHE_RANK)
+        return max((length for length in lengths if isinstance(length, int)), default=None)
+
+    def read(self, tokens: Sequence[int]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The scores of the token that follows these, and what the last call captured."""
+        if not self._has_cache:
+            self._tokens += tokens
+            return self._call(self._tokens, 0)
+        width = self._width or len(tokens)
+        for start in range(0, len(tokens), width):
+            piece = tokens[start : start + width]
+            result = self._call(piece, len(self._tokens))
+            self._tokens += piece
+        return result
+
+    def _call(self, ids: Sequence[int], start: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        rows, width = self._ports[self._ids].spec.shape
+        rows = rows if isinstance(rows, int) else 1
+        # A fixed length is filled on the right, which no earlier token of a causal model sees.
+        filling = width - len(ids) if isinstance(width, int) and not self._has_cache else 0
+        positions = torch.arange(start, start + len(ids) + filling)
+        mask = (torch.arange(start + len(positions)) < start + len(ids)).long().repeat(rows, 1)
+        made = {
+            self._ids: torch.tensor([[*ids, *[0] * filling]] * rows),
+            "cache_position": positions,
+            "position_ids": positions.repeat(rows, 1),
+            "attention_mask": mask,
+            "decoder_attention_mask": mask,
+        }
+        given = made | self._context | self._past
+        outputs, captured = self._stepper([given[name] for name in self._ports])
+        tensors = [value for value in outputs if isinstance(value, torch.Tensor)]
+        named = dict(zip(self._stepper.program.user_outputs, outputs, strict=True))
+        scores = named.get("logits", tensors[0])
+        if scores.ndim != 3 or "last_hidden_state" in named:
+            raise InputError(
+                "the program gives no scores for each token, so it is no language model",
+                "Export one with `pt2 export hf:OWNER/NAME --cache`.",
+            )
+        if self._past:
+            present = [tensor for tensor in tensors if tensor.ndim == _CACHE_RANK]
+            if len(present) != len(self._past):
+                raise InputError(
+                    f"the program takes {len(self._past)} cache tensors, but gives {len(present)}"
+                )
+            self._past = dict(zip(self._past, present, strict=True))
+        return scores[0, -1 - filling].float().cpu(), captured
+
+
+def _empty_cache(port: Port) -> torch.Tensor:
+    rows, heads, length, width = port.spec.shape
+    if isinstance(length, int) or not isinstance(heads, int) or not isinstance(width, int):
+        raise InputError(
+            f"can't start {port.name!r} as an empty cache",
+            "Export it with a dynamic length on axis 2, or use `pt2 export --cache`.",
+        )
+    shape = (rows if isinstance(rows, int) else 1, heads, 0, width)
+    return torch.zeros(shape, dtype=torch_constant(str(port.spec.dtype)))

@@ -1,0 +1,70 @@
+"""Calls one program again and again, with taps and patches, and carries its state."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from pt2kit._errors import listing
+from pt2kit._ir.guesses import notify_of_guesses
+from pt2kit._ir.program import Program
+from pt2kit._ir.selection import Selectors, as_tuple, select
+from pt2kit._ir.state import mutated_weights
+from pt2kit._ir.weights import RESULT_ROLES
+from pt2kit._notices import notify
+from pt2kit._observe.capture import Collector, tensor_targets
+from pt2kit._observe.patching import check_replacements, patch_doubt, patch_targets
+from pt2kit._observe.taps import add_taps, shown_as
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.plan import Options, Probes, compile_plan
+from pt2kit._runtime.runner import Runner
+from pt2kit._runtime.session import Session
+
+
+class Stepper:
+    """Unlike `capture(steps=)`, it lets each call's inputs depend on the last call's outputs."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: DeviceLike,
+        picks: Selectors = (),
+        replace: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.program = program
+        self.state_weights = [program.weights[name] for name in mutated_weights(program)]
+        self.has_state = bool(self.state_weights)
+        self._options = Options(choose_device(program, device), owns_inputs=self.has_state)
+        changes = check_replacements(replace or {})
+        targets = tensor_targets(program, select(program, picks)) if as_tuple(picks) else ()
+        patched, probes = patch_targets(program, tuple(changes)), Probes()
+        doubts = [(t.address, doubt) for t in patched if (doubt := patch_doubt(program, t))]
+        notify_of_guesses("replacing", doubts)
+        if guessed := [target.address for target in targets if target.guessed]:
+            notify(f"the file doesn't settle the tensor of {listing(guessed, 3)}, so it is a guess")
+        add_taps(program, probes, targets, gradients=False, patched=patched, joint=False)
+        self._plan = compile_plan(program, self._options, probes)
+        self._patches = {target: changes[selector] for target, selector in patched.items()}
+        self._session = Session(program, self._options.device) if self.has_state else None
+
+    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
+        """The program's flat results, and the selected tensors by address."""
+        program, session = self.program, self._session
+        inputs = checked_inputs(program, leaves, self._options.device)
+        runner = Runner(
+            program, self._plan, self._options, state=session.state if session else None
+        )
+        with torch.no_grad():
+            outputs, collector = runner.observed(inputs, partial(Collector, False, self._patches))
+            tensors = {}
+            for address, record in collector.records.items():
+                tensor = session.released(record.held.tensor) if session else record.held.tensor
+                if record.target.kind == "softmax":
+                    tensor = shown_as(program, record.target, tensor)
+                tensors[address] = tensor
+            if session:
+                session.carry(outputs, inputs)
+        pairs = zip(program.output_bindings, outputs, strict=True)
+        return [value for binding, value in pairs if binding.role in RESULT_ROLES], tensors

@@ -1,0 +1,216 @@
+"""Makes the description of a Hugging Face model.
+
+Each part is tried beside the model's own processor, and is left out unless the two agree.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from pt2kit._errors import InputError, listing
+from pt2kit._inputs.hub.description import (
+    Decoding,
+    Description,
+    ImageSettings,
+    SoundSettings,
+    Task,
+    TextSettings,
+    with_description,
+)
+from pt2kit._inputs.hub.processors import Processor, extra, is_pretrained, loading
+from pt2kit._inputs.hub.stored import StoredProcessor
+from pt2kit._ir.program import Program
+from pt2kit._notices import notify
+
+_TASKS: dict[str, Task] = {
+    "TokenClassification": "tags",
+    "FrameClassification": "",
+    "Classification": "classes",
+    "ObjectDetection": "objects",
+    "MaskedLM": "masked-token",
+    "CausalLM": "next-token",
+    "LMHeadModel": "next-token",
+}
+_TRIAL_TEXTS = ("A short example.", " Ünïcode, CAPITALS and 1,234 signs:\n日本語 isn't  rare!")
+_UNAPPLIED = {
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "num_beams": 1,
+    "bad_words_ids": None,
+}
+_NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
+
+
+def described(program: Program, source: str, processor: str | None = None) -> Program:
+    """The program with what its source says of it. Of a script, only its processor can tell."""
+    home = source if is_pretrained(source) else processor
+    if home is None:
+        return program
+    try:
+        return with_description(program, describe(home, processor))
+    except InputError as error:
+        notify(f"stored no labels or processor: {error.message}")
+        return program
+
+
+def describe(source: str, processor_source: str | None = None) -> Description:
+    """Each source is `hf:ID` or a folder. A folder may hold a processor and no model."""
+    transformers = extra("transformers")
+    processor = Processor(processor_source or source)
+    config = None
+    with suppress(InputError), loading(source, "config") as load:
+        config = load(transformers.AutoConfig)
+    task = _task(config)
+    named = getattr(config, "id2label", None) or {}
+    has_labels = task in ("classes", "labels", "tags", "objects") and named
+    return Description(
+        task=task,
+        labels=tuple(str(named.get(n, n)) for n in range(max(named) + 1)) if has_labels else (),
+        text=_proven(processor, "tokenizer", lambda part: _text(part, config)),
+        image=_proven(processor, "image_processor", _image),
+        sound=_proven(processor, "feature_extractor", _sound),
+        decoding=_decoding(source, config) if config else Decoding(),
+    )
+
+
+def _task(config: Any) -> Task:
+    name = next(iter(getattr(config, "architectures", None) or ()), "")
+    task = next((task for part, task in _TASKS.items() if part in name), "")
+    problem = getattr(config, "problem_type", None)
+    if task == "classes" and (problem == "regression" or config.num_labels == 1):
+        return ""
+    return "labels" if task == "classes" and problem == "multi_label_classification" else task
+
+
+def _proven(processor: Processor, name: str, settings_of: Callable[[Any], Any]) -> Any:
+    if not processor.has(name):
+        return None
+    settings = None
+    with suppress(AttributeError, InputError, msgspec.ValidationError):
+        settings = settings_of(processor.part(name))
+    if settings is None:
+        notify(
+            f"the archive can't hold this {name.replace('_', ' ')}, a "
+            f"{type(processor.part(name)).__name__}, so its inputs will need --processor"
+        )
+    return settings
+
+
+def _text(tokenizer: Any, config: Any) -> TextSettings | None:
+    template = tokenizer.chat_template or ""
+    pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
+    # These models pool their last position, so they were trained on texts of full length.
+    is_filled = getattr(config, "model_type", "").startswith("siglip")
+    settings = TextSettings(
+        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        pad_id=next(pad for pad in pads if pad is not None),
+        padding_side=tokenizer.padding_side,
+        pads_to=config.get_text_config().max_position_embeddings if is_filled else 0,
+        max_length=tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else 0,
+        chat_template=template.get("default", "") if isinstance(template, dict) else template,
+        special_tokens={
+            name: token
+            for name, token in tokenizer.special_tokens_map.items()
+            if isinstance(token, str)
+        },
+    )
+    stored = StoredProcessor(Description(text=settings))
+    agrees = all(stored.ids(text) == tokenizer(text)["input_ids"] for text in _TRIAL_TEXTS)
+    return settings if agrees else None
+
+
+def _image(processor: Any) -> ImageSettings | None:
+    own = processor.to_dict()
+    size = dict(own.get("size") or {}) if own.get("do_resize") else {}
+    fields: dict[str, Any] = {"resample": int(own.get("resample", 2))}
+    edge = size.get("shortest_edge")
+    if edge and own.get("crop_pct"):
+        cropped = {"shortest_edge": int(edge / own["crop_pct"]), "crop": (edge, edge)}
+        ways = [cropped, {"size": (edge, edge)}]
+    elif edge:
+        ways = [{"shortest_edge": edge, "longest_edge": size.get("longest_edge") or 0}]
+    else:
+        ways = [{"size": (size.get("height"), size.get("width"))} if size else {}]
+    if own.get("do_center_crop") and (crop := own.get("crop_size")):
+        fields["crop"] = (crop["height"], crop["width"])
+    if own.get("do_rescale"):
+        fields["scale"] = own["rescale_factor"]
+    if own.get("do_normalize"):
+        fields |= {"mean": own["image_mean"], "std": own["image_std"]}
+    candidates = [msgspec.convert(fields | way, ImageSettings) for way in ways]
+    return next((each for each in candidates if _sees_alike(processor, each)), None)
+
+
+def _sees_alike(processor: Any, settings: ImageSettings) -> bool:
+    """Libraries round differently when they resize, so half a grey level on average is allowed."""
+    stored = StoredProcessor(Description(image=settings))
+    allowed = 0.5 * settings.scale / min(settings.std)
+    for shape in ((301, 457, 3), (523, 211, 3)):
+        noise = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+        picture = extra("PIL.Image").fromarray(noise)
+        theirs = processor([picture], return_tensors="pt")["pixel_values"]
+        ours = stored.images([picture])["pixel_values"]
+        if ours.shape != theirs.shape or (ours - theirs).abs().mean() > allowed:
+            return False
+    return True
+
+
+def _sound(extractor: Any) -> SoundSettings | None:
+    rate = extractor.sampling_rate
+    settings = SoundSettings(rate=rate, normalizes=bool(getattr(extractor, "do_normalize", False)))
+    if hasattr(extractor, "mel_filters"):
+        settings = SoundSettings(
+            rate=rate,
+            samples=extractor.n_samples,
+            window=extractor.n_fft,
+            hop=extractor.hop_length,
+            mel_filters=np.asarray(extractor.mel_filters).tolist(),
+        )
+    wave = np.random.default_rng(0).normal(0.05, 0.1, rate // 2).astype(np.float32)
+    ((name, ours),) = StoredProcessor(Description(sound=settings)).sound([wave]).items()
+    theirs = extractor([wave], sampling_rate=rate, return_tensors="pt").get(name)
+    agrees = theirs is not None and theirs.shape == ours.shape
+    return settings if agrees and torch.allclose(ours, theirs, atol=1e-3) else None
+
+
+def _decoding(source: str, config: Any) -> Decoding:
+    kind = extra("transformers").GenerationConfig
+    try:
+        with loading(source, "generation settings"):
+            own = kind.from_pretrained(source.removeprefix("hf:"))
+    except InputError:
+        own = kind.from_model_config(config)
+    if unapplied := [
+        k for k, off in _UNAPPLIED.items() if getattr(own, k, None) not in (None, off)
+    ]:
+        notify(f"`pt2 generate` won't apply the model's {listing(unapplied)}")
+    stop = [] if own.eos_token_id is None else np.ravel(own.eos_token_id).tolist()
+    text_config = config.get_text_config(decoder=True)
+    limits = (
+        getattr(text_config, f"max_{n}", 0) for n in ("target_positions", "position_embeddings")
+    )
+    return Decoding(
+        stop=tuple(stop),
+        positions=max(next(filter(None, limits), 0), 0),
+        opening=_opening(own) if getattr(config, "is_encoder_decoder", False) else (),
+        never=tuple(own.suppress_tokens or ()),
+        never_first=tuple(own.begin_suppress_tokens or ()),
+    )
+
+
+def _opening(own: Any) -> tuple[tuple[int, ...], ...]:
+    """The start token, and for a speech model the language it hears, its task and its format."""
+    start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
+    choices = [
+        [start],
+        [getattr(own, "forced_bos_token_id", None)],
+        list((getattr(own, "lang_to_id", None) or {}).values()),
+        [(getattr(own, "task_to_id", None) or {}).get("transcribe")],
+        [getattr(own, "no_timestamps_token_id", None)],
+    ]
+    return tuple(tuple(ids) for ids in choices if ids and None not in ids)

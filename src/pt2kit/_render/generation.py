@@ -1,0 +1,10 @@
+"""The text of `pt2 generate`."""
+
+from pt2kit._render.terminal import safe
+from pt2kit._results.generation import Generation
+
+
+def lines(report: Generation) -> list[str]:
+    if report.text is None:
+        return [" ".join(map(str, report.tokens))]
+    return [safe(line) for line in report.text.split("\n")]

@@ -1,0 +1,138 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import pt2kit
+from pt2kit.errors import InputError
+from tests import pretrained
+from tests.files import in_new_process
+from tests.pretrained import llama, tokenizer, transformers
+
+PROMPT = [2, 5, 6, 8, 3]  # "a good film"
+
+
+@pytest.fixture(scope="module")
+def cached(tmp_path_factory):
+    return pretrained.archive(llama(), tmp_path_factory.mktemp("llama"), "--cache")
+
+
+def greedy(model, prompt=PROMPT, count=8):
+    ids = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0]
+    return tuple(ids[-count:].tolist())
+
+
+def test_greedy_text_is_that_of_transformers_and_is_streamed(cached, pt2):
+    pieces, expected = [], greedy(llama())
+    written = pt2kit.generate(cached, "a good film", max_new_tokens=8, on_text=pieces.append)
+    assert len(set(expected)) > 2
+    assert (written.tokens, written.ended_by) == (expected, "max_new_tokens")
+    assert "".join(pieces) == written.text == tokenizer().decode(expected, skip_special_tokens=True)
+    printed = pt2("generate", cached, "--text", "a good film", "--max-new-tokens", 8)
+    assert printed == f"{written.text}\n"
+
+
+def test_it_needs_no_transformers(cached):
+    code = """
+import sys
+sys.modules["transformers"] = None
+import pt2kit
+print(pt2kit.generate(sys.argv[1], "a good film", max_new_tokens=8).tokens)
+"""
+    assert in_new_process(code, cached) == str(greedy(llama()))
+
+
+def test_a_chat_goes_through_the_template(cached):
+    turn = [{"role": "user", "content": "bad film"}]
+    expected = tokenizer().apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    written = pt2kit.generate(cached, "bad film", chat=True, max_new_tokens=1)
+    assert list(written.prompt_tokens) == expected
+
+
+def test_a_template_runs_in_a_sandbox(cached, pt2):
+    words = tokenizer()
+    words.chat_template = "{{ messages.__class__.__mro__ }}"
+    words.save_pretrained("odd")
+    pt2("pack", cached, "--processor", "odd", "-o", "odd.pt2")
+    assert "unsafe" in pt2("generate", "odd.pt2", "--text", "a", "--chat", status=2)
+
+
+def test_a_stop_token_ends_it(cached, tmp_path):
+    model, expected = llama(), greedy(llama())
+    model.generation_config.eos_token_id = expected[2]
+    written = pt2kit.generate(cached, PROMPT, processor=pretrained.saved(model, tmp_path))
+    assert written.tokens == expected[: expected.index(expected[2]) + 1]
+    assert written.ended_by == "stop token"
+
+
+def test_a_full_context_ends_it_with_a_warning(cached):
+    with pytest.warns(UserWarning, match="is full"):
+        written = pt2kit.generate(cached, PROMPT)
+    assert (len(written.tokens), written.ended_by) == (20 - len(PROMPT) + 1, "full")
+    with pytest.raises(InputError, match="has 25 tokens, but the program holds 20"):
+        pt2kit.generate(cached, PROMPT * 5)
+
+
+def test_sampling_follows_its_seed(cached):
+    def sampled(**options):
+        return pt2kit.generate(cached, PROMPT, max_new_tokens=8, temperature=3, **options).tokens
+
+    assert sampled(seed=1) == sampled(seed=1) != sampled(seed=2)
+    assert sampled(top_k=1) == sampled(top_p=1e-6) == greedy(llama())
+
+
+def test_each_steps_captures_and_patches_are_those_of_eager_hooks(cached, pt2):
+    model, seen = llama(), []
+    layers = model.model.layers
+    layers[0].mlp.register_forward_hook(lambda *call: torch.zeros_like(call[2]))
+    layers[1].mlp.register_forward_hook(lambda *call: seen.append(call[2]))
+    expected = greedy(model)
+    options = ["--select", "model.layers.1.mlp", "--patch", "model.layers.0.mlp=zero", "--json"]
+    options += ["--text", "a good film", "--max-new-tokens", 8, "-o", "steps.safetensors"]
+    assert tuple(pt2("generate", cached, *options)["tokens"]) == expected != greedy(llama())
+    saved = load_file("steps.safetensors")
+    steps = [saved[f"{n}/model.layers.1.mlp"] for n in range(8)]
+    torch.testing.assert_close(steps, seen, rtol=1e-4, atol=1e-4)
+
+
+def test_stock_torch_loads_it(cached):
+    program = torch.export.load(cached)
+    inputs = program.example_inputs[1]
+    expected = pt2kit.run(pt2kit.load(cached), (), inputs)["logits"]
+    torch.testing.assert_close(program.module()(**inputs)["logits"], expected)
+
+
+def test_an_encoder_and_decoder(tmp_path):
+    path = pretrained.archive(pretrained.t5(), tmp_path, "--cache")
+    written = pt2kit.generate(path, "a good film", max_new_tokens=8)
+    assert written.tokens == greedy(pretrained.t5())
+
+
+def test_a_file_with_no_cache_says_that_it_is_slow():
+    inputs = {"input_ids": torch.ones(1, 14, dtype=torch.int64), "use_cache": False}
+    exported = torch.export.export(llama(), (), inputs)
+    with pytest.warns(UserWarning, match="no cache"):
+        assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).tokens == greedy(llama())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_static_cache_from_transformers():
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    model = llama()
+    model.generation_config = transformers.GenerationConfig(
+        use_cache=True,
+        cache_implementation="static",
+        cache_config={"batch_size": 1, "max_cache_len": 12},
+    )
+    inputs = {"input_ids": torch.tensor([[1]]), "cache_position": torch.tensor([0])}
+    with torch.no_grad():
+        exported = torch.export.export(TorchExportableModuleWithStaticCache(model), (), inputs)
+    written = pt2kit.generate(exported, PROMPT)
+    assert (written.tokens, written.ended_by) == (greedy(llama()), "full")
+
+
+def test_other_models_are_refused(convnet_file, pt2):
+    with pytest.raises(InputError, match="no language model"):
+        pt2kit.generate(convnet_file, [1])
+    pretrained.saved(pretrained.bert(), "bert")
+    assert "Leave out --cache" in pt2("export", "bert", "--cache", "-o", "x.pt2", status=2)

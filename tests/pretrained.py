@@ -1,0 +1,74 @@
+"""Tiny Hugging Face models with random weights, and their processors."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"a good bad film , very long".split()]
+TEMPLATE = "{% for m in messages %}[CLS] {{ m.content }} {{ sep_token }}{% endfor %} very"
+_TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": None}
+
+
+def tokenizer():
+    made = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)})
+    made.chat_template = TEMPLATE
+    made.model_max_length = 24
+    return made
+
+
+def bert(kind="SequenceClassification"):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=len(WORDS),
+        hidden_size=8,
+        num_attention_heads=2,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        max_position_embeddings=24,
+        initializer_range=0.5,
+        id2label={0: "SAD", 1: "GLAD"},
+    )
+    return getattr(transformers, f"BertFor{kind}")(config).eval()
+
+
+def llama():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        hidden_size=16,
+        intermediate_size=16,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=2,
+        max_position_embeddings=20,
+        initializer_range=0.5,
+        **_TOKENS,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        decoder_start_token_id=0, initializer_factor=5.0, **sizes, **_TOKENS
+    )
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def archive(model, folder, *options):
+    """The path of what `pt2 export` makes of the model."""
+    from click.testing import CliRunner
+
+    from pt2kit import _cli
+
+    path = str(folder / "model.pt2")
+    arguments = ["export", saved(model, folder / "source"), "-o", path, *options]
+    result = CliRunner().invoke(_cli.pt2, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return path
