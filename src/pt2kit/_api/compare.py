@@ -27,8 +27,9 @@ from pt2kit._compare.sides.eager import EagerSide
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.sides.protocol import Arguments, Side
 from pt2kit._compare.sides.saved import SavedSide
-from pt2kit._dataset.batches import batches_of, open_feed, preparation
+from pt2kit._dataset.batches import batches_of, open_feed
 from pt2kit._dataset.files import Dataset
+from pt2kit._dataset.preparing import Preparation
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._errors import InputError, UnsafeError
 from pt2kit._inputs.capture_file import read_capture
@@ -274,6 +275,6 @@ def _over_dataset(
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}")
     batching = min(map(Batching, programs), key=lambda own: own.most - own.least)
-    feed = open_feed(batching, source, notify, preparation(batching.program, processor))
+    feed = open_feed(batching, source, notify, Preparation(batching.program, processor))
     as_call = functools.partial(_as_call, batching.program, programs)
     return DatasetJudge(judge, batching, as_call), batches_of(feed, batching, batch_size, progress)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from pt2kit._api.load import load
@@ -12,6 +11,7 @@ from pt2kit._backends.catalog import BuiltIn, built_in_or_none
 from pt2kit._bridge.sources import Loadable
 from pt2kit._dataset.batches import batches_of, open_feed
 from pt2kit._dataset.files import Dataset
+from pt2kit._dataset.preparing import Preparation
 from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
 from pt2kit._inputs.seeded import seeded_inputs
@@ -130,11 +130,7 @@ def _batches(
         raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
     if is_reread and isinstance(source, Iterator):
         source = list(source)  # Each fixed artefact must see all of it again.
-    batching, prepare = Batching(program), None
-    if processor is not None:
-        from pt2kit._inputs.hub.processors import Processor, processed_item
-
-        prepare = partial(processed_item, program, Processor(processor))
+    batching, prepare = Batching(program), Preparation(program, processor)
     feeds = [open_feed(batching, source, notify, prepare)]  # A bad source fails before any work.
 
     def cases() -> Iterator[TrialInputs]:

@@ -3,9 +3,9 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec import structs
@@ -45,6 +45,9 @@ def record(
     device: DeviceLike = None,
     progress: Progress | None = None,
     processor: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    truncate: bool = False,
+    per_sample: Literal["full", "norm"] | None = None,
     ray: str | None = None,
     workers: int | None = None,
 ) -> Store:
@@ -75,7 +78,12 @@ def record(
         seed: The seed for random operators.
         device: As for `run`.
         progress: `progress(done, total)` counts the samples of this call.
-        processor: `hf:ID` or a folder, whose processor reads the `text` and `image` columns.
+        processor: `hf:ID` or a folder, whose processor reads the `text`, `image` and `audio`
+            columns. By default, the one that the archive stores.
+        columns: Maps a name that is wanted to the column that has it: `{"text": "sentence"}`.
+        truncate: Cut a text that is too long for the program or its tokenizer.
+        per_sample: For `weight:` addresses, store each row's own gradient, or its norm, in place
+            of the weight and the batch's sum.
         ray: Run on the Ray cluster at this address, or on a private one for "local".
         workers: The number of Ray actors. By default, one for each CPU, or for each GPU.
 
@@ -109,6 +117,9 @@ def record(
         skip_bad=skip_bad,
         seed=seed,
         device=device,
+        columns=dict(columns or {}),
+        truncate=truncate,
+        per_sample=per_sample,
     )
     own = structs.replace(settings, device=driver_device(device, ray, workers))
     loaded = load(program)

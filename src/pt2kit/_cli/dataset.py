@@ -36,6 +36,9 @@ class Recording(Struct):
     stats: bool = False
     skip_bad: bool = False
     shard_size: int | None = None
+    column: tuple[str, ...] = ()
+    truncate: bool = False
+    per_sample: str | None = None
     ray: str | None = None
     workers: int | None = None
 
@@ -61,8 +64,9 @@ recording = options.grouped(
     click.option(
         "--dataset",
         metavar="SOURCE",
-        help="Record every sample to the folder -o, or resume: a folder of tensor files, a .npy, "
-        ".safetensors or .jsonl file, or script.py:func. The options down to --workers need it.",
+        help="Record every sample to the folder -o, or resume: a folder of tensor files, images "
+        "or sounds, a .csv, .tsv, .parquet, .txt, .npy, .safetensors or .jsonl file, or "
+        "script.py:func. The options down to --workers need it.",
     ),
     _count("--batch-size", "Samples in a batch.  [default: the program's, or 16]"),
     click.option("--keep", multiple=True, metavar="COLUMN", help="Store it too. Repeatable."),
@@ -84,6 +88,20 @@ recording = options.grouped(
     click.option("--stats", is_flag=True, help="Keep only statistics and histograms."),
     click.option("--skip-bad", is_flag=True, help="List bad samples in the manifest, and go on."),
     _count("--shard-size", "Rows in a shard.  [default: 256, or fewer to fit 64 MB]"),
+    click.option(
+        "--column",
+        multiple=True,
+        metavar="NAME=COLUMN",
+        help="Read a column under another name, as in text=sentence. Repeatable.",
+    ),
+    click.option("--truncate", is_flag=True, help="Cut a text that is too long."),
+    click.option(
+        "--per-sample",
+        type=click.Choice(["full", "norm"]),
+        is_flag=False,
+        flag_value="full",
+        help="Give weight: addresses one gradient for each row, or its norm.",
+    ),
     click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, or on a 'local' one."),
     _count("--workers", "Ray actors.  [default: one for each CPU, or GPU with --device cuda]"),
 )
@@ -138,6 +156,8 @@ def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = Fals
 
     recording, program = request.recording, request.opening.load(request.file)
     grad, source = resolved(request.grad), resolved(recording.dataset)
+    if not all("=" in pair for pair in recording.column):
+        raise InputError("can't read --column", "Write NAME=COLUMN, as in text=sentence.")
     settings = Settings(
         select=request.select,
         skip=request.skip,
@@ -154,6 +174,9 @@ def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = Fals
         skip_bad=recording.skip_bad,
         seed=request.seed,
         device=device,
+        columns=dict(pair.split("=", 1) for pair in recording.column),
+        truncate=recording.truncate,
+        per_sample=recording.per_sample,
     )
     source = source() if callable(source) else source
     tell = note if speaks else lambda _: None

@@ -1,6 +1,5 @@
 """Any source of samples as a feed of rows, and as batches that a program can take."""
 
-import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,19 +14,9 @@ from pt2kit._dataset.items import ItemParser
 from pt2kit._dataset.rows import Bad, Batching, Rows
 from pt2kit._errors import InputError
 from pt2kit._inputs.fitting import Note
-from pt2kit._ir.program import Program
 
 BATCH_SIZE = 16
 Progress = Callable[[int, int | None], None]
-
-
-def preparation(program: Program, processor: str | None) -> Callable[[Any], Any] | None:
-    """What turns a dataset's text and images into the program's inputs."""
-    if processor is None:
-        return None
-    from pt2kit._inputs.hub.processors import Processor, processed_item
-
-    return functools.partial(processed_item, program, Processor(processor))
 
 
 def open_feed(

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from pt2kit._dataset import tables
 from pt2kit._errors import InputError, first_line, listing
 from pt2kit._inputs.tensor_files import SUFFIXES, parse_json, read_tensors
 from pt2kit._notices import notify
@@ -36,7 +37,14 @@ def open_dataset(path: Path) -> Any:
         raise InputError(f"the dataset {str(path)!r} doesn't exist", "Check the path.")
     try:
         if path.is_dir():
-            return Folder(path)
+            has_tensors = any(entry.suffix.lower() in SUFFIXES for entry in path.iterdir())
+            return Folder(path) if has_tensors else tables.media_files(path) or Folder(path)
+        if suffix in (".csv", ".tsv"):
+            return tables.delimited(path)
+        if suffix == ".txt":
+            return tables.text_lines(path)
+        if suffix == ".parquet":
+            return tables.parquet(path)
         if suffix in (".jsonl", ".ndjson", ".json"):
             return JsonLines(path)
         if suffix == ".npy":
@@ -52,7 +60,8 @@ def open_dataset(path: Path) -> Any:
         return Table(dict(enumerate(content)), tuple) if isinstance(content, tuple) else content
     raise InputError(
         f"can't tell the format of the dataset {str(path)!r}",
-        "Give a folder of tensor files, a .npy, .safetensors or .jsonl file, or script.py:func.",
+        "Give a folder of tensor files, images or sounds, a .csv, .tsv, .parquet, .txt, .npy, "
+        ".safetensors or .jsonl file, or script.py:func.",
     )
 
 
@@ -112,8 +121,9 @@ class Folder:
         self._names = sorted(names - folders, key=natural)
         if not self._names or (path / "dataset_info.json").exists():
             raise InputError(
-                f"the folder {str(path)!r} has no tensor files ({', '.join(SUFFIXES)})",
-                "Subfolders aren't searched. Load anything else in script.py:func.",
+                f"the folder {str(path)!r} has no tensor files ({', '.join(SUFFIXES)}), "
+                "images or sounds",
+                "Subfolders aren't searched for tensors. Load anything else in script.py:func.",
             )
         if skipped := sorted(folders - {"__pycache__"}):
             notify(

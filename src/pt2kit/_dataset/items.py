@@ -26,10 +26,13 @@ class ItemParser:
         self._ports = batching.program.inputs
         self._note = note
         self._noted: set[str] = set()
+        self._parts: tuple[list[Any], Mapping[Any, Any], str] = ([], {}, "")
 
     def batch_length(self, item: Any) -> int | None:
+        """It comes before `parse`, and keeps the item's parts for that: an image is read once."""
         port = self._ports[self._batching.lead]
-        lead = self._taken_apart(item)[0][self._batching.lead]
+        self._parts = self._taken_apart(item)
+        lead = self._parts[0][self._batching.lead]
         shape = (lead if isinstance(lead, np.ndarray) else as_tensor(port.name, lead)).shape
         if len(shape) not in (len(port.spec.shape), len(port.spec.shape) - 1):
             raise InputError(
@@ -39,7 +42,7 @@ class ItemParser:
         return shape[0] if len(shape) == len(port.spec.shape) else None
 
     def parse(self, item: Any, first: int, length: int | None) -> Rows:
-        leaves, extras, form = self._taken_apart(item)
+        leaves, extras, form = self._parts
         inputs = []
         for port, leaf, is_batched in zip(self._ports, leaves, self._batching.batched, strict=True):
             value = fitted(port.name, leaf, port.spec, self._note_once)

@@ -19,6 +19,7 @@ from pt2kit._dataset.replay import check_replay
 from pt2kit._dataset.rows import Bad, Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings
 from pt2kit._dataset.shards import OpenShard, background_writer
+from pt2kit._dataset.uneven import PaddedShard, token_inputs
 from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.policy import is_vouched_for
 from pt2kit._ir.selection import select
@@ -70,10 +71,19 @@ class Job:
         tensors = [value for value in reduced.values.values() if isinstance(value, torch.Tensor)]
         self._row_bytes = 8 + sum(tensor.nbytes for tensor in tensors) // len(trial.samples)
         rows = settings.shard_size or min(_SHARD_ROWS, _SHARD_BYTES // self._row_bytes)
+        loss = describe(settings.grad_of)
+        if settings.per_sample:
+            loss = f"{loss}, per sample ({settings.per_sample})"
+        # The user's code would see the padding, and so would statistics and values of a batch.
+        self._may_pad = (
+            bool(token_inputs(batching))
+            and not (feed.gives_batches or settings.stats or self._calls_user_code())
+            and all(entry.per == "row" for entry in reduced.entries.values())
+        )
         recipe = Recipe(
             program=program_hash(batching.program),
             selection=tuple(target.address for target in targets),
-            grad_of=describe(settings.grad_of),
+            grad_of=loss,
             through_no_grad=settings.through_no_grad,
             pool=describe(settings.pool),
             mask=self._reducer.mask,
@@ -201,12 +211,17 @@ class Job:
                 self._refuse(bad)
             shard.skipped += [Skipped(sample, bad.error.message) for sample in bad.samples]
 
+        reduce: Callable[[Rows], Reduced] = self._reducer.reduce
+        if self._may_pad:
+            items, ahead = itertools.tee(items)
+            batch_size = min(self._group, self._batching.most)
+            reduce = PaddedShard(self._batching, ahead, reduce, batch_size).reduce
         while group := list(itertools.islice(items, self._group)):
             for item in group:
                 shard.data.add(item)
             for joined in self._joined(group, refuse):
                 for rows in self._batching.split(joined, self._batch_size):
-                    if found := self._sound(rows, self._reducer.reduce, refuse):
+                    if found := self._sound(rows, reduce, refuse):
                         shard.add(found[0].samples, found[1])
             advance(sum(len(item.samples) for item in group))
         return shard

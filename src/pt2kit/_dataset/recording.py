@@ -9,6 +9,7 @@ from msgspec import structs
 from pt2kit._dataset.batches import Progress, open_feed
 from pt2kit._dataset.feed import Feed
 from pt2kit._dataset.job import Job
+from pt2kit._dataset.preparing import Preparation
 from pt2kit._dataset.ranks import own_rank
 from pt2kit._dataset.rows import Batching
 from pt2kit._dataset.settings import Settings
@@ -34,13 +35,9 @@ def open_job(
     batching = Batching(program)
     if isinstance(source, Feed):
         feed = source
-    elif processor:
-        from pt2kit._inputs.hub.processors import Processor, processed_item
-
-        prepare = functools.partial(processed_item, program, Processor(processor))
-        feed = open_feed(batching, source, note, prepare)
     else:
-        feed = open_feed(batching, source, note)
+        prepare = Preparation(program, processor, settings.columns, truncate=settings.truncate)
+        feed = open_feed(batching, source, note, prepare)
     settings = structs.replace(settings, device=own_rank().device(settings.device))
     return Job(batching, feed, out, settings)
 

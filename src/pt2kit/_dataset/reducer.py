@@ -92,6 +92,13 @@ class Reducer:
                 "the others of its batch"
             )
         self._ambiguous = traced.ambiguous
+        weights = [address for address in traced.gradients if address.startswith("weight:")]
+        self._per_sample = weights if settings.per_sample else []
+        if settings.per_sample and not weights:
+            raise SettingError(
+                "--per-sample found no weight with a gradient",
+                "Select some, as in 'weight:head.*'.",
+            )
 
     def _mask_name(self, columns: dict[str, Any]) -> str | None:
         name = self._settings.mask
@@ -161,6 +168,8 @@ class Reducer:
         batch = self._batching.as_given(real, self._tracer.device) if function else None
         result = Reduced({}, {}, {})
         for address, layout in self._layouts.items():
+            if address in self._per_sample:
+                continue
             pair = {"act": traced.activations[address], "grad": traced.gradients.get(address)}
             own = {
                 kind: _rows_first(address, tensor, layout.batch, len(rows.samples))[:count]
@@ -172,6 +181,8 @@ class Reducer:
                 own = {"act": _pool_result(found, count)}
             for kind, tensor in own.items():
                 self._add(result, kind, address, tensor, mask)
+        for address, tensor in self._weight_gradients(real).items():
+            self._add(result, "grad", address, tensor, None)
         others = {f"column/{name}": self._kept(name, columns) for name in self._settings.keep}
         if traced.losses is not None:
             others["loss"] = traced.losses[:count]
@@ -181,10 +192,26 @@ class Reducer:
             result.entries[name] = Entry("row", "json", ()) if is_text else _entry("row", value)
         return result
 
+    def _weight_gradients(self, real: Rows) -> dict[str, torch.Tensor]:
+        """A weight's gradient sums over the batch, so each row needs a pass of its own."""
+        found: dict[str, list[torch.Tensor]] = {address: [] for address in self._per_sample}
+        for row in range(len(real.samples)) if found else ():
+            alone = self._batching.filled(self._batching.take(real, [row]))
+            gradients = self._tracer.trace(alone, slice(1)).gradients
+            for address, rows in found.items():
+                gradient = gradients[address]
+                if self._settings.per_sample == "norm":
+                    wide = torch.promote_types(gradient.dtype, torch.float32)
+                    gradient = torch.linalg.vector_norm(gradient, dtype=wide)
+                rows.append(gradient)
+        return {address: torch.stack(rows) for address, rows in found.items()}
+
     def _add(
         self, result: Reduced, kind: str, address: str, tensor: torch.Tensor, mask: Any
     ) -> None:
         name, layout = f"{kind}/{address}", self._layouts[address]
+        if address in self._per_sample:
+            layout = Layout(batch=0)
         if layout.pooled:
             how = pooling.parse_pool(self._pool).how
             tensor = pooling.pooled(tensor, how, layout.pooled, layout.tokens, mask)

@@ -30,12 +30,19 @@ class Settings(Struct, frozen=True, kw_only=True):
     skip_bad: bool
     seed: int
     device: Any
+    columns: dict[str, str] = {}
+    truncate: bool = False
+    per_sample: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "shard_size"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise InputError(f"{name} must be a whole number from 1, not {value!r}")
+        if self.per_sample not in (None, "full", "norm"):
+            raise InputError(f"per_sample can't be {self.per_sample!r}", "Give 'full' or 'norm'.")
+        if self.per_sample and self.grad_of is None:
+            raise InputError("--per-sample needs a loss", "Add --grad (grad_of=).")
         if self.grad_of is not None and not callable(self.grad_of):
             raise InputError(
                 f"grad_of must be a function, not {self.grad_of!r}",

@@ -19,23 +19,17 @@ _WHITE_16_BIT = 65535
 _PALEST_INK = 200  # Ink that is no darker than this anywhere hardly shows on white.
 
 
-def read_image(path: str) -> Image:
-    """The picture in the file. What had to be assumed about it is given as a notice."""
+def read_image(path: str, content: io.BytesIO | None = None) -> Image:
+    """The picture in the file, or in its `content`. What was assumed is given as a notice."""
     try:
         from PIL import Image as pillow
-        from PIL import ImageOps
     except ImportError as error:
         raise Error("this needs PIL", "Install pt2kit with its `hf` extra.") from error
     try:
-        with pillow.open(path) as stored:
+        with pillow.open(content or path) as stored:
             if getattr(stored, "is_animated", False) and stored.format != "MPO":
                 notify("read only the first frame of an image that has several")
-            image = ImageOps.exif_transpose(stored)
-        if image.mode == "F" or image.mode.startswith("I"):
-            image = _in_8_bits(image, path)
-        elif image.mode == "CMYK" and image.info.get("icc_profile"):
-            image = _in_srgb(image)
-        return _opaque(image)
+            return upright_rgb(stored, path)
     except InputError:
         raise
     except (OSError, ValueError, pillow.DecompressionBombError) as error:
@@ -43,6 +37,17 @@ def read_image(path: str) -> Image:
         raise InputError(
             f"can't read the image {path!r}: {reason}", "Give a JPEG or PNG."
         ) from error
+
+
+def upright_rgb(stored: Image, name: str) -> Image:
+    from PIL import ImageOps
+
+    image = ImageOps.exif_transpose(stored)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _in_8_bits(image, name)
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        image = _in_srgb(image)
+    return _opaque(image)
 
 
 def _in_8_bits(image: Image, path: str) -> Image:

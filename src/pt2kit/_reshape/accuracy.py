@@ -13,7 +13,8 @@ from pt2kit._compare.judge import judging, mask_among
 from pt2kit._compare.outputs import OutputPair, is_comparable
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.top_class import TopClasses, scores_among, top_classes
-from pt2kit._dataset.batches import batches_of, open_feed, preparation
+from pt2kit._dataset.batches import batches_of, open_feed
+from pt2kit._dataset.preparing import Preparation
 from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
 from pt2kit._inputs.seeded import seeded_inputs
@@ -68,7 +69,7 @@ def read_data(program: Program, dataset: Any, processor: str | None, most: int) 
     if type(most) is not int or most < 1:
         raise InputError(f"max_samples must be a whole number from 1, not {most!r}")
     batching = Batching(program)
-    feed = open_feed(batching, dataset, notify, preparation(program, processor))
+    feed = open_feed(batching, dataset, notify, Preparation(program, processor))
     singles = (
         batching.take(rows, [row])
         for rows in batches_of(feed, batching)

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -218,18 +218,3 @@ def program_inputs(
                 "padded on the right, unlike the tokenizer, as the program takes no position_ids"
             )
     return inputs
-
-
-def processed_item(
-    program: Program, processor: Processor, item: Mapping[Any, Any]
-) -> dict[Any, Any]:
-    """A dataset's sample, with the tensors for its `text` and `image` columns added."""
-    texts, images = (
-        [item[key]] if isinstance(item.get(key), str) else [] for key in ("text", "image")
-    )
-    if not texts and not images:
-        raise InputError(
-            f"--processor needs a 'text' or 'image' column, but it has {listing(item)}"
-        )
-    tensors = program_inputs(program, processor, texts, images)
-    return {**item, **{name: tensor[0] for name, tensor in tensors.items()}}
