@@ -136,3 +136,17 @@ def test_other_models_are_refused(convnet_file, pt2):
         pt2kit.generate(convnet_file, [1])
     pretrained.saved(pretrained.bert(), "bert")
     assert "Leave out --cache" in pt2("export", "bert", "--cache", "-o", "x.pt2", status=2)
+
+
+def test_compare_names_the_step_and_module_at_which_two_sides_part(cached, pt2):
+    """Only the embedding of one generated token is spoilt, so the steps before it agree."""
+    tokens, name = greedy(llama()), "model.embed_tokens.weight"
+    step, token = next((n, t) for n, t in enumerate(tokens, 1) if t not in PROMPT)
+    table = llama().state_dict()[name]
+    table[token] += 1
+    pt2kit.save(pt2kit.with_weights(cached, {name: table}), "bad.pt2")
+    options = ["--generate", 8, "--text", "a good film"]
+    printed = " ".join(pt2("compare", cached, "bad.pt2", *options, status=1).split())
+    assert f"step {step} of generation" in printed
+    assert "model.embed_tokens" in printed
+    assert "8 steps" in pt2("compare", cached, cached, *options, "--json")["inputs"]

@@ -22,6 +22,7 @@ from pt2kit._ir.selection import Selectors
 from pt2kit._notices import notify
 from pt2kit._results.generation import Generation
 from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.tensors import torch_constant
 
 
 def generate(
@@ -157,7 +158,8 @@ def _source(
             f"the model reads {listing(reader.user_inputs, 2)}, not {next(iter(made))}",
             "Use --text for a text, and --audio for a sound.",
         )
-    return made
+    dtypes = {p.name: torch_constant(str(p.spec.dtype)) for p in reader.inputs if p.name in made}
+    return {name: tensor.to(dtypes[name]) for name, tensor in made.items() if name in dtypes}
 
 
 class _TextStream:

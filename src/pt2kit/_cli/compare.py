@@ -14,6 +14,7 @@ from pt2kit._cli.shared.console import progress, show
 from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._results.comparison import Comparison
 
 Call = tuple[Any, Any]
 
@@ -59,6 +60,12 @@ Call = tuple[Any, Any]
     metavar="FUNC",
     help="script.py:func that lists the inputs of several calls, between which state is carried.",
 )
+@click.option(
+    "--generate",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Continue --text for up to N tokens, and report the first step that differs.",
+)
 @feeding
 @view.html
 @options.device
@@ -70,6 +77,7 @@ def command(
     dataset: str | None,
     grad: str | None,
     steps: str | None,
+    generate: int | None,
     feeding: Feeding,
     html: str | None,
     opening: options.Opening,
@@ -98,7 +106,14 @@ def command(
     own_call = next((call for _, call in opened if call), None)
     call: Call = (None, None)
     fed: Fed | None = None
-    if dataset is not None:
+    if generate:
+        if dataset or steps or backend or grad or program is None:
+            raise InputError(
+                "--generate needs an archive, and can't go with --dataset, --steps, "
+                "--backend or --grad"
+            )
+        source = ""
+    elif dataset is not None:
         if feeding.is_given or feeding.dims:
             raise InputError("--dataset can't go with other inputs", "Give one or the other.")
         choices["dataset"] = user_code.dataset(dataset)
@@ -115,11 +130,12 @@ def command(
     else:
         call, source = own_call or call, "the model's own inputs" if own_call else ""
 
-    with progress("Comparing") if dataset else nullcontext() as update:
-        result = compare(
+    def judged(args: Any, kwargs: Any) -> Comparison:
+        return compare(
             sides[0],
             sides[1] if len(sides) > 1 else None,
-            *call,
+            args,
+            kwargs,
             grad_of=objectives.on_inputs(grad_of, fed),
             backend=backend,
             imports=opening.imports,
@@ -127,7 +143,15 @@ def command(
             progress=update,
             **choices,
         )
-    result = structs.replace(result, inputs=source)
+
+    with progress("Comparing") if dataset else nullcontext() as update:
+        if generate and program:
+            from pt2kit._cli.shared.generated_steps import first_difference
+
+            choices["other_sizes"] = False
+            result = first_difference(program, feeding, generate, choices["device"], judged)
+        else:
+            result = structs.replace(judged(*call), inputs=source)
     view.save_page(html, program, result)
     show(result, as_json)
     sys.exit(0 if result.ok else 1)

@@ -73,5 +73,5 @@ def command(
     from pt2kit._repair.exporting import program_of
 
     program = program_of(report, plain_outputs=is_pretrained(source))
-    pt2kit.save(described(program, source, checking.processor), out)
+    pt2kit.save(described(program, source, checking.processor, checking.task), out)
     note(f"saved {out} ({size(Path(out).stat().st_size)})")

@@ -58,6 +58,7 @@ class Decoder:
             )
         self._width = self._most(self._ids, 1)
         self._tokens: list[int] = []
+        self.last_inputs: list[Any] = []
 
     def _most(self, name: str, axis: int) -> int | None:
         """The largest size that an axis takes, if it has a limit."""
@@ -106,7 +107,8 @@ class Decoder:
             "decoder_attention_mask": mask,
         }
         given = made | self._context | self._past
-        outputs, captured = self._stepper([given[name] for name in self._ports])
+        self.last_inputs = [given[name] for name in self._ports]
+        outputs, captured = self._stepper(self.last_inputs)
         tensors = [value for value in outputs if isinstance(value, torch.Tensor)]
         named = dict(zip(self._stepper.program.user_outputs, outputs, strict=True))
         scores = named.get("logits", tensors[0])

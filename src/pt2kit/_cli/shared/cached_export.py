@@ -18,10 +18,12 @@ def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) 
 
     if not is_pretrained(source):
         raise InputError("--cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
-    if checking != Checking(processor=checking.processor):
-        raise InputError("--cache makes its own example, and of check's options takes --processor")
-    model = pretrained_model(source, note)
-    description = describe(source, checking.processor)
+    if checking != Checking(processor=checking.processor, task=checking.task, dtype=checking.dtype):
+        raise InputError(
+            "--cache makes its own example", "It goes with --processor, --task and --dtype."
+        )
+    model = pretrained_model(source, note, checking.task, checking.dtype)
+    description = describe(source, checking.processor, checking.task)
     programs = cached_programs(model)
     note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
     save({name: with_description(own, description) for name, own in programs.items()}, out)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 from msgspec import Struct
 
-from pt2kit._cli.shared import feeding, options, user_code
+from pt2kit._cli.shared import feeding, hub_options, options, user_code
 from pt2kit._cli.shared.console import note, progress
 from pt2kit._errors import InputError
 
@@ -27,6 +27,9 @@ class Checking(Struct):
     images: tuple[str, ...] = ()
     processor: str | None = None
     imports: tuple[str, ...] = ()
+    task: str | None = None
+    dtype: str = "float32"
+    ranges: dict[tuple[str, int], tuple[int, int]] = {}
 
     def check(self, source: str) -> CheckReport:
         origin, given = self._model(source)
@@ -81,7 +84,10 @@ class Checking(Struct):
         if is_pretrained(source):
             from pt2kit._inputs.hub.pretrained import pretrained_model
 
-            given = self._processed(pretrained_model(source, note), self.processor or source)
+            model = pretrained_model(source, note, self.task, self.dtype)
+            given = self._processed(model, self.processor or source)
+        elif self.task or self.ranges or self.dtype != "float32":
+            raise InputError("--task, --dtype and --dim are for hf:ID", "Set them in your script.")
         else:
             function = user_code.function(source)
             is_processed = bool(self.texts or self.images)
@@ -98,6 +104,7 @@ class Checking(Struct):
 
         given = with_example(model, processor, self.texts, self.images)
         inputs = given.kwargs or {}
+        hub_options.set_ranges(given, self.ranges)
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
         note(f"{type(model).__name__}, with the example {shapes}")
         return given
@@ -121,5 +128,6 @@ checking = options.grouped(
     click.option("--strict", is_flag=True, help="Judge strict export, which uses dynamo."),
     click.option("--decompose", is_flag=True, help="Also judge lowering to core ATen."),
     *feeding.PROCESSOR_OPTIONS,
+    *hub_options.OPTIONS,
     options.import_option,
 )

@@ -23,6 +23,7 @@ from pt2kit._inputs.hub.description import (
 )
 from pt2kit._inputs.hub.processors import Processor, extra, is_pretrained, loading
 from pt2kit._inputs.hub.stored import StoredProcessor
+from pt2kit._inputs.hub.tasks import model_class
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 
@@ -46,26 +47,33 @@ _UNAPPLIED = {
 _NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
 
 
-def described(program: Program, source: str, processor: str | None = None) -> Program:
+def described(
+    program: Program, source: str, processor: str | None = None, task: str | None = None
+) -> Program:
     """The program with what its source says of it. Of a script, only its processor can tell."""
     home = source if is_pretrained(source) else processor
     if home is None:
         return program
     try:
-        return with_description(program, describe(home, processor))
+        return with_description(program, describe(home, processor, task))
     except InputError as error:
         notify(f"stored no labels or processor: {error.message}")
         return program
 
 
-def describe(source: str, processor_source: str | None = None) -> Description:
-    """Each source is `hf:ID` or a folder. A folder may hold a processor and no model."""
+def describe(
+    source: str, processor_source: str | None = None, asked: str | None = None
+) -> Description:
+    """Each source is `hf:ID` or a folder. A folder may hold a processor and no model.
+
+    `asked` is the task that the model was loaded for, if not its own.
+    """
     transformers = extra("transformers")
     processor = Processor(processor_source or source)
     config = None
     with suppress(InputError), loading(source, "config") as load:
         config = load(transformers.AutoConfig)
-    task = _task(config)
+    task = _task(config, asked) if config else ""
     named = getattr(config, "id2label", None) or {}
     has_labels = task in ("classes", "labels", "tags", "objects") and named
     return Description(
@@ -78,9 +86,9 @@ def describe(source: str, processor_source: str | None = None) -> Description:
     )
 
 
-def _task(config: Any) -> Task:
-    name = next(iter(getattr(config, "architectures", None) or ()), "")
-    task = next((task for part, task in _TASKS.items() if part in name), "")
+def _task(config: Any, asked: str | None) -> Task:
+    name = model_class(extra("transformers"), config, asked).__name__
+    task: Task = next((own for part, own in _TASKS.items() if part in name), "")
     problem = getattr(config, "problem_type", None)
     if task == "classes" and (problem == "regression" or config.num_labels == 1):
         return ""
@@ -125,10 +133,22 @@ def _text(tokenizer: Any, config: Any) -> TextSettings | None:
 
 
 def _image(processor: Any) -> ImageSettings | None:
+    if timm := getattr(processor, "data_config", None):
+        settings = ImageSettings(
+            shortest_edge=int(timm["input_size"][1] / timm["crop_pct"]),
+            crop=tuple(timm["input_size"][1:]),
+            rounds_crop=True,
+            resample=3 if timm["interpolation"] == "bicubic" else 2,
+            scale=1 / 255,
+            mean=tuple(timm["mean"]),
+            std=tuple(timm["std"]),
+        )
+        return settings if _sees_alike(processor, settings) else None
     own = processor.to_dict()
     size = dict(own.get("size") or {}) if own.get("do_resize") else {}
     fields: dict[str, Any] = {"resample": int(own.get("resample", 2))}
     edge = size.get("shortest_edge")
+    ways: list[dict[str, Any]]
     if edge and own.get("crop_pct"):
         cropped = {"shortest_edge": int(edge / own["crop_pct"]), "crop": (edge, edge)}
         ways = [cropped, {"size": (edge, edge)}]
@@ -150,7 +170,7 @@ def _sees_alike(processor: Any, settings: ImageSettings) -> bool:
     """Libraries round differently when they resize, so half a grey level on average is allowed."""
     stored = StoredProcessor(Description(image=settings))
     allowed = 0.5 * settings.scale / min(settings.std)
-    for shape in ((301, 457, 3), (523, 211, 3)):
+    for shape in ((301, 457, 3), (523, 211, 3), (300, 404, 3), (405, 300, 3)):
         noise = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
         picture = extra("PIL.Image").fromarray(noise)
         theirs = processor([picture], return_tensors="pt")["pixel_values"]

@@ -40,6 +40,7 @@ class ImageSettings(Struct, frozen=True, omit_defaults=True):
     shortest_edge: int = 0
     longest_edge: int = 0
     crop: tuple[int, int] | None = None
+    rounds_crop: bool = False  # An odd margin is halved to the even number, and not down.
     resample: Literal[0, 1, 2, 3, 4, 5] = 2
     scale: float = 1.0
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)

@@ -11,6 +11,7 @@ from torch.export import Dim
 from pt2kit._errors import InputError, listing
 from pt2kit._inputs.factory import ModelAndInputs
 from pt2kit._inputs.hub.processors import Processor, extra, loading
+from pt2kit._inputs.hub.tasks import model_class
 from pt2kit._torch.tracing import assume
 
 # Of unequal length, so that the example has padding and the mask is really traced.
@@ -19,15 +20,15 @@ _SEQUENCES = "input_ids attention_mask token_type_ids decoder_input_ids input_va
 _DECODER_LENGTH = 5
 
 
-def pretrained_model(source: str, note: Callable[[str], None]) -> Any:
-    """The class that the config names, in float32 and eval mode, and with no cache."""
+def pretrained_model(
+    source: str, note: Callable[[str], None], task: str | None = None, dtype: str = "float32"
+) -> Any:
+    """The class of the task, or that the config names, in eval mode, and with no cache."""
     transformers = extra("transformers")
     with loading(source, "model") as load:
         config = load(transformers.AutoConfig)
-        named = (getattr(transformers, name, None) for name in config.architectures or ())
-        kinds = (k for k in named if inspect.isclass(k) and issubclass(k, torch.nn.Module))
-        kind = next(kinds, transformers.AutoModel)
-        model, report = load(kind, dtype=torch.float32, output_loading_info=True)
+        kind = model_class(transformers, config, task)
+        model, report = load(kind, dtype=getattr(torch, dtype), output_loading_info=True)
     if report["missing_keys"]:
         note(
             f"the checkpoint lacks {listing(sorted(report['missing_keys']), 3)}, so they are random"
@@ -43,8 +44,24 @@ def with_example(
     model: Any, processor: str, texts: Sequence[str] = (), images: Sequence[str] = ()
 ) -> ModelAndInputs:
     """The model with keyword inputs that the named processor makes, and their dynamic sizes."""
-    inputs = example_inputs(model, Processor(processor), texts, images)
-    return ModelAndInputs(model=model, args=(), kwargs=inputs, dynamic_shapes=dynamic_sizes(inputs))
+    own = Processor(processor)
+    inputs = example_inputs(model, own, texts, images)
+    dtype = getattr(model, "dtype", torch.float32)
+    inputs = {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
+    sizes = dynamic_sizes(inputs)
+    if "pixel_values" in inputs and _keeps_aspect(own):
+        sizes["pixel_values"] |= {2: Dim.AUTO, 3: Dim.AUTO}
+        if "pixel_mask" in sizes:
+            sizes["pixel_mask"] |= {1: Dim.AUTO, 2: Dim.AUTO}
+    return ModelAndInputs(model=model, args=(), kwargs=inputs, dynamic_shapes=sizes)
+
+
+def _keeps_aspect(processor: Processor) -> bool:
+    """Whether the size of its result follows the image's, as a detector's does."""
+    square = _pictures()[0]
+    made = (processor.images([each]) for each in (square, square.resize((384, 256))))
+    shapes = {tuple(tensors["pixel_values"].shape) for tensors in made}
+    return len(shapes) > 1 and all(len(shape) == 4 for shape in shapes)
 
 
 def example_inputs(
@@ -81,11 +98,17 @@ def dynamic_sizes(names: Collection[str]) -> dict[str, Any]:
     }
 
 
-def _tie_sizes(_: Any, __: Any, inputs: dict[str, Any]) -> None:
+def _tie_sizes(model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """Tells export which sizes are one. It would give a mask that is only indexed its own."""
-    first, *others = inputs.values()
-    for tensor in others:
+    # A model such as CLIP scores every image against every text, so each has a batch of its own.
+    pairs_all = hasattr(model, "logit_scale")
+    firsts: dict[bool, Any] = {}
+    for name, tensor in inputs.items():
+        first = firsts.setdefault(pairs_all and name.startswith("pixel_"), tensor)
         assume(tensor.shape[0] == first.shape[0])
+    if "pixel_mask" in inputs and "pixel_values" in inputs:
+        for axis in (-2, -1):
+            assume(inputs["pixel_mask"].shape[axis] == inputs["pixel_values"].shape[axis])
     for name in ("attention_mask", "token_type_ids"):
         if name in inputs and "input_ids" in inputs:
             assume(inputs[name].shape[1] == inputs["input_ids"].shape[1])

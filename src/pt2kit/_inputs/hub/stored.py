@@ -152,7 +152,8 @@ def _pixels(image: Any, settings: ImageSettings) -> torch.Tensor:
         raise InputError(f"the image would be resized to {height} by {width} pixels", "Crop it.")
     image = image.resize((width, height), settings.resample)
     if settings.crop:
-        top, left = (height - settings.crop[0]) // 2, (width - settings.crop[1]) // 2
+        margins = height - settings.crop[0], width - settings.crop[1]
+        top, left = (round(m / 2) if settings.rounds_crop else m // 2 for m in margins)
         image = image.crop((left, top, left + settings.crop[1], top + settings.crop[0]))
     values = torch.from_numpy(np.asarray(image, dtype=np.float64) * settings.scale).float()
     return ((values - torch.tensor(settings.mean)) / torch.tensor(settings.std)).permute(2, 0, 1)

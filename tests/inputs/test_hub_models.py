@@ -1,0 +1,36 @@
+"""Exports that are right for the model."""
+
+import pytest
+import torch
+
+import pt2kit
+from pt2kit.errors import InputError
+from tests import pretrained
+from tests.pretrained import bert, transformers
+
+
+def test_the_task_dtype_and_a_range_can_be_chosen(tmp_path):
+    options = ["--task=feature-extraction", "--dtype=bfloat16", "--dim=input_ids:0=1..4"]
+    program = pt2kit.load(pretrained.archive(bert(), tmp_path, *options))
+    inputs = dict(pretrained.tokenizer()(["a film"] * 5, return_tensors="pt"))
+    output = pt2kit.run(program, (), {name: tensor[:4] for name, tensor in inputs.items()})
+    assert output["last_hidden_state"].dtype == torch.bfloat16
+    with pytest.raises(InputError, match="4"):
+        pt2kit.run(program, (), inputs)
+
+
+def test_clip_scores_any_number_of_images_against_any_number_of_texts(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    config = transformers.CLIPConfig(
+        text_config={**sizes, "vocab_size": 12, "bos_token_id": 2, "eos_token_id": 3},
+        vision_config={**sizes, "patch_size": 112},
+    )
+    model = transformers.CLIPModel(config).eval()
+    transformers.CLIPImageProcessorPil().save_pretrained(tmp_path)
+    program = pt2kit.export(pretrained.saved(model, tmp_path))
+    texts = pretrained.tokenizer()(["a film", "a good", "bad film"], return_tensors="pt")
+    inputs = {name: texts[name] for name in ("input_ids", "attention_mask")}
+    inputs["pixel_values"] = torch.randn(1, 3, 224, 224)
+    found = pt2kit.run(program, (), inputs)["logits_per_image"]
+    torch.testing.assert_close(found, model(**inputs).logits_per_image, rtol=1e-4, atol=1e-4)
