@@ -1,3 +1,5 @@
+from inspect import signature
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -150,3 +152,22 @@ def test_compare_names_the_step_and_module_at_which_two_sides_part(cached, pt2):
     assert f"step {step} of generation" in printed
     assert "model.embed_tokens" in printed
     assert "8 steps" in pt2("compare", cached, cached, *options, "--json")["inputs"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dynamic_cache_from_transformers():
+    from transformers.integrations.executorch import register_dynamic_cache_export_support
+
+    register_dynamic_cache_export_support()
+    model, cache = llama(), transformers.DynamicCache()
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    free = torch.export.Dim.DYNAMIC
+    with torch.no_grad():
+        model(torch.tensor([PROMPT]), **{keyword: cache})
+        inputs = {"input_ids": torch.tensor([[1, 2, 3]]), keyword: cache}
+        sizes = torch.export.ShapesCollection()
+        sizes[inputs["input_ids"]] = {1: free}
+        for layer in cache.layers:
+            sizes[layer.keys] = sizes[layer.values] = {2: free}
+        exported = torch.export.export(model, (), inputs, dynamic_shapes=sizes)
+    assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).tokens == greedy(llama())

@@ -7,7 +7,7 @@ import torch
 
 from pt2kit._inputs.hub.description import Description
 from pt2kit._inputs.hub.stored import StoredProcessor
-from pt2kit._results.tensors import Answer, Choice
+from pt2kit._results.tensors import Answer, RankedLabel
 
 _RANKS = {"classes": 2, "labels": 2, "tags": 3, "next-token": 3, "masked-token": 3, "objects": 3}
 _LEAST_FOR_AN_OBJECT = 0.5
@@ -29,11 +29,13 @@ def answers(
     def token(number: int) -> str:
         return words.decoded([number]) if description.text else str(number)
 
-    def best(scores: torch.Tensor, count: int) -> tuple[Choice, ...]:
+    def best(scores: torch.Tensor, count: int) -> tuple[RankedLabel, ...]:
         chances = scores.float().sigmoid() if task == "labels" else scores.float().softmax(0)
         values, indices = chances.topk(min(count, len(chances)))
         return tuple(
-            Choice(index=n, label=token(n) if is_tokens else description.labels[n], probability=p)
+            RankedLabel(
+                index=n, label=token(n) if is_tokens else description.labels[n], probability=p
+            )
             for n, p in zip(indices.tolist(), values.tolist(), strict=True)
         )
 
@@ -70,7 +72,7 @@ def _objects(description: Description, logits: torch.Tensor, boxes: Any) -> tupl
     found = []
     for row, query in (chances > _LEAST_FOR_AN_OBJECT).nonzero().tolist():
         number = int(classes[row, query])
-        choice = Choice(number, description.labels[number], float(chances[row, query]))
+        choice = RankedLabel(number, description.labels[number], float(chances[row, query]))
         x, y, width, height = boxes[row, query].tolist()
         box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
         found.append(Answer(row, "object", (choice,), query, box=box))

@@ -23,7 +23,7 @@ class TensorRow(Struct, frozen=True):
     value: Any = None
 
 
-class Choice(Struct, frozen=True):
+class RankedLabel(Struct, frozen=True):
     index: int
     label: str
     probability: float
@@ -37,7 +37,7 @@ class Answer(Struct, frozen=True):
 
     row: int
     kind: Literal["class", "tag", "next token", "masked token", "object"]
-    choices: tuple[Choice, ...]
+    choices: tuple[RankedLabel, ...]
     position: int | None = None
     token: str | None = None
     box: tuple[float, float, float, float] | None = None
