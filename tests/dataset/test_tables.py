@@ -132,3 +132,11 @@ def test_per_sample_gradients_are_one_eager_pass_each(how, tmp_path):
     torch.testing.assert_close(store.gradients["weight:0.weight"][:], expected)
     with pytest.raises(InputError, match="another grad of"):
         pt2kit.record(exported, data, tmp_path / "s", **options)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_record_counts_only_where_someone_watches(is_terminal, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    exported = torch.export.export(torch.nn.Linear(3, 1), (torch.ones(2, 3),))
+    pt2kit.record(exported, torch.ones(5, 3), tmp_path / "s", select="output:*")
+    assert capsys.readouterr().err.endswith("Recorded 5 of 5 samples\n") == is_terminal

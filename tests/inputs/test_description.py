@@ -77,3 +77,9 @@ def test_a_stereo_wav_is_prepared_as_by_its_own_extractor(family, tmp_path):
     expected = own([samples.mean(1) / 2**15], sampling_rate=16000, return_tensors="pt")
     ((name, tensor),) = made.items()
     torch.testing.assert_close(tensor, expected[name], rtol=0, atol=1e-4)
+
+
+def test_a_tokenizer_whose_files_are_missing_is_not_stored(tmp_path):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="can't hold this tokenizer"):
+        assert describe(str(tmp_path)).text is None

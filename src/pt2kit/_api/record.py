@@ -13,6 +13,7 @@ from msgspec import structs
 from pt2kit._api.load import load
 from pt2kit._bridge.sources import Loadable
 from pt2kit._dataset.batches import Progress
+from pt2kit._dataset.counter import sample_counter
 from pt2kit._dataset.files import Dataset
 from pt2kit._dataset.job import Job
 from pt2kit._dataset.recording import driver_device, open_job, run_job
@@ -77,7 +78,8 @@ def record(
         skip_bad: List bad samples in the manifest, and go on.
         seed: The seed for random operators.
         device: As for `run`.
-        progress: `progress(done, total)` counts the samples of this call.
+        progress: `progress(done, total)` counts the samples of this call. By default a terminal
+            or a notebook shows the count.
         processor: `hf:ID` or a folder, whose processor reads the `text`, `image` and `audio`
             columns. By default, the one that the archive stores.
         columns: Maps a name that is wanted to the column that has it: `{"text": "sentence"}`.
@@ -130,8 +132,8 @@ def record(
     archive = program if isinstance(program, str | os.PathLike) else loaded
     source = job.feed.head_only() if ray and job.feed.size is None else batches
     reopen = functools.partial(_reopen, archive, source, Path(out), settings, processor)
-    report = progress or (lambda *_: None)
-    run_job(job, reopen, device=device, ray=ray, workers=workers, progress=report)
+    with sample_counter() as counter:
+        run_job(job, reopen, device=device, ray=ray, workers=workers, progress=progress or counter)
     return open_store(out, partial=True)
 
 

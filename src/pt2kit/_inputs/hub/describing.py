@@ -110,6 +110,8 @@ def _proven(processor: Processor, name: str, settings_of: Callable[[Any], Any]) 
 
 
 def _text(tokenizer: Any, config: Any) -> TextSettings | None:
+    if not tokenizer.get_vocab().keys() - {*tokenizer.all_special_tokens, "▁"}:
+        return None  # Transformers makes an empty one where the vocabulary's files are missing.
     template = tokenizer.chat_template or ""
     pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
     # These models pool their last position, so they were trained on texts of full length.
