@@ -34,3 +34,30 @@ def test_clip_scores_any_number_of_images_against_any_number_of_texts(tmp_path):
     inputs["pixel_values"] = torch.randn(1, 3, 224, 224)
     found = pt2kit.run(program, (), inputs)["logits_per_image"]
     torch.testing.assert_close(found, model(**inputs).logits_per_image, rtol=1e-4, atol=1e-4)
+
+
+def test_a_detector_takes_the_sizes_that_its_processor_makes(pt2):
+    from PIL import Image
+
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[4], depths=[1], out_features=["stage1"]
+    )
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()}
+    config = transformers.DetrConfig(backbone_config=backbone, d_model=8, num_queries=2, **sizes)
+    model = transformers.DetrForObjectDetection(config).eval()
+    model.class_labels_classifier.bias.data[1] = 3
+    model.bbox_predictor.layers[-1].bias.data = torch.tensor([0.3, -0.2, -1.0, -2.0])
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 60})
+    for part in (model, processor):
+        part.save_pretrained("detr")
+    image = Image.linear_gradient("L").resize((90, 61)).convert("RGB")
+    image.save("wide.png")
+    pt2("export", "detr", "-o", "detr.pt2")
+    found = pt2("run", "detr.pt2", "--image", "wide.png", "--json")["answers"]
+    output = model(**processor([image], return_tensors="pt"))
+    (expected,) = processor.post_process_object_detection(output)
+    torch.testing.assert_close(torch.tensor([each["box"] for each in found]), expected["boxes"])
+    chances = torch.tensor([each["choices"][0]["probability"] for each in found])
+    torch.testing.assert_close(chances, expected["scores"])
