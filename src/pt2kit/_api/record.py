@@ -3,9 +3,9 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec import structs
@@ -13,6 +13,7 @@ from msgspec import structs
 from pt2kit._api.load import load
 from pt2kit._bridge.sources import Loadable
 from pt2kit._dataset.batches import Progress
+from pt2kit._dataset.counter import sample_counter
 from pt2kit._dataset.files import Dataset
 from pt2kit._dataset.job import Job
 from pt2kit._dataset.recording import driver_device, open_job, run_job
@@ -45,6 +46,9 @@ def record(
     device: DeviceLike = None,
     progress: Progress | None = None,
     processor: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    truncate: bool = False,
+    per_sample: Literal["full", "norm"] | None = None,
     ray: str | None = None,
     workers: int | None = None,
 ) -> Store:
@@ -74,8 +78,14 @@ def record(
         skip_bad: List bad samples in the manifest, and go on.
         seed: The seed for random operators.
         device: As for `run`.
-        progress: `progress(done, total)` counts the samples of this call.
-        processor: `hf:ID` or a folder, whose processor reads the `text` and `image` columns.
+        progress: `progress(done, total)` counts the samples of this call. By default a terminal
+            or a notebook shows the count.
+        processor: `hf:ID` or a folder, whose processor reads the `text`, `image` and `audio`
+            columns. By default, the one that the archive stores.
+        columns: Maps a name that is wanted to the column that has it: `{"text": "sentence"}`.
+        truncate: Cut a text that is too long for the program or its tokenizer.
+        per_sample: For `weight:` addresses, store each row's own gradient, or its norm, in place
+            of the weight and the batch's sum.
         ray: Run on the Ray cluster at this address, or on a private one for "local".
         workers: The number of Ray actors. By default, one for each CPU, or for each GPU.
 
@@ -109,6 +119,9 @@ def record(
         skip_bad=skip_bad,
         seed=seed,
         device=device,
+        columns=dict(columns or {}),
+        truncate=truncate,
+        per_sample=per_sample,
     )
     own = structs.replace(settings, device=driver_device(device, ray, workers))
     loaded = load(program)
@@ -119,8 +132,8 @@ def record(
     archive = program if isinstance(program, str | os.PathLike) else loaded
     source = job.feed.head_only() if ray and job.feed.size is None else batches
     reopen = functools.partial(_reopen, archive, source, Path(out), settings, processor)
-    report = progress or (lambda *_: None)
-    run_job(job, reopen, device=device, ray=ray, workers=workers, progress=report)
+    with sample_counter() as counter:
+        run_job(job, reopen, device=device, ray=ray, workers=workers, progress=progress or counter)
     return open_store(out, partial=True)
 
 
