@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/python examples/tour.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The tests of `pt2 lower` skip without these, except in CI. OpenVINO's only other requirement is
 # the package that reports its usage, which is left out.
