@@ -27,7 +27,7 @@ def test_greedy_text_is_that_of_transformers_and_is_streamed(cached, pt2):
     pieces, expected = [], greedy(llama())
     written = pt2kit.generate(cached, "a good film", max_new_tokens=8, on_text=pieces.append)
     assert len(set(expected)) > 2
-    assert (written.tokens, written.ended_by) == (expected, "max_new_tokens")
+    assert (written.ids, written.ended_by) == (expected, "max_new_tokens")
     assert "".join(pieces) == written.text == tokenizer().decode(expected, skip_special_tokens=True)
     printed = pt2("generate", cached, "--text", "a good film", "--max-new-tokens", 8)
     assert printed == f"{written.text}\n"
@@ -47,7 +47,7 @@ def test_a_chat_goes_through_the_template(cached):
     turn = [{"role": "user", "content": "bad film"}]
     expected = tokenizer().apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     written = pt2kit.generate(cached, "bad film", chat=True, max_new_tokens=1)
-    assert list(written.prompt_tokens) == expected
+    assert list(written.prompt_ids) == expected
 
 
 def test_a_template_runs_in_a_sandbox(cached, pt2):
@@ -62,14 +62,14 @@ def test_a_stop_token_ends_it(cached, tmp_path):
     model, expected = llama(), greedy(llama())
     model.generation_config.eos_token_id = expected[2]
     written = pt2kit.generate(cached, PROMPT, processor=pretrained.saved(model, tmp_path))
-    assert written.tokens == expected[: expected.index(expected[2]) + 1]
+    assert written.ids == expected[: expected.index(expected[2]) + 1]
     assert written.ended_by == "stop token"
 
 
 def test_a_full_context_ends_it_with_a_warning(cached):
     with pytest.warns(UserWarning, match="is full"):
         written = pt2kit.generate(cached, PROMPT)
-    assert (len(written.tokens), written.ended_by) == (20 - len(PROMPT) + 1, "full")
+    assert (len(written.ids), written.ended_by) == (20 - len(PROMPT) + 1, "full")
     with pytest.raises(InputError, match="has 25 tokens, but the program holds 20"):
         pt2kit.generate(cached, PROMPT * 5)
 
@@ -90,7 +90,7 @@ def test_each_steps_captures_and_patches_are_those_of_eager_hooks(cached, pt2):
     expected = greedy(model)
     options = ["--select", "model.layers.1.mlp", "--patch", "model.layers.0.mlp=zero", "--json"]
     options += ["--text", "a good film", "--max-new-tokens", 8, "-o", "steps.safetensors"]
-    assert tuple(pt2("generate", cached, *options)["tokens"]) == expected != greedy(llama())
+    assert tuple(pt2("generate", cached, *options)["ids"]) == expected != greedy(llama())
     saved = load_file("steps.safetensors")
     steps = [saved[f"{n}/model.layers.1.mlp"] for n in range(8)]
     torch.testing.assert_close(steps, seen, rtol=1e-4, atol=1e-4)
@@ -106,7 +106,15 @@ def test_stock_torch_loads_it(cached):
 def test_an_encoder_and_decoder(tmp_path):
     path = pretrained.archive(pretrained.t5(), tmp_path, "--cache")
     written = pt2kit.generate(path, "a good film", max_new_tokens=8)
-    assert written.tokens == greedy(pretrained.t5())
+    assert written.ids == greedy(pretrained.t5())
+
+
+def test_a_cache_from_python_and_a_trace_for_each_step(tmp_path):
+    pretrained.saved(llama(), tmp_path / "llama")
+    program = pt2kit.export(tmp_path / "llama", cache=True)
+    written = pt2kit.generate(program, PROMPT, max_new_tokens=8, select="lm_head")
+    chosen = tuple(int(trace.activations["lm_head"][0, -1].argmax()) for trace in written.traces)
+    assert written.ids == chosen == greedy(llama())
 
 
 def test_a_file_with_no_cache_says_that_it_is_slow():
@@ -130,7 +138,7 @@ def test_a_static_cache_from_transformers():
     with torch.no_grad():
         exported = torch.export.export(TorchExportableModuleWithStaticCache(model), (), inputs)
     written = pt2kit.generate(exported, PROMPT)
-    assert (written.tokens, written.ended_by) == (greedy(llama()), "full")
+    assert (written.ids, written.ended_by) == (greedy(llama()), "full")
 
 
 def test_other_models_are_refused(convnet_file, pt2):

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import torch
 
 from pt2kit._eager import places
 from pt2kit._errors import ExportError, InputError
+from pt2kit._generate.exporting import pretrained_with_cache
 from pt2kit._inputs.factory import ModelAndInputs
 from pt2kit._inputs.hub.describing import described
 from pt2kit._inputs.hub.pretrained import pretrained_model, with_example
@@ -18,6 +19,13 @@ from pt2kit._repair.exporting import export_report, program_of
 from pt2kit._results.check import GUARDED, CheckReport
 
 
+@overload
+def export(
+    model: str | os.PathLike[str], *, cache: Literal[True]
+) -> Program | dict[str, Program]: ...
+
+
+@overload
 def export(
     model: torch.nn.Module | str | os.PathLike[str],
     args: object = (),
@@ -26,9 +34,24 @@ def export(
     dynamic_shapes: Any = None,
     more_inputs: Iterable[Any] = (),
     fix: bool | Literal["exact"] = False,
+    cache: Literal[False] = False,
     on_report: Callable[[CheckReport], object] | None = None,
     progress: Callable[[int, int, str], object] | None = None,
-) -> Program:
+) -> Program: ...
+
+
+def export(
+    model: torch.nn.Module | str | os.PathLike[str],
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[Any] = (),
+    fix: bool | Literal["exact"] = False,
+    cache: bool = False,
+    on_report: Callable[[CheckReport], object] | None = None,
+    progress: Callable[[int, int, str], object] | None = None,
+) -> Program | dict[str, Program]:
     """Export a model, verify the program against it, and record what each module call returned.
 
     The model, its classes and its files are left as they were. The program shares its weights.
@@ -42,11 +65,13 @@ def export(
         fix: Repair the faults that are found. With True, the program may be guarded: it refuses
             inputs that would leave the example's path, and a warning says when. "exact" allows
             only fixes that hold for every input.
+        cache: Give a Hugging Face language model a cache, for `generate`. It takes no inputs.
         on_report: Is called with the `CheckReport`, which lists the fixes and has their patch.
         progress: `progress(done, total, detail)` is called along the way.
 
     Returns:
-        The `Program`.
+        The `Program`. With `cache`, an encoder and its decoder come as a dict, which `save` and
+        `generate` take.
 
     Raises:
         ExportError: A fault is left. Its `report` has the findings.
@@ -61,6 +86,13 @@ def export(
         raise InputError(
             f"{source!r} is not a model source", "Give a module, hf:OWNER/NAME or a model's folder."
         )
+    if cache:
+        if source is None or args or kwargs or dynamic_shapes or fix:
+            raise InputError(
+                "cache makes its own example", "Give only hf:OWNER/NAME, or a model's folder."
+            )
+        programs = pretrained_with_cache(pretrained_model(source, notify), source)
+        return programs if len(programs) > 1 else next(iter(programs.values()))
     module: Any = model if source is None else pretrained_model(source, notify)
     if source is not None and not kwargs and isinstance(args, tuple) and not args:
         example = with_example(module, source)

@@ -16,6 +16,7 @@ from pt2kit._generate.loop import DECODER, ENCODER, Sampling, continuation, enco
 from pt2kit._generate.stepping import Stepper
 from pt2kit._inputs.hub.description import Description, description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
+from pt2kit._ir import selection
 from pt2kit._ir.addresses import ByAddress
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
@@ -23,6 +24,7 @@ from pt2kit._notices import notify
 from pt2kit._results.generation import Generation
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.tensors import torch_constant
+from pt2kit._runtime.trace import Trace
 
 
 def generate(
@@ -55,7 +57,8 @@ def generate(
         top_k: Sample among this many of the likeliest tokens.
         top_p: Sample among the fewest tokens whose probabilities add up to this.
         seed: The seed for sampling.
-        select: The selectors of what to capture in the decoder at every step, for `on_step`.
+        select: The selectors of what to capture in the decoder at every step. Each step's `Trace`
+            is in the result's `traces`, with the token as its output, unless `on_step` takes them.
         replace: As for `capture`. It applies to the decoder at every step.
         on_text: Is called with each new piece of text.
         on_step: Is called with each new token, and the selected tensors of the call that chose it.
@@ -71,15 +74,13 @@ def generate(
 
     Example:
         written = pt2kit.generate("model.pt2", [1], max_new_tokens=2)
-        print(written.tokens)
+        print(written.ids)
     """
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     if max_new_tokens < 1:
         raise InputError(f"max_new_tokens must be 1 or more, not {max_new_tokens}")
     if (prompt is None) == (audio is None):
         raise InputError("give a prompt or a sound, but not both", "Use --text or --audio.")
-    if select and on_step is None:
-        raise InputError("select needs on_step, which is given the tensors")
     main, encoder = decoder_and_encoder(program)
     description = description_of(main) or Description()
     if processor:
@@ -101,6 +102,8 @@ def generate(
         decoding = structs.replace(decoding, opening=())
     decoder = Decoder(Stepper(main, device, select, replace), context)
     tokens: list[int] = []
+    traces: list[Trace] = []
+    guessed = tuple(t.address for t in selection.select(main, select) if t.guessed)
     stream = _TextStream(words, on_text if description.text else None)
 
     def step(token: int, captured: dict[str, torch.Tensor]) -> None:
@@ -108,6 +111,8 @@ def generate(
         stream.update(tokens)
         if on_step:
             on_step(token, ByAddress(captured))
+        elif select:
+            traces.append(Trace(token, ByAddress(captured), {}, ambiguous=guessed, empty=()))
 
     start = () if context else ids
     reason = continuation(decoder, start, decoding, sampling, max_new_tokens, step)
@@ -116,9 +121,10 @@ def generate(
         notify(f"stopped after {len(tokens)} new tokens: the cache or the context is full")
     return Generation(
         text=words.decoded(tokens, special=False) if description.text else None,
-        tokens=tuple(tokens),
-        prompt_tokens=tuple(ids),
+        ids=tuple(tokens),
+        prompt_ids=tuple(ids),
         ended_by=reason,
+        traces=tuple(traces),
     )
 
 

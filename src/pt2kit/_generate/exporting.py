@@ -15,6 +15,8 @@ from pt2kit._errors import Error, InputError, first_line
 from pt2kit._generate.decoder import Decoder
 from pt2kit._generate.loop import DECODER, ENCODER, encoded
 from pt2kit._generate.stepping import Stepper
+from pt2kit._inputs.hub.describing import describe
+from pt2kit._inputs.hub.description import with_description
 from pt2kit._inputs.hub.processors import extra
 from pt2kit._ir.program import Program
 from pt2kit._torch.serde import quiet_logs
@@ -89,6 +91,16 @@ def _named(cache: Any, prefix: str) -> Tensors:
         f"{prefix}_{kind}_{number}": getattr(layer, kind)
         for number, layer in enumerate(cache.layers)
         for kind in ("keys", "values")
+    }
+
+
+def pretrained_with_cache(
+    model: Any, source: str, processor: str | None = None, task: str | None = None
+) -> dict[str, Program]:
+    """`cached_programs`, each with the tokenizer and the settings that `source` has."""
+    description = describe(source, processor, task)
+    return {
+        name: with_description(own, description) for name, own in cached_programs(model).items()
     }
 
 

@@ -6,5 +6,5 @@ from pt2kit._results.generation import Generation
 
 def lines(report: Generation) -> list[str]:
     if report.text is None:
-        return [" ".join(map(str, report.tokens))]
+        return [" ".join(map(str, report.ids))]
     return [safe(line) for line in report.text.split("\n")]

@@ -1,17 +1,21 @@
 """What a language model wrote."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from pt2kit._results.report import Report
 
 
 class Generation(Report, frozen=True):
-    """`tokens` are the new ones, with the stop token. `text` is None without a tokenizer.
+    """`ids` are the new tokens, with the stop token. `text` is None without a tokenizer.
 
     `ended_by` is `full` if the cache, or the model's positions, had no room for another token.
+    `traces` has what was selected, for each new token.
     """
 
+    unprinted: ClassVar = ("traces",)
+
     text: str | None
-    tokens: tuple[int, ...]
-    prompt_tokens: tuple[int, ...]
+    ids: tuple[int, ...]
+    prompt_ids: tuple[int, ...]
     ended_by: Literal["stop token", "max_new_tokens", "full"]
+    traces: tuple[Any, ...] = ()

@@ -10,9 +10,7 @@ from pt2kit._results.written import Packed
 
 def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) -> None:
     from pt2kit._api.save import save
-    from pt2kit._generate.exporting import cached_programs
-    from pt2kit._inputs.hub.describing import describe
-    from pt2kit._inputs.hub.description import with_description
+    from pt2kit._generate.exporting import pretrained_with_cache
     from pt2kit._inputs.hub.pretrained import pretrained_model
     from pt2kit._inputs.hub.processors import is_pretrained
 
@@ -23,9 +21,8 @@ def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) 
             "--cache makes its own example", "It goes with --processor, --task and --dtype."
         )
     model = pretrained_model(source, note, checking.task, checking.dtype)
-    description = describe(source, checking.processor, checking.task)
-    programs = cached_programs(model)
+    programs = pretrained_with_cache(model, source, checking.processor, checking.task)
     note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
-    save({name: with_description(own, description) for name, own in programs.items()}, out)
+    save(programs, out)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     show(Packed(out, tuple(programs), weights, Path(out).stat().st_size, {}), as_json)
