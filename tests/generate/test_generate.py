@@ -38,7 +38,7 @@ def test_it_needs_no_transformers(cached):
 import sys
 sys.modules["transformers"] = None
 import pt2kit
-print(pt2kit.generate(sys.argv[1], "a good film", max_new_tokens=8).tokens)
+print(pt2kit.generate(sys.argv[1], "a good film", max_new_tokens=8).ids)
 """
     assert in_new_process(code, cached) == str(greedy(llama()))
 
@@ -76,7 +76,7 @@ def test_a_full_context_ends_it_with_a_warning(cached):
 
 def test_sampling_follows_its_seed(cached):
     def sampled(**options):
-        return pt2kit.generate(cached, PROMPT, max_new_tokens=8, temperature=3, **options).tokens
+        return pt2kit.generate(cached, PROMPT, max_new_tokens=8, temperature=3, **options).ids
 
     assert sampled(seed=1) == sampled(seed=1) != sampled(seed=2)
     assert sampled(top_k=1) == sampled(top_p=1e-6) == greedy(llama())
@@ -121,7 +121,7 @@ def test_a_file_with_no_cache_says_that_it_is_slow():
     inputs = {"input_ids": torch.ones(1, 14, dtype=torch.int64), "use_cache": False}
     exported = torch.export.export(llama(), (), inputs)
     with pytest.warns(UserWarning, match="no cache"):
-        assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).tokens == greedy(llama())
+        assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).ids == greedy(llama())
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -178,4 +178,4 @@ def test_a_dynamic_cache_from_transformers():
         for layer in cache.layers:
             sizes[layer.keys] = sizes[layer.values] = {2: free}
         exported = torch.export.export(model, (), inputs, dynamic_shapes=sizes)
-    assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).tokens == greedy(llama())
+    assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).ids == greedy(llama())
