@@ -12,6 +12,9 @@ from tests import models, zoo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A test worker is started by `python -c`, under which `check` takes generated code for the user's.
+if sys.argv[:1] == ["-c"]:
+    sys.argv[0] = "pytest"
 
 
 def pytest_generate_tests(metafunc):

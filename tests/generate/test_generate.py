@@ -163,10 +163,18 @@ def test_compare_names_the_step_and_module_at_which_two_sides_part(cached, pt2):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_dynamic_cache_from_transformers():
+@pytest.fixture
+def registered_cache():
+    """Other tests need the class to be unknown to torch."""
     from transformers.integrations.executorch import register_dynamic_cache_export_support
 
     register_dynamic_cache_export_support()
+    yield
+    torch.utils._pytree._deregister_pytree_node(transformers.DynamicCache)
+    torch.fx._pytree._deregister_pytree_flatten_spec(transformers.DynamicCache)
+
+
+def test_a_dynamic_cache_from_transformers(registered_cache):
     model, cache = llama(), transformers.DynamicCache()
     keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     free = torch.export.Dim.DYNAMIC
