@@ -50,6 +50,14 @@ def test_a_transformer_keeps_its_dynamic_sizes(dynamic):
     assert 30 < decibels(model(**unseen)[0], stock(small)(**unseen)[0]) < 100
 
 
+def test_a_norm_is_folded_into_a_convolution_that_has_no_bias():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+    model[1].running_mean += 0.5
+    x = randn(2, 3, 4, 4)
+    small = pt2kit.quantize(exported(model, x), randn(32, 3, 4, 4, seed=2))
+    assert 25 < decibels(model(x), stock(small)(x)) < 70
+
+
 def with_outlier():
     """`quiet` has the most error of its own, but the output hardly depends on it."""
     layers = {name: nn.Linear(8, 8) for name in ("quiet", "fragile", "plain")}

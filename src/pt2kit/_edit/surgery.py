@@ -77,7 +77,10 @@ class Surgery(Rebuild):
         self._redirected[value] = operand
 
     def change(self, step: Step, argument: str | int, operand: Operand) -> None:
-        """Give one argument, by name or by position, an operand of the new graph."""
+        """Give one argument, by name or by position, an operand of the new graph.
+
+        One that the node left at its default must be the next in its schema.
+        """
         self._changed[step.index][argument] = operand
 
     def drop(self, step: Step) -> None:
@@ -160,7 +163,7 @@ class Surgery(Rebuild):
             arguments.append(structs.replace(old, value=value, variant=variant))
         known = {argument.name for argument in arguments}
         arguments += [
-            Argument(name, value, None)
+            Argument(name, value)
             for name, value in changed.items()
             if isinstance(name, str) and name not in known
         ]
