@@ -162,7 +162,6 @@ def test_compare_names_the_step_and_module_at_which_two_sides_part(cached, pt2):
     assert "8 steps" in pt2("compare", cached, cached, *options, "--json")["inputs"]
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.fixture
 def registered_cache():
     """Other tests need the class to be unknown to torch."""
@@ -174,6 +173,7 @@ def registered_cache():
     torch.fx._pytree._deregister_pytree_flatten_spec(transformers.DynamicCache)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_dynamic_cache_from_transformers(registered_cache):
     model, cache = llama(), transformers.DynamicCache()
     keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"

@@ -24,6 +24,12 @@ def guilty_line(match: Match, blame: Blame, call: Arguments, tolerance: Toleranc
         else:
             last = list(filter(None, [side.last_writer(key.address)]))
         steps = _behind(side, last, set())
+        if isinstance(other, ProgramSide) and _code(steps) == _code(
+            [s for s in other.program.flow.steps if other.owner(s) == others_owner]
+        ):
+            # The same code on the same inputs can differ only by its weights, so no run is needed.
+            weights = side.program.weight_inputs
+            steps = [step for step in steps if not weights.keys().isdisjoint(step.reads)] or steps
         lines = {str(line) for step in steps if (line := source_line(step.node))}
         if len(lines) == 1:
             return lines.pop()
@@ -31,6 +37,10 @@ def guilty_line(match: Match, blame: Blame, call: Arguments, tolerance: Toleranc
             steps = _wrong_steps(side, last, other, others_owner, call, tolerance)
             return next((str(line) for step in steps if (line := source_line(step.node))), "")
     return ""
+
+
+def _code(steps: list[Step]) -> list[object]:
+    return [(step.name, step.node.target, step.node.operands) for step in steps]
 
 
 def _behind(side: ProgramSide, last: list[Step], right: set[str]) -> list[Step]:
