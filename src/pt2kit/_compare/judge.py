@@ -82,13 +82,13 @@ class Judge:
                 raise InputError(
                     "the two sides have no tensor in common", "Are they the same model?"
                 )
+            classes, gaps = self.top_classes(lockstep, calls[-1]), self.uncovered(lockstep)
+            del lockstep  # It holds both sides' outputs, and the search makes them again.
             result = self._located(match, whole, calls, is_by_chance=bool(by_chance))
             if grad_of is not None:
                 result = with_gradients(result, match, calls[0], grad_of, self.tolerance)
-        result = verdict.with_top_classes(result, self.top_classes(lockstep, calls[-1]))
-        return verdict.with_chance(
-            verdict.with_uncovered(result, self.uncovered(lockstep)), by_chance
-        )
+        result = verdict.with_top_classes(result, classes)
+        return verdict.with_chance(verdict.with_uncovered(result, gaps), by_chance)
 
     def _located(
         self, match: Match, whole: dict[Key, Sums], calls: Sequence[Arguments], is_by_chance: bool

@@ -54,7 +54,8 @@ def top_classes(pair: OutputPair, mask: Any = None) -> TopClasses:
     """A `mask` that fits the rows leaves out their padding."""
     a, b = (t.detach().cpu() for t in (pair.reference, pair.candidate))
     axis = _axis(a)
-    is_same = (a.argmax(axis) == b.argmax(axis)) & (a.isnan().any(axis) == b.isnan().any(axis))
+    best, other = a.max(axis), b.max(axis)  # A NaN counts as the largest.
+    is_same = (best.indices == other.indices) & (best.values.isnan() == other.values.isnan())
     if isinstance(mask, torch.Tensor) and mask.shape == is_same.shape:
         is_same = is_same[mask.cpu() != 0]
     return TopClasses(pair.name, rows=is_same.numel(), same=int(is_same.sum()))
