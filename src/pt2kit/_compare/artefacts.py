@@ -15,6 +15,7 @@ from pt2kit._compare import verdict
 from pt2kit._compare.judge import Judge, judging
 from pt2kit._compare.sides.compiled import ArtefactSide
 from pt2kit._compare.sides.protocol import Arguments, Point, Side
+from pt2kit._compare.verdict import has_wrong_values
 from pt2kit._ir.addresses import Address
 from pt2kit._ir.source import source_line
 from pt2kit._observe.metrics import Tolerance, measure
@@ -45,8 +46,7 @@ class ArtefactJudge(Judge):
         self, calls: Sequence[Arguments], grad_of: Callable[[Any], Any] | None = None
     ) -> Comparison:
         whole = super().compare(calls)
-        is_numeric = any(not row.ok and not row.problem.startswith("is ") for row in whole.rows)
-        if not (is_numeric and self._searches):
+        if not (self._searches and has_wrong_values(whole)):
             return whole
         pairs = self._pairs(calls[0]) if len(calls) == 1 else {}
         if not pairs:

@@ -15,6 +15,7 @@ from pt2kit._compare.sides.compiled import CompiledSide
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.sides.protocol import Arguments
 from pt2kit._compare.sides.saved import SavedSide
+from pt2kit._compare.verdict import has_wrong_values
 from pt2kit._edit.expose import expose_targets
 from pt2kit._edit.extract import Part, cut, extract_call
 from pt2kit._errors import Error
@@ -46,9 +47,7 @@ class BackendJudge(Judge):
         self, calls: Sequence[Arguments], grad_of: Callable[[Any], Any] | None = None
     ) -> Comparison:
         whole = super().compare(calls)
-        # No layer is to blame for an output that is missing, or for one too many.
-        is_numeric = any(not row.ok and not row.problem.startswith("is ") for row in whole.rows)
-        if not (is_numeric and self._searches):
+        if not (self._searches and has_wrong_values(whole)):
             return whole
         if self._is_layout(calls[0]):
             reason = (

@@ -110,6 +110,11 @@ def rows_of(evidence: Measurements) -> list[Row]:
     return rows
 
 
+def has_wrong_values(result: Comparison) -> bool:
+    """Whether a layer may be to blame. None is for an output that is missing, or one too many."""
+    return any(not row.ok and not row.problem.startswith("is ") for row in result.rows)
+
+
 def problems(rows: Sequence[Row]) -> list[str]:
     """A sentence for each of the first outputs that couldn't be measured at all."""
     named = {row.address: row.problem for row in rows if row.problem and row.kind == "output"}
