@@ -33,11 +33,12 @@ def row(name, model, exported, program, inputs, rounds):
     return [name, milliseconds(times["run"]), *peers, ratio(times["module"], times["run"])]
 
 
-def real_row(name):
+def real_rows(name):
     model, path = zoo.eager(name), zoo.archive(name)
-    return row(
-        name, model, torch.export.load(path), pt2kit.load(path), ((), zoo.inputs(name)), ROUNDS
-    )
+    sides = (model, torch.export.load(path), pt2kit.load(path))
+    yield row(name, *sides, ((), zoo.inputs(name)), ROUNDS)
+    if name == "smollm2":
+        yield row("smollm2, one token", *sides, ((), zoo.inputs(name, 1, 1)), 39)
 
 
 def table():
@@ -45,7 +46,7 @@ def table():
     chain, args = nn.Sequential(*(Tiny(8, 8) for _ in range(400))).eval(), (torch.randn(1, 8),)
     exported = torch.export.export(chain, args)
     with torch.no_grad():
-        rows = [real_row(name) for name in zoo.MODELS]
+        rows = [own for name in zoo.MODELS for own in real_rows(name)]
         rows.append(
             row(
                 "2,000 tiny operators",

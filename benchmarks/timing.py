@@ -7,6 +7,8 @@ import threading
 import time
 from pathlib import Path
 
+WARM = 3  # the calls after which a run or capture has its shortcuts
+
 
 def seconds(function):
     start = time.perf_counter()

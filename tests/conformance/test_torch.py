@@ -21,6 +21,7 @@ SLICE = set(random.Random(0).sample(range(len(OPERATORS)), 80))
 # Of the examples and the slice, 110 pass on torch 2.13. Other releases export a few more or fewer.
 LEAST_PASSES = 95
 OUTCOMES = Counter()
+CALLS = 4  # The last takes the shortcuts of a repeated call.
 
 
 def assert_same_as_stock(model, args, kwargs=None, dynamic_shapes=None, *, values=True):
@@ -37,11 +38,13 @@ def assert_same_as_stock(model, args, kwargs=None, dynamic_shapes=None, *, value
         expected = tree_leaves(stock(*stock_args, **stock_kwargs))
     except Exception as error:
         pytest.skip(f"stock torch can't: {type(error).__name__}")
-    program, inputs = pt2kit.load(data), fresh()
-    actual = tree_leaves(pt2kit.run(program, *inputs))
-    if not values:
-        actual, expected = tree_map_only(torch.Tensor, torch.zeros_like, (actual, expected))
-    assert_identical(actual, expected)
+    program = pt2kit.load(data)
+    for _ in range(CALLS):
+        inputs = fresh()
+        actual = tree_leaves(pt2kit.run(program, *inputs))
+        if not values:
+            actual, expected = tree_map_only(torch.Tensor, torch.zeros_like, (actual, expected))
+        assert_identical(actual, expected)
     before, after = ([t for t in tree_leaves(v) if torch.is_tensor(t)] for v in (fresh(), inputs))
     assert_identical(after, before)
     assert pt2kit.audit(data).ok

@@ -348,9 +348,21 @@ def record(trial):
     trial.judge(any(same(stored, layout) for layout in layouts), address, is_marked)
 
 
+def repeat(trial):
+    """A call that is repeated takes shortcuts, which may change no bit."""
+    cold = pt2kit.load(saved(trial.exported))
+    for seed in range(1, 6):
+        x = trial.case.inputs(seed=seed)
+        output, trace = pt2kit.run(trial.program, x), pt2kit.capture(trial.program, x)
+    trial.judge(same(output, eager.run(trial.model, x)), "output")
+    for address, expected in pt2kit.capture(cold, x).activations.items():
+        trial.judge(same(trace.activations[address], expected), address)
+
+
 VERBS = (
     run,
     capture,
+    repeat,
     gradients,
     patch,
     to_module,

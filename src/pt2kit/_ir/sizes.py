@@ -63,7 +63,7 @@ class Constraints:
                 raise self._wrong_rank(position, actual)
         for position, axis, term in self.dims:
             size = _terms(given[position])[axis]
-            if isinstance(term, int) and term == size:
+            if size == (sizes.get(term.name) if isinstance(term, Symbol) else term):
                 continue
             assert isinstance(size, int | float)
             before = set(sizes)

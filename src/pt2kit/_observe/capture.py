@@ -17,6 +17,7 @@ from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, Target, as_tuple, runs_once, select, silent_modules
 from pt2kit._observe.fingerprint import deferred_fingerprint
+from pt2kit._observe.headroom import highest_block
 from pt2kit._observe.patching import check_replacements, patch_doubt, patch_targets, replaced
 from pt2kit._observe.taps import add_taps, shown_as
 from pt2kit._runtime.batching import run_batch
@@ -24,12 +25,13 @@ from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.forms import calls_of
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.lanes import Batch
-from pt2kit._runtime.plan import Options, Plan, Probes, compile_plan
+from pt2kit._runtime.plan import Options, Probes
 from pt2kit._runtime.runner import Runner, structured
 from pt2kit._runtime.session import Session
 from pt2kit._runtime.state import Held, Run
 from pt2kit._runtime.tensors import overlaps, spec_of
 from pt2kit._runtime.trace import RetainedGradients, Trace
+from pt2kit._runtime.warm.plans import WarmPlans
 from pt2kit._runtime.weights import Parts
 
 
@@ -80,15 +82,18 @@ def capture(
         selection = _selection(program, *picks, batch is not None, options)
         notify_of_guesses("replacing", selection.doubted_patches.items())
         patches = {target: changes[selector] for target, selector in selection.patched.items()}
-        runner = Runner(program, selection.plan, options, trust, session.state if session else None)
+        plans = selection.plans
+        runner = Runner(program, plans.general, options, trust, session.state if session else None)
         observer = partial(Collector, keep_graph, patches)
         if batch:
             outputs, recorder = run_batch(runner, batch, observer)
-        else:
-            inputs = checked_inputs(
-                program, session.own(leaves) if session else leaves, options.device
-            )
+        elif session or patches:
+            owned = session.own(leaves) if session else leaves
+            inputs = checked_inputs(program, owned, options.device)
             outputs, recorder = runner.observed(inputs, observer)
+        else:
+            inputs = checked_inputs(program, leaves, options.device)
+            outputs, recorder = plans.observed(inputs, observer, trust)
         records, gradients = recorder.records, None
         if grad_of is not None:
             gradients = gradients_of(grad_of(structured(program, outputs)), records, keep_graph)
@@ -101,6 +106,9 @@ def capture(
             session.carry(outputs, inputs)
         result = structured(program, outputs) if output else None
         trace = _trace(program, selection, records, gradients, result, keep_graph)
+        if selection.has_run:  # A single capture leaves nothing behind.
+            selection.headroom = highest_block(record.held.tensor for record in records.values())
+        selection.has_run = True
         return dataclasses.replace(trace, _inputs=made_on)
 
     with ExitStack() as modes:
@@ -143,11 +151,13 @@ class Collector:
 
 
 class _Selection(Struct):
-    plan: Plan
+    plans: WarmPlans
     targets: tuple[Target, ...]
     patched: dict[Target, str]
     empty: tuple[str, ...]
     doubted_patches: dict[str, Doubt]
+    has_run: bool = False
+    headroom: torch.UntypedStorage | None = None
 
 
 def _selection(
@@ -162,7 +172,7 @@ def _selection(
 
     def prepare() -> _Selection:
         targets = tensor_targets(program, select(program, picks, skip))
-        patched, probes = patch_targets(program, patches), Probes()
+        patched = patch_targets(program, patches)
         if has_lanes and (
             hidden := [t.address for t in (*targets, *patched) if not runs_once(program, t)]
         ):
@@ -170,13 +180,23 @@ def _selection(
                 f"any_batch can't capture {listing(hidden, 3)} from inside a branch or loop",
                 "Each row may take its own path. Leave it out with skip.",
             )
-        add_taps(
-            program, probes, targets, gradients=options.backward, patched=patched, joint=has_lanes
-        )
+
+        def taps() -> Probes:
+            probes = Probes()
+            add_taps(
+                program,
+                probes,
+                targets,
+                gradients=options.backward,
+                patched=patched,
+                joint=has_lanes,
+            )
+            return probes
+
         empty = set(silent_modules(program, skip))
         silent = tuple(path for path in silent_modules(program, picks) if path not in empty)
         return _Selection(
-            plan=compile_plan(program, options, probes),
+            plans=WarmPlans(program, options, taps),
             targets=targets,
             patched=patched,
             empty=silent,

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from msgspec import Struct
@@ -24,11 +24,14 @@ from pt2kit._runtime import history, loops, transforms, wrappers
 from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.differentiable import differentiable
 from pt2kit._runtime.machine import DISCARD, RUN, Body, Operation
-from pt2kit._runtime.narrowing import Narrowing
 from pt2kit._runtime.operators import bind, kernels, writes
 from pt2kit._runtime.state import Run
 from pt2kit._runtime.tensors import torch_constant
+from pt2kit._torch.dispatcher import Kernel
 from pt2kit._torch.fake import assume
+
+if TYPE_CHECKING:
+    from pt2kit._runtime.narrowing import Narrowing
 
 _METADATA_CHECK = "aten._assert_tensor_metadata.default"
 Probe: TypeAlias = "Callable[[Builder], object]"
@@ -58,6 +61,17 @@ class Probes:
         return self.after[time] if time >= 0 else self.entering[flow.values[value].scope]
 
 
+class Shortcuts(Struct):
+    """Changes to a plan that hold for inputs of certain sizes. Each is keyed by its step."""
+
+    folded: set[int] = set()  # not run, since what they define is in `values`
+    values: dict[str, Any] = {}
+    passed_on: set[int] = set()  # not run, since they would give their first operand
+    kernels: dict[int, Kernel] = {}  # called in place of the step's own
+    numbers: dict[int, torch.Tensor] = {}  # passed in place of the second operand
+    skips_autograd: bool = False
+
+
 class Plan(Struct):
     """`written` has the slots of the weights and inputs that the program may write to."""
 
@@ -70,15 +84,21 @@ class Plan(Struct):
     has_writes: bool
     filled: tuple[object, list[Any]] = (None, [])  # some weights, and the slots with them in
     has_data: bool = False  # whether its weights have been seen to have data
+    skips_autograd: bool = False
 
 
 def memory_of(program: Program) -> Memory:
     return program.memo("memory", lambda: Memory(program, writes(program)))
 
 
-def compile_plan(program: Program, options: Options, probes: Probes | None = None) -> Plan:
+def compile_plan(
+    program: Program,
+    options: Options,
+    probes: Probes | None = None,
+    shortcuts: Shortcuts | None = None,
+) -> Plan:
     with paused_collection():
-        return Builder(program, options, probes).build()
+        return Builder(program, options, probes, shortcuts=shortcuts).build()
 
 
 class Builder:
@@ -88,6 +108,7 @@ class Builder:
         options: Options,
         probes: Probes | None,
         narrowing: Narrowing | None = None,
+        shortcuts: Shortcuts | None = None,
     ) -> None:
         self.program = program
         self.options = options
@@ -96,12 +117,14 @@ class Builder:
         self.value_slots: dict[str, int] = {}
         self._first_slots: dict[str, int] = {}  # A probe may move a value to another slot.
         self._probes = probes or Probes()
+        self._shortcuts = shortcuts or Shortcuts()
         self._kernels = kernels(program)
         self._writes = writes(program)
         is_plain = not (probes or options.backward or options.fake or self._writes)
-        self._cuts = history.cuts(program.flow) if is_plain else set()
+        has_history = is_plain and not self._shortcuts.skips_autograd
+        self._cuts = history.cuts(program.flow) if has_history else set()
         self._home = program.home_device
-        self._narrowing = narrowing or Narrowing.of(program, options.cast)
+        self._narrowing = narrowing or _narrowing(program, options)
         self._constants: dict[int, int] = {}
         self._fixed = {RUN}
         self._needed: set[int] | None = None
@@ -122,8 +145,16 @@ class Builder:
         weights = [(entries[v], name) for v, name in program.weight_inputs.items() if v in entries]
         names = [ref.name for ref in refs(program.graph.inputs) if ref.name in entries]
         written = {entries[n] for n in names if self._writes and memory_of(program).writers(n)}
-        has_writes = bool(self._writes)
-        return Plan(self.body, self.slots, self.value_slots, weights, inputs, written, has_writes)
+        return Plan(
+            body=self.body,
+            slots=self.slots,
+            value_slots=self.value_slots,
+            weights=weights,
+            inputs=inputs,
+            written=written,
+            has_writes=bool(self._writes),
+            skips_autograd=self._shortcuts.skips_autograd,
+        )
 
     def new_slot(self) -> int:
         self.slots.append(None)
@@ -156,12 +187,18 @@ class Builder:
             return slot
         if kind is tuple and refs(operand):
             items = [self.operand(scope, item) for item in operand]
+            if self._fixed.issuperset(items):
+                return self._fix(self.new_slot(), [self.slots[item] for item in items])
             return self.call(_as_list, items, self.new_slot())
         if kind is dict:
             items = [self.operand(scope, item) for item in operand.values()]
             return self.call(partial(_as_dict, tuple(operand)), items, self.new_slot())
         slot = self._constants[id(operand)] = self.new_slot()
-        self.slots[slot] = self._literal(operand)
+        return self._fix(slot, self._literal(operand))
+
+    def _fix(self, slot: int, value: Any) -> int:
+        """Fill a slot for every run."""
+        self.slots[slot] = value
         self._fixed.add(slot)
         return slot
 
@@ -191,7 +228,12 @@ class Builder:
                 for probe in before[index]:
                     probe(self)
             if needed is None or index in needed:
-                if step.control is None:
+                if index in self._shortcuts.folded:
+                    for name in step.defines:
+                        self._fix(self.slot(name), self._shortcuts.values[name])
+                elif index in self._shortcuts.passed_on:
+                    self.value_slots[step.name] = self.slot(step.reads[0])
+                elif step.control is None:
                     self._operator(step)
                 elif step.control.kind == "block":
                     self._block(step, step.control)
@@ -209,7 +251,8 @@ class Builder:
         node, scope = step.node, step.scope
         if node.target == _METADATA_CHECK and node.argument("stride") is None:
             return  # Dtypes and devices follow from the inputs, which have been checked.
-        kernel = self._kernels.get(node.target)
+        twin = self._shortcuts.kernels.get(step.index)
+        kernel = twin or self._kernels.get(node.target)
         function = kernel.call if kernel else wrappers.FUNCTIONS[node.target]
         args, kwargs = bind(node, kernel)
         if kernel and kernel.binding and not kwargs and 0 < len(args) <= len(kernel.parameters):
@@ -224,6 +267,8 @@ class Builder:
         if self._narrowing:
             function = self._narrowing.adapted(step, args, function)
         reads = [self.operand(scope, operand) for operand in args]
+        if step.index in self._shortcuts.numbers:
+            reads[1] = self._fix(self.new_slot(), self._shortcuts.numbers[step.index])
         if kwargs:
             if refs(kwargs.values()):
                 reads.append(self.operand(scope, kwargs))
@@ -232,7 +277,7 @@ class Builder:
                 function = partial(function, **{k: self._literal(v) for k, v in kwargs.items()})
         if node.target in policy.TRANSFORM_FUNCTIONS and node.op in transforms.LEVEL_CHANGES:
             function, reads = partial(transforms.change_level, node.op, function), [RUN, *reads]
-        if step.index in self._writes:
+        if step.index in self._writes and not twin:
             self.call(Run.before_write, [RUN, *map(self.slot, self._writes[step.index])])
         results = node.results
         if len(results) == 1 and kernel:  # A wrapper always returns a tuple.
@@ -304,6 +349,14 @@ class Builder:
         for ref, operand in zip(names, operands, strict=False):
             if type(ref) is Ref and type(operand) is not Ref:
                 self.call(_same, [self.operand(source, operand)], self.operand(scope, ref))
+
+
+def _narrowing(program: Program, options: Options) -> Narrowing | None:
+    if options.cast is None:
+        return None
+    from pt2kit._runtime.narrowing import Narrowing
+
+    return Narrowing.of(program, options.cast)
 
 
 def _as_list(*items: Any) -> list[Any]:

@@ -8,8 +8,9 @@ import torch
 from pt2kit._ir.program import Program
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.plan import Options, compile_plan
+from pt2kit._runtime.plan import Options
 from pt2kit._runtime.runner import Runner, structured
+from pt2kit._runtime.warm.plans import WarmPlans
 
 
 def run(
@@ -21,14 +22,17 @@ def run(
     device: DeviceLike = None,
     trust: bool = False,
 ) -> Any:
-    """`pt2kit.run`, for a program that is loaded. The plan is kept on the program."""
+    """`pt2kit.run`, for a program that is loaded. The plans are kept on the program."""
     leaves = flat_inputs(program, args, kwargs)
     backward = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in leaves)
     options = Options(choose_device(program, device), backward)
-    plan = program.memo(options, lambda: compile_plan(program, options))
-    runner = Runner(program, plan, options, trust)
+    plans = program.memo(options, lambda: WarmPlans(program, options))
     if any_batch:
         from pt2kit._runtime.batching import run_any
 
-        return structured(program, run_any(runner, leaves, lambda: None)[0])
-    return structured(program, runner.run(checked_inputs(program, leaves, options.device)))
+        runner = Runner(program, plans.general, options, trust)
+        outputs, _ = run_any(runner, leaves, lambda: None)
+    else:
+        inputs = checked_inputs(program, leaves, options.device)
+        outputs, _ = plans.observed(inputs, lambda: None, trust)
+    return structured(program, outputs)

@@ -19,6 +19,7 @@ from pt2kit._runtime.state import Run, SharedWrite, restore_for_backward
 from pt2kit._runtime.tensors import copy_with_strides, tensor_on, weight_of
 from pt2kit._runtime.weights import Weights
 from pt2kit._torch.memory import in_vmap, storage_id
+from pt2kit._torch.modes import below_autograd
 from pt2kit._torch.pytree import tree_leaves
 
 T = TypeVar("T")
@@ -114,6 +115,8 @@ class Runner:
             state.close()
 
     def autograd(self, state: Run) -> AbstractContextManager[Any]:
+        if self.plan.skips_autograd:
+            return below_autograd()
         if in_vmap() and not self.options.backward:
             return torch.no_grad()
         if not self.options.backward:

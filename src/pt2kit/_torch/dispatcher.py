@@ -9,14 +9,15 @@ from msgspec import Struct
 _C: Any = torch._C
 # Tracing emits these, though only TorchScript registers them.
 _SCRIPT_ONLY = ("aten::sym_size", "aten::sym_stride", "aten::is_non_overlapping_and_dense")
-_IN_NN = ("linear", "gelu", "silu")
-_METHODS = ("view", "add_", "mul_", "contiguous", "expand")
+_IN_NN = ("linear", "gelu", "silu", "silu_")
+_METHODS = ("view", "add_", "sub_", "mul_", "div_", "pow_", "contiguous", "expand")
 _BOUND = frozenset(
     """linear gelu silu view add_.Tensor mul_.Tensor contiguous expand add.Tensor sub.Tensor
     mul.Tensor div.Tensor neg relu relu_ tanh sigmoid exp sin cos rsqrt pow.Tensor_Scalar mm bmm
     addmm matmul layer_norm batch_norm softmax.int dropout reshape transpose.int permute unsqueeze
-    select.int""".split()
+    select.int sub_.Tensor div_.Tensor pow_.Scalar neg_ tanh_ sigmoid_ exp_ rsqrt_ silu_""".split()
 )
+_DATA_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 class Kernel(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Kernel(Struct, frozen=True):
     binding: Callable[..., Any] | None = None  # a faster way in, for positional arguments
     name: str = ""
     is_pointwise: bool = False
+    reads_data: bool = False  # whether a tensor's values decide a size or a Python number
 
 
 _FOUND: dict[tuple[str, str, str], Kernel] = {}
@@ -59,6 +61,7 @@ def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
         binding=_binding(name, overload) if namespace == "aten" else None,
         name=f"{qualified}.{overload}" if overload else qualified,
         is_pointwise=torch.Tag.pointwise in tags,
+        reads_data=any(tag in tags for tag in _DATA_TAGS),
     )
     return _FOUND[key]
 

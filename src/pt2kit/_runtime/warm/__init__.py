@@ -1,0 +1,1 @@
+"""Faster plans for a call that is repeated with inputs of the same sizes."""
