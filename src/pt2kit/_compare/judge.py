@@ -12,6 +12,7 @@ from pt2kit._compare.culprits import Match, culprits
 from pt2kit._compare.gradients import with_gradients
 from pt2kit._compare.guilty_line import guilty_line
 from pt2kit._compare.lockstep import Key, Lockstep, Pairing
+from pt2kit._compare.lone_fault import lone_own_error
 from pt2kit._compare.other_sizes import other_inputs, sizes_of
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.sides.protocol import Arguments, Side, coarsest
@@ -70,7 +71,8 @@ class Judge:
         """The verdict on these calls, between which the sides carry their state.
 
         One run measures every pair. Only if some pair is out of tolerance, or the layers are to be
-        ranked, a corrected run follows and gives each module's own error.
+        ranked, a corrected run follows and gives each module's own error. Two programs that differ
+        in one place only need none.
         """
         with judging():
             match = self.match(calls[0])
@@ -108,7 +110,9 @@ class Judge:
         can_correct = self.candidate.can_be_corrected and match.pairing.results
         if can_correct and (failed or self._ranks):
             by_shape = any(sums.problem for key, sums in whole.items() if key.kind == "output")
-            own = match.own_errors(calls, tolerance, by_shape=by_shape)
+            own = lone_own_error(match, whole) or match.own_errors(
+                calls, tolerance, by_shape=by_shape
+            )
             own = self.without_chance(own)[0] if is_by_chance else own
         blames = match.blames(whole if own is None else own, tolerance)
         guilty = culprits(blames)

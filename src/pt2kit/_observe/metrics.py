@@ -199,6 +199,10 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.float() if is_tiny_float else tensor).reshape(-1)
 
 
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and _same(_flat(a), _flat(b))
+
+
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Bit for bit. Eight bytes at a time is several times faster than by element."""
     fits = all(

@@ -83,6 +83,16 @@ def _kernel(target: str) -> Kernel | None:
     return kernel
 
 
+def is_straight(program: Program) -> bool:
+    """Whether it calls only torch's own operators, with no branch or loop."""
+    for step in program.flow.steps:
+        target = step.node.target
+        is_block = step.control is not None and step.control.kind == "block"
+        if not (is_block or target.startswith("aten.") or target in policy.SCALAR_FUNCTIONS):
+            return False
+    return True
+
+
 def bind(node: Node, kernel: Kernel | None) -> tuple[list[Operand], dict[str, Operand]]:
     """A node's positional and keyword operands. By position is faster, where it is allowed."""
     parameters = kernel.parameters if kernel else ()

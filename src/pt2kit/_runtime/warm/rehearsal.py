@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._ir import policy
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import symbols
-from pt2kit._runtime.operators import bind, draws_numbers, kernels, writes
+from pt2kit._runtime.operators import bind, draws_numbers, is_straight, kernels, writes
 from pt2kit._runtime.plan import Builder, Probes, memory_of
 from pt2kit._runtime.warm.twins import out_of_place
 from pt2kit._torch.memory import LiveStorage, storage_id
@@ -45,16 +44,10 @@ class Geometry(Struct, frozen=True):
 
 
 def can_rehearse(program: Program) -> bool:
-    """Whether the program is a straight line of torch's operators, with sizes from its inputs'."""
+    """Whether the same steps run for all inputs, on sizes that follow from those of the inputs."""
+    if not is_straight(program):
+        return False
     flow = program.flow
-    for step in flow.steps:
-        if step.control is not None:
-            if step.control.kind != "block":
-                return False
-        elif not (
-            step.node.target.startswith("aten.") or step.node.target in policy.SCALAR_FUNCTIONS
-        ):
-            return False
     known = {name for port in program.inputs for name in _size_symbols(port.spec)}
     return all(_size_symbols(flow.spec(name)) <= known for name in flow.values)
 
