@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pt2kit._ir.allocation import paused_collection
+
 if TYPE_CHECKING:
     from pt2kit import errors as errors
     from pt2kit import fx as fx
@@ -139,7 +141,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"pt2kit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'pt2kit' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"pt2kit.{_HOMES[name]}"), name)
+    with paused_collection():
+        home = importlib.import_module(f"pt2kit.{_HOMES[name]}")
+    value = globals()[name] = getattr(home, name)
     return value
 
 

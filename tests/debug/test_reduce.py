@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import pt2kit
+from tests.archive.test_scale import chain
 from tests.files import in_stock, on_samples
 from tests.models import assert_identical
 
@@ -76,3 +77,15 @@ def test_a_test_that_does_not_fail_is_refused(pt2, convnet_file, test, message):
         "reduce", convnet_file, "-o", "small.pt2", "--test", command, "--timeout", 1, status=2
     )
     assert not Path("small.pt2").exists()
+
+
+@pytest.mark.parametrize("wanted", [(3,), (1700,), (999, 1000, 1001), (10, 1990)])
+def test_a_long_program_is_reduced_wherever_its_failure_lies(wanted):
+    names = [f"v{index}" for index in wanted]
+    small = pt2kit.reduce(
+        chain(2000), lambda part: set(names) <= {node.name for node in pt2kit.nodes(part)}
+    )
+    assert [node.name for node in pt2kit.nodes(small)] == names
+    # Each node adds one to a zero, so this is right only if the real tensors reached the part.
+    results = pt2kit.capture(small, select=[f"%{name}" for name in names]).activations
+    assert [value.item() for value in results.values()] == list(wanted)

@@ -145,7 +145,9 @@ class Packing:
 
     def _merged(self, blob: Blob, weight: Weight, programs: set[str]) -> str:
         """A member with the same bytes that only other programs use, or else a new one."""
-        key = (blob.nbytes, weight.spec.dtype, weight.persistent)
+        if len(programs) == len(self.placements):
+            return self._add(blob, weight)
+        key = (blob.nbytes, weight.spec.dtype, weight.persistent, blob.crc)
         for written in self._mergeable[key]:
             if written.programs.isdisjoint(programs) and written.blob.equals(blob):
                 written.programs |= programs

@@ -11,9 +11,11 @@ from pt2kit._archive.packing import Packing
 from pt2kit._archive.writer import write_archive
 from pt2kit._edit import shipping
 from pt2kit._errors import InputError
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.program import Program
 
 
+@paused_collection()
 def prepared(
     program: Program,
     *,
@@ -43,6 +45,7 @@ def prepared(
     return program
 
 
+@paused_collection()
 def write(programs: Mapping[str, Program], file: str | os.PathLike[str] | BinaryIO) -> Packing:
     if isinstance(file, str | os.PathLike):
         with replacing(file) as partial, partial.open("wb") as opened:

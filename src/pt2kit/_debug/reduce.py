@@ -14,6 +14,8 @@ from pt2kit._observe.part_inputs import with_samples
 from pt2kit._runtime.inputs import flat_inputs
 from pt2kit._runtime.tensors import sample_of
 
+_FEW = 256  # steps
+
 
 def reduce(
     program: Program,
@@ -37,9 +39,20 @@ def reduce(
             "The test must fail on it.",
         )
     search = _Search(program, fails, on_progress or (lambda *_: None))
-    steps = [step for step in program.flow.steps if _is_removable(step)]
+    steps = search.restart()
+    # A test costs as much as the program that its part is cut from, so that is halved first.
+    while len(steps) > _FEW and any(map(search.fails, _halves(steps))):
+        steps, before = search.restart(), steps
+        if len(steps) >= len(before):  # A part takes along all that its weights go through.
+            break
     shrink(steps, search.fails)
     return search.best
+
+
+def _halves(steps: Sequence[Step]) -> list[Sequence[Step]]:
+    """The first half, the second, and the middle one for a failure that needs some of each."""
+    half, quarter = len(steps) // 2, len(steps) // 4
+    return [steps[:half], steps[half:], steps[quarter:-quarter]]
 
 
 def _is_removable(step: Step) -> bool:
@@ -65,6 +78,11 @@ class _Search:
         self._tests = 1
         report(program, self._tests)
 
+    def restart(self) -> list[Step]:
+        """Cut all further parts from the best so far. Gives the steps that may be dropped."""
+        self._program, self._results = self.best, {}
+        return [step for step in self.best.flow.steps if _is_removable(step)]
+
     def fails(self, steps: Sequence[Step]) -> bool:
         indices = frozenset(step.index for step in steps)
         if indices not in self._results:
@@ -86,13 +104,10 @@ class _Search:
             if flow.is_tensor(name)
             and not any(u.index in indices and u.defines for u in flow.users[name])
         ]
+        if not returned:
+            return None
         try:
-            return (
-                with_samples(
-                    self._program, cut(self._program, set(indices), (), returned), None, None
-                )
-                if returned
-                else None
-            )
+            part = cut(self._program, set(indices), (), returned)
+            return with_samples(self._program, part, None, None)
         except Error:
             return None

@@ -9,6 +9,7 @@ from pt2kit._edit.rebuild import Rebuild
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import expressions, policy
 from pt2kit._ir.addresses import value_address
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.boundary import inputs_of, outputs_of, weight_derived
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Scope, Step
@@ -41,6 +42,7 @@ def extract_call(program: Program, call: Call) -> Part:
     return cut(program, {step.index for step in call.steps}, given, returned, call)
 
 
+@paused_collection()
 def extract_between(program: Program, starts: Sequence[Target], ends: Sequence[Target]) -> Part:
     for target in (*starts, *ends):
         if target.kind == "fused":
@@ -57,6 +59,7 @@ def extract_between(program: Program, starts: Sequence[Target], ends: Sequence[T
     return cut(program, steps, list(given.values()), [target.value for target in ends])
 
 
+@paused_collection()
 def cut(
     program: Program,
     steps: set[int],
@@ -156,7 +159,7 @@ def _assembled(
     `weights`, `inputs` and `returned` name values of the flow. Its inputs are all positional.
     """
     flow = program.flow
-    names = {value: _weight_name(program, value, call) for value in weights}
+    names = _weight_names(program, weights, call)
     # Stock torch wants parameters first, then buffers, then constants.
     weights.sort(
         key=lambda value: (
@@ -200,12 +203,15 @@ def _assembled(
     )
 
 
-def _weight_name(program: Program, value: str, call: Call | None) -> str:
-    """Of a tied weight's names, the one that belongs to the module."""
-    name = program.weight_inputs[value]
-    inside = (n for n in program.weights if call and n.startswith(call.path + "."))
-    identity = program.weights[name].identity
-    return next((n for n in inside if program.weights[n].identity == identity), name)
+def _weight_names(program: Program, values: Sequence[str], call: Call | None) -> dict[str, str]:
+    """Each value's weight. Of a tied weight's names, the one that belongs to the module."""
+    inside = {
+        weight.identity: name
+        for name, weight in reversed(list(program.weights.items()))
+        if call and name.startswith(call.path + ".")
+    }
+    names = {value: program.weight_inputs[value] for value in values}
+    return {v: inside.get(program.weights[name].identity, name) for v, name in names.items()}
 
 
 def _ranges(program: Program, graph: Graph) -> dict[str, tuple[int | None, int | None]]:

@@ -114,7 +114,7 @@ class Rebuild:
                     items.append(_Block(step.node, settings, inner))
             elif steps is None or step.index in steps:
                 items += self._nodes(step)
-            items += self._added[step.index]
+            items += self._added.get(step.index, ())
         return items
 
     def _nodes(self, step: Step) -> list[Node]:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused_collection() -> Iterator[None]:
-    """Graphs and plans are many objects and no garbage, and one full collection after `import
-    torch` takes longer than building them.
+    """Graphs, plans and modules are many objects and no garbage, and one full collection after
+    `import torch` takes longer than building them.
     """
     enabled = gc.isenabled()
     gc.disable()

@@ -38,7 +38,6 @@ def values_at(
 def with_samples(
     parent: Program, part: Part, args: Any, kwargs: Mapping[str, Any] | None
 ) -> Program:
-
     seen = values_at(parent, part.inputs, flat_inputs(parent, args, kwargs))
     if any(target.address not in seen for target in part.inputs):
         return part.program  # It lies in a branch that these inputs don't take.

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from pt2kit._errors import RunError
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES
@@ -104,7 +105,8 @@ class Runner:
         state.weights = self._weights.shared
         try:
             if not filled:
-                self._place_weights(state)
+                with paused_collection():
+                    self._place_weights(state)
                 plan.filled = (self._weights, slots.copy()) if is_reusable else plan.filled
             slots[RUN] = state
             self._place_inputs(state, inputs)
