@@ -1,5 +1,6 @@
 """Data as people keep it, uneven texts, and each row's own gradient of a weight."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"text;label\na;1\n", "separated by ';'"),
+        (b"Reviews,\ntext,label\na,1\n", "column 2 .* has no name"),
         (b"text,label\na, b,1\n", "line 2 .* has 3 cells"),
         (b"text,text\na,b\n", "two columns"),
         (b'text\n"a\nb\n', "unexpected end"),
@@ -88,6 +89,88 @@ def test_a_faulty_csv_is_refused_with_its_cause(data, cause, tmp_path):
     (tmp_path / "a.csv").write_bytes(data)
     with pytest.raises(InputError, match=cause):
         open_dataset(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'text,score\n"a; b, c",-0.5\nd,2\n',
+        'text;score\n"a; b, c";\u22120.5\nd;2\n',
+        "text\tscore\na; b, c\t-.5\nd\t+2\n",
+        'text, score\n"a; b, c", -5E-1\nd, 2\n',
+        "sep=|\ntext|score\na; b, c|-0.5\nd|2\n",
+        ',text,score\n0,"a; b, c",-0.5\n1,d,2\n',
+    ],
+)
+def test_the_header_shows_the_separator(text, suffix, tmp_path):
+    (path := tmp_path / f"a{suffix}").write_text(text, "utf-8")
+    assert open_dataset(path) == [{"text": "a; b, c", "score": -0.5}, {"text": "d", "score": 2}]
+
+
+def test_a_tsv_that_quotes_nothing(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\tlabel\n"no" she said\t1\n')
+    with pytest.warns(UserWarning, match="took the quotes"):
+        assert open_dataset(tmp_path / "a.tsv") == [{"text": '"no" she said', "label": 1}]
+
+
+@pytest.mark.parametrize("cell", ["1,234", "n/a", "(3)", ""])
+def test_a_cell_that_spoils_a_column_of_numbers_is_named(cell, tmp_path):
+    (tmp_path / "a.csv").write_text(f'text,score\na,1\nb,"{cell}"\n')
+    with pytest.warns(UserWarning, match="'score' as text, since line 3"):
+        assert [row["score"] for row in open_dataset(tmp_path / "a.csv")] == ["1", cell]
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        ["compare", "{}", "{}"],
+        ["edit", "cast", "{}", "--dtype=bfloat16", "-o", "out.pt2"],
+        ["edit", "rewrite", "{}", "op:tanh=torch:tanh", "-o", "out.pt2"],
+        ["lower", "{}", "--backend", "same.py:convert"],
+    ],
+    ids=lambda verb: " ".join(verb[:2]),
+)
+def test_every_verb_reads_a_dataset_alike(verb, classifier, pt2):
+    Path("same.py").write_text("def convert(exported):\n    return exported.module()\n")
+    Path("a.csv").write_text(f"Sentence\na film\n{'very long ' * 30}\n")
+    command = [*(part.format(classifier) for part in verb), "--dataset", "a.csv"]
+    assert "--column text=NAME" in pt2(*command, status=2)
+    command += ["--column", "text=sentence"]
+    assert "--truncate" in pt2(*command, status=2)
+    assert "2 samples" in " ".join(pt2(*command, "--truncate").split())
+
+
+def test_sounds_in_class_folders_in_a_table_or_in_memory(tmp_path, pt2):
+    from scipy.io import wavfile
+
+    class Loudness(torch.nn.Module):
+        def forward(self, input_values):
+            return input_values.mean(1)
+
+    levels = {"no/1.wav": 0.25, "yes/1.wav": -0.5}
+    waves = [torch.full((50,), level).numpy() for level in levels.values()]
+    for name, wave in zip(levels, waves, strict=True):
+        (tmp_path / "words" / name).parent.mkdir(parents=True)
+        wavfile.write(tmp_path / "words" / name, 16000, wave)
+    (tmp_path / "words" / "all.csv").write_text("Audio,text\nno/1.wav,no\nyes/1.wav,yes\n")
+    pretrained.transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained("own")
+    pt2kit.save(torch.export.export(Loudness(), (torch.ones(1, 50),)), "a.pt2")
+    pt2("pack", "a.pt2", "--processor", "own", "-o", "a.pt2")
+    printed = pt2("run", "a.pt2", "--audio", tmp_path / "words/yes/1.wav", "--json")
+    assert list(printed["values"].values()) == [[-0.5]]
+    sources = [
+        tmp_path / "words" / "all.csv",
+        [{"audio": {"bytes": (tmp_path / "words" / n).read_bytes(), "path": None}} for n in levels],
+        [{"audio": {"array": wave, "sampling_rate": 16000}} for wave in waves],
+    ]
+    stores = [
+        pt2kit.record("a.pt2", own, f"s{n}", select="output:*") for n, own in enumerate(sources)
+    ]
+    with pytest.warns(UserWarning, match="skipped 1 files"):
+        stores.append(pt2kit.record("a.pt2", tmp_path / "words", "s", select="output:*"))
+    for store in stores:
+        assert [series[:].tolist() for series in store.values()] == [[0.25, -0.5]]
 
 
 def test_parquet(tmp_path):
@@ -115,7 +198,22 @@ def test_images_in_class_folders_or_in_memory(tmp_path):
     files = pt2kit.record(exported, tmp_path / "pets", tmp_path / "a", keep="label", **options)
     assert files.columns["label"][:].tolist() == [0, 0, 1]
     images = [{"image": Image.new("L", (9, 5), shade)} for shade in shades.values()]
-    for store in (files, pt2kit.record(exported, images, tmp_path / "b", **options)):
+    paths = [tmp_path / "pets" / name for name in shades]
+    sources = [
+        images,
+        [{"image": {"bytes": path.read_bytes(), "path": None}} for path in paths],
+        [{"image": {"bytes": None, "path": str(path)}, "text": "a caption"} for path in paths],
+        [{"image": path.read_bytes()} for path in paths],
+    ]
+    if find_spec("datasets"):
+        import datasets
+
+        datasets.Dataset.from_list(images).save_to_disk(tmp_path / "saved")
+        sources.append(tmp_path / "saved")
+    stores = [
+        pt2kit.record(exported, s, tmp_path / str(n), **options) for n, s in enumerate(sources)
+    ]
+    for store in (files, *stores):
         (series,) = store.values()
         assert series[:].tolist() == pytest.approx([-1, -0.6, 1], abs=1e-5)
 

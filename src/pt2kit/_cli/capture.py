@@ -6,7 +6,9 @@ from pt2kit._cli import dataset, view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._cli.shared.feeding import Feeding, feeding
+from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._cli.shared.shown_inputs import hide_input, shown_inputs
+from pt2kit._cli.shared.startup import import_torch
 
 
 @options.verb("capture")
@@ -25,6 +27,7 @@ from pt2kit._cli.shared.shown_inputs import hide_input, shown_inputs
 )
 @options.any_batch
 @feeding
+@reading("Record every sample to the folder -o, or resume")
 @dataset.recording
 @options.output("A safetensors file, with gradients under grad/ADDRESS. With --dataset, a folder.")
 @view.html
@@ -41,6 +44,7 @@ def command(
     patches: tuple[str, ...],
     any_batch: bool,
     feeding: Feeding,
+    reading: Reading,
     recording: dataset.Recording,
     out: str | None,
     html: str | None,
@@ -59,18 +63,20 @@ def command(
 
     for_one_run = {"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}
     if recording.is_wanted(
+        reading,
         for_one_run
         | {
             "--html": html,
             "--text": feeding.texts,
             "--image": feeding.images,
             "--audio": feeding.sounds,
-        }
+        },
     ):
         request = dataset.RecordRequest(
             file=file,
             out=out,
             opening=opening,
+            reading=reading,
             recording=recording,
             select=select,
             skip=skip,
@@ -84,6 +90,7 @@ def command(
         return
     program = opening.load(file)
     targets = selection.select(program, select, skip)
+    import_torch()
 
     import torch
 

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from pt2kit._cli.shared import options, user_code
 from pt2kit._cli.shared.console import note, progress, show
+from pt2kit._cli.shared.reading import Reading
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ _LOG_SECONDS = 30
 
 
 class Recording(Struct):
-    dataset: str | None = None
     batch_size: int | None = None
     keep: tuple[str, ...] = ()
     pool: str | None = None
@@ -36,15 +36,13 @@ class Recording(Struct):
     stats: bool = False
     skip_bad: bool = False
     shard_size: int | None = None
-    column: tuple[str, ...] = ()
-    truncate: bool = False
     per_sample: str | None = None
     ray: str | None = None
     workers: int | None = None
 
-    def is_wanted(self, rivals: dict[str, object]) -> bool:
+    def is_wanted(self, reading: Reading, rivals: dict[str, object]) -> bool:
         """Whether --dataset was given. `rivals` are the options that can't go with it."""
-        if self.dataset is not None:
+        if reading.dataset is not None:
             if given := [flag for flag, value in rivals.items() if value]:
                 raise InputError(f"{given[0]} can't go with --dataset", "Give one or the other.")
             return True
@@ -61,14 +59,11 @@ def _count(flag: str, help: str) -> Any:
 recording = options.grouped(
     "recording",
     Recording,
-    click.option(
-        "--dataset",
-        metavar="SOURCE",
-        help="Record every sample to the folder -o, or resume: a folder of tensor files, images "
-        "or sounds, a .csv, .tsv, .parquet, .txt, .npy, .safetensors or .jsonl file, or "
-        "script.py:func. The options down to --workers need it.",
+    _count(
+        "--batch-size",
+        "Samples in a batch. It needs --dataset, as do the options down to --workers.  "
+        "[default: the program's, or 16]",
     ),
-    _count("--batch-size", "Samples in a batch.  [default: the program's, or 16]"),
     click.option("--keep", multiple=True, metavar="COLUMN", help="Store it too. Repeatable."),
     click.option(
         "--pool",
@@ -89,13 +84,6 @@ recording = options.grouped(
     click.option("--skip-bad", is_flag=True, help="List bad samples in the manifest, and go on."),
     _count("--shard-size", "Rows in a shard.  [default: 256, or fewer to fit 64 MB]"),
     click.option(
-        "--column",
-        multiple=True,
-        metavar="NAME=COLUMN",
-        help="Read a column under another name, as in text=sentence. Repeatable.",
-    ),
-    click.option("--truncate", is_flag=True, help="Cut a text that is too long."),
-    click.option(
         "--per-sample",
         type=click.Choice(["full", "norm"]),
         is_flag=False,
@@ -113,6 +101,7 @@ class RecordRequest(Struct):
     file: str
     out: str | None
     opening: options.Opening
+    reading: Reading
     recording: Recording
     select: tuple[str, ...]
     skip: tuple[str, ...]
@@ -155,9 +144,7 @@ def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = Fals
         return user_code.function(text) if text and is_code else text
 
     recording, program = request.recording, request.opening.load(request.file)
-    grad, source = resolved(request.grad), resolved(recording.dataset)
-    if not all("=" in pair for pair in recording.column):
-        raise InputError("can't read --column", "Write NAME=COLUMN, as in text=sentence.")
+    grad = resolved(request.grad)
     settings = Settings(
         select=request.select,
         skip=request.skip,
@@ -174,11 +161,11 @@ def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = Fals
         skip_bad=recording.skip_bad,
         seed=request.seed,
         device=device,
-        columns=dict(pair.split("=", 1) for pair in recording.column),
-        truncate=recording.truncate,
+        columns=request.reading.columns,
+        truncate=request.reading.truncate,
         per_sample=recording.per_sample,
     )
-    source = source() if callable(source) else source
+    source = request.reading.source()
     tell = note if speaks else lambda _: None
     out = Path(str(request.out))
     return open_job(program, source, out, settings, processor=request.processor, note=tell)

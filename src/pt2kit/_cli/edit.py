@@ -10,6 +10,7 @@ import click
 from pt2kit._cli.shared import options, user_code
 from pt2kit._cli.shared.console import progress, show
 from pt2kit._cli.shared.feeding import Feeding, feeding
+from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._results.written import EditCheck, Edited
@@ -142,7 +143,7 @@ def decompose(file: str, out: str, opening: options.Opening, as_json: bool) -> N
 
 
 _data = options.together(
-    click.option("--dataset", metavar="SOURCE", help="Samples, as `pt2 capture` takes them."),
+    reading("Samples to measure on"),
     click.option("--processor", metavar="hf:ID", help="Reads the dataset's text and images."),
     click.option(
         "--max-samples",
@@ -181,7 +182,7 @@ _accuracy = options.together(
 def rewrite(
     file: str,
     replacements: tuple[str, ...],
-    dataset: str | None,
+    reading: Reading,
     out: str,
     opening: options.Opening,
     as_json: bool,
@@ -201,9 +202,7 @@ def rewrite(
     program, checks = opening.load(file), list[EditCheck]()
     functions = [(selector, user_code.named(reference)) for selector, reference in pairs]
     with user_code.running("the replacement"):
-        edited = rewrite_each(
-            program, functions, user_code.dataset(dataset), report=checks.append, **choices
-        )
+        edited = rewrite_each(program, functions, reading.opened(), report=checks.append, **choices)
     _finish(edited, file, out, as_json, check=checks[0])
 
 
@@ -255,7 +254,7 @@ def resize(
 @options.opening
 def cast(
     file: str,
-    dataset: str | None,
+    reading: Reading,
     out: str,
     opening: options.Opening,
     as_json: bool,
@@ -268,7 +267,7 @@ def cast(
     with progress("Casting") as update:
         edited = cast(
             program,
-            dataset=user_code.dataset(dataset),
+            dataset=reading.opened(),
             progress=update,
             report=checks.append,
             **choices,
@@ -285,7 +284,7 @@ def cast(
 @options.opening
 def quantize(
     file: str,
-    dataset: str | None,
+    reading: Reading,
     out: str,
     opening: options.Opening,
     as_json: bool,
@@ -297,6 +296,6 @@ def quantize(
     program, checks = opening.load(file), list[EditCheck]()
     with progress("Quantising") as update:
         edited = quantize(
-            program, user_code.dataset(dataset), progress=update, report=checks.append, **choices
+            program, reading.opened(), progress=update, report=checks.append, **choices
         )
     _finish(edited, file, out, as_json, check=checks[0])

@@ -10,9 +10,10 @@ from msgspec import structs
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, start_early
 from pt2kit._backends.catalog import BUILT_IN, built_in_or_none
 from pt2kit._cli import view
-from pt2kit._cli.shared import options, user_code
+from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import progress, show
 from pt2kit._cli.shared.feeding import Feeding, feeding
+from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._errors import InputError
 
 
@@ -29,7 +30,7 @@ from pt2kit._errors import InputError
 @options.output("Write the artefact here if it passes. With several back ends, a folder.")
 @click.option("--fix", is_flag=True, help="Replace each faulty node with an equivalent form.")
 @click.option("--force", is_flag=True, help="Write the artefact even if it has findings.")
-@click.option("--dataset", metavar="SOURCE", help="Also check a dataset, as `pt2 capture` takes.")
+@reading("Also check these samples")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="For --dataset.")
 @click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
 @click.option("--atol", type=float, help="The absolute tolerance.")
@@ -52,7 +53,7 @@ def command(
     file: str,
     backends: tuple[str, ...],
     out: str | None,
-    dataset: str | None,
+    reading: Reading,
     feeding: Feeding,
     html: str | None,
     opening: options.Opening,
@@ -72,9 +73,9 @@ def command(
     from pt2kit._results.lowering import RuntimeTable
 
     program = opening.load(file)
-    if dataset is not None:
+    if reading.dataset is not None:
         choices["processor"] = feeding.processor
-        if not (feeding.texts or feeding.images):
+        if not (feeding.texts or feeding.images or feeding.sounds):
             feeding = structs.replace(feeding, processor=None)
     fed = feeding.feed(program)
     reports = []
@@ -86,7 +87,7 @@ def command(
                 fed.args,
                 fed.kwargs,
                 out=path,
-                dataset=_opened(dataset),
+                dataset=reading.opened(),
                 imports=opening.imports,
                 progress=lambda done, doing: update(done, detail=f"conversions; {doing}"),
                 **choices,
@@ -97,13 +98,6 @@ def command(
     view.save_page(html, program, result)
     show(result, as_json)
     sys.exit(0 if result.ok else 1)
-
-
-def _opened(dataset: str | None) -> Any:
-    """The user's function is called for each back end, since it may return an iterator."""
-    if dataset is not None and user_code.is_reference(dataset):
-        return user_code.function(dataset)()
-    return dataset
 
 
 def _outs(backends: tuple[str, ...], out: str | None) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Any source of samples as a feed of rows, and as batches that a program can take."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from torch.utils.data import IterableDataset
 from pt2kit._dataset.feed import Feed
 from pt2kit._dataset.files import Table, open_dataset
 from pt2kit._dataset.items import ItemParser
+from pt2kit._dataset.preparing import Preparation, ReadAs
 from pt2kit._dataset.rows import Bad, Batching, Rows
 from pt2kit._errors import InputError
 from pt2kit._inputs.fitting import Note
@@ -23,9 +25,15 @@ def open_feed(
     batching: Batching,
     source: Any,
     note: Note = lambda _: None,
-    prepare: Callable[[Any], Any] | None = None,
+    preparation: Preparation | None = None,
 ) -> Feed:
-    """`source` is a path, a dict of columns, something with a length and items, or an iterable."""
+    """`source` is a path, a dict of columns, something with a length and items, or an iterable.
+
+    It may come in a `ReadAs`.
+    """
+    dataset = source if isinstance(source, ReadAs) else ReadAs(source)
+    source = dataset.source
+    prepare = functools.partial(preparation, dataset) if preparation else None
     if isinstance(source, str | os.PathLike):
         source = open_dataset(Path(source))
     if isinstance(source, Mapping):

@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pt2kit._dataset import tables
+from pt2kit._dataset.delimited import delimited, text_lines
 from pt2kit._errors import InputError, first_line, listing
 from pt2kit._inputs.tensor_files import SUFFIXES, parse_json, read_tensors
 from pt2kit._notices import notify
@@ -36,13 +37,20 @@ def open_dataset(path: Path) -> Any:
     if not path.exists():
         raise InputError(f"the dataset {str(path)!r} doesn't exist", "Check the path.")
     try:
+        if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
+            return tables.saved_dataset(path)
+        if (path / "dataset_dict.json").is_file():
+            splits = sorted(entry.name for entry in path.iterdir() if entry.is_dir())
+            raise InputError(
+                f"{str(path)!r} has the splits {listing(splits)}", "Give the folder of one."
+            )
         if path.is_dir():
             has_tensors = any(entry.suffix.lower() in SUFFIXES for entry in path.iterdir())
             return Folder(path) if has_tensors else tables.media_files(path) or Folder(path)
         if suffix in (".csv", ".tsv"):
-            return tables.delimited(path)
+            return delimited(path)
         if suffix == ".txt":
-            return tables.text_lines(path)
+            return text_lines(path)
         if suffix == ".parquet":
             return tables.parquet(path)
         if suffix in (".jsonl", ".ndjson", ".json"):

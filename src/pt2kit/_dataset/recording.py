@@ -9,7 +9,7 @@ from msgspec import structs
 from pt2kit._dataset.batches import Progress, open_feed
 from pt2kit._dataset.feed import Feed
 from pt2kit._dataset.job import Job
-from pt2kit._dataset.preparing import Preparation
+from pt2kit._dataset.preparing import Preparation, read_as
 from pt2kit._dataset.ranks import own_rank
 from pt2kit._dataset.rows import Batching
 from pt2kit._dataset.settings import Settings
@@ -36,8 +36,8 @@ def open_job(
     if isinstance(source, Feed):
         feed = source
     else:
-        prepare = Preparation(program, processor, settings.columns, truncate=settings.truncate)
-        feed = open_feed(batching, source, note, prepare)
+        dataset = read_as(source, settings.columns, truncate=settings.truncate)
+        feed = open_feed(batching, dataset, note, Preparation(program, processor))
     settings = structs.replace(settings, device=own_rank().device(settings.device))
     return Job(batching, feed, out, settings)
 

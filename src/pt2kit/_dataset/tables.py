@@ -1,94 +1,17 @@
-"""Datasets as people keep them: tables, lines of text, and folders of images or sounds."""
+"""Parquet files, saved Hugging Face datasets, and folders of images or sounds."""
 
-import csv
-import io
-import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from pt2kit._dataset.delimited import Samples
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._notices import notify
+from pt2kit._torch.provenance import our_imports
 
-Samples = list[dict[str, Any]]
 _MEDIA = {
     **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"), "image"),
     ".wav": "audio",
 }
-_LONGEST_CELL = 2**31 - 1
-
-
-def _text_of(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data)).rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"line {line} of {path.name!r} isn't UTF-8", "Save the file in the UTF-8 encoding."
-        ) from None
-
-
-def text_lines(path: Path) -> Samples:
-    """One text on each line that isn't blank."""
-    lines = io.StringIO(_text_of(path), newline=None)
-    return [{"text": line.removesuffix("\n")} for line in lines if line.strip()]
-
-
-def delimited(path: Path) -> Samples:
-    """A CSV or TSV file with a header. A column that holds only numbers is read as numbers."""
-    lines = io.StringIO(_text_of(path).lstrip("\r\n"), newline="")
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-    csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    quoting = 'Put a cell in "quotes" if it holds a separator or a quote, and double its quotes.'
-    rows = []
-    try:
-        header = [name.strip() for name in next(reader, [])]
-        _check_header(path, header, delimiter)
-        for row in reader:
-            if not any(cell.strip() for cell in row):
-                continue
-            if len(row) != len(header):
-                raise InputError(
-                    f"line {reader.line_num} of {path.name!r} has {len(row)} cells, but the "
-                    f"header has {len(header)}",
-                    quoting,
-                )
-            rows.append(row)
-    except csv.Error as error:
-        raise InputError(
-            f"can't read line {reader.line_num} of {path.name!r}: {error}", quoting
-        ) from None
-    columns = {
-        name: cells if name == "text" else _typed(cells)
-        for name, *cells in zip(header, *rows, strict=True)
-        if name
-    }
-    return [{name: cells[n] for name, cells in columns.items()} for n in range(len(rows))]
-
-
-def _check_header(path: Path, header: list[str], delimiter: str) -> None:
-    if len(header) == 1 and (other := next((c for c in ",;\t|" if c in header[0]), None)):
-        raise InputError(
-            f"the columns of {path.name!r} seem to be separated by {other!r}, not {delimiter!r}",
-            "Save it as .csv with commas, or as .tsv with tabs. Its first line names the columns.",
-        )
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise InputError(f"{path.name!r} has two columns named {twice[0]!r}", "Rename one.")
-
-
-def _typed(cells: list[str]) -> list[Any]:
-    """A code such as 007 is no number, and nor is a word that only Python takes for one."""
-    try:
-        values = [json.loads(cell, parse_constant=str) for cell in cells]
-    except (ValueError, RecursionError):
-        return cells
-    if all(type(value) is int and abs(value) < 2**63 for value in values):
-        return values
-    if any(type(v) is float for v in values) and all(type(v) in (int, float) for v in values):
-        return [float(value) for value in values]
-    return values if all(type(value) is list for value in values) else cells
 
 
 def parquet(path: Path) -> Samples:
@@ -101,6 +24,16 @@ def parquet(path: Path) -> Samples:
         return list(read_table(path).to_pylist())
     except pyarrow.ArrowException as error:
         raise InputError(f"can't read {str(path)!r}: {first_line(error)}") from None
+
+
+def saved_dataset(folder: Path) -> Any:
+    """What `save_to_disk` of Hugging Face's datasets wrote. It is mapped, not loaded."""
+    try:
+        with our_imports():
+            from datasets import load_from_disk
+    except ImportError as error:
+        raise Error("this needs datasets", "Install it with `pip install datasets`.") from error
+    return load_from_disk(str(folder.absolute()))
 
 
 def media_files(folder: Path) -> Samples:

@@ -88,11 +88,6 @@ def named(reference: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def dataset(text: str | None) -> Any:
-    """What a --dataset stands for: a function's result, or else a path."""
-    return function(text)() if text and is_reference(text) else text
-
-
 def function(reference: str) -> Callable[..., Any]:
     """The named function, wrapped so that its failures are reported as the user's."""
     found, calls = named(reference), itertools.count()
