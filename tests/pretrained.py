@@ -55,6 +55,43 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
+def whisper():
+    """It hears one second. Its opening is the start, a language, the task and the format."""
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()}
+    config = transformers.WhisperConfig(
+        d_model=8,
+        max_source_positions=50,
+        max_target_positions=20,
+        decoder_start_token_id=2,
+        begin_suppress_tokens=None,
+        init_std=1.0,
+        **sizes,
+        **_TOKENS,
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=2,
+        pad_token_id=0,
+        is_multilingual=True,
+        lang_to_id={"<|en|>": 1, "<|de|>": 3},
+        task_to_id={"transcribe": 4},
+        no_timestamps_token_id=11,
+        suppress_tokens=[0, 1, 2, 3, 4, 11],
+    )
+    return model
+
+
+def hooked(model, name):
+    """A list that gets the first tensor of each call of that module."""
+    seen = []
+    model.get_submodule(name).register_forward_hook(
+        lambda _, __, output: seen.append(output[0] if isinstance(output, tuple) else output)
+    )
+    return seen
+
+
 def saved(model, folder):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

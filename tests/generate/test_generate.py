@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import pt2kit
+from pt2kit._api.compare_generation import compare_generation
 from pt2kit.errors import InputError
 from tests import pretrained
 from tests.files import in_new_process
@@ -103,10 +104,50 @@ def test_stock_torch_loads_it(cached):
     torch.testing.assert_close(program.module()(**inputs)["logits"], expected)
 
 
-def test_an_encoder_and_decoder(tmp_path):
-    path = pretrained.archive(pretrained.t5(), tmp_path, "--cache")
-    written = pt2kit.generate(path, "a good film", max_new_tokens=8)
-    assert written.ids == greedy(pretrained.t5())
+@pytest.fixture(scope="module")
+def translator(tmp_path_factory):
+    return pretrained.archive(pretrained.t5(), tmp_path_factory.mktemp("t5"), "--cache")
+
+
+def test_an_encoder_and_decoder(translator):
+    model, layer = pretrained.t5(), "decoder.block.0"
+    seen = pretrained.hooked(model, layer)
+    written = pt2kit.generate(translator, "a good film", max_new_tokens=8, select=layer)
+    assert written.ids == greedy(model)
+    steps = [trace.activations[layer] for trace in written.traces]
+    torch.testing.assert_close(steps, seen, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"forced_decoder_ids": [[1, None], [2, 4]]}, {"language": "german"}]
+)
+def test_speech_is_written_down(settings, pt2):
+    from scipy.io import wavfile
+
+    model, layer = pretrained.whisper(), "model.decoder.layers.0.fc2"
+    vars(model.generation_config).update(settings)
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
+    extractor.save_pretrained(pretrained.saved(model, "whisper"))
+    pt2("export", "whisper", "--cache", "-o", "whisper.pt2")
+    wave = torch.linspace(0, 70, 9000).square().sin().numpy()
+    wavfile.write("a.wav", 16000, wave)
+    seen = pretrained.hooked(model, layer)
+    inputs = extractor(wave, sampling_rate=16000, return_tensors="pt")
+    expected = model.generate(**inputs, max_new_tokens=6)[0].tolist()
+    written = pt2kit.generate("whisper.pt2", audio="a.wav", max_new_tokens=6, select=layer)
+    assert list(written.ids) == expected
+    steps = [trace.activations[layer][0, -1] for trace in written.traces]
+    torch.testing.assert_close(steps, [own[0, -1] for own in seen[-6:]], rtol=1e-3, atol=1e-3)
+    assert pt2("compare", "whisper.pt2", "whisper.pt2", "--generate=3", "--audio=a.wav", "--json")[
+        "ok"
+    ]
+
+
+def test_run_gives_the_next_tokens_of_a_decoder_with_a_cache(cached, pt2):
+    (found,) = pt2("run", cached, "--text", "a good film", "--top", 3, "--json")["answers"]
+    chances, ids = llama()(torch.tensor([PROMPT])).logits[0, -1].softmax(0).topk(3)
+    assert (found["position"], [each["index"] for each in found["choices"]]) == (4, ids.tolist())
+    assert [c["probability"] for c in found["choices"]] == pytest.approx(chances.tolist(), abs=1e-4)
 
 
 def test_a_cache_from_python_and_a_trace_for_each_step(tmp_path):
@@ -124,11 +165,9 @@ def test_a_file_with_no_cache_says_that_it_is_slow():
         assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).ids == greedy(llama())
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_static_cache_from_transformers():
+def static(model):
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
-    model = llama()
     model.generation_config = transformers.GenerationConfig(
         use_cache=True,
         cache_implementation="static",
@@ -136,8 +175,12 @@ def test_a_static_cache_from_transformers():
     )
     inputs = {"input_ids": torch.tensor([[1]]), "cache_position": torch.tensor([0])}
     with torch.no_grad():
-        exported = torch.export.export(TorchExportableModuleWithStaticCache(model), (), inputs)
-    written = pt2kit.generate(exported, PROMPT)
+        return torch.export.export(TorchExportableModuleWithStaticCache(model), (), inputs)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_static_cache_from_transformers():
+    written = pt2kit.generate(static(llama()), PROMPT)
     assert (written.ids, written.ended_by) == (greedy(llama()), "full")
 
 
@@ -148,12 +191,42 @@ def test_other_models_are_refused(convnet_file, pt2):
     assert "Leave out --cache" in pt2("export", "bert", "--cache", "-o", "x.pt2", status=2)
 
 
+def spoilt():
+    """A model with one generated token's embedding wrong, and the first step that reads that."""
+    model = llama()
+    step, token = next((n, t) for n, t in enumerate(greedy(model), 1) if t not in PROMPT)
+    model.model.embed_tokens.weight.data[token] += 1
+    return model, step
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compare_follows_a_static_cache():
+    model, step = spoilt()
+    right = static(llama())
+    result = compare_generation(right, static(model), PROMPT, max_new_tokens=8)
+    assert (result.ok, result.step, result.culprit) == (False, step, "model.model.embed_tokens")
+    assert compare_generation(right, right, PROMPT, max_new_tokens=8).ok
+
+
+def test_compare_takes_the_eager_model_as_a_side(cached):
+    model, step = spoilt()
+    result = compare_generation(model, cached, PROMPT, max_new_tokens=8)
+    assert (result.ok, result.step, result.culprit) == (False, step, "model.embed_tokens")
+    assert compare_generation(llama(), cached, PROMPT, max_new_tokens=8).ok
+
+
+@pytest.mark.parametrize(("half", "step"), [("encoder", None), ("decoder", 0)])
+def test_compare_finds_a_fault_in_an_encoder_or_its_decoder(half, step, translator):
+    model, layer = pretrained.t5(), f"{half}.block.0.layer.0.SelfAttention.o"
+    assert compare_generation(model, translator, "a good film", max_new_tokens=3).ok
+    model.get_submodule(layer).weight.data *= 2
+    result = compare_generation(model, translator, "a good film", max_new_tokens=3)
+    assert (result.ok, result.step, result.culprit) == (False, step, layer)
+
+
 def test_compare_names_the_step_and_module_at_which_two_sides_part(cached, pt2):
-    """Only the embedding of one generated token is spoilt, so the steps before it agree."""
-    tokens, name = greedy(llama()), "model.embed_tokens.weight"
-    step, token = next((n, t) for n, t in enumerate(tokens, 1) if t not in PROMPT)
-    table = llama().state_dict()[name]
-    table[token] += 1
+    model, step = spoilt()
+    name, table = "model.embed_tokens.weight", model.model.embed_tokens.weight.data
     pt2kit.save(pt2kit.with_weights(cached, {name: table}), "bad.pt2")
     options = ["--generate", 8, "--text", "a good film"]
     printed = " ".join(pt2("compare", cached, "bad.pt2", *options, status=1).split())

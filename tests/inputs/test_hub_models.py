@@ -19,6 +19,63 @@ def test_the_task_dtype_and_a_range_can_be_chosen(tmp_path):
         pt2kit.run(program, (), inputs)
 
 
+def test_python_has_the_same_choices(tmp_path):
+    choices = {"task": "feature-extraction", "dtype": torch.bfloat16}
+    folder = pretrained.saved(bert(), tmp_path)
+    program = pt2kit.export(folder, dims={"input_ids:0": (1, 4)}, **choices)
+    inputs = dict(pretrained.tokenizer()(["a film"] * 5, return_tensors="pt"))
+    output = pt2kit.run(program, (), {name: tensor[:4] for name, tensor in inputs.items()})
+    assert output["last_hidden_state"].dtype == torch.bfloat16
+    with pytest.raises(InputError, match="4"):
+        pt2kit.run(program, (), inputs)
+    with pytest.raises(InputError, match="no size ids:0"):
+        pt2kit.export(folder, dims={"ids:0": (1, 4)})
+    with pytest.raises(InputError, match="are for hf:ID"):
+        pt2kit.export(torch.nn.Tanh(), torch.ones(1), **choices)
+
+
+def test_the_likeliest_words_for_a_mask(pt2, tmp_path):
+    model = bert("MaskedLM")
+    path = pretrained.archive(model, tmp_path)
+    (found,) = pt2("run", path, "--text", "a [MASK] film", "--json")["answers"]
+    fill = transformers.pipeline("fill-mask", model, tokenizer=pretrained.tokenizer())
+    expected = {each["token_str"]: each["score"] for each in fill("a [MASK] film")}
+    assert {c["label"]: c["probability"] for c in found["choices"]} == pytest.approx(expected, 1e-4)
+
+
+def test_a_timm_model_keeps_its_classifier(pt2):
+    timm = pytest.importorskip("timm")
+    from PIL import Image
+
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", num_classes=3).eval()
+    timm.models.save_for_hf(model, "timm", safe_serialization=True)
+    image = Image.radial_gradient("L").resize((290, 201)).convert("RGB")
+    image.save("wide.png")
+    pt2("export", "timm", "-o", "timm.pt2")
+    found = pt2("run", "timm.pt2", "--image", "wide.png", "--json")["values"]["logits"]
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    torch.testing.assert_close(torch.tensor(found), model(transform(image)[None]))
+
+
+def test_siglip_gets_texts_of_full_length(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.SiglipTextConfig(
+        vocab_size=12, max_position_embeddings=24, num_hidden_layers=1, **sizes
+    )
+    model = transformers.SiglipTextModel(config).eval()
+    words = pretrained.tokenizer()
+    words.model_input_names = words.init_kwargs["model_input_names"] = ["input_ids"]
+    for part in (model, words):
+        part.save_pretrained(tmp_path / "siglip")
+    program = pt2kit.export(tmp_path / "siglip")
+    expected = model(**words("a film", padding="max_length", return_tensors="pt")).pooler_output
+    for name, processor in (("stored", None), ("named", str(tmp_path / "siglip"))):
+        options = {"select": "head", "processor": processor}
+        store = pt2kit.record(program, [{"text": "a film"}], tmp_path / name, **options)
+        torch.testing.assert_close(store["head"][:], expected)
+
+
 def test_clip_scores_any_number_of_images_against_any_number_of_texts(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     sizes["num_hidden_layers"] = 1

@@ -11,17 +11,23 @@ from pt2kit._errors import ExportError, InputError
 from pt2kit._generate.exporting import pretrained_with_cache
 from pt2kit._inputs.factory import ModelAndInputs
 from pt2kit._inputs.hub.describing import described
-from pt2kit._inputs.hub.pretrained import pretrained_model, with_example
+from pt2kit._inputs.hub.pretrained import HubOptions, pretrained_model, with_example
 from pt2kit._inputs.hub.processors import is_pretrained
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._repair.exporting import export_report, program_of
 from pt2kit._results.check import GUARDED, CheckReport
+from pt2kit._runtime.tensors import short_name
 
 
 @overload
 def export(
-    model: str | os.PathLike[str], *, cache: Literal[True]
+    model: str | os.PathLike[str],
+    *,
+    cache: Literal[True],
+    task: str | None = None,
+    dtype: torch.dtype | str = "float32",
+    processor: str | None = None,
 ) -> Program | dict[str, Program]: ...
 
 
@@ -35,6 +41,10 @@ def export(
     more_inputs: Iterable[Any] = (),
     fix: bool | Literal["exact"] = False,
     cache: Literal[False] = False,
+    task: str | None = None,
+    dtype: torch.dtype | str = "float32",
+    dims: Mapping[str, tuple[int, int]] | None = None,
+    processor: str | None = None,
     on_report: Callable[[CheckReport], object] | None = None,
     progress: Callable[[int, int, str], object] | None = None,
 ) -> Program: ...
@@ -49,6 +59,10 @@ def export(
     more_inputs: Iterable[Any] = (),
     fix: bool | Literal["exact"] = False,
     cache: bool = False,
+    task: str | None = None,
+    dtype: torch.dtype | str = "float32",
+    dims: Mapping[str, tuple[int, int]] | None = None,
+    processor: str | None = None,
     on_report: Callable[[CheckReport], object] | None = None,
     progress: Callable[[int, int, str], object] | None = None,
 ) -> Program | dict[str, Program]:
@@ -57,7 +71,7 @@ def export(
     The model, its classes and its files are left as they were. The program shares its weights.
 
     Args:
-        model: The eager model, `hf:ID`, or the folder of a Hugging Face model.
+        model: The eager model, `hf:ID`, or the folder of a Hugging Face model or PEFT adapter.
         args: The positional inputs, as in `torch.export.export`.
         kwargs: The keyword inputs. A Hugging Face model gets an example if it is given none.
         dynamic_shapes: As in `torch.export.export`.
@@ -66,6 +80,10 @@ def export(
             inputs that would leave the example's path, and a warning says when. "exact" allows
             only fixes that hold for every input.
         cache: Give a Hugging Face language model a cache, for `generate`. It takes no inputs.
+        task: Load a Hugging Face model for this task, such as "feature-extraction".
+        dtype: Load it in this dtype: float32, bfloat16 or float16.
+        dims: For each `"input:axis"` of the example that it gets, a range `(low, high)`.
+        processor: `hf:ID` or a folder, whose processor is stored. By default, the model's own.
         on_report: Is called with the `CheckReport`, which lists the fixes and has their patch.
         progress: `progress(done, total, detail)` is called along the way.
 
@@ -86,16 +104,22 @@ def export(
         raise InputError(
             f"{source!r} is not a model source", "Give a module, hf:OWNER/NAME or a model's folder."
         )
+    hub = HubOptions(task=task, dtype=short_name(dtype), dims=dims or {}, processor=processor)
+    has_inputs = bool(kwargs) or not isinstance(args, tuple) or bool(args)
     if cache:
-        if source is None or args or kwargs or dynamic_shapes or fix:
+        if source is None or has_inputs or dynamic_shapes or dims or fix:
             raise InputError(
                 "cache makes its own example", "Give only hf:OWNER/NAME, or a model's folder."
             )
-        programs = pretrained_with_cache(pretrained_model(source, notify), source)
+        programs = pretrained_with_cache(pretrained_model(source, hub, notify), source, hub)
         return programs if len(programs) > 1 else next(iter(programs.values()))
-    module: Any = model if source is None else pretrained_model(source, notify)
-    if source is not None and not kwargs and isinstance(args, tuple) and not args:
-        example = with_example(module, source)
+    if source is None:
+        hub.refuse_for_a_module()
+    if dims and (has_inputs or dynamic_shapes):
+        raise InputError("dims can't go with inputs or dynamic_shapes", "Use dynamic_shapes alone.")
+    module: Any = model if source is None else pretrained_model(source, hub, notify)
+    if source is not None and not has_inputs:
+        example = with_example(module, processor or source, hub.dims)
         kwargs, dynamic_shapes = example.kwargs, dynamic_shapes or example.dynamic_shapes
     inputs: Any = args, kwargs
     given = ModelAndInputs(
@@ -115,7 +139,7 @@ def export(
     if conditions := [each.condition for each in report.fixes if each.sort == GUARDED]:
         notify(f"the program is guarded, and refuses to run unless {'; and '.join(conditions)}")
     program = program_of(report, plain_outputs=source is not None)
-    return described(program, source) if source else program
+    return described(program, source, processor, task)
 
 
 def _failure(report: CheckReport, *, was_fixing: bool) -> ExportError:

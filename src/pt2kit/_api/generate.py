@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
-from msgspec import structs
 
 from pt2kit._api.capture import Replacement
 from pt2kit._api.load import load, load_all
 from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError, listing
 from pt2kit._generate.decoder import Decoder
-from pt2kit._generate.loop import DECODER, ENCODER, Sampling, continuation, encoded
+from pt2kit._generate.loop import DECODER, ENCODER, Sampling, continuation
+from pt2kit._generate.prompting import Prompt, prompted
 from pt2kit._generate.stepping import Stepper
-from pt2kit._inputs.hub.description import Description, description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._ir import selection
 from pt2kit._ir.addresses import ByAddress
@@ -23,7 +21,6 @@ from pt2kit._ir.selection import Selectors
 from pt2kit._notices import notify
 from pt2kit._results.generation import Generation
 from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.tensors import torch_constant
 from pt2kit._runtime.trace import Trace
 
 
@@ -77,34 +74,15 @@ def generate(
         print(written.ids)
     """
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    if max_new_tokens < 1:
-        raise InputError(f"max_new_tokens must be 1 or more, not {max_new_tokens}")
-    if (prompt is None) == (audio is None):
-        raise InputError("give a prompt or a sound, but not both", "Use --text or --audio.")
+    given = Prompt(text=prompt, audio=audio, chat=chat, processor=processor)
     main, encoder = decoder_and_encoder(program)
-    description = description_of(main) or Description()
-    if processor:
-        from pt2kit._inputs.hub.describing import describe
-
-        description = describe(processor)
-    words = StoredProcessor(description)
-    ids = _prompt_ids(words, prompt, chat)
-    context: dict[str, Any] = {}
-    decoding = description.decoding
-    if encoder or "decoder_input_ids" in main.user_inputs:
-        if not decoding.opening:
-            raise InputError("the archive names no start token", "Add --processor hf:OWNER/NAME.")
-        context = _source(encoder or main, words, ids, audio)
-        context = encoded(encoder, context, device) if encoder else context
-    elif audio is not None:
-        raise InputError("the model takes no sound", "Use --text.")
-    else:
-        decoding = structs.replace(decoding, opening=())
-    decoder = Decoder(Stepper(main, device, select, replace), context)
+    start = prompted(main, encoder, given, device)
+    words, has_words = start.words, start.words.description.text is not None
+    decoder = Decoder(Stepper(main, device, select, replace), start.context)
     tokens: list[int] = []
     traces: list[Trace] = []
     guessed = tuple(t.address for t in selection.select(main, select) if t.guessed)
-    stream = _TextStream(words, on_text if description.text else None)
+    stream = _TextStream(words, on_text if has_words else None)
 
     def step(token: int, captured: dict[str, torch.Tensor]) -> None:
         tokens.append(token)
@@ -114,15 +92,14 @@ def generate(
         elif select:
             traces.append(Trace(token, ByAddress(captured), {}, ambiguous=guessed, empty=()))
 
-    start = () if context else ids
-    reason = continuation(decoder, start, decoding, sampling, max_new_tokens, step)
+    reason = continuation(decoder, start.start, start.decoding, sampling, max_new_tokens, step)
     stream.update(tokens, is_last=True)
     if reason == "full":
         notify(f"stopped after {len(tokens)} new tokens: the cache or the context is full")
     return Generation(
-        text=words.decoded(tokens, special=False) if description.text else None,
+        text=words.decoded(tokens, special=False) if has_words else None,
         ids=tuple(tokens),
-        prompt_ids=tuple(ids),
+        prompt_ids=tuple(start.ids),
         ended_by=reason,
         traces=tuple(traces),
     )
@@ -138,34 +115,6 @@ def decoder_and_encoder(source: Loadable | Mapping[str, Program]) -> tuple[Progr
     if DECODER not in source:
         raise InputError(f"can't tell which of {listing(source)} generates", "Use --program.")
     return source[DECODER], source.get(ENCODER)
-
-
-def _prompt_ids(
-    words: StoredProcessor, prompt: str | Sequence[int] | None, chat: bool
-) -> list[int]:
-    if isinstance(prompt, str):
-        return words.ids(words.chat(prompt), special=False) if chat else words.ids(prompt)
-    if chat:
-        raise InputError("chat needs a text as the prompt")
-    return [] if prompt is None else [int(token) for token in prompt]
-
-
-def _source(
-    reader: Program, words: StoredProcessor, ids: list[int], audio: str | os.PathLike[str] | None
-) -> dict[str, Any]:
-    """The inputs of the encoder, which may be a part of the one program."""
-    if audio is None:
-        tokens = torch.tensor([ids], dtype=torch.int64)
-        made = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    else:
-        made = words.sound([os.fspath(audio)])
-    if next(iter(made)) not in reader.user_inputs:
-        raise InputError(
-            f"the model reads {listing(reader.user_inputs, 2)}, not {next(iter(made))}",
-            "Use --text for a text, and --audio for a sound.",
-        )
-    dtypes = {p.name: torch_constant(str(p.spec.dtype)) for p in reader.inputs if p.name in made}
-    return {name: tensor.to(dtypes[name]) for name, tensor in made.items() if name in dtypes}
 
 
 class _TextStream:

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from msgspec import structs
@@ -10,8 +10,9 @@ from msgspec import structs
 from pt2kit._backends.catalog import BUILT_IN, runtime_for
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options, user_code
-from pt2kit._cli.shared.console import progress, show
+from pt2kit._cli.shared.console import note, progress, show
 from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
+from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._results.comparison import Comparison
@@ -39,7 +40,7 @@ Call = tuple[Any, Any]
     metavar="SHARE",
     help="The least share of rows with the same top class. Without a tolerance, it alone decides.",
 )
-@click.option("--dataset", metavar="SOURCE", help="Compare over a dataset, as `pt2 capture` takes.")
+@reading("Compare over these samples")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="For --dataset.")
 @click.option(
     "--outputs-only", is_flag=True, help="Compare no modules: two plain runs, no culprit."
@@ -64,8 +65,9 @@ Call = tuple[Any, Any]
     "--generate",
     type=click.IntRange(1),
     metavar="N",
-    help="Continue --text for up to N tokens, and report the first step that differs.",
+    help="Generate up to N tokens from --text or --audio, and report the first step that differs.",
 )
+@click.option("--chat", is_flag=True, help="With --generate, use the model's chat template.")
 @feeding
 @view.html
 @options.device
@@ -74,10 +76,11 @@ def command(
     reference: str,
     candidate: str | None,
     backend: str | None,
-    dataset: str | None,
+    reading: Reading,
     grad: str | None,
     steps: str | None,
     generate: int | None,
+    chat: bool,
     feeding: Feeding,
     html: str | None,
     opening: options.Opening,
@@ -86,13 +89,25 @@ def command(
 ) -> None:
     """Find the first module that goes wrong.
 
-    Each side is an archive, an eager model (script.py:func), a file saved by `pt2 capture`, or a
-    finished .onnx, .pte, OpenVINO .xml or AOTI package (--trust). Exits 1 if they differ.
+    Each side is an archive, an eager model (script.py:func or hf:ID), a file saved by `pt2
+    capture`, or a finished .onnx, .pte, OpenVINO .xml or AOTI package (--trust). Exits 1 if they
+    differ.
     """
     from pt2kit._api.compare import compare
     from pt2kit._cli.shared.allocator import keep_freed_memory
 
     keep_freed_memory()
+    dataset = reading.dataset
+    if generate:
+        if dataset or steps or backend or grad or candidate is None:
+            raise InputError(
+                "--generate needs two sides, and can't go with --dataset, --steps, "
+                "--backend or --grad"
+            )
+        choices |= {"max_new_tokens": generate, "chat": chat}
+        _report(*_generation((reference, candidate), feeding, opening, choices), html, as_json)
+    if chat:
+        raise InputError("--chat goes with --generate")
     opened = [_open(text, opening) for text in (reference, candidate) if text is not None]
     sides = [side for side, _ in opened]
     program = next((side for side in sides if isinstance(side, Program)), None)
@@ -106,17 +121,10 @@ def command(
     own_call = next((call for _, call in opened if call), None)
     call: Call = (None, None)
     fed: Fed | None = None
-    if generate:
-        if dataset or steps or backend or grad or program is None:
-            raise InputError(
-                "--generate needs an archive, and can't go with --dataset, --steps, "
-                "--backend or --grad"
-            )
-        source = ""
-    elif dataset is not None:
+    if dataset is not None:
         if feeding.is_given or feeding.dims:
             raise InputError("--dataset can't go with other inputs", "Give one or the other.")
-        choices["dataset"] = user_code.dataset(dataset)
+        choices["dataset"] = reading.opened()
         choices["processor"], source = feeding.processor, f"the dataset {dataset}"
     elif steps:
         source = f"the steps from {steps}"
@@ -130,12 +138,11 @@ def command(
     else:
         call, source = own_call or call, "the model's own inputs" if own_call else ""
 
-    def judged(args: Any, kwargs: Any) -> Comparison:
-        return compare(
+    with progress("Comparing") if dataset else nullcontext() as update:
+        result = compare(
             sides[0],
             sides[1] if len(sides) > 1 else None,
-            args,
-            kwargs,
+            *call,
             grad_of=objectives.on_inputs(grad_of, fed),
             backend=backend,
             imports=opening.imports,
@@ -143,18 +150,46 @@ def command(
             progress=update,
             **choices,
         )
+    _report(structs.replace(result, inputs=source), program, html, as_json)
 
-    with progress("Comparing") if dataset else nullcontext() as update:
-        if generate and program:
-            from pt2kit._cli.shared.generated_steps import first_difference
 
-            choices["other_sizes"] = False
-            result = first_difference(program, feeding, generate, choices["device"], judged)
-        else:
-            result = structs.replace(judged(*call), inputs=source)
+def _report(
+    result: Comparison, program: Program | None, html: str | None, as_json: bool
+) -> NoReturn:
     view.save_page(html, program, result)
     show(result, as_json)
     sys.exit(0 if result.ok else 1)
+
+
+def _generation(
+    names: tuple[str, str], feeding: Feeding, opening: options.Opening, choices: dict[str, Any]
+) -> tuple[Comparison, Program]:
+    """The result, and the program that it speaks of."""
+    from pt2kit._api.compare import is_capture_file
+    from pt2kit._api.compare_generation import compare_generation
+    from pt2kit._api.generate import decoder_and_encoder
+
+    if len(feeding.texts) + len(feeding.sounds) != 1 or feeding.inputs or feeding.images:
+        raise InputError("--generate needs one --text or --audio, and no other input")
+    if any(is_capture_file(name) or runtime_for(name) for name in names):
+        raise InputError("--generate takes archives and eager models")
+    sides = [_open(n, opening)[0] if _is_eager(n) else opening.load_all(n) for n in names]
+    for unused in ("batch_size", "other_sizes"):
+        del choices[unused]
+    result = compare_generation(
+        sides[0],
+        sides[1],
+        next(iter(feeding.texts), None),
+        audio=next(iter(feeding.sounds), None),
+        processor=feeding.processor,
+        **choices,
+    )
+    decoder, encoder = decoder_and_encoder(next(side for side in sides if isinstance(side, dict)))
+    return result, encoder if encoder and not result.ok and result.step is None else decoder
+
+
+def _is_eager(text: str) -> bool:
+    return text.startswith("hf:") or user_code.is_reference(text)
 
 
 def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
@@ -164,8 +199,12 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
 
     if is_capture_file(text) or runtime_for(text):
         return text, None
-    if not user_code.is_reference(text):
+    if not _is_eager(text):
         return opening.load(text), None
     opening.import_modules()
+    if text.startswith("hf:"):
+        from pt2kit._inputs.hub.pretrained import HubOptions, pretrained_model
+
+        return pretrained_model(text, HubOptions(), note), None
     made = model_and_inputs(user_code.function(text)(), text)
     return made.model, (made.args, made.kwargs) if made.has_inputs else None

@@ -7,6 +7,7 @@ import click
 
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
+from pt2kit._cli.shared.startup import import_torch
 from pt2kit._render.terminal import safe
 
 
@@ -56,13 +57,8 @@ def command(
     """
     if bool(select) != bool(out):
         raise click.UsageError("--select and -o go together.")
-    from pt2kit._api.load import load_all
-
-    if opening.program:
-        programs = {opening.program: opening.load(file)}
-    else:
-        programs = load_all(file, trust=opening.trust)
-        opening.import_modules()
+    programs = opening.load_all(file)
+    import_torch()
 
     from pt2kit._api.generate import decoder_and_encoder, generate
     from pt2kit._cli.shared.allocator import keep_freed_memory

@@ -9,6 +9,7 @@ from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
+from pt2kit._cli.shared.startup import import_torch
 from pt2kit._ir.program import Program
 from pt2kit._results.profile import Profile
 from pt2kit._results.report import Report
@@ -66,6 +67,7 @@ def command(
     if html and not (profile or timeline):
         raise click.UsageError("--html goes with --profile. For the graph alone, use `pt2 view`.")
     program = opening.load(file)
+    import_torch()
 
     import torch
 
@@ -108,7 +110,11 @@ def _outputs(
     if out:
         write_tensors(out, {k: v for k, v in outputs.items() if not isinstance(v, str | None)})
         note(f"saved the outputs to {out}")
-    found = answers(description_of(program) or Description(), fed.columns, outputs, top or 5)
+    scores = dict(outputs)
+    if {"past_keys_0", "input_ids"} <= fed.columns.keys() and "logits" in outputs:
+        # A decoder with a cache scores only its last position, which is all that an answer reads.
+        scores["logits"] = outputs["logits"].expand(*fed.columns["input_ids"].shape, -1)
+    found = answers(description_of(program) or Description(), fed.columns, scores, top or 5)
     if top and not found:
         note("--top has no answers to rank; `pt2 pack --processor` stores a model's labels")
     plain = {

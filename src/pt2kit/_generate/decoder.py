@@ -1,19 +1,18 @@
 """A language model's program, fed so that it gives the scores of the next token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pt2kit._errors import InputError, listing
 from pt2kit._generate.stepping import Stepper
-from pt2kit._ir.program import Port
-from pt2kit._ir.sizes import Constraints
+from pt2kit._inputs.caches import CACHE_RANK, empty_cache
+from pt2kit._inputs.hub.processors import largest
+from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.inputs import sample_inputs
-from pt2kit._runtime.tensors import torch_constant
 
-_CACHE_RANK = 4  # batch, heads, tokens, width
 _COUNTERS = ("cache_position", "position_ids", "attention_mask", "decoder_attention_mask")
 
 
@@ -25,9 +24,16 @@ class Decoder:
     3. Nowhere, so that it must read the whole text again for each token.
 
     `context` has the inputs that stay the same at each step, such as an encoder's results.
+    `on_call` is shown the flat inputs of each call.
     """
 
-    def __init__(self, stepper: Stepper, context: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        context: Mapping[str, Any],
+        on_call: Callable[[list[Any]], object] = lambda _: None,
+    ) -> None:
+        self._on_call = on_call
         self._stepper = stepper
         program = stepper.program
         self._ports = {port.name: port for port in program.inputs}
@@ -38,15 +44,14 @@ class Decoder:
                 "Export one with `pt2 export hf:OWNER/NAME --cache`.",
             )
         self._context = dict(context)
-        samples = dict(zip(self._ports, sample_inputs(program) or (), strict=False))
         free = [p for p in program.inputs if p.name not in (self._ids, *_COUNTERS, *context)]
-        self._past = {p.name: _empty_cache(p) for p in free if len(p.spec.shape) == _CACHE_RANK}
+        self._past = {p.name: empty_cache(p) for p in free if len(p.spec.shape) == CACHE_RANK}
         for port in free:
             if port.name in self._past:
                 continue
             if port.spec.shape:
                 raise InputError(f"can't make the input {port.name!r} for a step of generation")
-            self._context[port.name] = samples.get(port.name)
+            self._context[port.name] = _sample_of(program, port.name)
         self._is_static = stepper.has_state and "cache_position" in self._ports
         self._has_cache = bool(self._past) or self._is_static
         if stepper.has_state and not self._is_static:
@@ -58,15 +63,10 @@ class Decoder:
             )
         self._width = self._most(self._ids, 1)
         self._tokens: list[int] = []
-        self.last_inputs: list[Any] = []
 
     def _most(self, name: str, axis: int) -> int | None:
         """The largest size that an axis takes, if it has a limit."""
-        size = self._ports[name].spec.shape[axis]
-        if isinstance(size, int):
-            return size
-        ranges = Constraints.of(self._stepper.program).ranges
-        return next((high for term, _, high in ranges if str(term) == str(size)), None)
+        return largest(self._stepper.program, self._ports[name].spec.shape[axis])
 
     @property
     def capacity(self) -> int | None:
@@ -77,7 +77,7 @@ class Decoder:
         if not self._is_static:
             return self._width
         shapes = (weight.spec.shape for weight in self._stepper.state_weights)
-        lengths = (shape[2] for shape in shapes if len(shape) == _CACHE_RANK)
+        lengths = (shape[2] for shape in shapes if len(shape) == CACHE_RANK)
         return max((length for length in lengths if isinstance(length, int)), default=None)
 
     def read(self, tokens: Sequence[int]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -107,8 +107,9 @@ class Decoder:
             "decoder_attention_mask": mask,
         }
         given = made | self._context | self._past
-        self.last_inputs = [given[name] for name in self._ports]
-        outputs, captured = self._stepper(self.last_inputs)
+        leaves = [given[name] for name in self._ports]
+        self._on_call(leaves)
+        outputs, captured = self._stepper(leaves)
         tensors = [value for value in outputs if isinstance(value, torch.Tensor)]
         named = dict(zip(self._stepper.program.user_outputs, outputs, strict=True))
         scores = named.get("logits", tensors[0])
@@ -118,7 +119,7 @@ class Decoder:
                 "Export one with `pt2 export hf:OWNER/NAME --cache`.",
             )
         if self._past:
-            present = [tensor for tensor in tensors if tensor.ndim == _CACHE_RANK]
+            present = [tensor for tensor in tensors if tensor.ndim == CACHE_RANK]
             if len(present) != len(self._past):
                 raise InputError(
                     f"the program takes {len(self._past)} cache tensors, but gives {len(present)}"
@@ -127,12 +128,6 @@ class Decoder:
         return scores[0, -1 - filling].float().cpu(), captured
 
 
-def _empty_cache(port: Port) -> torch.Tensor:
-    rows, heads, length, width = port.spec.shape
-    if isinstance(length, int) or not isinstance(heads, int) or not isinstance(width, int):
-        raise InputError(
-            f"can't start {port.name!r} as an empty cache",
-            "Export it with a dynamic length on axis 2, or use `pt2 export --cache`.",
-        )
-    shape = (rows if isinstance(rows, int) else 1, heads, 0, width)
-    return torch.zeros(shape, dtype=torch_constant(str(port.spec.dtype)))
+def _sample_of(program: Program, name: str) -> Any:
+    """What a setting such as `use_cache` was at export."""
+    return dict(zip(program.user_inputs, sample_inputs(program) or (), strict=False)).get(name)

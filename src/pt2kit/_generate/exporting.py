@@ -3,44 +3,56 @@
 The programs take plain tensors, so stock torch runs them without transformers.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import Dim
 
-from pt2kit._bridge.from_exported import from_exported
+from pt2kit._bridge.recording import recorded_export, recorded_program
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._generate.decoder import Decoder
 from pt2kit._generate.loop import DECODER, ENCODER, encoded
 from pt2kit._generate.stepping import Stepper
 from pt2kit._inputs.hub.describing import describe
 from pt2kit._inputs.hub.description import with_description
+from pt2kit._inputs.hub.pretrained import HubOptions
 from pt2kit._inputs.hub.processors import extra
 from pt2kit._ir.program import Program
 from pt2kit._torch.serde import quiet_logs
 
 Tensors = dict[str, torch.Tensor]
+_SOURCE_LENGTH = 7
 _TRIAL_PIECES = (1, 4, 1, 1)  # From an empty cache, with sizes that export takes for granted.
 
 
 class _Shell(torch.nn.Module):
     """Has the model's children under their own names, so that addresses are the eager model's."""
 
-    def __init__(self, model: Any, body: Callable[[Tensors], Tensors], names: list[str]) -> None:
+    def __init__(self, model: Any, body: Callable[[Tensors], Tensors]) -> None:
         super().__init__()
         for name, child in model.named_children():
             self.add_module(name, child)
+        self._body = body
+        self.training = False
+
+    def forward(self, **inputs: torch.Tensor) -> Tensors:
+        return self._body(inputs)
+
+    def taking(self, names: list[str]) -> "_Shell":
+        """Export names the inputs, and matches their dynamic sizes, by the signature."""
 
         def forward(**inputs: torch.Tensor) -> Tensors:
-            return body({name: inputs[name] for name in names})
+            return self._body({name: inputs[name] for name in names})
 
-        # Export names the inputs, and matches their dynamic sizes, by the signature.
         keywords = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
         vars(forward)["__signature__"] = inspect.Signature(keywords)
-        self.forward = forward
-        self.training = False
+        vars(self)["forward"] = forward
+        return self
 
 
 class _Calls:
@@ -56,19 +68,27 @@ class _Calls:
             )
         self.has_encoder = bool(model.config.is_encoder_decoder)
         self.ids = "decoder_input_ids" if self.has_encoder else "input_ids"
-        self._transformers = extra("transformers")
+        transformers = extra("transformers")
+        self._new_cache = transformers.DynamicCache
+        self._both_caches = transformers.EncoderDecoderCache
+        # As in `generate`, a prompt's earlier positions get no scores.
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        # A layer starts with its first update, which would leave idle nodes in the graph.
+        started, nothing = self._new_cache(), torch.zeros(1, 1, 0, 1)
+        started.update(nothing.to(model.dtype), nothing.to(model.dtype), 0)
+        self._started_layer = started.layers[0]
 
     def _forward(self, own: Any, cross: Any, **inputs: Any) -> Any:
-        cache = self._transformers.EncoderDecoderCache(own, cross) if self.has_encoder else own
+        cache = self._both_caches(own, cross) if self.has_encoder else own
         return self._model.forward(**inputs, **{self._keyword: cache}, use_cache=True)
 
     def _cache(self, inputs: Tensors, prefix: str) -> Any:
-        cache = self._transformers.DynamicCache()
+        cache = self._new_cache()
         tensors = [tensor for name, tensor in inputs.items() if name.startswith(prefix)]
-        for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-            # An update with the tensors themselves would copy them at every step.
-            cache.update(keys[:, :, :0], values[:, :, :0], layer)
-            cache.layers[layer].keys, cache.layers[layer].values = keys, values
+        for keys, values in zip(tensors[::2], tensors[1::2], strict=True):
+            layer = copy.copy(self._started_layer)
+            layer.keys, layer.values = keys, values
+            cache.layers.append(layer)
         return cache
 
     def encode(self, inputs: Tensors) -> Tensors:
@@ -80,7 +100,7 @@ class _Calls:
 
     def step(self, inputs: Tensors) -> Tensors:
         own, cross = self._cache(inputs, "past"), self._cache(inputs, "cross")
-        given: dict[str, Any] = {self.ids: inputs[self.ids]}
+        given: dict[str, Any] = {self.ids: inputs[self.ids], **self._last_only}
         if self.has_encoder:
             given["encoder_outputs"] = (inputs["encoder_states"],)
         return {"logits": self._forward(own, cross, **given).logits, **_named(own, "present")}
@@ -94,11 +114,9 @@ def _named(cache: Any, prefix: str) -> Tensors:
     }
 
 
-def pretrained_with_cache(
-    model: Any, source: str, processor: str | None = None, task: str | None = None
-) -> dict[str, Program]:
+def pretrained_with_cache(model: Any, source: str, options: HubOptions) -> dict[str, Program]:
     """`cached_programs`, each with the tokenizer and the settings that `source` has."""
-    description = describe(source, processor, task)
+    description = describe(source, options.processor, options.task)
     return {
         name: with_description(own, description) for name, own in cached_programs(model).items()
     }
@@ -123,25 +141,53 @@ def cached_programs(model: Any) -> dict[str, Program]:
 
 def _exported(model: Any, calls: _Calls) -> dict[str, Program]:
     def export(body: Callable[[Tensors], Tensors], inputs: Tensors, sizes: Any) -> Program:
-        shell = _Shell(model, body, list(inputs))
-        return from_exported(torch.export.export(shell, (), inputs, dynamic_shapes=sizes))
+        shell = _Shell(model, body).taking(list(inputs))
+        traced = partial(torch.export.export, shell, (), inputs, dynamic_shapes=sizes)
+        with _shared_heads():
+            return recorded_program(recorded_export(traced))
 
     programs, context = {}, {}
-    source = _source(model, 7) if calls.has_encoder else {}
-    is_text = "input_ids" in source
+    source = _source(model, _SOURCE_LENGTH) if calls.has_encoder else {}
     if source:
-        sizes = {name: {1: Dim.DYNAMIC} if is_text else None for name in source}
+        sizes = {name: {1: Dim.DYNAMIC} if name == "input_ids" else None for name in source}
         programs[ENCODER] = export(calls.encode, source, sizes)
-        context = {name: tensor.contiguous() for name, tensor in calls.encode(source).items()}
+        # The example is stored, and all of Whisper's results would add an eighth to its archive.
+        context = {
+            name: tensor.narrow(_token_axis(tensor), 0, _SOURCE_LENGTH).contiguous().clone()
+            for name, tensor in calls.encode(source).items()
+        }
     _, *present = calls.step({calls.ids: _some_ids(5), **context}).items()
     past = {name.replace("present", "past"): tensor.contiguous() for name, tensor in present}
     inputs = {calls.ids: _some_ids(3), **context, **past}
-    axes = {name: 2 if tensor.ndim == 4 else 1 for name, tensor in inputs.items()}
-    sizes = {
-        name: {axis: Dim.DYNAMIC} if is_text or name not in context else None
-        for name, axis in axes.items()
-    }
+    sizes = {name: {_token_axis(tensor): Dim.DYNAMIC} for name, tensor in inputs.items()}
     return {DECODER: export(calls.step, inputs, sizes), **programs}
+
+
+def _token_axis(tensor: torch.Tensor) -> int:
+    """A cache has its heads first."""
+    return 2 if tensor.ndim == 4 else 1
+
+
+@contextmanager
+def _shared_heads() -> Iterator[None]:
+    """Lets attention read grouped keys in place.
+
+    Given a mask, transformers copies them for each head: the whole cache again, at every step.
+    """
+    attention = extra("transformers.integrations.sdpa_attention")
+    usual = attention.use_gqa_in_sdpa
+    attention.use_gqa_in_sdpa = lambda _mask, *tensors: usual(None, *tensors)
+    try:
+        yield
+    finally:
+        attention.use_gqa_in_sdpa = usual
+
+
+def eager_like(program: Program, model: Any) -> torch.nn.Module:
+    """A Hugging Face model as a module that is called as this program of `cached_programs` is."""
+    calls = _Calls(model)
+    body = calls.step if calls.ids in program.user_inputs else calls.encode
+    return _Shell(model, body)
 
 
 def _some_ids(count: int) -> torch.Tensor:

@@ -62,6 +62,8 @@ def continuation(
     on_step: Callable[[int, dict[str, torch.Tensor]], object],
 ) -> Reason:
     """Gives `on_step` each new token, with what the call that chose it captured."""
+    if most < 1:
+        raise InputError(f"max_new_tokens must be 1 or more, not {most}")
     unread, length = list(prompt), len(prompt) + len(decoding.opening)
     capacity = min(filter(None, (decoder.capacity, decoding.positions)), default=None)
     if not length:
@@ -80,7 +82,7 @@ def continuation(
         if capacity and length + step > capacity:
             return "full"
         scores, captured = decoder.read(unread)
-        if scores.isnan().any():
+        if scores.max().isnan():
             raise RunError(f"the scores of step {step} hold NaN")
         banned = (*decoding.never, *(() if step else decoding.never_first))
         if banned:

@@ -20,8 +20,8 @@ def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) 
         raise InputError(
             "--cache makes its own example", "It goes with --processor, --task and --dtype."
         )
-    model = pretrained_model(source, note, checking.task, checking.dtype)
-    programs = pretrained_with_cache(model, source, checking.processor, checking.task)
+    model = pretrained_model(source, checking.hub, note)
+    programs = pretrained_with_cache(model, source, checking.hub)
     note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
     save(programs, out)
     weights = sum(parameter.nbytes for parameter in model.parameters())

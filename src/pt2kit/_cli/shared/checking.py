@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from pt2kit._eager.places import Place
     from pt2kit._inputs.factory import ModelAndInputs
+    from pt2kit._inputs.hub.pretrained import HubOptions
     from pt2kit._results.check import CheckReport
 
 
@@ -29,7 +30,15 @@ class Checking(Struct):
     imports: tuple[str, ...] = ()
     task: str | None = None
     dtype: str = "float32"
-    ranges: dict[tuple[str, int], tuple[int, int]] = {}
+    ranges: dict[str, tuple[int, int]] = {}
+
+    @property
+    def hub(self) -> HubOptions:
+        from pt2kit._inputs.hub.pretrained import HubOptions
+
+        return HubOptions(
+            task=self.task, dtype=self.dtype, dims=self.ranges, processor=self.processor
+        )
 
     def check(self, source: str) -> CheckReport:
         origin, given = self._model(source)
@@ -84,11 +93,10 @@ class Checking(Struct):
         if is_pretrained(source):
             from pt2kit._inputs.hub.pretrained import pretrained_model
 
-            model = pretrained_model(source, note, self.task, self.dtype)
+            model = pretrained_model(source, self.hub, note)
             given = self._processed(model, self.processor or source)
-        elif self.task or self.ranges or self.dtype != "float32":
-            raise InputError("--task, --dtype and --dim are for hf:ID", "Set them in your script.")
         else:
+            self.hub.refuse_for_a_module()
             function = user_code.function(source)
             is_processed = bool(self.texts or self.images)
             given = model_and_inputs(function(), source, needs_inputs=not is_processed)
@@ -102,9 +110,8 @@ class Checking(Struct):
     def _processed(self, model: torch.nn.Module, processor: str) -> ModelAndInputs:
         from pt2kit._inputs.hub.pretrained import with_example
 
-        given = with_example(model, processor, self.texts, self.images)
+        given = with_example(model, processor, self.ranges, self.texts, self.images)
         inputs = given.kwargs or {}
-        hub_options.set_ranges(given, self.ranges)
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
         note(f"{type(model).__name__}, with the example {shapes}")
         return given

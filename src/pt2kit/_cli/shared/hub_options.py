@@ -1,47 +1,20 @@
 """The options that override how a Hugging Face model is exported."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 import click
 
-from pt2kit._errors import InputError, listing
-from pt2kit._inputs.hub.tasks import AUTO_CLASSES
-
-if TYPE_CHECKING:
-    from pt2kit._inputs.factory import ModelAndInputs
-
-Ranges = dict[tuple[str, int], tuple[int, int]]
+from pt2kit._inputs.hub.tasks import AUTO_CLASSES, DTYPES
 
 
-def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> Ranges:
+def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, tuple[int, int]]:
     ranges = {}
     for text in texts:
-        match = re.fullmatch(r"(\w+):([0-9]+)=([0-9]+)\.\.([0-9]+)", text)
-        if not match or int(match[3]) >= int(match[4]):
+        match = re.fullmatch(r"(\w+:[0-9]+)=([0-9]+)\.\.([0-9]+)", text)
+        if not match or int(match[2]) >= int(match[3]):
             raise click.BadParameter("write INPUT:AXIS=LOW..HIGH, as in input_ids:1=2..128")
-        ranges[match[1], int(match[2])] = int(match[3]), int(match[4])
+        ranges[match[1]] = int(match[2]), int(match[3])
     return ranges
-
-
-def set_ranges(given: ModelAndInputs, ranges: Ranges) -> None:
-    """Change the example's dynamic sizes in place."""
-    from torch.export import Dim
-
-    shapes = {name: tensor.shape for name, tensor in (given.kwargs or {}).items()}
-    for (name, axis), (low, high) in ranges.items():
-        if axis >= len(shapes.get(name, ())):
-            raise InputError(
-                f"there is no size {name}:{axis}", f"The inputs are {listing(shapes)}."
-            )
-        if not low <= shapes[name][axis] <= high:
-            raise InputError(
-                f"{name}:{axis} is {shapes[name][axis]} in the example, not in {low}..{high}",
-                "Give an example that fits, with --text or --image.",
-            )
-        given.dynamic_shapes[name][axis] = Dim.DYNAMIC(min=low, max=high)
 
 
 OPTIONS = (
@@ -53,7 +26,7 @@ OPTIONS = (
     ),
     click.option(
         "--dtype",
-        type=click.Choice(["float32", "bfloat16", "float16"]),
+        type=click.Choice(DTYPES),
         default="float32",
         help="Load hf:ID in this dtype.",
     ),

@@ -81,6 +81,16 @@ class Opening(Struct):
         self.import_modules()
         return program
 
+    def load_all(self, path: str) -> dict[str, Program]:
+        """The program that was named, or else every one."""
+        from pt2kit._api.load import load_all
+
+        if self.program:
+            return {self.program: self.load(path)}
+        programs = load_all(path, trust=self.trust)
+        self.import_modules()
+        return programs
+
     def import_modules(self) -> None:
         if self.imports:
             from pt2kit._cli.shared.user_code import import_module

@@ -5,13 +5,16 @@ Each part is tried beside the model's own processor, and is left out unless the 
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
-from pt2kit._errors import InputError, listing
+from pt2kit._errors import InputError
+from pt2kit._inputs.hub.adapters import config_of
+from pt2kit._inputs.hub.decoding import decoding_of
 from pt2kit._inputs.hub.description import (
     Decoding,
     Description,
@@ -21,9 +24,10 @@ from pt2kit._inputs.hub.description import (
     TextSettings,
     with_description,
 )
-from pt2kit._inputs.hub.processors import Processor, extra, is_pretrained, loading
+from pt2kit._inputs.hub.processors import Processor, extra, has_file, is_pretrained
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._inputs.hub.tasks import model_class
+from pt2kit._inputs.sounds import Sound
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 
@@ -37,21 +41,14 @@ _TASKS: dict[str, Task] = {
     "LMHeadModel": "next-token",
 }
 _TRIAL_TEXTS = ("A short example.", " Ünïcode, CAPITALS and 1,234 signs:\n日本語 isn't  rare!")
-_UNAPPLIED = {
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "num_beams": 1,
-    "bad_words_ids": None,
-}
 _NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
 
 
 def described(
-    program: Program, source: str, processor: str | None = None, task: str | None = None
+    program: Program, source: str | None, processor: str | None = None, task: str | None = None
 ) -> Program:
     """The program with what its source says of it. Of a script, only its processor can tell."""
-    home = source if is_pretrained(source) else processor
+    home = source if source and is_pretrained(source) else processor
     if home is None:
         return program
     try:
@@ -68,21 +65,20 @@ def describe(
 
     `asked` is the task that the model was loaded for, if not its own.
     """
-    transformers = extra("transformers")
     processor = Processor(processor_source or source)
     config = None
-    with suppress(InputError), loading(source, "config") as load:
-        config = load(transformers.AutoConfig)
+    with suppress(InputError):
+        config = config_of(source)
     task = _task(config, asked) if config else ""
     named = getattr(config, "id2label", None) or {}
     has_labels = task in ("classes", "labels", "tags", "objects") and named
     return Description(
         task=task,
         labels=tuple(str(named.get(n, n)) for n in range(max(named) + 1)) if has_labels else (),
-        text=_proven(processor, "tokenizer", lambda part: _text(part, config)),
+        text=_proven(processor, "tokenizer", lambda part: _text(part, processor)),
         image=_proven(processor, "image_processor", _image),
         sound=_proven(processor, "feature_extractor", _sound),
-        decoding=_decoding(source, config) if config else Decoding(),
+        decoding=decoding_of(source, config) if config else Decoding(),
     )
 
 
@@ -109,18 +105,23 @@ def _proven(processor: Processor, name: str, settings_of: Callable[[Any], Any]) 
     return settings
 
 
-def _text(tokenizer: Any, config: Any) -> TextSettings | None:
+def _text(tokenizer: Any, processor: Processor) -> TextSettings | None:
     if not tokenizer.get_vocab().keys() - {*tokenizer.all_special_tokens, "▁"}:
         return None  # Transformers makes an empty one where the vocabulary's files are missing.
     template = tokenizer.chat_template or ""
     pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
-    # These models pool their last position, so they were trained on texts of full length.
-    is_filled = getattr(config, "model_type", "").startswith("siglip")
+    if hasattr(tokenizer, "backend_tokenizer"):
+        source = tokenizer.backend_tokenizer.to_str()
+    elif path := has_file(processor.source, "tokenizer.json"):  # Beside a SentencePiece model.
+        source = Path(path).read_text("utf-8")
+    else:
+        return None
     settings = TextSettings(
-        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        tokenizer=source,
         pad_id=next(pad for pad in pads if pad is not None),
         padding_side=tokenizer.padding_side,
-        pads_to=config.get_text_config().max_position_embeddings if is_filled else 0,
+        pads_to=processor.pads_to,
+        reads_padding=processor.reads_padding,
         max_length=tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else 0,
         chat_template=template.get("default", "") if isinstance(template, dict) else template,
         special_tokens={
@@ -194,45 +195,8 @@ def _sound(extractor: Any) -> SoundSettings | None:
             mel_filters=np.asarray(extractor.mel_filters).tolist(),
         )
     wave = np.random.default_rng(0).normal(0.05, 0.1, rate // 2).astype(np.float32)
-    ((name, ours),) = StoredProcessor(Description(sound=settings)).sound([wave]).items()
+    stored = StoredProcessor(Description(sound=settings))
+    ((name, ours),) = stored.sound([Sound(wave=wave, rate=rate)]).items()
     theirs = extractor([wave], sampling_rate=rate, return_tensors="pt").get(name)
     agrees = theirs is not None and theirs.shape == ours.shape
     return settings if agrees and torch.allclose(ours, theirs, atol=1e-3) else None
-
-
-def _decoding(source: str, config: Any) -> Decoding:
-    kind = extra("transformers").GenerationConfig
-    try:
-        with loading(source, "generation settings"):
-            own = kind.from_pretrained(source.removeprefix("hf:"))
-    except InputError:
-        own = kind.from_model_config(config)
-    if unapplied := [
-        k for k, off in _UNAPPLIED.items() if getattr(own, k, None) not in (None, off)
-    ]:
-        notify(f"`pt2 generate` won't apply the model's {listing(unapplied)}")
-    stop = [] if own.eos_token_id is None else np.ravel(own.eos_token_id).tolist()
-    text_config = config.get_text_config(decoder=True)
-    limits = (
-        getattr(text_config, f"max_{n}", 0) for n in ("target_positions", "position_embeddings")
-    )
-    return Decoding(
-        stop=tuple(stop),
-        positions=max(next(filter(None, limits), 0), 0),
-        opening=_opening(own) if getattr(config, "is_encoder_decoder", False) else (),
-        never=tuple(own.suppress_tokens or ()),
-        never_first=tuple(own.begin_suppress_tokens or ()),
-    )
-
-
-def _opening(own: Any) -> tuple[tuple[int, ...], ...]:
-    """The start token, and for a speech model the language it hears, its task and its format."""
-    start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
-    choices = [
-        [start],
-        [getattr(own, "forced_bos_token_id", None)],
-        list((getattr(own, "lang_to_id", None) or {}).values()),
-        [(getattr(own, "task_to_id", None) or {}).get("transcribe")],
-        [getattr(own, "no_timestamps_token_id", None)],
-    ]
-    return tuple(tuple(ids) for ids in choices if ids and None not in ids)

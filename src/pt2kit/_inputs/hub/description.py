@@ -22,12 +22,16 @@ Task = Literal["", "classes", "labels", "tags", "next-token", "masked-token", "o
 
 
 class TextSettings(Struct, frozen=True, omit_defaults=True):
-    """`tokenizer` is the JSON of the `tokenizers` library. `pads_to` is a length to fill always."""
+    """`tokenizer` is the JSON of the `tokenizers` library. `pads_to` is a length to fill always.
+
+    With `reads_padding` the model was trained with no mask, so its mask hides nothing.
+    """
 
     tokenizer: str
     pad_id: int = 0
     padding_side: str = "right"
     pads_to: int = 0
+    reads_padding: bool = False
     max_length: int = 0
     chat_template: str = ""
     special_tokens: dict[str, str] = {}

@@ -1,17 +1,20 @@
 """A Hugging Face model, set up for export, with example inputs and their dynamic sizes."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch.export import Dim
 
 from pt2kit._errors import InputError, listing
 from pt2kit._inputs.factory import ModelAndInputs
+from pt2kit._inputs.hub.adapters import adapter_of, config_of
 from pt2kit._inputs.hub.processors import Processor, extra, loading
-from pt2kit._inputs.hub.tasks import model_class
+from pt2kit._inputs.hub.tasks import DTYPES, model_class
+from pt2kit._inputs.sounds import Sound
 from pt2kit._torch.tracing import assume
 
 # Of unequal length, so that the example has padding and the mask is really traced.
@@ -20,19 +23,41 @@ _SEQUENCES = "input_ids attention_mask token_type_ids decoder_input_ids input_va
 _DECODER_LENGTH = 5
 
 
-def pretrained_model(
-    source: str, note: Callable[[str], None], task: str | None = None, dtype: str = "float32"
-) -> Any:
+class HubOptions(Struct, frozen=True, kw_only=True):
+    """What overrides the defaults for a Hugging Face model. `export` describes each."""
+
+    task: str | None = None
+    dtype: str = "float32"
+    dims: Mapping[str, tuple[int, int]] = {}
+    processor: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise InputError(f"can't load a model in {self.dtype}", f"Choose {listing(DTYPES)}.")
+
+    def refuse_for_a_module(self) -> None:
+        if self.task or self.dims or self.dtype != "float32":
+            raise InputError("--task, --dtype and --dim are for hf:ID", "Set them in your script.")
+
+
+def pretrained_model(source: str, options: HubOptions, note: Callable[[str], None]) -> Any:
     """The class of the task, or that the config names, in eval mode, and with no cache."""
-    transformers = extra("transformers")
-    with loading(source, "model") as load:
-        config = load(transformers.AutoConfig)
-        kind = model_class(transformers, config, task)
-        model, report = load(kind, dtype=getattr(torch, dtype), output_loading_info=True)
-    if report["missing_keys"]:
-        note(
-            f"the checkpoint lacks {listing(sorted(report['missing_keys']), 3)}, so they are random"
+    adapter = adapter_of(source)
+    config = adapter.config() if adapter else config_of(source)
+    with loading(adapter.base if adapter else source, "model") as load:
+        model, report = load(
+            model_class(extra("transformers"), config, options.task),
+            config=config,
+            dtype=getattr(torch, options.dtype),
+            output_loading_info=True,
+            ignore_mismatched_sizes=adapter is not None,  # It may bring a head of another size.
         )
+    missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if adapter:
+        model = adapter.merged_into(model, note)
+        missing -= adapter.weights.keys()
+    if missing:
+        note(f"the checkpoint lacks {listing(sorted(missing), 3)}, so they are random")
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = False
@@ -41,7 +66,11 @@ def pretrained_model(
 
 
 def with_example(
-    model: Any, processor: str, texts: Sequence[str] = (), images: Sequence[str] = ()
+    model: Any,
+    processor: str,
+    dims: Mapping[str, tuple[int, int]],
+    texts: Sequence[str] = (),
+    images: Sequence[str] = (),
 ) -> ModelAndInputs:
     """The model with keyword inputs that the named processor makes, and their dynamic sizes."""
     own = Processor(processor)
@@ -53,7 +82,26 @@ def with_example(
         sizes["pixel_values"] |= {2: Dim.AUTO, 3: Dim.AUTO}
         if "pixel_mask" in sizes:
             sizes["pixel_mask"] |= {1: Dim.AUTO, 2: Dim.AUTO}
+    for size, limits in dims.items():
+        name, axis = _axis_in_range(size, limits, inputs)
+        sizes[name][axis] = Dim.DYNAMIC(min=limits[0], max=limits[1])
     return ModelAndInputs(model=model, args=(), kwargs=inputs, dynamic_shapes=sizes)
+
+
+def _axis_in_range(size: str, limits: object, inputs: dict[str, Any]) -> tuple[str, int]:
+    """The input and axis that `size` names. The example must lie within its limits."""
+    name, _, axis = size.rpartition(":")
+    if name not in inputs or not axis.isdecimal() or int(axis) >= inputs[name].ndim:
+        raise InputError(f"there is no size {size}", f"The inputs are {listing(inputs)}.")
+    match limits:
+        case (int() as low, int() as high) if low < high:
+            if low <= (length := inputs[name].shape[int(axis)]) <= high:
+                return name, int(axis)
+            raise InputError(
+                f"{size} is {length} in the example, not in {low}..{high}",
+                "Give an example that fits, with --text or --image.",
+            )
+    raise InputError(f"the range of {size} can't be {limits!r}", "Give (low, high).")
 
 
 def _keeps_aspect(processor: Processor) -> bool:
@@ -128,6 +176,6 @@ def _pictures() -> list[Any]:
     return [extra("PIL.Image").fromarray(each) for each in pixels]
 
 
-def _tones(rate: int) -> list[Any]:
+def _tones(rate: int) -> list[Sound]:
     seconds = np.arange(rate, dtype=np.float32) / rate
-    return [0.3 * np.sin(2 * np.pi * pitch * seconds) for pitch in (220, 330)]
+    return [Sound(0.3 * np.sin(2 * np.pi * pitch * seconds), rate) for pitch in (220, 330)]

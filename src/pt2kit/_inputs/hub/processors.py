@@ -1,17 +1,20 @@
 """Text, images and sound as tensors, through a Hugging Face processor. No remote code is run."""
 
 import importlib
+import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pt2kit._errors import Error, InputError, first_line, listing
+from pt2kit._inputs.caches import empty_cache
 from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._inputs.images import read_image
-from pt2kit._inputs.sounds import read_sound
+from pt2kit._inputs.sounds import Sound, wave_at
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._notices import notify
@@ -24,6 +27,7 @@ _AUTO_CLASSES = {
     "image_processor": "AutoImageProcessor",
     "feature_extractor": "AutoFeatureExtractor",
 }
+_PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def is_pretrained(source: str) -> bool:
@@ -35,9 +39,9 @@ def extra(name: str) -> Any:
         with quiet_logs(), our_imports():
             return importlib.import_module(name)
     except ImportError as error:
-        raise Error(
-            f"this needs {name.partition('.')[0]}", "Install pt2kit with its `hf` extra."
-        ) from error
+        package = name.partition(".")[0]
+        group = "peft" if package == "peft" else "hf"
+        raise Error(f"this needs {package}", f"Install pt2kit with its `{group}` extra.") from error
 
 
 @contextmanager
@@ -60,6 +64,8 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
         raise
     except Exception as error:
         hint = "Check the name or the folder, and your connection."
+        if isinstance(error, ImportError):
+            hint = "Install the library that this model needs."
         if "trust_remote_code" in str(error):
             hint = "pt2 never runs a model's own code. Load it yourself, in script.py:func."
         raise InputError(f"can't load the {what} of {source}: {first_line(error)}", hint) from error
@@ -68,11 +74,42 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
             logs.enable_progress_bar()
 
 
+def has_file(source: str, name: str) -> str | None:
+    """Its path, if the folder or the hub's repository has that file."""
+    with suppress(InputError), loading(source, name):
+        path: str | None = extra("transformers.utils").cached_file(source.removeprefix("hf:"), name)
+        return path
+    return None
+
+
+def adapter_settings(source: str) -> dict[str, Any] | None:
+    """What a PEFT adapter says of itself, with the source of its model under "base"."""
+    if (path := has_file(source, "adapter_config.json")) is None:
+        return None
+    with loading(source, "adapter"):
+        settings = dict(json.loads(Path(path).read_bytes()))
+    if not (base := settings.get("base_model_name_or_path")):
+        raise InputError(
+            f"the adapter {source} doesn't name its base model",
+            "Set base_model_name_or_path in its adapter_config.json.",
+        )
+    return settings | {"base": base if Path(base).is_dir() else f"hf:{base}"}
+
+
+def home_of(source: str, *names: str) -> str:
+    """The source, or its base if it is an adapter that has none of these files."""
+    if any(has_file(source, name) for name in names):
+        return source
+    adapter = adapter_settings(source)
+    return adapter["base"] if adapter else source
+
+
 class Processor:
     """A model's tokenizer, image processor and feature extractor: those of them that it has."""
 
     def __init__(self, source: str) -> None:
         transformers = extra("transformers")
+        source = home_of(source, *_PROCESSOR_FILES)
         with loading(source, "processor") as load:
             whole = load(transformers.AutoProcessor)
             kinds = {
@@ -80,7 +117,7 @@ class Processor:
                 "image_processor": transformers.ImageProcessingMixin,
                 "feature_extractor": transformers.SequenceFeatureExtractor,
             }
-        self._source = source
+        self.source = source
         self._parts = {
             name: whole if isinstance(whole, kind) else getattr(whole, name, None)
             for name, kind in kinds.items()
@@ -93,15 +130,28 @@ class Processor:
     def padding_side(self) -> str:
         return str(self.part("tokenizer").padding_side)
 
+    @cached_property
+    def pads_to(self) -> int:
+        """SigLIP pools its last position, so it was trained on texts of full length."""
+        with suppress(InputError), loading(self.source, "config") as load:
+            config = load(extra("transformers").AutoConfig)
+            if config.model_type.startswith("siglip"):
+                return int(config.get_text_config().max_position_embeddings)
+        return 0
+
+    @property
+    def reads_padding(self) -> bool:
+        return bool(self.pads_to) and MASK not in self.part("tokenizer").model_input_names
+
     def part(self, name: str) -> Any:
         if self._parts[name] is None:
             # For a model made of two others, AutoProcessor may find only one of their parts.
-            with suppress(InputError), loading(self._source, name) as load:
+            with suppress(InputError), loading(self.source, name) as load:
                 self._parts[name] = load(getattr(extra("transformers"), _AUTO_CLASSES[name]))
         if self._parts[name] is None:
             has = listing(key for key, part in self._parts.items() if part is not None)
             raise InputError(
-                f"{self._source} has no {name.replace('_', ' ')}",
+                f"{self.source} has no {name.replace('_', ' ')}",
                 f"It has {has}. Give the sort of input that the model takes.",
             )
         return self._parts[name]
@@ -139,22 +189,25 @@ class Processor:
             raise InputError("the text is empty", "Give --text some words.")
         padding = {
             "padding": "max_length",
-            "max_length": max(longest, length or 0),
+            "max_length": max(longest, length or self.pads_to),
             "padding_side": tokenizer.padding_side if keeps_side else "right",
             "truncation": bool(most),
             "return_attention_mask": True,
         }
-        return dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
+        made = dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
+        if self.reads_padding:
+            made[MASK].fill_(1)
+        return made
 
     def images(self, images: Sequence[Any]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
         opened = [read_image(image) if isinstance(image, str) else image for image in images]
         return dict(self.part("image_processor")(opened, return_tensors="pt"))
 
-    def sound(self, waves: Sequence[Any]) -> dict[str, Any]:
+    def sound(self, sounds: Sequence[str | Sound]) -> dict[str, Any]:
         extractor = self.part("feature_extractor")
         rate = extractor.sampling_rate
-        read = [read_sound(wave, rate) if isinstance(wave, str) else wave for wave in waves]
+        read = [wave_at(rate, sound) for sound in sounds]
         return dict(extractor(read, sampling_rate=rate, return_tensors="pt"))
 
 
@@ -173,10 +226,15 @@ def processor_for(program: Program, source: str | None) -> Processor | StoredPro
 def longest_text(program: Program) -> int:
     """The most tokens that the program takes."""
     size = next((p.spec.shape[-1] for p in program.inputs if p.name == "input_ids"), None)
+    return largest(program, size) or 2**31
+
+
+def largest(program: Program, size: object) -> int | None:
+    """The most that a size of an input may be, if it has a limit."""
     if isinstance(size, int):
         return size
     ranges = Constraints.of(program).ranges
-    return next((high for term, _, high in ranges if high and str(term) == str(size)), 2**31)
+    return next((high for term, _, high in ranges if high and str(term) == str(size)), None)
 
 
 def program_inputs(
@@ -184,7 +242,7 @@ def program_inputs(
     processor: Processor | StoredProcessor,
     texts: Sequence[str],
     images: Sequence[Any],
-    sounds: Sequence[str] = (),
+    sounds: Sequence[str | Sound] = (),
     *,
     most: int | None = None,
 ) -> dict[str, Any]:
@@ -204,6 +262,9 @@ def program_inputs(
                 "Check that --processor belongs to this model.",
             )
     inputs = {name: value for tensors in made for name, value in tensors.items() if name in specs}
+    if texts:
+        caches = (p for p in program.inputs if p.name.startswith(("past_keys_", "past_values_")))
+        inputs |= {port.name: empty_cache(port) for port in caches}
     if texts and not (mask := made[-1][MASK]).all():
         inputs[MASK] = mask
         if fixed and MASK in specs:

@@ -14,7 +14,7 @@ import torch
 from pt2kit._errors import Error, InputError, damaged, first_line
 from pt2kit._inputs.hub.description import Description, ImageSettings, SoundSettings, TextSettings
 from pt2kit._inputs.images import read_image
-from pt2kit._inputs.sounds import read_sound
+from pt2kit._inputs.sounds import Sound, wave_at
 
 T = TypeVar("T")
 _MOST_PIXELS = 2**26
@@ -74,10 +74,11 @@ class StoredProcessor:
         total = max(longest, length or min(self._text.pads_to, _MOST_TOKENS))
         for encoding in encodings:
             encoding.pad(total, direction=side, pad_id=self._text.pad_id)
+        mask = torch.tensor([each.attention_mask for each in encodings])
         return {
             "input_ids": torch.tensor([each.ids for each in encodings]),
             "token_type_ids": torch.tensor([each.type_ids for each in encodings]),
-            "attention_mask": torch.tensor([each.attention_mask for each in encodings]),
+            "attention_mask": torch.ones_like(mask) if self._text.reads_padding else mask,
         }
 
     def chat(self, text: str) -> str:
@@ -116,11 +117,9 @@ class StoredProcessor:
         mask = torch.ones(len(each), *values.shape[2:], dtype=torch.int64)
         return {"pixel_values": values, "pixel_mask": mask}
 
-    def sound(self, waves: Sequence[Any]) -> dict[str, Any]:
-        """`waves` are paths, or arrays at the model's rate."""
+    def sound(self, sounds: Sequence[str | Sound]) -> dict[str, Any]:
         settings = _required(self.description.sound, "feature extractor")
-        read = [read_sound(w, settings.rate) if isinstance(w, str) else w for w in waves]
-        each = [torch.as_tensor(wave, dtype=torch.float32) for wave in read]
+        each = [torch.from_numpy(wave_at(settings.rate, sound)) for sound in sounds]
         if settings.mel_filters:
             return {"input_features": torch.stack([_log_mel(wave, settings) for wave in each])}
         if len(set(map(len, each))) > 1:

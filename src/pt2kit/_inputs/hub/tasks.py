@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+from pt2kit._errors import InputError, listing
+
 AUTO_CLASSES = {
     "feature-extraction": "AutoModel",
     "text-classification": "AutoModelForSequenceClassification",
@@ -15,6 +17,7 @@ AUTO_CLASSES = {
     "object-detection": "AutoModelForObjectDetection",
     "audio-classification": "AutoModelForAudioClassification",
 }
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 def model_class(transformers: Any, config: Any, task: str | None) -> Any:
@@ -22,10 +25,14 @@ def model_class(transformers: Any, config: Any, task: str | None) -> Any:
 
     A timm config names none, but says whether the checkpoint has a classifier.
     """
+    if task and task not in AUTO_CLASSES:
+        raise InputError(f"there is no task {task!r}", f"Choose from {listing(AUTO_CLASSES, 12)}.")
     if task:
         return getattr(transformers, AUTO_CLASSES[task])
     if config.model_type == "timm_wrapper" and not config.architectures and config.num_labels:
         return transformers.TimmWrapperForImageClassification
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
-    kinds = (kind for kind in named if inspect.isclass(kind) and hasattr(kind, "forward"))
-    return next(kinds, transformers.AutoModel)
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if name in AUTO_CLASSES.values() or (inspect.isclass(kind) and hasattr(kind, "forward")):
+            return kind
+    return transformers.AutoModel
