@@ -1,4 +1,5 @@
 from inspect import signature
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,6 +96,15 @@ def test_each_steps_captures_and_patches_are_those_of_eager_hooks(cached, pt2):
     saved = load_file("steps.safetensors")
     steps = [saved[f"{n}/model.layers.1.mlp"] for n in range(8)]
     torch.testing.assert_close(steps, seen, rtol=1e-4, atol=1e-4)
+
+
+def test_a_function_steers_from_the_command_line(cached, pt2):
+    model = llama()
+    model.model.layers[0].register_forward_hook(lambda *call: call[2] + 30)
+    Path("steer.py").write_text("def push(hidden):\n    return hidden + 30\n")
+    options = ["--patch", "model.layers.0=steer.py:push", "--max-new-tokens", 8, "--json"]
+    found = pt2("generate", cached, "--text", "a good film", *options)["ids"]
+    assert tuple(found) == greedy(model) != greedy(llama())
 
 
 def test_stock_torch_loads_it(cached):

@@ -21,9 +21,9 @@ from pt2kit._cli.shared.startup import import_torch
     "--patch",
     "patches",
     multiple=True,
-    metavar="SELECTOR=zero|FILE",
-    help="Replace values by zeros, or by the tensors of a capture file; SELECTOR=FILE takes only "
-    "some of them. Repeatable.",
+    metavar="SELECTOR=zero|FILE|FUNC",
+    help="Replace values by zeros, by script.py:func of them, or by the tensors of a capture "
+    "file; SELECTOR=FILE takes only some of those. Repeatable.",
 )
 @options.any_batch
 @feeding

@@ -32,8 +32,8 @@ from pt2kit._render.terminal import safe
     "--patch",
     "patches",
     multiple=True,
-    metavar="SELECTOR=zero|FILE",
-    help="Replace a value at every step, as in `pt2 capture`. Repeatable.",
+    metavar="SELECTOR=zero|FUNC",
+    help="Replace a value at every step: by zeros, or by script.py:func of it. Repeatable.",
 )
 @options.output("Save what --select captured as safetensors, named STEP/ADDRESS.")
 @click.option("--processor", metavar="hf:ID", help="For an archive that stores no tokenizer.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from pt2kit._cli.shared import user_code
 from pt2kit._errors import InputError
 from pt2kit._inputs.capture_file import read_capture
 from pt2kit._ir.program import Program
@@ -20,9 +21,13 @@ def replacements(program: Program, patches: tuple[str, ...]) -> dict[str, Any]:
         if selector and source == "zero":
             replace[selector] = torch.zeros_like
             continue
+        if selector and user_code.is_reference(source):
+            replace[selector] = user_code.function(source)
+            continue
         if not Path(source).is_file():
             raise InputError(
-                f"can't read the patch {text!r}", "Write SELECTOR=zero, or give a capture file."
+                f"can't read the patch {text!r}",
+                "Write SELECTOR=zero or SELECTOR=script.py:func, or give a capture file.",
             )
         tensors = read_capture(source)[0]
         for address in [t.address for t in select(program, selector)] if selector else tensors:

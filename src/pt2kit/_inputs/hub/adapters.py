@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError, listing
-from pt2kit._inputs.hub.processors import adapter_settings, extra, has_file, loading
+from pt2kit._inputs.hub.processors import adapter_settings, extra, file_of, loading
 from pt2kit._inputs.hub.tasks import AUTO_CLASSES
 
 _TASKS = {
@@ -39,7 +39,7 @@ class Adapter:
 
         An adapter doesn't say how many labels it has, but its head shows that.
         """
-        home = self._source if has_file(self._source, "config.json") else self.base
+        home = self._source if file_of(self._source, "config.json") else self.base
         with loading(home, "config") as load:
             config = load(extra("transformers").AutoConfig)
         task = _TASKS.get(self._settings.get("task_type") or "", "")

@@ -24,7 +24,7 @@ from pt2kit._inputs.hub.description import (
     TextSettings,
     with_description,
 )
-from pt2kit._inputs.hub.processors import Processor, extra, has_file, is_pretrained
+from pt2kit._inputs.hub.processors import Processor, extra, file_of, is_pretrained
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._inputs.hub.tasks import model_class
 from pt2kit._inputs.sounds import Sound
@@ -112,7 +112,7 @@ def _text(tokenizer: Any, processor: Processor) -> TextSettings | None:
     pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
     if hasattr(tokenizer, "backend_tokenizer"):
         source = tokenizer.backend_tokenizer.to_str()
-    elif path := has_file(processor.source, "tokenizer.json"):  # Beside a SentencePiece model.
+    elif path := file_of(processor.source, "tokenizer.json"):  # Beside a SentencePiece model.
         source = Path(path).read_text("utf-8")
     else:
         return None

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +74,15 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
             logs.enable_progress_bar()
 
 
-def has_file(source: str, name: str) -> str | None:
+def file_of(source: str, name: str) -> str | None:
     """Its path, if the folder or the hub's repository has that file."""
+    if source.startswith("hf:"):
+        return _file_on_hub(source, name)
+    return str(path) if (path := Path(source, name)).is_file() else None
+
+
+@cache  # With no connection, each question waits for several tries.
+def _file_on_hub(source: str, name: str) -> str | None:
     with suppress(InputError), loading(source, name):
         path: str | None = extra("transformers.utils").cached_file(source.removeprefix("hf:"), name)
         return path
@@ -84,7 +91,7 @@ def has_file(source: str, name: str) -> str | None:
 
 def adapter_settings(source: str) -> dict[str, Any] | None:
     """What a PEFT adapter says of itself, with the source of its model under "base"."""
-    if (path := has_file(source, "adapter_config.json")) is None:
+    if (path := file_of(source, "adapter_config.json")) is None:
         return None
     with loading(source, "adapter"):
         settings = dict(json.loads(Path(path).read_bytes()))
@@ -98,7 +105,7 @@ def adapter_settings(source: str) -> dict[str, Any] | None:
 
 def home_of(source: str, *names: str) -> str:
     """The source, or its base if it is an adapter that has none of these files."""
-    if any(has_file(source, name) for name in names):
+    if any(file_of(source, name) for name in names):
         return source
     adapter = adapter_settings(source)
     return adapter["base"] if adapter else source
