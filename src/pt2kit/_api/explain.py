@@ -29,6 +29,7 @@ def explain(
     *,
     method: str | None = None,
     target: int | str | None = None,
+    position: int | None = None,
     layer: str | None = None,
     n_steps: int = 50,
     output: str | None = None,
@@ -47,6 +48,8 @@ def explain(
             gradients.
         target: The class, by index or label. By default, each row's top answer. For a language
             model it is the token after the last one.
+        position: Where there are scores for each token, whose are explained. By default the first
+            masked token's, or else the last one's.
         layer: The selector of Grad-CAM's layer, or of the lens's blocks.
         n_steps: The points on the path of integrated gradients.
         output: The output that holds the scores. By default the logits, or else the first.
@@ -66,9 +69,12 @@ def explain(
     """
     program = load(program)
     prediction = Prediction(program, flat_inputs(program, args, kwargs), output, device)
-    words = Words(
-        processor, labels, answers_tokens=prediction.is_sequence, stored=description_of(program)
-    )
+    answers_tokens = prediction.positions is not None and prediction.has_classes
+    words = Words(processor, labels, answers_tokens=answers_tokens, stored=description_of(program))
+    if position is None:
+        prediction.read_at_masks(words.is_mask)
+    else:
+        prediction.read_at(position)
     if isinstance(target, str):
         target = words.target(target, prediction.scores.shape[-1])
     if target is not None:

@@ -20,6 +20,12 @@ from pt2kit._results.explanation import METHODS
     "integrated-gradients.",
 )
 @click.option("--target", metavar="CLASS", help="An index or a label. By default, the top answer.")
+@click.option(
+    "--position",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The token whose scores are explained. By default a masked one, or else the last.",
+)
 @click.option("--layer", metavar="SELECTOR", help="Grad-CAM's layer, or the lens's blocks.")
 @click.option(
     "--n-steps",
@@ -49,11 +55,13 @@ def command(
 
     \b
     Example:
-      pt2 explain sst2.pt2 --text "a lovely film" --processor hf:OWNER/NAME
+      pt2 explain sst2.pt2 --text "a lovely film"
     """
     from pt2kit._api.explain import explain, save_explanation, save_page
+    from pt2kit._cli.shared.allocator import keep_freed_memory
 
     program = opening.load(file)
+    keep_freed_memory()
     fed = feeding.feed(program)
     result = explain(
         program,

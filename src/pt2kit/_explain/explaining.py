@@ -1,69 +1,105 @@
 """Chooses a method, applies it, and tests the map by removing what it ranks highest."""
 
-from typing import Any
-
 import torch
 from msgspec import structs
 
 from pt2kit._errors import InputError, did_you_mean, listing
-from pt2kit._explain import gradients, layers, parts
-from pt2kit._explain.prediction import DataInput, Prediction
+from pt2kit._explain import gradients, parts
+from pt2kit._explain.grad_cam import NoLayerError, grad_cam
+from pt2kit._explain.lens import lens
+from pt2kit._explain.prediction import Prediction
+from pt2kit._explain.rollout import rollout
+from pt2kit._explain.sources import DataInput
 from pt2kit._explain.words import Words
 from pt2kit._notices import notify
 from pt2kit._results.explanation import METHODS, Explanation, InputPart, LensStep
 
 _CONVERGED = 0.05  # of the attributions' sum
+_SAME_ALL_OVER_A_PART = ("occlusion", "grad-cam", "attention")
 
 
 def explained(
     prediction: Prediction, method: str | None, layer: str | None, steps: int, words: Words
 ) -> Explanation:
     source = next((s for s in prediction.sources if s.kind == "image"), prediction.sources[0])
-    method = method or ("grad-cam" if source.kind == "image" else "integrated-gradients")
+    if method is None:
+        if source.kind == "image":
+            try:
+                return explained(prediction, "grad-cam", layer, steps, words)
+            except NoLayerError:
+                if layer is not None:
+                    raise
+        method = "integrated-gradients"
     if method not in METHODS:
         hint = f"{did_you_mean(method, METHODS)}The methods are {listing(METHODS)}."
         raise InputError(f"there is no method {method!r}", hint)
     if layer is not None and method not in ("grad-cam", "logit-lens"):
         raise InputError(f"{method} takes no layer", "Only grad-cam and logit-lens do.")
+    result = _answer(prediction, source, method, words)
+    if method == "logit-lens":
+        return _with_lens(result, lens(prediction, layer), words)
+    result = _with_attributions(result, prediction, source, layer, steps)
+    values = result.attributions[source.name][0]
+    if not values.isfinite().all():
+        raise InputError(
+            f"the {method} of {prediction.output!r} isn't finite",
+            "`pt2 run --find-nan --grad` finds the cause. Occlusion needs no gradient.",
+        )
+    if not values.any():
+        notify(f"the map is zero everywhere: by {method}, nothing speaks for this answer")
+    return _with_parts(result, prediction, source, words)
+
+
+def _answer(prediction: Prediction, source: DataInput, method: str, words: Words) -> Explanation:
+    """What is to be explained, in the first row."""
     target, scores = int(prediction.targets[0]), prediction.scores[0].float()
-    result = Explanation(
+    probability = None
+    if prediction.has_classes and len(scores) > 1:
+        probability = float(_probabilities(scores, words)[target])
+    return Explanation(
         method=method,
         layer="",
         output=prediction.output,
+        position=None if prediction.positions is None else int(prediction.positions[0]),
         target=target,
-        label=words.label(target, len(scores)),
+        label=words.label(target, len(scores)) if prediction.has_classes else "",
         score=float(scores[target]),
-        probability=float(scores.softmax(0)[target]),
+        probability=probability,
         input=source.name,
         kind=source.kind,
         shown=prediction.leaves[source.place][0].detach().cpu(),
     )
-    if method == "logit-lens":
-        return _with_lens(result, layers.lens(prediction, layer), words)
-    result = structs.replace(result, **_attributed(prediction, source, method, layer, steps))
-    return _with_parts(result, prediction, source, words)
 
 
-def _attributed(
-    prediction: Prediction, source: DataInput, method: str, layer: str | None, steps: int
-) -> dict[str, Any]:
-    """The fields that the method fills."""
-    if method == "grad-cam":
-        whole, small, address = layers.grad_cam(prediction, source, layer)
-        return {"attributions": {source.name: whole}, "layer_map": small, "layer": address}
-    if method == "attention":
-        return {"attributions": {source.name: layers.rollout(prediction, source)}}
-    if method == "occlusion":
-        return {"attributions": parts.occlusion(prediction)}
-    if method == "gradient":
-        return {"attributions": gradients.gradient(prediction), "layer": source.address}
-    if method == "gradient-x-input":
-        return {"attributions": gradients.gradient_x_input(prediction), "layer": source.address}
+def _probabilities(scores: torch.Tensor, words: Words) -> torch.Tensor:
+    """The scores may have been through a softmax already."""
+    if scores.min() >= 0 and abs(float(scores.sum()) - 1) < 1e-4:
+        return scores
+    return scores.sigmoid() if words.has_independent_labels else scores.softmax(0)
+
+
+def _with_attributions(
+    result: Explanation, prediction: Prediction, source: DataInput, layer: str | None, steps: int
+) -> Explanation:
+    if result.method == "grad-cam":
+        cam = grad_cam(prediction, source, layer)
+        return structs.replace(
+            result, attributions={source.name: cam.whole}, layer_map=cam.small, layer=cam.address
+        )
+    if result.method == "attention":
+        return structs.replace(result, attributions={source.name: rollout(prediction, source)})
+    if result.method == "occlusion":
+        return structs.replace(result, attributions=parts.occlusion(prediction))
+    result = structs.replace(result, layer=", ".join(source.addresses))
+    if result.method == "gradient":
+        return structs.replace(result, attributions=gradients.gradient(prediction))
+    if result.method == "gradient-x-input":
+        return structs.replace(result, attributions=gradients.gradient_x_input(prediction))
     attributions, errors = gradients.integrated_gradients(prediction, steps)
     error = float(errors[0])
     if abs(error) > _CONVERGED * abs(sum(float(own[0].sum()) for own in attributions.values())):
         notify(f"the integral hasn't converged in {steps} steps: it is off by {error:.3g}")
-    return {"attributions": attributions, "convergence_error": error, "layer": source.address}
+    return structs.replace(result, attributions=attributions, convergence_error=error)
 
 
 def _with_parts(
@@ -78,7 +114,9 @@ def _with_parts(
         names = [words.token(int(result.shown[window])) for window in windows]
     else:
         names = list(map(parts.window_name, windows))
-    add_up = torch.mean if result.method in ("occlusion", "grad-cam", "attention") else torch.sum
+    if not windows:
+        raise InputError("the first row is all padding", "Give it some tokens.")
+    add_up = torch.mean if result.method in _SAME_ALL_OVER_A_PART else torch.sum
     weights = [float(add_up(values[window])) for window in windows]
     return structs.replace(
         result,
@@ -90,7 +128,7 @@ def _with_parts(
 def _with_lens(result: Explanation, scores: dict[str, torch.Tensor], words: Words) -> Explanation:
     steps = []
     for address, own in scores.items():
-        probabilities = own[0].float().softmax(0)
+        probabilities = _probabilities(own[0].float(), words)
         top = int(probabilities.argmax())
         steps.append(
             LensStep(

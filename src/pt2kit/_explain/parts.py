@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from pt2kit._explain.prediction import DataInput, Prediction
+from pt2kit._explain.prediction import Prediction
+from pt2kit._explain.sources import DataInput
+from pt2kit._explain.stacking import Variant, outcomes
 from pt2kit._results.explanation import Removal
 
 Window = tuple[Any, ...]  # an index into a batch
@@ -46,17 +48,16 @@ def drops(
     prediction: Prediction, source: DataInput, choices: Sequence[Sequence[Window]]
 ) -> Iterator[torch.Tensor]:
     """For each choice of windows, how far each row's score drops when they hold zeros."""
-    whole = prediction.leaves[source.place]
-    before = prediction.scores.gather(1, prediction.targets[:, None])[:, 0]
-    most = prediction.most_copies(whole.numel())
-    for first in range(0, len(choices), most):
-        group = choices[first : first + most]
-        leaves = prediction.copies(len(group))
-        for copy, windows in zip(leaves[source.place].chunk(len(group)), group, strict=True):
-            for window in windows:
-                copy[window] = 0
-        for after in prediction.target_scores(prediction.run(leaves).output).chunk(len(group)):
-            yield before - after
+
+    def without(number: int) -> Variant:
+        leaves = list(prediction.leaves)
+        leaves[source.place] = leaves[source.place].detach().clone()
+        for window in choices[number]:
+            leaves[source.place][window] = 0
+        return Variant(leaves, {})
+
+    for outcome in outcomes(prediction, without, len(choices), gradients=False):
+        yield prediction.of_targets(prediction.scores.float() - outcome.scores)
 
 
 def occlusion(prediction: Prediction) -> dict[str, torch.Tensor]:

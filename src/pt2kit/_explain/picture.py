@@ -7,11 +7,12 @@ from torch.nn import functional
 
 from pt2kit._errors import InputError
 from pt2kit._inputs.hub.processors import extra
+from pt2kit._observe.photos import colours_of
+from pt2kit._render.page.explanation import AGAINST, FOR
 from pt2kit._results.explanation import Explanation
 
 _LEAST_SIDE = 448
 _CLIPPED_SHARE = 0.01
-_FOR, _AGAINST = (255, 72, 0), (0, 120, 255)
 
 
 def pictures(result: Explanation) -> tuple[bytes, bytes]:
@@ -21,16 +22,13 @@ def pictures(result: Explanation) -> tuple[bytes, bytes]:
     """
     if result.kind != "image" or result.lens:
         raise InputError("only an image's explanation is a picture", "Use --html, or safetensors.")
-    photo = result.shown.float()
-    photo = photo if len(photo) == 3 else photo.mean(0).expand(3, -1, -1)
-    low, high = photo.amin((1, 2), keepdim=True), photo.amax((1, 2), keepdim=True)
-    photo = (photo - low) / (high - low).clamp_min(1e-12) * 255
+    photo = colours_of(result.shown)
     values = result.attributions[result.input][0].cpu().float().nan_to_num(0, 0, 0)
     values = (values.abs() if result.method == "gradient" else values).sum(0, keepdim=True)
     sizes = values.abs().flatten()
     limit = sizes.kthvalue(max(1, round(len(sizes) * (1 - _CLIPPED_SHARE)))).values
     strength = (values.abs() / (limit or sizes.max()).clamp_min(1e-30)).clamp(max=1) * 0.75
-    colours = [torch.tensor(colour).view(3, 1, 1) for colour in (_FOR, _AGAINST)]
+    colours = [torch.tensor(colour).view(3, 1, 1) for colour in (FOR, AGAINST)]
     grey = photo.mean(0, keepdim=True) * 0.8
     return _png(photo), _png(grey * (1 - strength) + torch.where(values > 0, *colours) * strength)
 

@@ -1,60 +1,99 @@
 """One run of a program, the answer that it gave, and the inputs that could explain it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from msgspec import Struct
 
-from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError, did_you_mean, listing
-from pt2kit._ir.addresses import Address, value_address
-from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
-from pt2kit._ir.flow import Step
-from pt2kit._ir.graph import Ref
+from pt2kit._explain.sources import DataInput, data_inputs
 from pt2kit._ir.program import Program
+from pt2kit._ir.spec import shape_text
+from pt2kit._notices import notify
 from pt2kit._observe.capture import capture
 from pt2kit._observe.padding import MASK
-from pt2kit._runtime.axes.tracking import track
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.operators import random_sources
 from pt2kit._runtime.runner import named_outputs
 from pt2kit._runtime.trace import Trace
 
-_NOT_DATA = ("mask", "position", "token_type")
-_MOST_STACKED = 2**21  # elements of the varied input in one run
-
-
-class DataInput(Struct, frozen=True):
-    """An input, and the `address` where it first has a gradient: itself, or its embedding."""
-
-    name: str
-    place: int
-    address: str
-    kind: str  # tokens, image or features
+_NOT_CLASSES = ("hidden_state", "pooler", "embed")
 
 
 class Prediction:
-    """`targets` has the class that is explained, for each row."""
+    """What is explained: for each row, the score of its class in `targets`.
+
+    If the output has scores for each token, `positions` says where each row's are read. `points`
+    has the tensor at each address of the `sources`.
+    """
 
     def __init__(
         self, program: Program, leaves: list[Any], output: str | None, device: DeviceLike
     ) -> None:
         self.program = program
         self.leaves = leaves
-        self.sources = list(_sources(program))
-        if not self.sources:
-            raise InputError("the program has no float input, and no ids that it embeds")
+        self.sources = data_inputs(program, leaves)
         self.output = _scores_output(program, output)
+        self.rows = len(leaves[self.sources[0].place])
+        self.positions: torch.Tensor | None = None
         self._device = device
-        self._named = dict(zip(program.user_inputs, leaves, strict=True))
-        self.scores = self.scores_in(self.run(leaves).output).detach()
+        trace = self.run(leaves, [own for source in self.sources for own in source.addresses])
+        self.points = dict(trace.activations)
+        self._whole: torch.Tensor = named_outputs(program, trace.output)[self.output]
+        if self._whole.shape[:1] != (self.rows,) or self._whole.dim() > 3:
+            raise InputError(
+                f"{self.output!r} is {shape_text(self._whole.shape)}, which is neither "
+                f"[{self.rows}, classes] nor [{self.rows}, tokens, classes]",
+                "Name another output, or use `pt2 capture --grad` for any objective.",
+            )
+        if self._whole.dim() == 3:
+            self.positions = self._last_positions()
         self.targets = self.scores.argmax(-1)
+        if random_sources(program):
+            notify("the program draws random numbers, so its map varies; export it in eval mode")
 
     @property
-    def is_sequence(self) -> bool:
-        """Whether there is an answer for each token, of which the last is explained."""
-        return len(next(p for p in self.program.outputs if p.name == self.output).spec.shape) == 3
+    def scores(self) -> torch.Tensor:
+        """`[rows, classes]`"""
+        return self._at_positions(self._whole)
+
+    @property
+    def has_classes(self) -> bool:
+        """An encoder with no head has features in their place."""
+        return "logit" in self.output or not any(word in self.output for word in _NOT_CLASSES)
+
+    @property
+    def answering_text(self) -> DataInput | None:
+        """The ids for each of which the output has scores, if there are such."""
+        texts = [
+            source
+            for source in self.sources
+            if source.kind == "tokens" and self.leaves[source.place].shape == self._whole.shape[:-1]
+        ]
+        decoded = [source for source in texts if source.name.startswith("decoder_")]
+        return next(iter(decoded or texts), None)
+
+    def read_at(self, position: int) -> None:
+        """Explain the top answer at another token."""
+        if self.positions is None:
+            raise InputError(f"{self.output!r} has one answer a row, so it takes no position")
+        length = self._whole.shape[1]
+        if type(position) is not int or not 0 <= position < length:
+            raise InputError(f"the position {position!r} is not from 0 to {length - 1}")
+        self.positions = torch.full_like(self.positions, position)
+        self.targets = self.scores.argmax(-1)
+
+    def read_at_masks(self, is_mask: Callable[[int], bool]) -> None:
+        """A row that has a masked token is explained at the first."""
+        text = self.answering_text
+        if text is None or self.positions is None:
+            return
+        for row, ids in enumerate(self.leaves[text.place].tolist()):
+            masks = [place for place, number in enumerate(ids) if is_mask(number)]
+            if masks:
+                self.positions[row] = masks[0]
+        self.targets = self.scores.argmax(-1)
 
     def aim_at(self, target: int) -> None:
         classes = self.scores.shape[-1]
@@ -65,104 +104,75 @@ class Prediction:
     def real_tokens(self, source: DataInput) -> torch.Tensor:
         """False at padding."""
         ids = self.leaves[source.place]
-        mask = self._named.get(f"decoder_{MASK}" if source.name.startswith("decoder_") else MASK)
-        fits = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
-        return mask != 0 if fits else torch.ones_like(ids, dtype=torch.bool)  # type: ignore[return-value]
+        name = f"decoder_{MASK}" if source.name.startswith("decoder_") else MASK
+        mask = dict(zip(self.program.user_inputs, self.leaves, strict=True)).get(name)
+        if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+            return mask != 0
+        return torch.ones_like(ids, dtype=torch.bool)
 
-    def last_tokens(self) -> torch.Tensor | None:
-        """Where each row's answer is read, if that is at a token."""
-        texts = [source for source in self.sources if source.kind == "tokens"]
-        if not (self.is_sequence and texts):
-            return None
-        source = next((own for own in texts if own.name.startswith("decoder_")), texts[0])
-        return self.real_tokens(source).cumsum(1).argmax(1)
-
-    def scores_in(self, result: Any) -> torch.Tensor:
+    def scores_in(self, result: object) -> torch.Tensor:
         """`[rows, classes]`. The rows may be several copies of the batch, one after another."""
-        scores: torch.Tensor = named_outputs(self.program, result)[self.output]
-        if scores.dim() != 3:
-            return scores.reshape(len(scores), -1) if scores.dim() else scores.view(1, 1)
-        if (last := self.last_tokens()) is None:
-            return scores[:, -1]
-        return scores[torch.arange(len(scores)), last.repeat(len(scores) // len(last))]
+        return self._at_positions(named_outputs(self.program, result)[self.output])
 
-    def target_scores(self, result: Any) -> torch.Tensor:
+    def of_targets(self, scores: torch.Tensor) -> torch.Tensor:
         """Each row's score for its target."""
-        scores = self.scores_in(result)
-        targets = self.targets.repeat(len(scores) // len(self.targets))
+        targets = self.targets.repeat(len(scores) // self.rows)
         return scores.gather(1, targets[:, None])[:, 0]
 
     def run(
         self,
         leaves: list[Any],
         select: Sequence[str] = (),
-        replace: Mapping[str, Any] | None = None,
+        replace: Mapping[str, torch.Tensor] | None = None,
         *,
         gradients: bool = False,
+        output: bool = True,
+        program: Program | None = None,
     ) -> Trace:
+        """A capture, with the gradients of the targets' scores. `program` may be a variant."""
+
+        def objective(result: object) -> torch.Tensor:
+            return self.of_targets(self.scores_in(result)).sum()
+
         args, kwargs = unflatten(self.program.in_tree, iter(leaves))
         with torch.no_grad():
             trace: Trace = capture(
-                self.program,
+                program or self.program,
                 args,
                 kwargs,
                 select=select,
                 replace=replace,
-                grad_of=(lambda result: self.target_scores(result).sum()) if gradients else None,
+                grad_of=objective if gradients else None,
+                output=output,
                 through_no_grad=True,
                 any_batch=True,
                 device=self._device,
             )
         return trace
 
-    def copies(self, count: int) -> list[Any]:
-        """The inputs of `count` copies of the batch in one run."""
-        rows = len(self.targets)
-        return [
-            torch.cat([leaf] * count)
-            if isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (rows,)
-            else leaf
-            for leaf in self.leaves
-        ]
+    def blank_leaves(self) -> list[Any]:
+        """The inputs with zeros in place of the data."""
+        leaves = list(self.leaves)
+        for source in self.sources:
+            leaves[source.place] = torch.zeros_like(leaves[source.place])
+        return leaves
 
-    def most_copies(self, elements: int) -> int:
-        """How many go in one run. Several are faster for a short text, if the batch is dynamic."""
-        batching = Batching(self.program)
-        if batching.fixed:
-            return 1
-        values = zip(self.program.user_inputs.values(), batching.batched, strict=True)
-        marks = track(self.program, {value.name: 0 for value, is_own in values if is_own}).marks
-        answer = self.program.flow.root.resolve([self.program.user_outputs[self.output]])[0]
-        if answer not in marks or marks[answer].mixed or marks[answer].unsure:
-            return 1
-        return max(1, min(batching.most // len(self.targets), _MOST_STACKED // elements, 32))
+    def _last_positions(self) -> torch.Tensor:
+        if text := self.answering_text:
+            return self.real_tokens(text).cumsum(1).argmax(1).cpu()
+        return torch.full((self.rows,), self._whole.shape[1] - 1)
+
+    def _at_positions(self, scores: torch.Tensor) -> torch.Tensor:
+        if self.positions is None:
+            return scores.reshape(len(scores), -1)
+        return scores[torch.arange(len(scores)), self.positions.repeat(len(scores) // self.rows)]
 
 
-def _sources(program: Program) -> Iterator[DataInput]:
-    for place, (port, value) in enumerate(
-        zip(program.inputs, program.user_inputs.values(), strict=True)
-    ):
-        if (
-            not isinstance(value, Ref)
-            or not port.spec.shape
-            or any(w in port.name for w in _NOT_DATA)
-        ):
-            continue
-        if "float" in port.spec.dtype:
-            kind = "image" if len(port.spec.shape) == 4 else "features"
-            yield DataInput(port.name, place, str(Address("input", port.name)), kind)
-        elif len(port.spec.shape) == 2 and (lookup := _embedding_of(program, value.name)):
-            yield DataInput(port.name, place, value_address(lookup.name), "tokens")
-
-
-def _embedding_of(program: Program, ids: str) -> Step | None:
-    for step in program.flow.users[ids]:
-        if step.node.op == "embedding":
-            return step
-        keeps_ids = step.node.op in PASS_THROUGH | VIEWS and step.defines
-        if keeps_ids and (found := _embedding_of(program, step.name)):
-            return found
-    return None
+def is_same(scores: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether they differ by no more than another kernel would make them."""
+    share = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+    return scores.shape == expected.shape and torch.allclose(scores, expected, 0, share * largest)
 
 
 def _scores_output(program: Program, wanted: str | None) -> str:

@@ -7,6 +7,8 @@ from pt2kit._inputs.hub.description import Description
 from pt2kit._inputs.hub.processors import Processor, extra, loading
 from pt2kit._inputs.hub.stored import StoredProcessor
 
+_MASK_TOKENS = ("[MASK]", "<mask>")
+
 
 class Words:
     """With no processor and no labels, everything goes by its number."""
@@ -26,13 +28,20 @@ class Words:
             self._processor = StoredProcessor(stored)
         self._labels = list(labels or (stored.labels if stored else ()))
         self._answers_tokens = answers_tokens
+        self.has_independent_labels = stored is not None and stored.task == "labels"
         if processor and not labels:
             with loading(processor, "config") as load:
-                named = load(extra("transformers").AutoConfig).id2label or {}
+                config = load(extra("transformers").AutoConfig)
+            named = config.id2label or {}
+            problem = getattr(config, "problem_type", None)
+            self.has_independent_labels = problem == "multi_label_classification"
             self._labels = [named[number] for number in sorted(named)]
 
     def token(self, number: int) -> str:
         return self._processor.decoded([number]) if self._processor else str(number)
+
+    def is_mask(self, number: int) -> bool:
+        return self.token(number).strip() in _MASK_TOKENS
 
     def label(self, number: int, classes: int) -> str:
         if len(self._labels) == classes:

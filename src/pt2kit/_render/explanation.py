@@ -2,7 +2,16 @@
 
 from collections.abc import Iterator
 
-from pt2kit._render.terminal import join, number, screen_width, style, table, width_of, wrapped
+from pt2kit._render.terminal import (
+    join,
+    number,
+    safe,
+    screen_width,
+    style,
+    table,
+    width_of,
+    wrapped,
+)
 from pt2kit._results.explanation import Explanation, InputPart
 
 _MOST_RANKED = 5
@@ -26,17 +35,25 @@ def lines(result: Explanation) -> list[str]:
     if result.kind == "tokens":
         text += [*_coloured(result.parts), ""]
     ranked = sorted(result.parts, key=lambda part: -abs(part.weight))[:_MOST_RANKED]
-    cells = ([part.name, number(part.weight)] for part in ranked)
+    cells = ([visible(part.name), number(part.weight)] for part in ranked)
     return [*text, *table((result.input, ">weight"), cells), "", *wrapped(trust(result))]
 
 
+def visible(token: str) -> str:
+    """A token without the spaces around it, unless it has nothing else."""
+    return safe(token.strip(" ") or token.replace(" ", "\N{OPEN BOX}"))
+
+
 def answer(result: Explanation) -> str:
+    if result.probability is None:
+        return f"Element {result.target} of {result.output}: {number(result.score)}"
     name = repr(result.label) if result.label else f"Class {result.target}"
     return f"{name}: {result.probability:.1%}, with a score of {number(result.score)}"
 
 
 def method(result: Explanation) -> str:
-    text = f"By {result.method}" + (f" at {result.layer}." if result.layer else ".")
+    text = f"By {result.method}" + (f" at {result.layer}" if result.layer else "")
+    text += "." if result.position is None else f", for the scores at position {result.position}."
     if result.convergence_error is not None:
         text += f" Its convergence error is {number(result.convergence_error)}."
     return text
@@ -57,9 +74,7 @@ def _coloured(parts: tuple[InputPart, ...]) -> Iterator[str]:
     largest, line = max(abs(part.weight) for part in parts), join()
     for part in parts:
         colour = "green" if part.weight > 0 else "red"
-        word = style(
-            part.name.strip(" "), colour if abs(part.weight) > _STRONG * largest else "dim"
-        )
+        word = style(visible(part.name), colour if abs(part.weight) > _STRONG * largest else "dim")
         if line and width_of(line) + width_of(word) >= screen_width():
             yield line
             line = join()

@@ -18,7 +18,7 @@ METHODS = (
 
 
 class InputPart(Struct, frozen=True):
-    """A token, a window of an image, or a feature, and the sum of its attributions."""
+    """A token, a window of an image, or a feature, with its attributions' sum, or a map's mean."""
 
     name: str
     weight: float
@@ -48,6 +48,9 @@ class LensStep(Struct, frozen=True):
 class Explanation(Report, frozen=True, kw_only=True):
     """Why the `output`'s class `target` has its `score`. The figures are of the first row.
 
+    `position` is the token whose scores those are, where each has its own. There is no
+    `probability` for a single score, or for the features of a model with no head.
+
     `attributions` has a tensor for each input, for every row: of the input's shape, with one
     channel for a map of an image, or one figure a token for ids. For `logit-lens` it has each
     block's logits instead. `layer` is where the method looked, and `layer_map` is Grad-CAM at that
@@ -63,10 +66,11 @@ class Explanation(Report, frozen=True, kw_only=True):
     method: str
     layer: str
     output: str
+    position: int | None = None
     target: int
     label: str
     score: float
-    probability: float
+    probability: float | None
     input: str
     kind: str
     parts: tuple[InputPart, ...] = ()
