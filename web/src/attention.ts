@@ -2,6 +2,7 @@
 
 import { bytesOf, type Picture } from "./data";
 import { fill, html } from "./dom";
+import { tokenText } from "./format";
 import { clamp } from "./route";
 
 const MOST_LABELS = 40;
@@ -17,7 +18,7 @@ function axis(name: string, tokens: string[]): HTMLElement {
   return html(
     "div",
     `axis ${name}`,
-    ...shown.map((token) => html("span", { title: token }, token)),
+    ...shown.map((token) => html("span", { title: token }, tokenText(token))),
   );
 }
 
@@ -33,27 +34,35 @@ export function attentionOf(
   picture: Picture,
   head: number,
 ): HTMLElement {
-  const { tokens } = picture;
+  const { tokens, keys } = picture;
   const weights = new DataView(bytesOf(picture.weights).buffer);
   const readout = html(
     "p",
     { class: "readout", "aria-live": "polite" },
-    `Head ${picture.labels[head]}`,
+    `Head ${picture.labels[head]}: point at a pair`,
   );
+  const cursor = html("i", { hidden: "" });
+  const cells = html("div", "cells", cursor);
+  cells.style.gridTemplate = `repeat(${tokens.length}, 1fr) / repeat(${keys.length}, 1fr)`;
   let [query, key] = [0, 0];
   const point = (row: number, column: number) => {
-    [query = 0, key = 0] = [row, column].map((place) => clamp(place, 0, tokens.length - 1));
-    const place = (head * tokens.length + query) * tokens.length + key;
-    const weight = weights.getUint16(2 * place, true) / 0xffff;
-    fill(readout, `${tokens[query]?.trim()} → ${tokens[key]?.trim()} ${weight.toFixed(2)}`);
+    [query, key] = [clamp(row, 0, tokens.length - 1), clamp(column, 0, keys.length - 1)];
+    const place = (head * tokens.length + query) * keys.length + key;
+    const weight = weights.getFloat32(4 * place, true);
+    const [from, to] = [tokens[query] ?? "", keys[key] ?? ""].map(tokenText);
+    fill(readout, `${from} → ${to} ${weight.toFixed(2)}`);
+    cursor.style.gridArea = `${query + 1} / ${key + 1}`;
+    cursor.hidden = false;
   };
   canvas.tabIndex = 0;
   canvas.setAttribute("aria-label", "Attention map. The arrow keys move between pairs of tokens.");
   canvas.addEventListener("focus", () => point(query, key));
   canvas.addEventListener("mousemove", (event) => {
     const { left, top, width, height } = canvas.getBoundingClientRect();
-    const cell = (offset: number, size: number) => Math.floor((offset / size) * tokens.length);
-    point(cell(event.clientY - top, height), cell(event.clientX - left, width));
+    point(
+      Math.floor(((event.clientY - top) / height) * tokens.length),
+      Math.floor(((event.clientX - left) / width) * keys.length),
+    );
   });
   canvas.addEventListener("keydown", (event) => {
     const move = MOVES[event.key];
@@ -62,6 +71,6 @@ export function attentionOf(
     point(query + move[0], key + move[1]);
   });
   const frame = withTokens(canvas, picture);
-  frame.append(axis("columns", tokens));
+  frame.append(cells, axis("columns", keys));
   return html("div", "attention", readout, frame);
 }

@@ -2,7 +2,7 @@
 
 import { css, inkOn, type Scale } from "./colour";
 import { classes, svg } from "./dom";
-import { figure } from "./format";
+import { figureOn } from "./format";
 import type { Edge, Layout } from "./layout";
 import { type Box, holds, toneOf } from "./model";
 import type { Rect } from "./route";
@@ -90,7 +90,7 @@ function drawBox(state: State, box: Box, rect: Rect, scale: Scale, inner?: Layou
     for (const x of [6, 3])
       group.append(svg("rect", { class: "body", x, y: -x, width, height, rx }));
   }
-  const figureText = state.metric ? figure(state.metric, value) : "";
+  const figureText = state.metric ? figureOn(box, state.metric) : "";
   const tip = [box.kind === "node" ? box.key : box.label, box.type, figureText].filter(Boolean);
   group.append(svg("rect", { class: "body", width, height, rx }, svg("title", {}, tip.join("\n"))));
   if (inner) {

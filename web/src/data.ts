@@ -46,6 +46,7 @@ export interface Picture {
   pixels: string;
   is_clipped: boolean;
   tokens: string[];
+  keys: string[];
   weights: string;
 }
 
@@ -102,12 +103,27 @@ export interface Note {
   error?: string;
   source?: Source;
   share?: number;
+  group?: string;
+}
+
+export interface Step {
+  token: string;
+  tensors: [string, Preview][];
 }
 
 export interface Page {
   title: string;
   root: Item;
-  kind: "program" | "capture" | "profile" | "compare" | "diff" | "check" | "lower";
+  kind:
+    | "program"
+    | "capture"
+    | "generate"
+    | "nan"
+    | "profile"
+    | "compare"
+    | "diff"
+    | "check"
+    | "lower";
   facts: [string, string][];
   values: [string, number][];
   specs: Spec[];
@@ -119,6 +135,7 @@ export interface Page {
   tensors: [string, Preview][];
   rows: [string, Row][];
   notes: Note[];
+  steps: Step[];
   photo: Photo | null;
 }
 

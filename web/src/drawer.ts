@@ -3,6 +3,7 @@
 import { darkMode } from "./colour";
 import type { Note, Preview } from "./data";
 import { classes, fill, html } from "./dom";
+import { tokenText } from "./format";
 import { toneOf } from "./model";
 import { plotView } from "./plot";
 import { capped } from "./sections";
@@ -24,28 +25,79 @@ export function drawerView(state: State): HTMLElement | undefined {
 }
 
 function bodyOf(state: State): HTMLElement | undefined {
-  const { rows, tensors, notes } = state.model.page;
+  const { rows, tensors, notes, steps } = state.model.page;
   if (rows.length) return plotView(state);
+  if (steps.length) return stepsView(state);
   if (tensors.length) return filmstrip(state);
-  if (!notes.length) return undefined;
-  const list = html("div", "notes", ...capped(notes, (note) => noteRow(state, note)));
-  return following(state, list);
+  return notes.length ? notesView(state) : undefined;
 }
 
-/** Keeps the selection's entries highlighted, and the first of them in sight. */
-function following(state: State, list: HTMLElement): HTMLElement {
+/** A row of buttons, of which one is pressed. It is brought into sight when it changes. */
+function tabs(state: State, labels: string[], pressed: () => number, press: (i: number) => void) {
+  const buttons = labels.map((label, i) => html("button", { click: () => press(i) }, label));
+  const row = html("div", "tabs", ...buttons);
+  const draw = () => {
+    for (const [i, button] of buttons.entries()) {
+      button.setAttribute("aria-pressed", String(i === pressed()));
+    }
+    scrollTo(row, buttons[pressed()]);
+  };
+  state.listen(draw);
+  return { row, draw };
+}
+
+function stepsView(state: State): HTMLElement {
+  const labels = state.model.page.steps.map(({ token }) => tokenText(token));
+  const { row } = tabs(
+    state,
+    labels,
+    () => state.step,
+    (step) => state.showStep(step),
+  );
+  return html("div", {}, row, filmstrip(state));
+}
+
+function notesView(state: State): HTMLElement {
+  const { notes } = state.model.page;
+  const groups = [...new Set(notes.map((note) => note.group ?? ""))];
+  const list = html("div", "notes");
+  const rows = new Map<Element, Note>();
+  let shown = -1;
+  const show = (group: number) => {
+    if (group === shown) return;
+    shown = group;
+    const own = notes.filter((note) => (note.group ?? "") === groups[group]);
+    const rowOf = (note: Note) => {
+      const row = noteRow(state, note);
+      rows.set(row, note);
+      return row;
+    };
+    fill(list, ...capped(own, rowOf));
+    heads.draw();
+  };
+  const heads = tabs(state, groups, () => shown, show);
+  show(0);
   state.listen(() => {
-    const entries = [...list.children] as HTMLElement[];
-    const [first] = entries.filter((entry) =>
-      entry.classList.toggle("current", entry.dataset.key === state.selected.key),
+    if (state.note) show(groups.indexOf(state.note.group ?? ""));
+    highlight(list, (entry) =>
+      state.note ? rows.get(entry) === state.note : entry.dataset.key === state.selected.key,
     );
-    if (!first) return;
-    const [x, y] = [first.offsetLeft - list.scrollLeft, first.offsetTop - list.scrollTop];
-    if (x < 0 || x + first.offsetWidth > list.clientWidth)
-      list.scrollLeft += x - list.clientWidth / 2.5;
-    if (y < 0 || y + first.offsetHeight > list.clientHeight) list.scrollTop += y;
   });
-  return list;
+  return html("div", {}, groups.length > 1 && heads.row, list);
+}
+
+/** Marks some of a list's entries, and keeps the first of them in sight. */
+function highlight(list: HTMLElement, isCurrent: (entry: HTMLElement) => boolean): void {
+  const entries = [...list.children] as HTMLElement[];
+  scrollTo(list, entries.filter((entry) => entry.classList.toggle("current", isCurrent(entry)))[0]);
+}
+
+function scrollTo(list: HTMLElement, entry: HTMLElement | undefined): void {
+  if (!entry) return;
+  const [x, y] = [entry.offsetLeft - list.scrollLeft, entry.offsetTop - list.scrollTop];
+  if (x < 0 || x + entry.offsetWidth > list.clientWidth)
+    list.scrollLeft += x - list.clientWidth / 2.5;
+  if (y < 0 || y + entry.offsetHeight > list.clientHeight) list.scrollTop += y;
 }
 
 function noteRow(state: State, note: Note): HTMLElement {
@@ -54,7 +106,7 @@ function noteRow(state: State, note: Note): HTMLElement {
   if (meter) meter.style.setProperty("--share", String(note.share));
   return html(
     "button",
-    { class: "row", "data-key": key, click: () => state.selectKey(key) },
+    { class: "row", "data-key": key, click: () => state.selectKey(key, note) },
     html("span", meter ? "cost" : `badge ${toneOf(note.mark)}`, note.mark),
     meter,
     html("span", "label", note.title),
@@ -75,24 +127,40 @@ function filmstrip(state: State): HTMLElement {
       watcher.unobserve(target);
     }
   });
-  for (const [key, preview] of state.model.page.tensors) {
-    const { address, nan_count } = preview.summary;
-    const thumbnail = html("div", "thumbnail");
-    const click = () => state.selectKey(key);
-    const cut = address.search(/[^.]*(\.\d+(#.*)?)*$/);
-    const name = html("span", "leaf", address.slice(cut));
-    const place = html("span", "place", html("bdi", {}, address.slice(0, Math.max(cut - 1, 0))));
-    const flag = nan_count > 0 && html("span", "badge bad", "NaN");
-    const attributes = { title: address, "data-key": key, click };
-    strip.append(html("button", attributes, thumbnail, flag, name, place));
-    previews.set(thumbnail, preview);
-  }
   const watch = () => {
     for (const thumbnail of previews.keys()) watcher.observe(thumbnail);
   };
-  watch();
+  let shown: unknown;
+  state.listen(() => {
+    if (shown !== state.tensors) {
+      shown = state.tensors;
+      watcher.disconnect();
+      previews.clear();
+      fill(strip);
+      for (const [key, preview] of state.tensors) {
+        const thumbnail = html("div", "thumbnail");
+        previews.set(thumbnail, preview);
+        strip.append(frameOf(state, key, preview, thumbnail));
+      }
+      watch();
+    }
+    highlight(strip, (entry) => entry.dataset.key === state.selected.key);
+  });
   darkMode.addEventListener("change", watch);
   const wheel = (event: WheelEvent) => strip.scrollBy(event.deltaY, 0);
   strip.addEventListener("wheel", wheel, { passive: true });
-  return following(state, strip);
+  return strip;
+}
+
+function frameOf(state: State, key: string, preview: Preview, thumbnail: HTMLElement): HTMLElement {
+  const { address, nan_count } = preview.summary;
+  const cut = address.search(/[^.]*(\.\d+(#.*)?)*$/);
+  return html(
+    "button",
+    { title: address, "data-key": key, click: () => state.selectKey(key) },
+    thumbnail,
+    nan_count > 0 && html("span", "badge bad", "NaN"),
+    html("span", "leaf", address.slice(cut)),
+    html("span", "place", html("bdi", {}, address.slice(0, Math.max(cut - 1, 0)))),
+  );
 }

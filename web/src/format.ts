@@ -1,6 +1,6 @@
 // Numbers and names as short text.
 
-import type { Float, Metric } from "./data";
+import type { Float, Item, Metric } from "./data";
 
 export function number(value: Float): string {
   if (value === null) return "not finite";
@@ -37,6 +37,16 @@ export const METRICS: Record<Metric, { name: string; text: (value: number) => st
 export function figure(metric: Metric, value: Float | undefined): string {
   if (value === undefined) return "";
   return value === null ? "NaN/∞" : METRICS[metric].text(value);
+}
+
+/** A box's figure, which says so if it is only the largest of what the box holds. */
+export function figureOn(item: Item, metric: Metric): string {
+  return (item.largest?.includes(metric) ? "max " : "") + figure(metric, item.metrics?.[metric]);
+}
+
+/** A token that is only white space would otherwise be invisible. */
+export function tokenText(token: string): string {
+  return token.trim() || token.replace(/\n/g, "↵").replace(/\s/g, "␣") || "∅";
 }
 
 /** Cut in the middle, since both ends of a path tell more. */

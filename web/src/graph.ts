@@ -86,11 +86,18 @@ export class GraphView {
       state.model.metrics.has(name),
     );
     const options = names.map((name) => html("option", { value: name }, METRICS[name].name));
+    // After a click the keys go back to the graph. From the keyboard, the menu keeps them.
+    let isClicked = false;
     const change = () => {
       state.colourBy(names[select.selectedIndex]);
-      select.blur();
+      if (isClicked) select.blur();
     };
     const select = html("select", { change }, ...options, html("option", { value: "" }, "nothing"));
+    for (const type of ["pointerdown", "keydown"]) {
+      select.addEventListener(type, () => {
+        isClicked = type === "pointerdown";
+      });
+    }
     select.value = state.metric ?? "";
     return html("label", {}, "Colour by", select);
   }

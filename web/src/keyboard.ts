@@ -1,5 +1,6 @@
 // The keys, and the card that lists them.
 
+import type { Note } from "./data";
 import { html } from "./dom";
 import type { GraphView } from "./graph";
 import type { State } from "./state";
@@ -9,6 +10,7 @@ const HELP = [
   ["→ ←", "Open and enter; close and leave"],
   ["Enter", "Open or close (or double-click)"],
   ["N P", "Next or previous result"],
+  ["[ ]", "Previous or next step of a generation"],
   ["/", "Search"],
   ["C", "Copy the address"],
   ["Shift + arrows", "Pan (or drag, or scroll)"],
@@ -23,17 +25,35 @@ const PANS: Record<string, [number, number]> = {
   ArrowRight: [-80, 0],
 };
 
-/** Moves among the selection's own findings, if there is another that way. */
-function stepThroughNotes(step: number): boolean {
-  const notes = [...document.querySelectorAll(".panel .note")];
-  const place = Math.max(
-    0,
-    notes.findIndex((note) => note.classList.contains("current")),
-  );
-  const next = notes[place + step];
-  for (const note of next ? notes : []) note.classList.toggle("current", note === next);
-  next?.scrollIntoView({ block: "nearest" });
-  return Boolean(next);
+/** A result to go to: a box, or one finding in it. */
+interface Stop {
+  key: string;
+  note?: Note;
+}
+
+/** Goes to the next result in the list, or else to the nearest one that way from the selection. */
+function visit(state: State, way: number): void {
+  const { model, selected } = state;
+  const keyed = new Set([...state.tensors, ...model.page.rows].map(([key]) => key));
+  const stops: Stop[] = [
+    ...[...keyed].map((key) => ({ key })),
+    ...model.page.notes.flatMap((note) => note.items.map((key) => ({ key, note }))),
+  ];
+  const own = stops.filter(({ key }) => key === selected.key);
+  const current = own.find(({ note }) => note === state.note) ?? own[0];
+  const distance = ({ key }: Stop) => ((model.byKey.get(key)?.index ?? 0) - selected.index) * way;
+  const next = current
+    ? stops[stops.indexOf(current) + way]
+    : stops.filter((stop) => distance(stop) > 0).sort((a, b) => distance(a) - distance(b))[0];
+  if (next) state.selectKey(next.key, next.note);
+}
+
+/** Whether the element that has the focus has a use of its own for the key. */
+function isTaken({ target, key }: KeyboardEvent): boolean {
+  const takers = ["input", "select"];
+  if (key === "Enter") takers.push("button", "summary", "figure");
+  if (key.startsWith("Arrow")) takers.push(".attention", ".tiles");
+  return target instanceof Element && target.closest(takers.join()) !== null;
 }
 
 export function keyboardView(
@@ -41,25 +61,13 @@ export function keyboardView(
   graph: GraphView,
   search: HTMLInputElement,
 ): HTMLElement {
-  const { page, root } = state.model;
+  const { root } = state.model;
   const lines = HELP.flatMap(([keys, text]) => [html("dt", {}, keys), html("dd", {}, text)]);
   const help = html("details", "help", html("summary", {}, "Keys"), html("dl", "card", ...lines));
-  const keyed = [...page.tensors, ...page.rows].map(([key]) => key);
-  const results = [...new Set([...keyed, ...page.notes.flatMap((note) => note.items)])];
 
   const walk = (step: number) => {
     const boxes = state.visible();
     state.select(boxes[boxes.indexOf(state.selected) + step]);
-  };
-  const visit = (step: number) => {
-    if (stepThroughNotes(step)) return;
-    const place = results.indexOf(state.selected.key);
-    const ahead = results
-      .flatMap((key) => state.model.byKey.get(key) ?? [])
-      .filter((box) => (box.index - state.selected.index) * step > 0)
-      .sort((a, b) => (a.index - b.index) * step);
-    const key = place < 0 ? ahead[0]?.key : results[place + step];
-    if (key !== undefined) state.selectKey(key);
   };
   const isOpen = () => state.open.has(state.selected);
   const actions: Record<string, () => void> = {
@@ -71,8 +79,10 @@ export function keyboardView(
       isOpen() ? state.toggle(state.selected) : state.select(state.selected.parent),
     Enter: () => state.toggle(state.selected),
     Escape: () => (help.open ? help.removeAttribute("open") : state.select(root)),
-    n: () => visit(1),
-    p: () => visit(-1),
+    n: () => visit(state, 1),
+    p: () => visit(state, -1),
+    "]": () => state.showStep(state.step + 1),
+    "[": () => state.showStep(state.step - 1),
     c: () => document.querySelector<HTMLElement>(".copy")?.click(),
     f: () => graph.fit(),
     "/": () => search.select(),
@@ -82,12 +92,7 @@ export function keyboardView(
     "?": () => help.toggleAttribute("open"),
   };
   addEventListener("keydown", (event) => {
-    const own =
-      event.key === "Enter"
-        ? "input, select, button, summary, figure"
-        : "input, select, .attention";
-    const isTaken = event.target instanceof Element && event.target.closest(own);
-    if (isTaken || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (isTaken(event) || event.ctrlKey || event.metaKey || event.altKey) return;
     const pan = event.shiftKey && PANS[event.key];
     const action = actions[event.key] ?? actions[event.key.toLowerCase()];
     if (pan) graph.camera.pan(...pan);

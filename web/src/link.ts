@@ -5,11 +5,11 @@ import type { Box } from "./model";
 import type { State } from "./state";
 
 /** If the link leads nowhere, the page says so until it is clicked or the link changes. */
-export function linkedBox({ model }: State): Box | undefined {
+export function linkedBox(state: State): Box | undefined {
   document.querySelector(".stray")?.remove();
   const typed = location.hash.slice(1);
   if (!typed) return undefined;
-  const box = model.locate(decoded(typed)) ?? model.locate(typed);
+  const box = state.locate(decoded(typed)) ?? state.locate(typed);
   if (!box) {
     const attributes = { class: "stray card", role: "alert", click: () => notice.remove() };
     const notice: HTMLElement = html("div", attributes, `Nothing here is called ${decoded(typed)}`);

@@ -66,13 +66,18 @@ export class Model {
   /** The box that has an address as the commands print it, such as `attn#probs` or `weight:w`. */
   locate(address: string): Box | undefined {
     const bare = address.replace(/^grad\//, "").replace(/(?<!\\)#[^#]*$/, "");
+    if (!bare) return undefined;
     const found =
       this.byKey.get(address) ?? this.byKey.get(bare) ?? this.byKey.get(bare.replace(/@0$/, ""));
     if (found) return found;
     const weight = this.page.weights.findIndex((own) => own.address === bare);
     if (weight >= 0)
       return this.boxes.find((box) => box.kind === "module" && box.weights?.includes(weight));
-    return this.makers.get(this.page.values.findIndex(([own]) => own === bare));
+    // A list of modules has no call, and so no box. Its first member stands for it.
+    return (
+      this.makers.get(this.page.values.findIndex(([own]) => own === bare)) ??
+      this.boxes.find((box) => box.key.startsWith(`${bare}.`))
+    );
   }
 
   spec(value: number): Spec {

@@ -13,13 +13,17 @@ const SUMS: Metric[] = ["parameters", "flops", "time"];
 
 export function panelView(state: State): HTMLElement {
   const element = html("aside", { class: "panel", "aria-label": "Selection" });
-  let shown: Box | undefined;
+  let shown: unknown[] = [];
+  const wanted = () => [state.selected, state.step, state.note];
   const draw = () => {
-    shown = state.selected;
-    fill(element, ...contents(state, shown));
-    element.scrollTop = 0;
+    const top = shown[0] === state.selected ? element.scrollTop : 0;
+    shown = wanted();
+    fill(element, ...contents(state, state.selected));
+    // scrollIntoView would also scroll the notebook around the page.
+    const note = element.querySelector<HTMLElement>(".note + .note.current");
+    element.scrollTop = note ? note.offsetTop - element.clientHeight / 3 : top;
   };
-  state.listen(() => shown !== state.selected && draw());
+  state.listen(() => wanted().some((part, i) => part !== shown[i]) && draw());
   darkMode.addEventListener("change", draw);
   return element;
 }

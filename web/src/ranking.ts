@@ -38,6 +38,12 @@ export function rank(sizes: Map<Box, Size>, links: Link[], labels: Map<Link, str
     graph.setEdge(from, to, { ...room, labelpos: "c" });
   }
   for (const [box, { width, height }] of sizes) graph.setNode(id(box), { width, height });
+  // What was removed has no edges, so unseen ones hold it between its neighbours.
+  const boxes = [...sizes.keys()];
+  for (const [i, box] of boxes.entries()) {
+    const next = boxes[i + 1];
+    if (next && [box.mark, next.mark].includes("removed")) graph.setEdge(id(box), id(next), {});
+  }
   for (const name of graph.hasNode("top") ? [...sizes.keys()].map((box) => id(box)) : []) {
     if (!graph.inEdges(name)?.length) graph.setEdge("top", name, { minlen: 2 });
   }

@@ -1,7 +1,7 @@
 // What a result says about the selection, as sections of the side panel.
 
 import type { Errors, Note, Photo, Preview, Row } from "./data";
-import { type Child, html } from "./dom";
+import { type Child, classes, html } from "./dom";
 import { count, number } from "./format";
 import { type Box, toneOf } from "./model";
 import { overlayOf } from "./overlay";
@@ -19,13 +19,21 @@ const MEASURES: [string, (errors: Errors) => string][] = [
   ["NaNs", (e) => count(e.nan_count)],
 ];
 
-export function resultSections({ model: { page } }: State, box: Box): Child[] {
+export function resultSections(state: State, box: Box): Child[] {
+  const { page } = state.model;
   const own = <T>(entries: [string, T][]) =>
     entries.flatMap(([key, entry]) => (key === box.key ? [entry] : []));
   const notes = page.notes.filter((note) => !("share" in note) && note.items.includes(box.key));
-  const tensors = own(page.tensors).sort((a, b) => Number(isAttention(b)) - Number(isAttention(a)));
+  const tensors = own(state.tensors).sort(
+    (a, b) => Number(isAttention(b)) - Number(isAttention(a)),
+  );
   return [
-    section(page.kind === "diff" ? "Changes" : "Findings", ...capped(notes, noteOf)),
+    section(
+      page.kind === "diff" ? "Changes" : "Findings",
+      ...capped(notes, (note) =>
+        noteOf(note, notes.length > 1 && note === (state.note ?? notes[0])),
+      ),
+    ),
     ...capped(own(page.rows), (row) => errorsOf(row, box)),
     ...capped(tensors, (preview) => tensorSections(preview, box, page.photo)),
   ];
@@ -70,10 +78,10 @@ function errorsOf(row: Row, box: Box): Child {
   );
 }
 
-function noteOf(note: Note): HTMLElement {
+function noteOf(note: Note, isCurrent: boolean): HTMLElement {
   return html(
     "div",
-    "note",
+    classes("note", isCurrent && "current"),
     html("div", {}, html("span", `badge ${toneOf(note.mark)}`, note.mark), " ", note.title),
     note.text && html("p", {}, note.text),
     note.source && sourceOf(note.source),

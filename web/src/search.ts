@@ -59,7 +59,7 @@ export function searchView(state: State): { element: HTMLElement; input: HTMLInp
     list.scrollTop = (rows[active]?.offsetTop ?? 0) - list.clientHeight / 2;
   };
   input.addEventListener("input", () => {
-    const exact = input.value.trim() ? state.model.locate(input.value.trim()) : undefined;
+    const exact = input.value.trim() ? state.locate(input.value.trim()) : undefined;
     found = [...new Set([...(exact ? [exact] : []), ...matches(state.model.boxes, input.value)])];
     active = 0;
     draw();

@@ -1,11 +1,11 @@
 // How much room a box and its text take.
 
-import { shortened } from "./format";
+import type { Metric } from "./data";
+import { figureOn, shortened } from "./format";
 import type { Box } from "./model";
 
 export const HEADER = 28;
 export const TOGGLE = 26;
-const FIGURE = 54;
 // Setting a font is slow, so each has a context of its own.
 const contexts = new Map<string, CanvasRenderingContext2D>();
 
@@ -40,7 +40,9 @@ export function closedSize(box: Box): { width: number; height: number } {
     const width = titleWidth(box) + (subtitle && subtitle + 8) + 24 + toggle;
     return { width: Math.max(width, least), height: 26 };
   }
-  const inner = Math.max(titleWidth(box), subtitle + FIGURE);
+  const metrics = Object.keys(box.metrics ?? {}) as Metric[];
+  const figures = metrics.map((name) => textWidth(figureOn(box, name), "11px"));
+  const inner = Math.max(titleWidth(box), subtitle + Math.max(0, ...figures) + 10);
   return { width: Math.max(inner + 22 + toggle, 150, least), height: 42 };
 }
 

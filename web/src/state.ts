@@ -1,6 +1,6 @@
 // What is open, selected and coloured. Each part of the page redraws itself when told.
 
-import type { Metric, Page } from "./data";
+import type { Metric, Note, Page, Preview } from "./data";
 import { ancestors, type Box, holds, type Model } from "./model";
 
 /** `anchor` should stay where it is on screen, and `reveal` should come into view. */
@@ -16,6 +16,8 @@ const FIRST_METRICS: Record<Page["kind"], Metric[]> = {
   profile: ["time"],
   compare: ["error"],
   diff: ["change"],
+  generate: [],
+  nan: [],
   check: [],
   lower: [],
 };
@@ -24,6 +26,10 @@ export class State {
   readonly open = new Set<Box>();
   selected: Box;
   metric: Metric | undefined;
+  /** The finding that was gone to, among the selection's. */
+  note: Note | undefined;
+  /** Which step of a generation is shown. */
+  step = 0;
   private readonly listeners: ((change: Change) => void)[] = [];
 
   constructor(readonly model: Model) {
@@ -40,15 +46,38 @@ export class State {
     this.listeners.push(listener);
   }
 
-  select(box: Box | undefined, reveal = true): void {
+  /** What was captured, each with the key of its box. */
+  get tensors(): [string, Preview][] {
+    const { steps, tensors } = this.model.page;
+    return steps[this.step]?.tensors ?? tensors;
+  }
+
+  select(box: Box | undefined, reveal = true, note?: Note): void {
     if (!box) return;
     for (const outer of ancestors(box)) this.open.add(outer);
     this.selected = box;
+    this.note = note;
     this.tell(reveal ? { reveal: box } : {});
   }
 
-  selectKey(key: string): void {
-    this.select(this.model.byKey.get(key));
+  selectKey(key: string, note?: Note): void {
+    this.select(this.model.byKey.get(key), true, note);
+  }
+
+  /** Go to the step of an address such as `3/attn#probs`, if it has one, and give its box. */
+  locate(address: string): Box | undefined {
+    const [, step, rest] = address.match(/^(\d+)\/(.*)/s) ?? [];
+    if (rest === undefined || !this.model.page.steps[Number(step)]) {
+      return this.model.locate(address);
+    }
+    this.showStep(Number(step));
+    return this.model.locate(rest);
+  }
+
+  showStep(step: number): void {
+    if (!this.model.page.steps[step]) return;
+    this.step = step;
+    this.tell({});
   }
 
   toggle(box: Box): void {

@@ -74,8 +74,11 @@ function pictureOf(picture: Picture): Child[] {
   const { kind, labels } = picture;
   const grid = html("div", `tiles ${kind}`);
   const chosen = html("div");
-  const showHead = (head: number) =>
+  const showHead = (head: number) => {
     fill(chosen, attentionOf(tilesOf(picture)[head] as HTMLCanvasElement, picture, head));
+    for (const [i, tile] of [...grid.children].entries())
+      tile.classList.toggle("current", i === head);
+  };
   tilesOf(picture).forEach((canvas, i) => {
     const [least, most] = kind === "features" ? [1.6, 6] : [0.6, 3];
     canvas.style.aspectRatio = String(clamp(picture.width / picture.height, least, most));
@@ -92,7 +95,13 @@ function pictureOf(picture: Picture): Child[] {
       label,
     );
     if (kind !== "features") tile.tabIndex = 0;
-    tile.addEventListener("keydown", (event) => event.key === "Enter" && click());
+    tile.addEventListener("keydown", (event) => {
+      if (event.key === "Enter" || event.key === " ") click();
+      else if (/^Arrow(Left|Up)/.test(event.key)) (grid.children[i - 1] as HTMLElement)?.focus();
+      else if (event.key.startsWith("Arrow")) (grid.children[i + 1] as HTMLElement)?.focus();
+      else return;
+      event.preventDefault();
+    });
     grid.append(tile);
   });
   if (picture.weights) showHead(0);

@@ -12,6 +12,7 @@ from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.selector import parse_selector
 from pt2kit._render.page import overlays
+from pt2kit._render.page.difference import add_difference
 from pt2kit._render.page.document import View
 from pt2kit._render.page.folding import fold
 from pt2kit._render.page.lowering import add_lowering
@@ -19,7 +20,9 @@ from pt2kit._render.page.outline import Outline, ProgramOutline, modules_outline
 from pt2kit._results.check import CheckReport
 from pt2kit._results.comparison import Comparison
 from pt2kit._results.difference import Difference
+from pt2kit._results.generation import Generation
 from pt2kit._results.lowering import LowerReport, RuntimeTable
+from pt2kit._results.nan_origin import NanOrigin
 from pt2kit._results.profile import Profile
 
 if TYPE_CHECKING:
@@ -27,31 +30,46 @@ if TYPE_CHECKING:
 
     from pt2kit._runtime.trace import Trace
 
+    Result = (
+        Trace
+        | Generation
+        | Profile
+        | NanOrigin
+        | Comparison
+        | Difference
+        | CheckReport
+        | LowerReport
+        | RuntimeTable
+    )
+
 _MODULE_ADDRESS = re.compile(r"(?!%|[a-z]+:)(?:\\.|[^\\@#])+", re.DOTALL)
 
 
 def view(
     program: "Loadable | torch.nn.Module | CheckReport | Comparison | None",
-    result: "Trace | Comparison | Difference | CheckReport | Profile | None" = None,
+    result: "Result | None" = None,
     *,
     name: str | None = None,
     tokens: Sequence[str | None] = (),
     image: "torch.Tensor | None" = None,
     facts: Mapping[str, str] | None = None,
+    old: Loadable | None = None,
 ) -> View:
     """Draw a program as one HTML page, with a result laid over it.
 
     Args:
         program: Anything that `load` takes. What `check` or `compare` gave may also be passed
             alone or with its `nn.Module`, and is then laid over the tree of modules.
-        result: What `capture`, `compare` or `profile` gave for that program, or what `diff` gave
-            with it as the second.
+        result: What `capture`, `generate`, `profile`, `find_nan`, `compare` or `lower` gave for
+            that program, or what `diff` gave with it as the second.
         name: Which of several programs in the archive.
         tokens: For a trace, the text of the first row's tokens, with None for padding. They label
-            the attention maps, and the page then holds them.
+            the attention maps, and the page then holds them. For a generation, those of the
+            prompt and the new ones; by default the archive's tokenizer gives them.
         image: For a trace, the first row's image as `[channels, height, width]`, over which
             activations and their gradients are drawn. The page then holds it.
         facts: More lines for the model's panel, such as what the inputs were.
+        old: For a diff, the first program. With it, what was removed is drawn where it ran.
 
     Returns:
         A `View`, which shows inline in a notebook and has `save(path)`.
@@ -70,20 +88,28 @@ def view(
     elif isinstance(result, Comparison):
         overlays.add_comparison(outline, result)
     elif isinstance(result, Difference):
-        overlays.add_difference(outline, result)
+        before = None if old is None else ProgramOutline(load(old, name=name))
+        add_difference(outline, result, before)
     elif isinstance(result, LowerReport | RuntimeTable):
         add_lowering(outline, result)
     elif isinstance(result, Profile):
         overlays.add_profile(outline, result)
-    elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
-        from pt2kit._observe.previews import photo_of, previews
+    elif isinstance(result, NanOrigin):
+        overlays.add_nan_origin(outline, result)
+    elif isinstance(result, Generation):
+        from pt2kit._explain.traces import add_steps
 
-        overlays.add_capture(outline, previews(cast("Trace", result), tokens))
+        add_steps(outline, cast(ProgramOutline, outline).program, result, tokens)
+    elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
+        from pt2kit._explain.traces import add_trace
+        from pt2kit._observe.photos import photo_of
+
+        add_trace(outline, cast(ProgramOutline, outline).program, cast("Trace", result), tokens)
         outline.page.photo = None if image is None else photo_of(image)
     elif result is not None:
         raise InputError(
             f"can't show a {type(result).__name__} over a program",
-            "Pass what pt2kit.capture, compare, diff or check returned.",
+            "Pass what a function such as pt2kit.capture, compare, diff or check returned.",
         )
     outline.page.facts += [(n, overlays.without_folders(t)) for n, t in (facts or {}).items()]
     fold(outline)
@@ -108,7 +134,7 @@ def _outline(program: Any, result: Any, name: str | None) -> Outline:
             "an nn.Module has no graph to show",
             "Pass torch.export.export(model, args), or pt2kit.check(model, args) if that fails.",
         )
-    if isinstance(program, Difference | Profile) or _is_a(
+    if isinstance(program, Difference | Profile | NanOrigin | Generation) or _is_a(
         program, "pt2kit._runtime.trace", "Trace"
     ):
         raise InputError(

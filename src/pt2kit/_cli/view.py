@@ -28,6 +28,17 @@ def save_page(path: str | None, program: Any, result: Any, **shown: Any) -> None
         note(f"saved the page to {path}")
 
 
+def save_steps(path: str | None, program: Any, generation: Any, processor: str | None) -> None:
+    """The same for a generation, whose tokens the processor names if there is one."""
+    tokens = []
+    if path is not None and processor:
+        from pt2kit._explain.words import Words
+
+        words = Words(processor, (), answers_tokens=True)
+        tokens = [words.token(number) for number in (*generation.prompt_ids, *generation.ids)]
+    save_page(path, program, generation, tokens=tokens)
+
+
 @options.verb("view")
 @click.argument("file", type=options.PATH)
 @options.output("Write the page here, and don't open it.")

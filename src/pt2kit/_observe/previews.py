@@ -1,14 +1,15 @@
 """Captured tensors as histograms and small pictures, within a budget of pixels."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
-from torch.nn.functional import adaptive_avg_pool2d, adaptive_max_pool2d
+from msgspec import Struct
+from torch.nn.functional import adaptive_max_pool2d
 
 from pt2kit._observe.summaries import real_values, summarize
-from pt2kit._render.page.data import INFINITE, NAN, Photo, Picture, Preview
+from pt2kit._render.page.data import INFINITE, NAN, Picture, Preview
 from pt2kit._runtime.trace import Trace
 
 BUDGET = 3_000_000
@@ -19,28 +20,50 @@ _MOST_TILES = {"channels": 16, "heads": 32, "features": 1}
 _FULL_GRIDS = (1, 2, 4, 6, 9, 12, 16, 24, 32)
 _LONGEST_SIDE = 384
 _BINS = 40
-_PHOTO_SIDE = 224
 _ATTENTION = "#probs"
-# The first row's tokens, with None for padding.
-Tokens: TypeAlias = Sequence[str | None]
 
 
-def previews(trace: Trace, tokens: Tokens = ()) -> list[Preview]:
-    """One for each activation, holding that of its gradient. An attention map comes just once."""
+class Text(Struct, frozen=True):
+    """The first row's tokens, with None for padding.
+
+    In a step of a generation they are the tokens so far, and it `is_growing`: a tensor may then
+    have only the newest of them, or have room for more.
+    """
+
+    tokens: Sequence[str | None] = ()
+    is_growing: bool = False
+
+    def along(self, size: int, *, may_be_newest: bool) -> dict[int, str]:
+        """The real tokens by their place on an axis, or none if the axis can't be theirs."""
+        tokens = self.tokens
+        if self.is_growing and may_be_newest:
+            tokens = tokens[-size:]
+        if size != len(tokens) and not (self.is_growing and size > len(tokens)):
+            return {}
+        return {place: token for place, token in enumerate(tokens) if token is not None}
+
+
+def previews(
+    trace: Trace, text_of: Callable[[str], Text] = lambda _: Text(), budget: int = BUDGET
+) -> list[Preview]:
+    """One for each activation, holding that of its gradient. An attention map comes just once.
+
+    `text_of` gives the text that the tensor at an address was made from.
+    """
     shown = _without_repeats(trace)
     gradients = {address: trace.gradients.get(address) for address in shown}
     count = len(gradients) + sum(gradient is not None for gradient in gradients.values())
-    share = min(_MOST_EACH, BUDGET // max(count, 1))
+    share = min(_MOST_EACH, budget // max(count, 1))
     found = []
     for address, value in shown.items():
-        gradient = gradients[address]
+        gradient, text = gradients[address], text_of(address)
         summary = summarize(address, value, gradient, ambiguous=address in trace.ambiguous)
         if summary.shape is None:
             summary = summarize(address, repr(value))
-        found.append(preview := _filled(Preview(summary), value, share, tokens))
+        found.append(preview := _filled(Preview(summary), value, share, text))
         if gradient is not None:
             own = Preview(summarize(address, gradient))
-            preview.gradient = _filled(own, gradient, share, tokens, preview.picture)
+            preview.gradient = _filled(own, gradient, share, text, preview.picture)
             if preview.picture and preview.picture.kind == "channels" and value.ndim == 4:
                 preview.overlay = _overlay(value, gradient)
     return found
@@ -62,18 +85,6 @@ def _without_repeats(trace: Trace) -> dict[str, Any]:
     return shown
 
 
-def photo_of(image: torch.Tensor) -> Photo:
-    """One normalised image, with each channel spread over the whole range."""
-    image = real_values(image).cpu().float().nan_to_num(0, 0, 0)
-    image = image if len(image) == 3 else image.mean(0).expand(3, -1, -1)
-    if max(image.shape[1:]) > _PHOTO_SIDE:
-        scale = _PHOTO_SIDE / max(image.shape[1:])
-        image = adaptive_avg_pool2d(image, tuple(max(1, round(n * scale)) for n in image.shape[1:]))  # type: ignore[arg-type]
-    low, high = image.amin((1, 2), keepdim=True), image.amax((1, 2), keepdim=True)
-    levels = ((image - low) / (high - low).clamp_min(1e-12) * 255).round().to(torch.uint8)
-    return Photo(image.shape[1], image.shape[2], levels.permute(1, 2, 0).numpy().tobytes())
-
-
 def _overlay(value: torch.Tensor, gradient: torch.Tensor) -> Picture | None:
     value, gradient = (real_values(tensor[0]).cpu() for tensor in (value, gradient))
     plane = (gradient.mean((1, 2), keepdim=True) * value).sum(0, keepdim=True).relu()
@@ -81,13 +92,11 @@ def _overlay(value: torch.Tensor, gradient: torch.Tensor) -> Picture | None:
         return None
     height, width = _fitted(plane.shape[1], plane.shape[2], _FEWEST_IN_TILE)
     caption = "Grad-CAM: the channels, each weighted by its mean gradient"
-    return Picture(
-        "channels", caption, [0], height, width, *_pixels(plane, (height, width), clean=True)
-    )
+    return _tiled(plane, "channels", caption, [0], (height, width), is_clean=True)
 
 
 def _filled(
-    preview: Preview, tensor: Any, share: int, tokens: Tokens, like: Picture | None = None
+    preview: Preview, tensor: Any, share: int, text: Text, like: Picture | None = None
 ) -> Preview:
     """A gradient shows the same tiles as the picture of its activation, which is `like`."""
     if not isinstance(tensor, torch.Tensor) or not tensor.numel() or tensor.is_meta:
@@ -101,26 +110,34 @@ def _filled(
         preview.histogram = _histogram(finite, preview.low, preview.high)
     if values.ndim >= 2 and share >= _FEWEST_EACH:
         is_attention = summary.address.endswith(_ATTENTION)
-        values, words = _without_padding(values, tokens if is_clean else (), is_attention)
+        rows, columns = _tokens_of(values, text if is_clean else Text(), is_attention)
+        whole = values.shape
+        if rows:
+            values = values[..., list(rows), :]
+        if columns:
+            values = values[..., list(columns)]
         picture = preview.picture = _picture(values, is_attention, share, is_clean, like)
-        if picture.height == len(words) and (not is_attention or picture.width == len(words)):
-            picture.tokens = words
+        if values.shape != whole:
+            picture.caption += ", without the padding that the histogram counts"
+        if picture.height == len(rows) and (not is_attention or picture.width == len(columns)):
+            picture.tokens, picture.keys = list(rows.values()), list(columns.values())
             if is_attention and not like:
-                heads = values.reshape(-1, *values.shape[-2:])[picture.labels]
-                picture.weights = (heads * 0xFFFF).round().numpy().astype("<u2").tobytes()
+                heads = values.reshape(-1, *values.shape[-2:])[picture.labels].float()
+                picture.weights = heads.numpy().astype("<f4").tobytes()
+        elif rows:
+            picture.caption += "; select fewer tensors to see the tokens"
     return preview
 
 
-def _without_padding(
-    values: torch.Tensor, tokens: Tokens, is_attention: bool
-) -> tuple[torch.Tensor, list[str]]:
-    """The real tokens' rows, and their text. A tensor with no such axis stays as it is."""
-    sizes = values.shape[-2:] if is_attention else values.shape[-2:-1]
-    if set(sizes) != {len(tokens)} or not (is_attention or values.ndim == 3):
-        return values, []
-    real = [place for place, token in enumerate(tokens) if token is not None]
-    values = values[..., real, :]
-    return values[..., real] if is_attention else values, [str(tokens[place]) for place in real]
+def _tokens_of(
+    values: torch.Tensor, text: Text, is_attention: bool
+) -> tuple[dict[int, str], dict[int, str]]:
+    """The real tokens of a tensor's rows and of its columns, by their places."""
+    rows = text.along(values.shape[-2], may_be_newest=True)
+    if not is_attention:
+        return (rows if values.ndim == 3 else {}), {}
+    columns = text.along(values.shape[-1], may_be_newest=False)
+    return (rows, columns) if rows and columns else ({}, {})
 
 
 def _histogram(values: torch.Tensor, low: float, high: float) -> list[int]:
@@ -171,8 +188,7 @@ def _picture(
     parts.append(f"{rows}{times}{columns}")
     if size != (rows, columns):
         parts.append(f"shown at {size[0]}{times}{size[1]}")
-    low, high, pixels, is_clipped = _pixels(planes[labels], size, is_clean)
-    return Picture(kind, ", ".join(parts), labels, *size, low, high, pixels, is_clipped)
+    return _tiled(planes[labels], kind, ", ".join(parts), labels, size, is_clean=is_clean)
 
 
 def _fitted(rows: int, columns: int, pixels: int) -> tuple[int, int]:
@@ -184,11 +200,17 @@ def _fitted(rows: int, columns: int, pixels: int) -> tuple[int, int]:
     return (short, long) if rows < columns else (long, short)
 
 
-def _pixels(
-    planes: torch.Tensor, size: tuple[int, int], clean: bool
-) -> tuple[float, float, bytes, bool]:
+def _tiled(
+    planes: torch.Tensor,
+    kind: str,
+    caption: str,
+    labels: list[int],
+    size: tuple[int, int],
+    *,
+    is_clean: bool,
+) -> Picture:
     """Each pixel is the value of largest magnitude under it, since a mean would hide outliers."""
-    finite = planes if clean else planes.nan_to_num(0, 0, 0)
+    finite = planes if is_clean else planes.nan_to_num(0, 0, 0)
     pooled = adaptive_max_pool2d(finite, size).double()
     if finite.min() < 0:
         below = adaptive_max_pool2d(-finite, size).double()
@@ -198,8 +220,17 @@ def _pixels(
     high = float(magnitudes.quantile(0.99)) or float(magnitudes.max()) or 1.0
     floor = -1 if pooled.min() < 0 else 0
     levels = ((pooled / high).clamp(floor, 1) - floor) / (1 - floor) * (INFINITE - 1)
-    if not clean:
+    if not is_clean:
         for level, mask in ((INFINITE, planes.isinf()), (NAN, planes.isnan())):
             levels[adaptive_max_pool2d(mask.float(), size) > 0] = level
-    pixels = levels.round().to(torch.uint8).numpy().tobytes()
-    return floor * high, high, pixels, float(magnitudes.max()) > high
+    return Picture(
+        kind=kind,
+        caption=caption,
+        labels=labels,
+        height=size[0],
+        width=size[1],
+        low=floor * high,
+        high=high,
+        pixels=levels.round().to(torch.uint8).numpy().tobytes(),
+        is_clipped=float(magnitudes.max()) > high,
+    )

@@ -56,8 +56,8 @@ class SourceText(Struct, frozen=True):
 class Picture(Struct):
     """Tiles of one size, a byte a pixel. `kind` is `channels`, `heads` or `features`.
 
-    `tokens` name the rows, and for heads the columns too. `weights` then has each attention weight,
-    in two bytes. If it `is_clipped`, some values lie beyond `low` or `high`.
+    `tokens` name the rows, and for heads `keys` the columns. `weights` then has each attention
+    weight, as a float32. If it `is_clipped`, some values lie beyond `low` or `high`.
     """
 
     kind: str
@@ -70,6 +70,7 @@ class Picture(Struct):
     pixels: bytes
     is_clipped: bool = False
     tokens: list[str] = []
+    keys: list[str] = []
     weights: bytes = b""
 
 
@@ -98,7 +99,10 @@ class Photo(Struct):
 
 
 class Note(Struct, omit_defaults=True):
-    """One line of a result's list: a finding, a change or a cost. `share` is from 0 to 1."""
+    """One line of a result's list: a finding, a change or a cost. `share` is from 0 to 1.
+
+    Notes of different `group` are in different lists.
+    """
 
     items: list[str]
     mark: str
@@ -108,6 +112,14 @@ class Note(Struct, omit_defaults=True):
     error: str = ""
     source: SourceText | None = None
     share: float | None = None
+    group: str = ""
+
+
+class Step(Struct):
+    """The call of a generation that chose `token`, and its tensors with the keys of their items."""
+
+    token: str
+    tensors: list[tuple[str, Preview]]
 
 
 class Page(Struct):
@@ -130,4 +142,5 @@ class Page(Struct):
     tensors: list[tuple[str, Preview]] = []
     rows: list[tuple[str, Row]] = []
     notes: list[Note] = []
+    steps: list[Step] = []
     photo: Photo | None = None

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from pt2kit._render.page.data import Item
 from pt2kit._render.page.outline import Outline
+from pt2kit._render.page.overlays import add_figure
 
 # Laying out one box's children takes more than linear time, and has to feel instant.
 MOST_CHILDREN = 48
@@ -122,16 +123,14 @@ def _total(item: Item, outline: Outline) -> set[int]:
         weights |= _total(child, outline)
         for name, value in child.metrics.items():
             inner.setdefault(name, []).append(value)
+    inner.pop("parameters", None)  # Tied weights count once, so those are counted below.
     for name, values in inner.items():
         worst = math.nan if any(map(math.isnan, values)) else max(values)
         if name in _SUMMED:
             item.metrics.setdefault(name, sum(values))
         # A closed box must show an own error that lies inside it.
-        elif name not in item.metrics or (
-            name in _FOUND_INSIDE and not worst <= item.metrics[name]
-        ):
-            item.metrics[name] = worst
-            item.largest += [name] if name != "parameters" else []
+        elif name not in item.metrics or name in _FOUND_INSIDE or name in item.largest:
+            add_figure(item, name, worst, is_own=False)
     if count := sum(outline.parameter_counts.get(index, 0) for index in weights):
         item.metrics["parameters"] = count
     return weights

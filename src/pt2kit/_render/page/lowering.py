@@ -3,6 +3,7 @@
 from pt2kit._ir.addresses import escape
 from pt2kit._render.page.data import Note
 from pt2kit._render.page.outline import Outline, source_of
+from pt2kit._render.page.overlays import located
 from pt2kit._render.terminal import plural, size
 from pt2kit._results.lowering import BackendFinding, LowerReport, RuntimeTable
 
@@ -47,7 +48,9 @@ def _facts(report: LowerReport) -> list[str]:
 def _marked(outline: Outline, finding: BackendFinding, mark: str, hint: str) -> Note:
     """Mark the finding's modules and nodes, and give its line in the list."""
     nodes = ("%" + escape(node[1:]) for node in finding.nodes)
-    items = list(filter(None, map(outline.find, (*finding.places, *nodes)))) or [outline.root]
+    items = list(filter(None, map(outline.find, (*finding.places, *nodes))))
+    if not items:
+        items = located(outline, list(filter(None, finding.places)), "report") or [outline.root]
     for item in items:
         if item.mark in ("", "fixed"):
             item.mark = mark

@@ -86,7 +86,7 @@ class ProgramOutline(Outline):
     def __init__(self, program: Program) -> None:
         title = PureWindowsPath(program.origin.path).name or program.name
         super().__init__(title, program.calls.root.short_class)
-        self._program, self._flow = program, program.flow
+        self.program, self._flow = program, program.flow
         self._sizes = Constraints.of(program).example_sizes()
         self._places: dict[Call | Scope | Step, Item] = {program.calls.root: self.root}
         self._spec = cache(self._new_spec)
@@ -108,7 +108,7 @@ class ProgramOutline(Outline):
         self.page.facts += [(f"{name} at export", str(n)) for name, n in self._sizes.items()]
 
     def _add_graph(self) -> None:
-        program, flow = self._program, self._flow
+        program, flow = self.program, self._flow
         for name, operand in program.user_inputs.items():
             port = self.add(self.root, Item("input", str(Address("input", name)), name))
             self._makes(port, self._names(operand))
@@ -130,7 +130,7 @@ class ProgramOutline(Outline):
 
     def _add_weights(self) -> None:
         first: dict[Hashable, str] = {}
-        for index, (name, weight) in enumerate(self._program.weights.items()):
+        for index, (name, weight) in enumerate(self.program.weights.items()):
             twin = first.setdefault(weight.identity, name)
             address, spec = str(Address("weight", name)), self._spec(weight.spec)
             self.page.weights.append(WeightEntry(address, weight.role, spec, twin * (twin != name)))
@@ -139,14 +139,14 @@ class ProgramOutline(Outline):
                 self.parameter_counts[self.ties[index]] = weight.spec.numel or 0
             holder = self.items[address] = self.holder(name)
             holder.weights.append(index)
-        for value, name in self._program.weight_inputs.items():
+        for value, name in self.program.weight_inputs.items():
             self.items.setdefault(value_address(value), self.holder(name))
 
     def _container(self, call: Call, scope: Scope) -> Item:
         """Where the nodes go that a call makes in a scope."""
         while scope.kind == "block" and scope.parent:
             scope = scope.parent
-        if scope.step and call in self._program.calls.owners[scope.step.index].lineage():
+        if scope.step and call in self.program.calls.owners[scope.step.index].lineage():
             return self._subgraph(scope, scope.step)
         if call not in self._places:
             assert call.parent
@@ -155,8 +155,8 @@ class ProgramOutline(Outline):
                 label += f"@{call.index}"
             item = Item("module", call.address, label, call.short_class)
             self._places[call] = self.add(self._container(call.parent, scope), item)
-            returned = outputs_of(self._program, call).values
-            item.reads = self._indices(inputs_of(self._program, call).values)
+            returned = outputs_of(self.program, call).values
+            item.reads = self._indices(inputs_of(self.program, call).values)
             item.makes = self._indices(returned)
             item.source = self._source(_calling_trace(call))
             self._measure(item, returned[:1])
@@ -176,8 +176,8 @@ class ProgramOutline(Outline):
     def _node(self, step: Step) -> Item:
         if step in self._places:
             return self._places[step]
-        node, weights = step.node, self._program.weight_inputs
-        parent = self._container(self._program.calls.owners[step.index], step.scope)
+        node, weights = step.node, self.program.weight_inputs
+        parent = self._container(self.program.calls.owners[step.index], step.scope)
         item = Item("node", value_address(step.name or str(step.index)), node.op, node.target)
         self._places[step] = self.add(parent, item)
 
@@ -209,7 +209,7 @@ class ProgramOutline(Outline):
 
     def _indices(self, names: tuple[str, ...]) -> list[int]:
         """Where these values are in the page's table. Weights have a table of their own."""
-        own = [name for name in dict.fromkeys(names) if name not in self._program.weight_inputs]
+        own = [name for name in dict.fromkeys(names) if name not in self.program.weight_inputs]
         for name in own:
             if name not in self._values:
                 entry = (value_address(name), self._spec(self._flow.spec(name)))
