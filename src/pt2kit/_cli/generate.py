@@ -1,10 +1,10 @@
 """pt2 generate"""
 
-from collections.abc import Mapping
 from typing import Any
 
 import click
 
+from pt2kit._cli import view
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._render.terminal import safe
@@ -35,6 +35,7 @@ from pt2kit._render.terminal import safe
     help="Replace a value at every step, as in `pt2 capture`. Repeatable.",
 )
 @options.output("Save what --select captured as safetensors, named STEP/ADDRESS.")
+@view.html
 @click.option("--processor", metavar="hf:ID", help="For an archive that stores no tokenizer.")
 @options.device
 @options.opening
@@ -44,6 +45,7 @@ def command(
     select: tuple[str, ...],
     patches: tuple[str, ...],
     out: str | None,
+    html: str | None,
     opening: options.Opening,
     as_json: bool,
     **choices: Any,
@@ -54,8 +56,8 @@ def command(
     Example:
       pt2 generate gpt2.pt2 --text "Once upon a time" --max-new-tokens 20
     """
-    if bool(select) != bool(out):
-        raise click.UsageError("--select and -o go together.")
+    if bool(select) != bool(out or html):
+        raise click.UsageError("--select and -o go together, or --select and --html.")
     from pt2kit._api.load import load_all
 
     if opening.program:
@@ -70,21 +72,21 @@ def command(
     from pt2kit._inputs.tensor_files import write_tensors
 
     keep_freed_memory()
-    steps: list[Mapping[str, Any]] = []
     report = generate(
         programs,
         text,
         select=select,
         replace=replacements(decoder_and_encoder(programs)[0], patches),
         on_text=None if as_json else _stream,
-        on_step=lambda _, tensors: steps.append(tensors),
         **choices,
     )
     if as_json or report.text is None:
         show(report, as_json)
     else:
         click.echo()
+    view.save_steps(html, decoder_and_encoder(programs)[0], report, choices["processor"])
     if out:
+        steps = [trace.activations for trace in report.traces]
         named = {f"{n}/{name}": own[name] for n, own in enumerate(steps) for name in own}
         write_tensors(out, named)
         note(f"saved {len(named)} tensors of {len(steps)} steps to {out}")
