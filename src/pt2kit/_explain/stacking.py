@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from pt2kit._dataset.rows import Batching
 from pt2kit._errors import Error
+from pt2kit._explain.idle_rows import SkippingIdleRows
 from pt2kit._explain.prediction import Prediction, is_same
 from pt2kit._ir.program import Program
 from pt2kit._reshape import freeing
@@ -99,14 +101,16 @@ def _stacked(
 ) -> list[Outcome]:
     """One run of the variants, one after another along the batch."""
     count, addresses = len(variants), list(variants[0].replace)
-    leaves = [
-        torch.cat([variant.leaves[place] for variant in variants]) if is_batched else leaf
-        for place, (leaf, is_batched) in enumerate(
-            zip(variants[0].leaves, Batching(prediction.program).batched, strict=True)
-        )
-    ]
+    leaves = list(variants[0].leaves)
+    for place, is_batched in enumerate(Batching(prediction.program).batched):
+        if is_batched:
+            leaves[place] = torch.cat([variant.leaves[place] for variant in variants])
+    for source in prediction.sources if count > 1 else ():
+        if source.kind == "image":  # Convolutions are faster so.
+            leaves[source.place] = leaves[source.place].to(memory_format=torch.channels_last)
     replace = {at: torch.cat([variant.replace[at] for variant in variants]) for at in addresses}
-    trace = prediction.run(leaves, addresses, replace, gradients=gradients, program=program)
+    with SkippingIdleRows() if gradients else nullcontext():
+        trace = prediction.run(leaves, addresses, replace, gradients=gradients, program=program)
     scores = prediction.scores_in(trace.output)
     if len(scores) != count * prediction.rows:
         raise Error(f"{prediction.output!r} has {len(scores)} rows for {count} variants")
