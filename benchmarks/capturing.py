@@ -4,11 +4,11 @@ import torch
 
 import pt2kit
 from benchmarks.allocator import keep_freed_memory
-from benchmarks.timing import in_turns, markdown, ratio
+from benchmarks.timing import WARM, in_turns, markdown, ratio
 from tests import zoo
 from tests.models import hooked
 
-ROUNDS = 7
+ROUNDS = 9
 
 
 def with_hooks(model, inputs):
@@ -47,6 +47,7 @@ def beside_a_run(name):
             "all": lambda: pt2kit.capture(program, (), inputs),
         },
         ROUNDS,
+        warm_up=WARM,
     )
     return ratio(times["all"], times["run"])
 
@@ -63,7 +64,7 @@ def beside_peers(name):
         "ours": lambda: our_gradients(program, inputs),
         "hooks": lambda: retained_gradients(model, inputs),
     }
-    times, gradients = in_turns(forward, ROUNDS), in_turns(backward, 3)
+    times, gradients = in_turns(forward, ROUNDS, warm_up=WARM), in_turns(backward, 3)
     return [
         *(ratio(times["ours"], times[peer]) for peer in ("hooks", "unflatten")),
         ratio(gradients["ours"], gradients["hooks"]),
@@ -79,6 +80,7 @@ def first_block():
             "first": lambda: pt2kit.capture(program, (), inputs, **first),
         },
         ROUNDS,
+        warm_up=WARM,
     )
     return ratio(times["first"], times["run"])
 

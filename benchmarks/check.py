@@ -13,6 +13,7 @@ import re
 import statistics
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -131,6 +132,13 @@ def _seconds(work):
     return seconds(work)
 
 
+def _both_clocks(work):
+    """The seconds that pass, and those that all cores together spend."""
+    gc.collect()
+    start = time.process_time()
+    return seconds(work), time.process_time() - start
+
+
 def _median(times):
     return f"{statistics.median(times):.1f} s"
 
@@ -156,13 +164,16 @@ def _row(name):
         findings[:] = pt2kit.check(model, (), kwargs, dynamic_shapes=shapes).findings
 
     both = {"ours": check, "stock": lambda: _stock(model, kwargs, shapes)}
-    ours, stock = in_turns(both, ROUNDS, _seconds, warm_up=0).values()
-    return [name, _median(stock), _median(ours), ratio(ours, stock), len(findings)]
+    measured = in_turns(both, ROUNDS, _both_clocks, warm_up=0)
+    ours, our_cores = zip(*measured["ours"], strict=True)
+    stock, stock_cores = zip(*measured["stock"], strict=True)
+    ratios = ratio(ours, stock), ratio(our_cores, stock_cores)
+    return [name, _median(stock), _median(ours), *ratios, len(findings)]
 
 
 def times(names) -> str:
     _warm_up()
-    header = ["Model", "Export, save and load", "`check`", "Ratio", "Findings"]
+    header = ["Model", "Export, save and load", "`check`", "Ratio", "In processor time", "Findings"]
     return markdown(header, [_row(name) for name in names])
 
 

@@ -6,10 +6,8 @@ import torchlens
 
 import pt2kit
 from benchmarks.allocator import keep_freed_memory
-from benchmarks.timing import in_turns, markdown, ratio
+from benchmarks.timing import WARM, in_turns, markdown, ratio
 from tests import zoo
-
-ROUNDS = 3
 
 
 def with_nnsight(model, inputs):
@@ -18,22 +16,21 @@ def with_nnsight(model, inputs):
     return cache  # noqa: RET504 (nnsight runs the block elsewhere, so it can't return)
 
 
-def beside(name, peer):
+def beside(name, peer, rounds):
     program, inputs = pt2kit.load(zoo.archive(name)), zoo.inputs(name)
-    times = in_turns(
-        {"ours": lambda: pt2kit.capture(program, (), inputs), "peer": lambda: peer(inputs)}, ROUNDS
-    )
+    both = {"ours": lambda: pt2kit.capture(program, (), inputs), "peer": lambda: peer(inputs)}
+    times = in_turns(both, rounds, warm_up=WARM)
     return ratio(times["ours"], times["peer"])
 
 
 def beside_nnsight(name):
     model = nnsight.NNsight(zoo.eager(name))
-    return beside(name, lambda inputs: with_nnsight(model, inputs))
+    return beside(name, lambda inputs: with_nnsight(model, inputs), 15)
 
 
 def beside_torchlens(name):
     model = zoo.eager(name)
-    return beside(name, lambda inputs: torchlens.trace(model, [], inputs))
+    return beside(name, lambda inputs: torchlens.trace(model, [], inputs), 3)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from torch import nn
 
 import pt2kit
 from benchmarks.allocator import keep_freed_memory
-from benchmarks.timing import in_turns, markdown, milliseconds, ratio
+from benchmarks.timing import WARM, in_turns, markdown, milliseconds, ratio
 from tests import zoo
 from tests.files import saved
 
@@ -28,6 +28,7 @@ def row(name, model, exported, program, inputs, rounds):
             "module": lambda: module(*args, **kwargs),
         },
         rounds,
+        warm_up=WARM,
     )
     peers = (ratio(times["run"], times[peer]) for peer in ("stock", "eager"))
     return [name, milliseconds(times["run"]), *peers, ratio(times["module"], times["run"])]

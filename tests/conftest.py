@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -8,13 +9,13 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from pt2kit import _cli
+from pt2kit._torch.serde import remembered_type_hints
 from tests import models, zoo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# A test worker is started by `python -c`, under which `check` takes generated code for the user's.
-if sys.argv[:1] == ["-c"]:
-    sys.argv[0] = "pytest"
+# With torch and transformers imported, a full collection takes longer than most tests.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_generate_tests(metafunc):
@@ -23,6 +24,13 @@ def pytest_generate_tests(metafunc):
         names = os.environ.get("PT2KIT_MODELS", "").split() or list(zoo.MODELS)
         cases = [pytest.param(name, marks=pytest.mark.download) for name in names]
         metafunc.parametrize("real", cases, scope="module")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_loads():
+    """Stock torch then gives the same programs, sooner."""
+    with remembered_type_hints():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -64,7 +64,7 @@ def test_a_long_text_is_cut_only_if_asked(classifier, tmp_path):
     torch.testing.assert_close(store["classifier"][1], expected)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
     lines = ["text,code,score", '"Ça, ""va""",007,1', "", "2024,12,0.5", ",,", ""]
@@ -83,6 +83,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
         (b"text,text\na,b\n", "two columns"),
         (b'text\n"a\nb\n', "unexpected end"),
         (b"text\ncaf\xe9\n", "line 2 .* isn't UTF-8"),
+        ("text\ncafé\n".encode("utf-16"), "line 1 .* isn't UTF-8"),
     ],
 )
 def test_a_faulty_csv_is_refused_with_its_cause(data, cause, tmp_path):

@@ -218,7 +218,9 @@ def test_a_removed_module_is_drawn_where_it_ran(visit, gone):
     layers = {"first": nn.Linear(2, 2), "middle": nn.Tanh(), "last": nn.LayerNorm(2)}
     old, new = program(list(layers)), program([name for name in layers if name != gone])
     page = visit(pt2kit.view(new, pt2kit.diff(old, new), old=old))
-    heights = [box(page, key).bounding_box()["y"] for key in (f"input:{new.inputs[0].name}", *layers)]
+    heights = [
+        box(page, key).bounding_box()["y"] for key in (f"input:{new.inputs[0].name}", *layers)
+    ]
     assert heights == sorted(set(heights))
     assert_fits(page)
 
@@ -252,7 +254,9 @@ def test_lower(pt2, visit, tmp_path):
     pytest.importorskip("onnxscript")
     model = nn.Sequential(nn.Linear(2, 2), Lambda(lambda _, x: torch.special.bessel_j0(x)))
     pt2kit.save(program_of(model, (randn(1, 2),)), "model.pt2")
-    report = pt2("lower", "model.pt2", "--backend", "onnxruntime", "--html", PAGE, "--json", status=1)
+    report = pt2(
+        "lower", "model.pt2", "--backend", "onnxruntime", "--html", PAGE, "--json", status=1
+    )
     page, (finding,) = visit(PAGE), report["findings"]
     expect(address(page)).to_have_text(finding["module"])
     for key in ("kind", "operator", "message"):

@@ -106,7 +106,7 @@ export interface Note {
   group?: string;
 }
 
-export interface Step {
+export interface GenerationStep {
   token: string;
   tensors: [string, Preview][];
 }
@@ -135,7 +135,7 @@ export interface Page {
   tensors: [string, Preview][];
   rows: [string, Row][];
   notes: Note[];
-  steps: Step[];
+  steps: GenerationStep[];
   photo: Photo | null;
 }
 

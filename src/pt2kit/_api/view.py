@@ -30,24 +30,13 @@ if TYPE_CHECKING:
 
     from pt2kit._runtime.trace import Trace
 
-    Result = (
-        Trace
-        | Generation
-        | Profile
-        | NanOrigin
-        | Comparison
-        | Difference
-        | CheckReport
-        | LowerReport
-        | RuntimeTable
-    )
-
+_Report = Profile | NanOrigin | Comparison | Difference | CheckReport | LowerReport | RuntimeTable
 _MODULE_ADDRESS = re.compile(r"(?!%|[a-z]+:)(?:\\.|[^\\@#])+", re.DOTALL)
 
 
 def view(
     program: "Loadable | torch.nn.Module | CheckReport | Comparison | None",
-    result: "Result | None" = None,
+    result: "Trace | Generation | _Report | None" = None,
     *,
     name: str | None = None,
     tokens: Sequence[str | None] = (),

@@ -14,24 +14,19 @@ from pt2kit._errors import Error, first_line
 from pt2kit._notices import notices_to
 from pt2kit._torch.provenance import our_imports
 
-VERBS = (
-    "inspect",
-    "audit",
-    "run",
-    "generate",
-    "shapes",
-    "capture",
-    "explain",
-    "check",
-    "export",
-    "compare",
-    "lower",
-    "diff",
-    "reduce",
-    "edit",
-    "pack",
-    "view",
-)
+_JOBS = {
+    "Make a file": ("check", "export"),
+    "Look inside": ("inspect", "shapes", "view", "audit"),
+    "Run and understand": ("run", "generate", "capture", "explain"),
+    "Find what went wrong": ("compare", "diff", "reduce"),
+    "Change and deliver": ("edit", "pack", "lower"),
+}
+VERBS = tuple(verb for verbs in _JOBS.values() for verb in verbs)
+
+
+def _command(verb: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"{__name__}.{verb}").command
+    return command
 
 
 class _Verbs(click.Group):
@@ -39,10 +34,15 @@ class _Verbs(click.Group):
         return list(VERBS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in VERBS:
-            return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
-        return command
+        return _command(cmd_name) if cmd_name in VERBS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Lists the verbs by job, in columns that line up from one job to the next."""
+        width = max(map(len, VERBS))
+        for job, verbs in _JOBS.items():
+            rows = [(verb.ljust(width), _command(verb).get_short_help_str(99)) for verb in verbs]
+            with formatter.section(job):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -25,11 +25,10 @@ _HEADER = "The first line must name the columns, so remove any title above that.
 
 
 def _text_of(path: Path) -> str:
-    data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data)).rstrip("\x1a")
+        return path.read_bytes().decode("utf-8-sig").rstrip("\x1a")  # DOS ended files with ^Z.
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"line {line} of {path.name!r} isn't UTF-8", "Save the file in the UTF-8 encoding."
         ) from None

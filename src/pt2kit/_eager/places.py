@@ -22,7 +22,13 @@ ROOT: CallId = ("", 0)
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<lambdifygenerated", "<__array_function")
+_GENERATED = (
+    "<frozen",
+    "<generated>",
+    "<eval_with_key>",
+    "<lambdifygenerated",
+    "<__array_function",
+)
 
 
 class Place(Struct, frozen=True):
@@ -53,6 +59,14 @@ def is_plumbing(file: str) -> bool:
     return file.startswith((_OURS, _TORCH, _STANDARD, *_GENERATED))
 
 
+def file_of(frame: FrameType) -> str:
+    """Generated code has the same file name as `python -c`, but isn't in the main module."""
+    file = frame.f_code.co_filename
+    if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
+        return "<generated>"
+    return file
+
+
 def outward(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[Frame]:
     while frame is not None and frame is not stop:
         yield frame, frame.f_lineno
@@ -78,7 +92,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def is_own(frame: FrameType, module: object) -> bool:
     """Whether the frame is the user's, or from the same package as the module's class."""
-    file = frame.f_code.co_filename
+    file = file_of(frame)
     if is_plumbing(file) or not is_installed(file):
         return not is_plumbing(file)
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -91,7 +105,7 @@ def own_frame(frames: Iterable[Frame], module: object) -> Frame | None:
     for frame, line in frames:
         if is_own(frame, module):
             return frame, line
-        if not is_plumbing(frame.f_code.co_filename):
+        if not is_plumbing(file_of(frame)):
             library = frame, line
     return library
 
@@ -111,7 +125,7 @@ def definition(function: object, call: CallId) -> Place | None:
 
 def caller() -> Place:
     """The user's line that called into pt2kit."""
-    files = ((frame.f_code.co_filename, line) for frame, line in outward(sys._getframe()))
+    files = ((file_of(frame), line) for frame, line in outward(sys._getframe()))
     return Place(ROOT, *next((pair for pair in files if not is_plumbing(pair[0])), ("", 0)))
 
 

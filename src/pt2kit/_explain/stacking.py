@@ -27,7 +27,7 @@ class Variant(Struct):
     replace: dict[str, torch.Tensor]
 
 
-class Outcome(Struct):
+class VariantResult(Struct):
     """A variant's `[rows, classes]`, and the gradients of its targets at the replaced addresses."""
 
     scores: torch.Tensor
@@ -36,7 +36,7 @@ class Outcome(Struct):
 
 def outcomes(
     prediction: Prediction, variant: Callable[[int], Variant], count: int, *, gradients: bool
-) -> Iterator[Outcome]:
+) -> Iterator[VariantResult]:
     """The outcome of each of `count` variants, which are made as they are needed.
 
     A short text leaves a matrix product waiting for its weights, so variants are stacked into one
@@ -98,7 +98,7 @@ def _stackable(program: Program) -> Iterator[Program]:
 
 def _stacked(
     prediction: Prediction, program: Program, variants: Sequence[Variant], gradients: bool
-) -> list[Outcome]:
+) -> list[VariantResult]:
     """One run of the variants, one after another along the batch."""
     count, addresses = len(variants), list(variants[0].replace)
     leaves = list(variants[0].leaves)
@@ -114,7 +114,7 @@ def _stacked(
     scores = prediction.scores_in(trace.output)
     if len(scores) != count * prediction.rows:
         raise Error(f"{prediction.output!r} has {len(scores)} rows for {count} variants")
-    found = [Outcome(own, dict.fromkeys(addresses)) for own in scores.chunk(count)]
+    found = [VariantResult(own, dict.fromkeys(addresses)) for own in scores.chunk(count)]
     for address, gradient in trace.gradients.items():
         if gradient is not None:
             for outcome, own in zip(found, gradient.chunk(count), strict=True):

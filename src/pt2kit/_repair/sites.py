@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pt2kit._eager.places import is_plumbing, outward
+from pt2kit._eager.places import file_of, is_plumbing, outward
 
 Span = tuple[int, int, int, int]  # first line, its column, last line, its column
 Subject = Literal["tensor", "symbol", "size"]
@@ -36,7 +36,7 @@ def _is_model_code(frame: FrameType) -> bool:
     name = str(frame.f_globals.get("__name__"))
     is_outermost = frame.f_back is None
     is_torchs = name.startswith(_TORCH_MODELLING) and name != "torch.nn.modules.module"
-    return is_torchs or is_outermost or not is_plumbing(frame.f_code.co_filename)
+    return is_torchs or is_outermost or not is_plumbing(file_of(frame))
 
 
 def _span(frame: FrameType) -> Span | None:

@@ -3,8 +3,10 @@
 import importlib
 import json
 import logging
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +20,27 @@ def quiet_logs(level: int = logging.WARNING) -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def remembered_type_hints() -> Iterator[None]:
+    """Torch's decoder resolves a class's annotations again for every object that it reads, which is
+    a large part of `torch.export.load`.
+    """
+    decoder: Any = importlib.import_module("torch._export.serde.serialize")
+    hints: dict[type, dict[str, Any]] = {}
+
+    def hints_of(kind: type, **namespaces: Any) -> dict[str, Any]:
+        if kind not in hints:
+            hints[kind] = typing.get_type_hints(kind, **namespaces)
+        return hints[kind]
+
+    usual = decoder.typing
+    decoder.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": hints_of})
+    try:
+        yield
+    finally:
+        decoder.typing = usual
 
 
 def import_serialiser() -> None:
@@ -53,7 +76,7 @@ def from_json(
     """An ExportedProgram. Given live objects in place of bytes, torch unpickles nothing."""
     from torch._export.serde import schema, serialize
 
-    with quiet_logs():
+    with quiet_logs(), remembered_type_hints():
         document = serialize._dict_to_dataclass(schema.ExportedProgram, json.loads(data))
         return serialize.ExportedProgramDeserializer().deserialize(
             document, state, constants, examples

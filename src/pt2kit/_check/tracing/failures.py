@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from pt2kit._check.advice import Fault
-from pt2kit._eager.places import Place, causes, frames_of, is_plumbing
+from pt2kit._eager.places import Place, causes, file_of, frames_of, is_plumbing
 from pt2kit._eager.walker import SeenStep
 from pt2kit._torch import tracing
 
@@ -51,7 +51,7 @@ def number_fault(place: Place, error: Exception | None, frame: Any) -> Fault:
     """A library's function that counts for itself can often be told the number."""
     entry = None
     while frame is not None and frame.f_code.co_filename != place.file:
-        entry = entry if is_plumbing(frame.f_code.co_filename) else frame
+        entry = entry if is_plumbing(file_of(frame)) else frame
         frame = frame.f_back
     if entry is not None and frame is not None:
         code = entry.f_code
@@ -72,7 +72,7 @@ def about_length(fault: Fault) -> Fault:
 
 def branch_fault(place: Place, error: Exception | None, frame: Any) -> Fault:
     """A test inside one of torch's own modules or classes can't be rewritten, only avoided."""
-    while frame is not None and is_plumbing(frame.f_code.co_filename):
+    while frame is not None and is_plumbing(file_of(frame)):
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(("torch.distributions", "torch.nn.modules.", "torch.nn.utils")):
             name = f"{module}.{frame.f_code.co_name}"

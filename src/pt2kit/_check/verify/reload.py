@@ -19,6 +19,7 @@ from pt2kit._eager.places import Place, is_plumbing, parsed
 from pt2kit._eager.values import is_dense
 from pt2kit._errors import Error
 from pt2kit._torch.memory import storage_id
+from pt2kit._torch.serde import remembered_type_hints
 from pt2kit._torch.tracing import load_cause
 
 _LARGE = 1 << 16  # elements
@@ -84,7 +85,8 @@ def _saved_and_loaded(exported: Any) -> Any:
                 ) from error
             return error
         try:
-            return torch.export.load(path)
+            with remembered_type_hints():
+                return torch.export.load(path)
         except Exception as error:  # noqa: BLE001
             general = error
         return load_cause(path) or general

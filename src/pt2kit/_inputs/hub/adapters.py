@@ -22,7 +22,7 @@ _TABLE_ENDINGS = ("weight", "base_layer.weight")
 _HEADS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
 
 
-class Adapter:
+class PeftAdapter:
     """`base` is the source of the model that it was trained on, and `weights` are its own."""
 
     def __init__(self, source: str, settings: dict[str, Any]) -> None:
@@ -84,9 +84,9 @@ class Adapter:
                 return
 
 
-def adapter_of(source: str) -> Adapter | None:
+def adapter_of(source: str) -> PeftAdapter | None:
     settings = adapter_settings(source)
-    return Adapter(source, settings) if settings else None
+    return PeftAdapter(source, settings) if settings else None
 
 
 def config_of(source: str) -> Any:

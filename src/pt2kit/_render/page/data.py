@@ -115,7 +115,7 @@ class Note(Struct, omit_defaults=True):
     group: str = ""
 
 
-class Step(Struct):
+class GenerationStep(Struct):
     """The call of a generation that chose `token`, and its tensors with the keys of their items."""
 
     token: str
@@ -142,5 +142,5 @@ class Page(Struct):
     tensors: list[tuple[str, Preview]] = []
     rows: list[tuple[str, Row]] = []
     notes: list[Note] = []
-    steps: list[Step] = []
+    steps: list[GenerationStep] = []
     photo: Photo | None = None

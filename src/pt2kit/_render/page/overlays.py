@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.addresses import escape
-from pt2kit._render.page.data import Item, Note, Preview, SourceText, Step
+from pt2kit._render.page.data import GenerationStep, Item, Note, Preview, SourceText
 from pt2kit._render.page.outline import Outline, source_of
 from pt2kit._render.terminal import number, plural, size
 from pt2kit._results.check import EXPORTS, CheckReport
@@ -38,7 +38,7 @@ def add_generation(
     page = outline.page
     page.kind, page.verdict = "generate", plural(len(tokens), "token") + " written"
     steps = zip(tokens, previews, strict=True)
-    page.steps = [Step(token=token, tensors=_keyed(outline, own)) for token, own in steps]
+    page.steps = [GenerationStep(token=token, tensors=_keyed(outline, own)) for token, own in steps]
     if page.focus is None:
         page.focus = next((key for step in page.steps for key, _ in step.tensors), None)
 
