@@ -5,10 +5,11 @@ BIN := $(VENV)/$(SCRIPTS)
 READY := $(VENV)/.ready
 PINS ?= -c constraints.txt
 
-.PHONY: demo backends test test-real test-wheel test-oldest test-newest conformance lint format web zoo \
-	bench reference
+.PHONY: demo backends test test-real test-wheel test-extras test-oldest test-newest conformance lint \
+	format web zoo bench reference
 
 demo: $(READY)
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".[onnxruntime]"
 	$(BIN)/python examples/tour.py
 
 test: $(READY)
@@ -26,6 +27,10 @@ test-real: $(READY)
 
 test-wheel: $(READY)
 	$(BIN)/python -m tests.installed $(PINS)
+
+test-extras: $(READY)
+	$(BIN)/python -m tests.installed --extras $(PINS)
+	$(BIN)/python -m tests.installed --extras --git $(PINS)
 
 test-oldest:
 	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS='"torch==2.9.*" "torchao<0.16"'

@@ -37,7 +37,7 @@ def command(
     checking: Checking,
     as_json: bool,
 ) -> None:
-    """Check a model, repair it if asked, and save its program if it passed.
+    """Check a model, repair it if asked, and save it if it passed.
 
     SOURCE is as for `pt2 check`. Exits 1 if nothing was saved.
 

@@ -31,7 +31,7 @@ class Patches(Struct, frozen=True):
 
     def planes(self, tokens: torch.Tensor) -> torch.Tensor:
         """`[batch, tokens, channels]` as `[batch, channels, rows, columns]`."""
-        return tokens[:, self.span].transpose(1, 2).unflatten(2, (self.rows, self.columns))
+        return torch.unflatten(tokens[:, self.span].transpose(1, 2), 2, (self.rows, self.columns))
 
 
 class Grids:
