@@ -201,6 +201,27 @@ def test_other_models_are_refused(convnet_file, pt2):
     assert "Leave out --cache" in pt2("export", "bert", "--cache", "-o", "x.pt2", status=2)
 
 
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_texts_that_part_within_tolerance_do_not_agree(is_eager, cached):
+    model, expected = llama(), greedy(llama())
+    step = next(n for n in range(1, 8) if expected[n] not in expected[:n])
+    rival = next(token for token in range(4, 12) if token not in expected)
+    table = model.lm_head.weight.data
+    table[rival] = table[expected[step]] * 1.001  # It now wins by a hair wherever that one did.
+    assert greedy(model)[: step + 1] == (*expected[:step], rival)
+    candidate = model if is_eager else pt2kit.with_weights(cached, {"lm_head.weight": table})
+    result = compare_generation(cached, candidate, PROMPT, max_new_tokens=8, atol=1e3)
+    assert (result.ok, result.step, result.culprit) == (False, step, None)
+    written = repr(tokenizer().decode([rival]))
+    assert ("top class" if is_eager else f"and the candidate {written}") in result.verdict
+
+
+def test_a_generation_covers_the_sizes_that_it_ran_at(cached):
+    result = compare_generation(cached, cached, PROMPT, max_new_tokens=3)
+    assert (result.ok, result.uncovered) == (True, ())
+    assert "Not covered" not in result.verdict
+
+
 def spoilt():
     """A model with one generated token's embedding wrong, and the first step that reads that."""
     model = llama()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TypeAlias, Union
 
 import torch
@@ -11,9 +10,10 @@ from msgspec import structs
 from pt2kit._api.compare import compare
 from pt2kit._api.generate import decoder_and_encoder
 from pt2kit._bridge.sources import Loadable
+from pt2kit._compare import verdict
 from pt2kit._errors import InputError
-from pt2kit._generate.comparing import Arguments, first_difference
-from pt2kit._generate.prompting import Prompt, prompted
+from pt2kit._generate.comparing import Arguments, first_difference, greedy_tokens
+from pt2kit._generate.prompting import Prompt, prompted, prompted_alike
 from pt2kit._ir.program import Program
 from pt2kit._results.comparison import Comparison
 from pt2kit._runtime.devices import DeviceLike
@@ -41,7 +41,8 @@ def compare_generation(
     """Find the first step of generation, and the module, at which two language models part.
 
     The first archive generates greedily, and both sides get each step's inputs. Encoders are
-    compared before that.
+    compared before that. A step differs if a tensor is out of tolerance, or if the other side
+    would write another token.
 
     Args:
         reference: What `generate` takes, or an eager model. One side must be an archive.
@@ -54,7 +55,7 @@ def compare_generation(
         rtol: As for `compare`.
         atol: As for `compare`.
         min_sqnr: As for `compare`.
-        min_agreement: As for `compare`, at each step.
+        min_agreement: As for `compare`, at each step. Below 1, the tokens may differ.
         outputs_only: As for `compare`.
         sensitivity: As for `compare`.
         device: Where programs run.
@@ -84,7 +85,7 @@ def compare_generation(
 
     def judged(like: Program, calls: Sequence[Arguments], *, is_plain: bool) -> Comparison:
         one, other = (_part(side, like, is_decoder=like is decoder) for side in sides)
-        return compare(
+        result = compare(
             one,
             other,
             steps=list(calls),
@@ -97,6 +98,7 @@ def compare_generation(
             sensitivity=sensitivity and not is_plain,
             device=device,
         )
+        return verdict.without_size_gaps(result) if like is decoder else result
 
     start = prompted(decoder, encoder, given, device)
     is_by_tokens = min_agreement is not None and (rtol, atol, min_sqnr) == (None, None, None)
@@ -106,12 +108,25 @@ def compare_generation(
         inputs = f"the encoder's reading of {start.phrase}, before the first step"
         found = judged(encoder, reading, is_plain=outputs_only)
         return structs.replace(found, inputs=inputs, step=None)
-    judge = partial(judged, decoder, is_plain=outputs_only)
-    result = first_difference(decoder, start, max_new_tokens, device, judge)
+
+    minds_tokens = min_agreement in (None, 1)
+    rival, gaps = None, []
+    if len(archives) == 1:
+        gaps.append("the eager model's own text, since it was given the archive's tokens")
+    elif minds_tokens:
+        rival_start = prompted_alike(start, *archives[1], device)
+        rival = greedy_tokens(archives[1][0], rival_start, max_new_tokens, device)
     if encoder and is_by_tokens:
-        gap = "the encoder, which has no top class: give a tolerance too"
-        return structs.replace(result, uncovered=(*result.uncovered, gap))
-    return result
+        gaps.append("the encoder, which has no top class: give a tolerance too")
+
+    def judged_step(calls: Sequence[Arguments]) -> Comparison:
+        result = judged(decoder, calls, is_plain=outputs_only)
+        if minds_tokens and rival is None and result.agreement not in (None, 1):
+            return structs.replace(result, ok=False)  # Its verdict says that the top class changes.
+        return result
+
+    result = first_difference(decoder, start, max_new_tokens, device, judged_step, rival)
+    return verdict.with_uncovered(result, gaps)
 
 
 def _part(

@@ -13,6 +13,7 @@ from pt2kit._observe.metrics import Sums, Tolerance
 from pt2kit._results.comparison import Comparison, Errors, Row
 
 _AGREE = "The two agree"
+_SIZE_GAP = "the dynamic size"
 NO_SCORES = (
     "no output holds class scores, so there is no agreement to measure",
     "That takes an output named like 'logits', or a first one that is [batch, classes]. For "
@@ -165,8 +166,12 @@ def with_top_classes(result: Comparison, classes: TopClasses | None) -> Comparis
 def with_uncovered(result: Comparison, gaps: Sequence[str]) -> Comparison:
     text = result.verdict
     if gaps and result.ok:
-        text += f" Not covered: {'; '.join(gaps)}."
+        text += _not_covered(gaps)
     return structs.replace(result, verdict=text, uncovered=(*result.uncovered, *gaps))
+
+
+def _not_covered(gaps: Sequence[str]) -> str:
+    return f" Not covered: {'; '.join(gaps)}."
 
 
 def with_chance(result: Comparison, drawers: Sequence[str]) -> Comparison:
@@ -206,11 +211,21 @@ def with_sizes(result: Comparison, tried: Sequence[Mapping[str, int]]) -> Compar
         sizes = "; ".join(f"{name} = {own}" for own, name in reversed(several.items()))
         result = structs.replace(result, verdict=f"{result.verdict} Sizes tried: {sizes}.")
     gaps = [
-        f"the dynamic size {name} at any value but {own[0]}"
+        f"{_SIZE_GAP} {name} at any value but {own[0]}"
         for name, own in values.items()
         if not own[1:]
     ]
     return with_uncovered(result, gaps)
+
+
+def without_size_gaps(result: Comparison) -> Comparison:
+    """For one call of a series, in which the other calls have other sizes."""
+    gaps = [gap for gap in result.uncovered if gap.startswith(_SIZE_GAP)]
+    return structs.replace(
+        result,
+        verdict=result.verdict.replace(_not_covered(gaps), ""),
+        uncovered=tuple(gap for gap in result.uncovered if gap not in gaps),
+    )
 
 
 def at_sizes(failure: Comparison, sizes: Mapping[str, int]) -> Comparison:

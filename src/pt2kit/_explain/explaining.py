@@ -98,7 +98,10 @@ def _with_attributions(
     attributions, errors = gradients.integrated_gradients(prediction, steps)
     error = float(errors[0])
     if abs(error) > _CONVERGED * abs(sum(float(own[0].sum()) for own in attributions.values())):
-        notify(f"the integral hasn't converged in {steps} steps: it is off by {error:.3g}")
+        notify(
+            f"the integral hasn't converged in {steps} steps: it is off by {error:.3g}; "
+            "--n-steps takes more"
+        )
     return structs.replace(result, attributions=attributions, convergence_error=error)
 
 

@@ -77,6 +77,15 @@ def prompted(
     )
 
 
+def prompted_alike(
+    start: Prompted, decoder: Program, encoder: Program | None, device: DeviceLike
+) -> Prompted:
+    """The same tokens or sound for another model, which may have no tokenizer of its own."""
+    source = _fitted(encoder or decoder, start.source)
+    context = encoded(encoder, source, device) if encoder else source
+    return structs.replace(start, source=source, context=context)
+
+
 def _ids(words: StoredProcessor, prompt: Prompt) -> list[int]:
     if not isinstance(prompt.text, str):
         return [] if prompt.text is None else [int(token) for token in prompt.text]
@@ -99,5 +108,10 @@ def _source(
             f"the model reads {listing(reader.user_inputs, 2)}, not {next(iter(made))}",
             "Use --text for a text, and --audio for a sound.",
         )
+    return _fitted(reader, made)
+
+
+def _fitted(reader: Program, made: dict[str, Any]) -> dict[str, Any]:
+    """Those of the tensors that the program takes, in its dtypes."""
     dtypes = {p.name: torch_constant(str(p.spec.dtype)) for p in reader.inputs if p.name in made}
     return {name: tensor.to(dtypes[name]) for name, tensor in made.items() if name in dtypes}

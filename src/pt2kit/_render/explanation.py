@@ -63,10 +63,16 @@ def trust(result: Explanation) -> str:
     if (removal := result.removal) is None:
         return ""
     text = (
-        f"Removing the top {removal.count} of {len(result.parts)} {_NOUNS[result.kind]} lowers the "
-        f"score by {number(removal.top)}, and a random choice by {number(removal.random)}."
+        f"Removing the top {removal.count} of {len(result.parts)} {_NOUNS[result.kind]} "
+        f"{_moves(removal.top, 'the score')}, and a random choice {_moves(removal.random, 'it')}."
     )
-    return text if removal.top > removal.random else f"{text} So don't rely on this map."
+    if removal.top > removal.random:
+        return text
+    return f"{text} So don't rely on this map, and try another method."
+
+
+def _moves(drop: float, score: str) -> str:
+    return f"{'raises' if drop < 0 else 'lowers'} {score} by {number(abs(drop))}"
 
 
 def _coloured(parts: tuple[InputPart, ...]) -> Iterator[str]:
