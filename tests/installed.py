@@ -76,7 +76,8 @@ def main(folder, *, from_git, extras, options):
     shutil.copy(ARCHIVE, folder)
     for extra, steps in {"": PLAIN_JOBS, **(JOBS if extras else {})}.items():
         name = f"pt2kit[{extra}]" if extra else "pt2kit"
-        install = [*pip, "install", "--no-compile", *options, f"{name} @ {source}"]
+        wanted = f"{source}#egg={name}" if from_git else f"{name} @ {source}"
+        install = [*pip, "install", "--no-compile", *options, wanted]
         subprocess.run(install, check=True, cwd=ROOT)
         run_job(steps, scripts, folder)
         print(f"{name} works.", flush=True)

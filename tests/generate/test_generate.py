@@ -35,6 +35,10 @@ def test_greedy_text_is_that_of_transformers_and_is_streamed(cached, pt2):
     assert printed == f"{written.text}\n"
 
 
+def test_the_program_is_named_after_the_model(cached, pt2):
+    assert "LlamaForCausalLM" in pt2("inspect", cached)
+
+
 def test_it_needs_no_transformers(cached):
     code = """
 import sys

@@ -11,7 +11,7 @@ from torch import nn
 
 import pt2kit
 from pt2kit.errors import InputError
-from tests import models
+from tests import models, pretrained
 from tests.files import program_of
 from tests.view.pages import address, data_of, items_of, search
 
@@ -32,6 +32,16 @@ def test_a_pair_of_tokens_is_read_off_the_map(visit, language):
     expect(readout).to_have_text(f"it → cat {weights[0, 1, 3, 2]:.2f}")
     canvas.press("ArrowLeft")
     expect(readout).to_have_text(f"it → {TOKENS[1]} {weights[0, 1, 3, 1]:.2f}")
+
+
+@pytest.mark.browser
+def test_the_archives_tokenizer_names_the_tokens(visit, pt2, tmp_path):
+    file = pretrained.archive(pretrained.bert(), tmp_path)
+    pt2("capture", file, "--text", "a good film", "--select", "**#probs", "--html", "page.html")
+    page = visit(tmp_path / "page.html", "#bert.encoder.layer.0.attention.self%23probs")
+    ids = pretrained.tokenizer()("a good film")["input_ids"]
+    expected = pretrained.tokenizer().convert_ids_to_tokens(ids)
+    expect(page.locator(".attention .rows span")).to_have_text(expected)
 
 
 @pytest.mark.browser

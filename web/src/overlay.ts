@@ -16,10 +16,11 @@ function canvasOf(width: number, height: number, pixel: (index: number) => Itera
 
 export function overlayOf(map: Picture, photo: Photo): Child[] {
   const [colours, levels] = [bytesOf(photo.pixels), bytesOf(map.pixels)];
-  const canvas = canvasOf(photo.width, photo.height, (i) => [
-    ...colours.subarray(3 * i, 3 * i + 3),
-    255,
-  ]);
+  // In grey, since the photo's own colours would pass for the map's.
+  const canvas = canvasOf(photo.width, photo.height, (i) => {
+    const grey = colours.subarray(3 * i, 3 * i + 3).reduce((sum, own) => sum + own) / 3;
+    return [grey, grey, grey, 255];
+  });
   const tint = canvasOf(map.width, map.height, (i) => [
     ...TINT,
     ((levels[i] ?? 0) / (INFINITE - 1)) * MOST_OPAQUE,

@@ -12,7 +12,6 @@ from pt2kit._explain.explaining import explained
 from pt2kit._explain.picture import pictures
 from pt2kit._explain.prediction import Prediction
 from pt2kit._explain.words import Words
-from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.tensor_files import write_tensors
 from pt2kit._render.page.explanation import explanation_page
 from pt2kit._results.explanation import Explanation
@@ -70,7 +69,7 @@ def explain(
     program = load(program)
     prediction = Prediction(program, flat_inputs(program, args, kwargs), output, device)
     answers_tokens = prediction.positions is not None and prediction.has_classes
-    words = Words(processor, labels, answers_tokens=answers_tokens, stored=description_of(program))
+    words = Words(program, processor, labels, answers_tokens=answers_tokens)
     if position is None:
         prediction.read_at_masks(words.is_mask)
     else:

@@ -117,5 +117,6 @@ def command(
     if out:
         note(f"saved {save_trace(trace, out)} tensors to {out}")
     if html:
-        view.save_page(html, program, trace, **shown_inputs(feeding, fed, grad, hides=hide_input))
+        shown = shown_inputs(program, feeding, fed, grad, hides=hide_input)
+        view.save_page(html, program, trace, **shown)
     show(capture_report(trace, targets, fed.source, grad), as_json)

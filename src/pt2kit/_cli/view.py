@@ -34,7 +34,7 @@ def save_steps(path: str | None, program: Any, generation: Any, processor: str |
     if path is not None and processor:
         from pt2kit._explain.words import Words
 
-        words = Words(processor, (), answers_tokens=True)
+        words = Words(program, processor)
         tokens = [words.token(number) for number in (*generation.prompt_ids, *generation.ids)]
     save_page(path, program, generation, tokens=tokens)
 

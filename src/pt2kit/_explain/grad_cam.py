@@ -57,7 +57,9 @@ def grad_cam(prediction: Prediction, source: DataInput, layer: str | None) -> Ca
             notify_of_guesses("explaining at", [(target.address, target.doubt)])
             weights = gradient.float().mean((2, 3), keepdim=True)
             small = (weights * values).sum(1, keepdim=True).relu()
-            return Cam(whole=grids.over_image(small), small=small, address=target.address)
+            # A block often hands its result up through its parents, whose names say less.
+            innermost = next(own for own in targets if own.value == target.value)
+            return Cam(whole=grids.over_image(small), small=small, address=innermost.address)
     if layer:
         raise NoLayerError(
             f"{layer!r} isn't laid over the image, or has no gradient there",

@@ -6,7 +6,6 @@ import torch
 
 from pt2kit._errors import InputError
 from pt2kit._explain.words import Words
-from pt2kit._inputs.hub.description import description_of
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target, select
@@ -45,7 +44,7 @@ def add_steps(
         raise InputError("the generation has no tensors to show", "Generate with select.")
     ids, start = (*generation.prompt_ids, *generation.ids), len(generation.prompt_ids)
     if not tokens:
-        words = Words(None, (), answers_tokens=True, stored=description_of(program))
+        words = Words(program)
         tokens = [words.token(number) for number in ids]
     if len(tokens) != len(ids):
         raise InputError(f"the prompt and the new text are {len(ids)} tokens, not {len(tokens)}")

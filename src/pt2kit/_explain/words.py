@@ -3,24 +3,26 @@
 from collections.abc import Sequence
 
 from pt2kit._errors import InputError, did_you_mean
-from pt2kit._inputs.hub.description import Description
+from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.processors import Processor, extra, loading
 from pt2kit._inputs.hub.stored import StoredProcessor
+from pt2kit._ir.program import Program
 
 _MASK_TOKENS = ("[MASK]", "<mask>")
 
 
 class Words:
-    """With no processor and no labels, everything goes by its number."""
+    """From the processor and labels that are given, or else the archive's, or else by number."""
 
     def __init__(
         self,
-        processor: str | None,
-        labels: Sequence[str],
+        program: Program,
+        processor: str | None = None,
+        labels: Sequence[str] = (),
         *,
-        answers_tokens: bool,
-        stored: Description | None = None,
+        answers_tokens: bool = False,
     ) -> None:
+        stored = description_of(program)
         self._processor: Processor | StoredProcessor | None = None
         if processor:
             self._processor = Processor(processor)

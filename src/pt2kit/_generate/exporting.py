@@ -55,6 +55,13 @@ class _Shell(torch.nn.Module):
         return self
 
 
+def _shell(model: Any, body: Callable[[Tensors], Tensors]) -> _Shell:
+    """Its class has the model's name, which is what the program records for its root."""
+    named = type(type(model).__name__, (_Shell,), {"__module__": type(model).__module__})
+    shell: _Shell = named(model, body)
+    return shell
+
+
 class _Calls:
     """The model's `forward`, with its cache as named tensors."""
 
@@ -141,7 +148,7 @@ def cached_programs(model: Any) -> dict[str, Program]:
 
 def _exported(model: Any, calls: _Calls) -> dict[str, Program]:
     def export(body: Callable[[Tensors], Tensors], inputs: Tensors, sizes: Any) -> Program:
-        shell = _Shell(model, body).taking(list(inputs))
+        shell = _shell(model, body).taking(list(inputs))
         traced = partial(torch.export.export, shell, (), inputs, dynamic_shapes=sizes)
         with _shared_heads():
             return recorded_program(recorded_export(traced))
@@ -187,7 +194,7 @@ def eager_like(program: Program, model: Any) -> torch.nn.Module:
     """A Hugging Face model as a module that is called as this program of `cached_programs` is."""
     calls = _Calls(model)
     body = calls.step if calls.ids in program.user_inputs else calls.encode
-    return _Shell(model, body)
+    return _shell(model, body)
 
 
 def _some_ids(count: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import click
 
 if TYPE_CHECKING:
     from pt2kit._cli.shared.feeding import Fed, Feeding
+    from pt2kit._ir.program import Program
 
 hide_input = click.option(
     "--hide-input", is_flag=True, help="Keep the text and the image out of the --html page."
@@ -15,7 +16,7 @@ hide_input = click.option(
 
 
 def shown_inputs(
-    feeding: Feeding, fed: Fed, objective: str | None, *, hides: bool
+    program: Program, feeding: Feeding, fed: Fed, objective: str | None, *, hides: bool
 ) -> dict[str, Any]:
     """As the options of `pt2kit.view`."""
     from pt2kit._explain.words import Words
@@ -26,7 +27,8 @@ def shown_inputs(
         return {"facts": facts}
     shown: dict[str, Any] = {"facts": facts | {"inputs": fed.source}}
     if feeding.texts and "input_ids" in fed.columns:
-        words, ids = Words(feeding.processor, (), answers_tokens=False), fed.columns["input_ids"][0]
+        words = Words(program, feeding.processor)
+        ids = fed.columns["input_ids"][0]
         mask = fed.columns[MASK][0] if MASK in fed.columns else [True] * len(ids)
         pairs = zip(ids.tolist(), mask, strict=True)
         shown["tokens"] = [words.token(number) if is_real else None for number, is_real in pairs]
