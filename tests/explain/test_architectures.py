@@ -106,13 +106,13 @@ def patches_after(extra):
     ("name", "form", "layer", "extra", "read_at"),
     [
         ("deit", "sdpa", "1.layernorm_before", 2, slice(0, 1)),
-        ("convnext", "eager", "encoder", None, None),
+        ("convnext", "eager", ".layers.0", None, None),
         ("vit", "eager", "1.layernorm_before", 1, slice(0, 1)),
         ("vit", "decomposed", "1.layernorm_before", 1, slice(0, 1)),
         ("beit", "eager", "1.layernorm_after", 1, slice(1, None)),
         ("dinov2_with_registers", "sdpa", ".layernorm", 10, slice(0, 1)),
         ("swin", "eager", "swin.layernorm", 0, None),
-        ("mobilenet_v2", "eager", "conv_1x1", None, None),
+        ("mobilenet_v2", "eager", "conv_1x1.activation", None, None),
     ],
 )
 def test_an_image(name, form, layer, extra, read_at):
