@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pt2kit._analysis.audit import audit
     from pt2kit._api.capture import capture, save_trace
     from pt2kit._api.compare import compare
+    from pt2kit._api.compare_generation import compare_generation
     from pt2kit._api.decompose import decompose
     from pt2kit._api.diff import diff
     from pt2kit._api.explain import explain, save_explanation
@@ -55,6 +56,7 @@ __all__ = [
     "cast",
     "check",
     "compare",
+    "compare_generation",
     "decompose",
     "diff",
     "explain",
@@ -100,6 +102,7 @@ _HOMES = {
     "cast": "_api.reshape",
     "check": "_check.check",
     "compare": "_api.compare",
+    "compare_generation": "_api.compare_generation",
     "decompose": "_api.decompose",
     "diff": "_api.diff",
     "explain": "_api.explain",

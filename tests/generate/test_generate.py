@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import pt2kit
-from pt2kit._api.compare_generation import compare_generation
+from pt2kit import compare_generation
 from pt2kit.errors import InputError
 from tests import pretrained
 from tests.files import in_new_process

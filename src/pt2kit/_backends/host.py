@@ -3,6 +3,7 @@
 import importlib
 import statistics
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ _TIMED_RUNS = 20
 _TIMED_SECONDS = 0.15
 
 
-class Host:
+class Host(ABC):
     """Its methods are the requests that a worker answers.
 
     One of our own errors means bad usage. Any other exception is the back end's refusal.
@@ -52,12 +53,13 @@ class Host:
         names = filter(None, map(policy.split_operator, targets))
         return all(find_kernel(*name) is not None for name in names)
 
+    @abstractmethod
     def convert(self, program: Program, path: Path, device: str, trust: bool) -> Leftovers | None:
-        raise NotImplementedError
+        """Make the artefact, and say which nodes a delegate left out."""
 
+    @abstractmethod
     def load(self, path: Path, device: str) -> None:
         """Get ready to run what `convert` made, with its state as it is at the start."""
-        raise NotImplementedError
 
     def run(self, feed: Feed) -> Any:
         """The result in plain containers. The inputs aren't written to."""

@@ -37,13 +37,8 @@ from pt2kit._errors import InputError
 @click.option(
     "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
 )
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=DEFAULT_TIMEOUT,
-    show_default=True,
-    metavar="SECONDS",
-    help="For one conversion or run. One that takes longer counts as a crash.",
+@options.timeout(
+    DEFAULT_TIMEOUT, "For one conversion or run. One that takes longer counts as a crash."
 )
 @feeding
 @view.html

@@ -39,13 +39,9 @@ if TYPE_CHECKING:
     type=options.PATH,
     help="Also write the result as a script that needs only torch and the back end.",
 )
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=DEFAULT_TIMEOUT,
-    show_default=True,
-    metavar="SECONDS",
-    help="For one test. A --test that takes longer doesn't fail, and a back end has crashed.",
+@options.timeout(
+    DEFAULT_TIMEOUT,
+    "For one test. A --test that takes longer doesn't fail, and a back end has crashed.",
 )
 @feeding
 @options.output("Where the smallest failing program so far is kept. Optional with --script.")

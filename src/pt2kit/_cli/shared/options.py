@@ -156,5 +156,16 @@ dims = click.option(
 )
 
 
+def timeout(default: float, help: str) -> Callable[[Verb], Verb]:
+    return click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=default,
+        show_default=True,
+        metavar="SECONDS",
+        help=help,
+    )
+
+
 def output(help: str, *, required: bool = False) -> Callable[[Verb], Verb]:
     return click.option("-o", "--output", "out", type=PATH, required=required, help=help)
