@@ -3,6 +3,7 @@
 import random
 import re
 import runpy
+from collections import namedtuple
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ NAMES = {
     "torch": torch,
     "nn": torch.nn,
     "np": np,
+    "namedtuple": namedtuple,
     "random": random,
     "SimpleNamespace": SimpleNamespace,
 }

@@ -44,6 +44,8 @@ def pretrained_model(source: str, options: HubOptions, note: Callable[[str], Non
     """The class of the task, or that the config names, in eval mode, and with no cache."""
     adapter = adapter_of(source)
     config = adapter.config() if adapter else config_of(source)
+    # timm saves a new head's size among its arguments too, and transformers would pass it twice.
+    (getattr(config, "model_args", None) or {}).pop("num_classes", None)
     with loading(adapter.base if adapter else source, "model") as load:
         model, report = load(
             model_class(extra("transformers"), config, options.task),
