@@ -30,10 +30,11 @@ class _Clock:
         return (self.times[-1] - self.times[-TOKENS]) / (TOKENS - 1)
 
 
-def _row(program, model, prompt):
+def _row(path, model, prompt):
     written = set()
 
     def ours(clock):
+        program = pt2kit.load(path)  # Anew, so that no round profits from sizes checked before.
         written.add(pt2kit.generate(program, prompt, max_new_tokens=TOKENS, on_step=clock.put).ids)
 
     def theirs(clock):
@@ -51,12 +52,12 @@ def _row(program, model, prompt):
 
 
 def table(path=None):
-    program = pt2kit.load(path or archive(CHAT, cache=True))
+    path = path or archive(CHAT, cache=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
     rows = []
     for repeats in (1, 25):
         turn = [{"role": "user", "content": " ".join([QUESTION] * repeats)}]
         prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-        rows.append(_row(program, model, prompt))
+        rows.append(_row(path, model, prompt))
     return markdown(["Tokens in the prompt", "A token, ours", "In `generate`", "Ratio"], rows)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pt2kit._errors import listing
+from pt2kit._ir.control import GRAD_BLOCK
 from pt2kit._ir.guesses import notify_of_guesses
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors, as_tuple, select
@@ -18,7 +19,8 @@ from pt2kit._observe.patching import check_replacements, patch_doubt, patch_targ
 from pt2kit._observe.taps import add_taps, shown_as
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs
-from pt2kit._runtime.plan import Options, Probes, compile_plan
+from pt2kit._runtime.operators import is_straight
+from pt2kit._runtime.plan import Options, Probes, Shortcuts, compile_plan
 from pt2kit._runtime.runner import Runner
 from pt2kit._runtime.session import Session
 
@@ -45,7 +47,8 @@ class Stepper:
         if guessed := [target.address for target in targets if target.guessed]:
             notify(f"the file doesn't settle the tensor of {listing(guessed, 3)}, so it is a guess")
         add_taps(program, probes, targets, gradients=False, patched=patched, joint=False)
-        self._plan = compile_plan(program, self._options, probes)
+        shortcuts = Shortcuts(skips_autograd=not patched and _records_nothing(program))
+        self._plan = compile_plan(program, self._options, probes, shortcuts)
         self._patches = {target: changes[selector] for target, selector in patched.items()}
         self._session = Session(program, self._options.device) if self.has_state else None
 
@@ -68,3 +71,10 @@ class Stepper:
                 session.carry(outputs, inputs)
         pairs = zip(program.output_bindings, outputs, strict=True)
         return [value for binding, value in pairs if binding.role in RESULT_ROLES], tensors
+
+
+def _records_nothing(program: Program) -> bool:
+    """Whether autograd has no work in a run under `no_grad`, which no block turns on again."""
+    blocks = (step for step in program.flow.steps if step.node.target == GRAD_BLOCK)
+    turned_on = any(step.control and step.control.settings[0] for step in blocks)
+    return is_straight(program) and not turned_on

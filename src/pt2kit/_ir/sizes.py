@@ -292,6 +292,8 @@ def _within(size: int, low: int | None, high: int | None) -> bool:
 
 def _unify(term: Term, size: Number, sizes: Sizes) -> bool:
     """Whether the term can equal the size. Solves for one unknown in a linear term."""
+    if isinstance(term, Symbol) and type(size) is int:
+        return sizes.setdefault(term.name, size) == size
     known = evaluate(term, sizes)
     unknown = symbols(known)
     if len(unknown) != 1:
