@@ -24,7 +24,7 @@ from torch._logging.structured import INTERN_TABLE
 from torch.export import Dim
 
 import pt2kit
-from benchmarks.timing import in_turns, markdown, ratio, seconds
+from benchmarks.timing import in_turns, markdown, ratio, seconds, seconds_alone
 from tests import zoo
 from tests.cases import export_faults
 from tests.check import marks, planted
@@ -127,11 +127,6 @@ def score() -> str:
     return "\n".join(rows)
 
 
-def _seconds(work):
-    gc.collect()
-    return seconds(work)
-
-
 def _both_clocks(work):
     """The seconds that pass, and those that all cores together spend."""
     gc.collect()
@@ -187,7 +182,7 @@ def planted_time() -> str:
         findings[:] = pt2kit.check(spoiled, (), kwargs).findings
 
     both = {"faulty": check, "clean": lambda: pt2kit.check(model, (), kwargs)}
-    faulty, clean = in_turns(both, ROUNDS, _seconds, warm_up=0).values()
+    faulty, clean = in_turns(both, ROUNDS, seconds_alone, warm_up=0).values()
     named = sum((f.module, f.kind) in faults for f in findings)
     return (
         f"GPT-2 with three planted faults: {len(findings)} findings, {named} of them right, in "

@@ -6,7 +6,7 @@ import statistics
 import torch
 
 import pt2kit
-from benchmarks.timing import in_turns, markdown, ratio
+from benchmarks.timing import in_turns, markdown, ratio, seconds_alone
 from tests.archive.test_scale import chain
 from tests.files import saved
 
@@ -48,7 +48,8 @@ def reduce(data):
 
 
 def row(label, small, large, work):
-    times = in_turns({"small": lambda: work(small), "large": lambda: work(large)}, ROUNDS)
+    both = {"small": lambda: work(small), "large": lambda: work(large)}
+    times = in_turns(both, ROUNDS, seconds_alone)
     seconds = (f"{statistics.median(own):.2f} s" for own in times.values())
     return [f"`{work.__name__}`", label, *seconds, ratio(times["large"], times["small"])]
 

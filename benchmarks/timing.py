@@ -1,5 +1,6 @@
 """Measuring several things in turns, so that a busy moment hits them alike."""
 
+import gc
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,12 @@ def seconds(function):
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+def seconds_alone(function):
+    """Without the cost of collecting what an earlier call left behind."""
+    gc.collect()
+    return seconds(function)
 
 
 def in_turns(functions, rounds, measure=seconds, warm_up=1):
