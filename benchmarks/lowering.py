@@ -46,7 +46,8 @@ program.load_method("forward").execute([x])
 """,
 }
 SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "xnnpack": ".pte"}
-GUILTY = "resnet.encoder.stages.2.layers.3.activation"
+MIDDLE = "resnet.encoder.stages.2.layers.3.activation"
+LAST = "resnet.encoder.stages.3.layers.2.activation"
 
 
 class Tenths(nn.Module):
@@ -54,11 +55,12 @@ class Tenths(nn.Module):
         return torch.round(x, decimals=1)
 
 
-# An operator that the back end really gets wrong.
+# An operator that the back end really gets wrong, and where it goes. XNNPACK's error is so small
+# that from the middle it fades to within the tolerance.
 FAULTS = {
-    "onnxruntime": nn.AvgPool2d(1, divisor_override=2),
-    "openvino": Tenths(),
-    "xnnpack": nn.GELU("tanh"),
+    "onnxruntime": (MIDDLE, nn.AvgPool2d(1, divisor_override=2)),
+    "openvino": (MIDDLE, Tenths()),
+    "xnnpack": (LAST, nn.GELU("tanh")),
 }
 
 
@@ -66,7 +68,7 @@ def archive(path, fault=None):
     """With plain outputs, so that stock torch loads it without importing transformers."""
     model = zoo.eager("resnet50")
     if fault is not None:
-        model.set_submodule(GUILTY, fault)
+        model.set_submodule(*fault)
     exported = torch.export.export(model, (), zoo.inputs("resnet50"))
     pt2kit.save(exported, path, plain_outputs=True)
     return path
@@ -85,12 +87,13 @@ def lower(backend, file, out, guilty=None):
 
 
 def row(backend, folder, clean, rounds):
-    faulty = archive(folder / "faulty.pt2", FAULTS[backend])
+    guilty, _ = fault = FAULTS[backend]
+    faulty = archive(folder / "faulty.pt2", fault)
     out = folder / f"model{SUFFIXES[backend]}"
     jobs = {
         "hand": partial(by_hand, backend, clean, out),
         "clean": partial(lower, backend, clean, out),
-        "faulty": partial(lower, backend, faulty, out, GUILTY),
+        "faulty": partial(lower, backend, faulty, out, guilty),
     }
     times = in_turns(jobs, rounds, warm_up=0)
     seconds = {name: f"{statistics.median(values):.1f} s" for name, values in times.items()}
