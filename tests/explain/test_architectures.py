@@ -117,18 +117,21 @@ def patches_after(extra):
 )
 def test_an_image(name, form, layer, extra, read_at):
     model = built(name, "ImageClassification", "eager" if form == "eager" else "sdpa")
-    x = randn(1, 3, 64, 64) if name == "mobilenet_v2" else randn(1, 3, 32, 32)
+    x = randn(1, 3, 32, 32)
+    if name == "mobilenet_v2":
+        # In float32, rounding puts a ReLU6 on either side of its kink, which moves the map by 1%.
+        model, x = model.double(), randn(1, 3, 64, 64).double()
     program = exported(model, {"pixel_values": x}, form)
     for method in peers.OF_THE_INPUT:
         why = pt2kit.explain(program, method=method, n_steps=STEPS, target=1)
         expected = peers.for_image(method, model, x, 1, STEPS)
-        assert_same_map(why.attributions["pixel_values"], expected)
+        assert_same_map(why.attributions["pixel_values"].float(), expected)
 
     why = pt2kit.explain(program)
     assert why.layer.endswith(layer)
     as_planes = torch.clone if extra is None else patches_after(extra)
     expected = peers.grad_cam(model, why.layer, x, why.target, as_planes)
-    assert_same_map(why.attributions["pixel_values"], expected)
+    assert_same_map(why.attributions["pixel_values"].float(), expected)
 
     if read_at is None:
         with pytest.raises(InputError, match="one stack of layers"):
