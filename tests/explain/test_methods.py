@@ -79,6 +79,19 @@ def test_ids_are_explained_at_their_embedding_as_captum_does(name, head, is_dyna
 
 
 @torch.no_grad()
+def test_an_integral_that_has_not_converged_says_so_on_its_page(tmp_path):
+    """One step reads the slope of x ** 4 at 0.5, which is half of the change from 0 to 1."""
+    program = program_of(models.Lambda(lambda _, x: x**4), (torch.ones(1, 1),))
+    with pytest.warns(UserWarning, match="hasn't converged"):
+        rough = pt2kit.explain(program, n_steps=1)
+    exact = pt2kit.explain(program, n_steps=2)
+    assert rough.convergence_error == pytest.approx(-0.5)
+    assert (rough.converged, exact.converged) == (False, True)
+    for why in (rough, exact):
+        pt2kit.save_explanation(why, page := tmp_path / "why.html")
+        assert ("take more steps" in page.read_text()) == (why is rough)
+
+
 def test_rollout_is_the_product_of_the_attention_maps():
     model, inputs = classifier("bert", "SequenceClassification"), architectures.padded_text(2, 9)
     why = pt2kit.explain(program_of(model, (), inputs), method="attention")

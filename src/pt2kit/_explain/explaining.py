@@ -97,12 +97,16 @@ def _with_attributions(
         return structs.replace(result, attributions=gradients.gradient_x_input(prediction))
     attributions, errors = gradients.integrated_gradients(prediction, steps)
     error = float(errors[0])
-    if abs(error) > _CONVERGED * abs(sum(float(own[0].sum()) for own in attributions.values())):
+    total = sum(float(own[0].sum()) for own in attributions.values())
+    converged = abs(error) <= _CONVERGED * abs(total)
+    if not converged:
         notify(
             f"the integral hasn't converged in {steps} steps: it is off by {error:.3g}; "
             "--n-steps takes more"
         )
-    return structs.replace(result, attributions=attributions, convergence_error=error)
+    return structs.replace(
+        result, attributions=attributions, convergence_error=error, converged=converged
+    )
 
 
 def _with_parts(

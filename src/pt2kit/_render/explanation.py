@@ -55,7 +55,8 @@ def method(result: Explanation) -> str:
     text = f"By {result.method}" + (f" at {result.layer}" if result.layer else "")
     text += "." if result.position is None else f", for the scores at position {result.position}."
     if result.convergence_error is not None:
-        text += f" Its convergence error is {number(result.convergence_error)}."
+        text += f" Its convergence error is {number(result.convergence_error)}"
+        text += ", which is large: take more steps." if result.converged is False else "."
     return text
 
 

@@ -58,7 +58,8 @@ class Explanation(Report, frozen=True, kw_only=True):
 
     `parts` are those of `input`, in order, less padding, and `kind` is `tokens`, `image` or
     `features`. `convergence_error` is how far the integrated gradients' sum is from the change in
-    the score. `shown` is the first row of that input.
+    the score, and `converged` whether that is within 5% of the sum. `shown` is the first row of
+    that input.
     """
 
     unprinted: ClassVar = ("attributions", "layer_map", "shown")
@@ -76,6 +77,7 @@ class Explanation(Report, frozen=True, kw_only=True):
     parts: tuple[InputPart, ...] = ()
     removal: Removal | None = None
     convergence_error: float | None = None
+    converged: bool | None = None
     lens: tuple[LensStep, ...] = ()
     attributions: dict[str, Any] = {}
     layer_map: Any = None
