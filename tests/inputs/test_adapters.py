@@ -13,6 +13,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 IDS = torch.tensor([[2, 5, 6, 8, 3]])
 
 
+@pytest.fixture(autouse=True)
+def _a_torchao_that_peft_takes():
+    try:
+        peft.import_utils.is_torchao_available()
+    except ImportError as error:
+        pytest.skip(str(error))
+
+
 def tuned(model, folder, **options):
     """With an adapter that changes the model, as a trained one does."""
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options))

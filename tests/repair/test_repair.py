@@ -13,6 +13,7 @@ import pt2kit
 from pt2kit.errors import ExportError, InputError
 from tests.cases import export_faults as cases
 from tests.check import marks
+from tests.files import needs_torch
 from tests.repair import kinds, stock
 
 GUARDED = ("loop_over_active_experts", "fixed_table_pins_dim", "multi_parent_after_child")
@@ -55,11 +56,15 @@ def _own(case):
 
 @pytest.mark.parametrize("build", REPAIRED, ids=lambda build: build.__name__)
 def test_the_known_faults(build):
+    if build is cases.pad_when_ragged:
+        needs_torch("2.10", "keep the size free in the rewrite, so the repair is only guarded")
     assert_repaired(build, "guarded" if build.__name__ in GUARDED else "exact")
 
 
 @pytest.mark.parametrize("name", kinds.SORTS)
 def test_further_faults_of_each_kind(name):
+    if name == "DividesByLength":
+        needs_torch("2.10", "keep the size free in the rewrite, so the repair is only guarded")
     assert_repaired(*kinds.SORTS[name])
 
 

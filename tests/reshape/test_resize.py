@@ -6,6 +6,7 @@ from torch.export import Dim
 import pt2kit
 from pt2kit.errors import InputError
 from tests import architectures, models
+from tests.files import needs_torch
 from tests.models import Lambda, randn, tree_leaves
 from tests.reshape.common import exported, stock
 
@@ -50,6 +51,8 @@ FREEABLE = {
 @pytest.mark.parametrize("rows", [1, 2, 4])
 @pytest.mark.parametrize("case", FREEABLE)
 def test_any_fixed_batch_is_freed_though_other_sizes_equal_it(case, rows):
+    if case == "a recurrent state":
+        needs_torch("2.10", "record the shapes of an LSTM's states")
     model = FREEABLE[case]()
     module = stock(pt2kit.resize(exported(model, randn(rows, 2, 4)), {"inputs_0:0": (1, None)}))
     for x in (randn(1, 2, 4), randn(7, 2, 4)):
@@ -57,9 +60,24 @@ def test_any_fixed_batch_is_freed_though_other_sizes_equal_it(case, rows):
 
 
 def test_a_batch_on_another_axis_is_freed():
+    needs_torch("2.10", "export a recurrent layer that is the whole model")
     model = nn.GRU(4, 3)
     module = stock(pt2kit.resize(exported(model, randn(5, 1, 4)), {"input:1": (1, 8)}))
     assert_close(module(randn(5, 6, 4)), model(randn(5, 6, 4)))
+
+
+def test_only_a_draw_that_is_used_stands_in_the_way():
+    program = torch.export.export(nn.Tanh(), (randn(1, 4),))
+    *_, tanh, output = program.graph.nodes
+    with program.graph.inserting_before(output):
+        draw = program.graph.call_function(torch.ops.aten.rand.default, ([],))
+    draw.meta["val"] = tanh.meta["val"].new_empty(())
+    freed = pt2kit.resize(pt2kit.load(program), {"input:0": (1, 8)})
+    assert_close(pt2kit.run(freed, randn(5, 4)), randn(5, 4).tanh())
+
+    noisy = Lambda(lambda _, x: x + torch.rand([]))
+    with pytest.raises(InputError, match="draws random numbers"):
+        pt2kit.resize(exported(noisy, randn(1, 4)), {"inputs_0:0": (1, 8)})
 
 
 def test_a_fixed_batch_becomes_another():

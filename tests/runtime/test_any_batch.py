@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import pt2kit
-from tests.files import program_of
+from tests.files import needs_torch, program_of
 from tests.models import Lambda, hooked, randn, tree_leaves
 
 WIDTH = 4  # Every axis has this size, and so does one of the exported batches.
@@ -88,6 +88,8 @@ MIXING = {
 @pytest.mark.parametrize("size", [1, WIDTH])
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_independent_rows_give_the_models_result(name, size):
+    if name == "lstm, time first":
+        needs_torch("2.10", "record the shapes of an LSTM's states")
     model, x = INDEPENDENT[name](), randn(6, WIDTH, WIDTH)
     program = program_of(model, (randn(size, WIDTH, WIDTH),))
     with torch.no_grad(), hooked(model) as seen:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pt2kit
-from tests.files import program_of, saved
+from tests.files import needs_torch, program_of, saved
 from tests.models import Lambda, assert_identical, convnet, hooked, language_model, randn
 
 CALLS = 6  # enough for the general plan, a rehearsal and the warm plan
@@ -160,6 +160,7 @@ def test_each_size_has_its_own_plan():
     ],
 )
 def test_what_depends_on_data_is_never_taken_for_constant(function):
+    needs_torch("2.10", "slice what has a size that depends on data")
     program = program_of(Lambda(function), (randn(9),))
     for seed in range(2 * CALLS):
         x = randn(9, seed=seed)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from pt2kit._observe.metrics import Tolerance, default_rtol, summed
 from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.memory import is_fake
 from pt2kit._torch.tracing import is_transformed
 
 _MOST_KEPT = 1 << 14  # elements; of a larger tensor, only the shape is kept
@@ -134,6 +135,8 @@ def leaf_difference(expected: Any, got: Any) -> str:
             return leaf_difference(torch.tensor(expected), torch.tensor(float(got)))
         alike = isinstance(expected, torch.Tensor) == isinstance(got, torch.Tensor)
         return "" if alike and expected == got else f"it gives {got!r:.40} for {expected!r:.40}"
+    if is_fake(got):  # Older torch can leave one of its own among a program's constants.
+        return "it gives a fake tensor, which has no values"
     if expected.is_nested and got.is_nested:
         return difference(comparable(expected.unbind()), comparable(got.unbind()))
     if expected.is_meta:

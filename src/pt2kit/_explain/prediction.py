@@ -14,7 +14,7 @@ from pt2kit._observe.capture import capture
 from pt2kit._observe.padding import MASK
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.operators import random_sources
+from pt2kit._runtime.operators import first_used_draw
 from pt2kit._runtime.runner import named_outputs
 from pt2kit._runtime.trace import Trace
 
@@ -50,7 +50,7 @@ class Prediction:
         if self._whole.dim() == 3:
             self.positions = self._last_positions()
         self.targets = self.scores.argmax(-1)
-        if random_sources(program):
+        if first_used_draw(program):
             notify("the program draws random numbers, so its map varies; export it in eval mode")
 
     @property

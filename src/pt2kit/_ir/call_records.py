@@ -26,7 +26,7 @@ class Nesting(Struct, frozen=True, omit_defaults=True):
     """
 
     kind: Literal["tensor", "tuple", "list", "dict", "constant", "other"] = "tensor"
-    items: tuple["Nesting", ...] = ()
+    items: "tuple[Nesting, ...]" = ()  # Python 3.10 resolves no string inside `tuple[]`.
     keys: tuple[str, ...] = ()
     value: bool | int | float | None = None
 

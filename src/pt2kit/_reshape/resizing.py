@@ -22,7 +22,7 @@ from pt2kit._reshape.trials import Trial
 from pt2kit._runtime.axes.tracking import Tracked, track
 from pt2kit._runtime.batch_axes import step_text
 from pt2kit._runtime.inputs import sample_inputs
-from pt2kit._runtime.operators import random_sources
+from pt2kit._runtime.operators import first_used_draw
 from pt2kit._runtime.tensors import sample_of
 
 Key = tuple[str, int]
@@ -80,7 +80,7 @@ class Resizing:
     def _free(self, key: Key, bounds: Bounds) -> None:
         """Try each reading of what the size stands for, and keep the first that holds."""
         program, place = self.program, f"{key[0]}:{key[1]}"
-        if source := next(iter(random_sources(program).values()), None):
+        if source := first_used_draw(program):
             raise InputError(
                 f"can't free {place}: {step_text(program, source)} draws random numbers, so no "
                 "result could be checked",

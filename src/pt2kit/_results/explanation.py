@@ -62,7 +62,7 @@ class Explanation(Report, frozen=True, kw_only=True):
     that input.
     """
 
-    unprinted: ClassVar = ("attributions", "layer_map", "shown")
+    unprinted: ClassVar[tuple[str, ...]] = ("attributions", "layer_map", "shown")
 
     method: str
     layer: str

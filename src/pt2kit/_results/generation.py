@@ -12,7 +12,7 @@ class Generation(Report, frozen=True):
     `traces` has what was selected, for each new token.
     """
 
-    unprinted: ClassVar = ("traces",)
+    unprinted: ClassVar[tuple[str, ...]] = ("traces",)
 
     text: str | None
     ids: tuple[int, ...]

@@ -30,7 +30,7 @@ class Span(Struct, frozen=True):
 class Profile(Report, frozen=True):
     """Each list is in order of time. A module's figures include the modules inside it."""
 
-    unprinted: ClassVar = ("timeline",)
+    unprinted: ClassVar[tuple[str, ...]] = ("timeline",)
 
     inputs: str
     runs: int

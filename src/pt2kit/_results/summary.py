@@ -71,7 +71,7 @@ class Summary(Report, frozen=True):
     `unused_weights` are those that no node reads.
     """
 
-    unprinted: ClassVar = ("sections", "depth")
+    unprinted: ClassVar[tuple[str, ...]] = ("sections", "depth")
 
     path: str
     name: str

@@ -146,6 +146,17 @@ def random_sources(program: Program) -> dict[str, Step]:
     return program.memo("random sources", find)
 
 
+def first_used_draw(program: Program) -> Step | None:
+    """Older torch keeps a draw that nothing reads, such as LayerDrop's in eval mode."""
+    flow = program.flow
+    for value, source in random_sources(program).items():
+        if flow.users[value] or value in flow.outputs or flow.values[value].step is not source:
+            return source
+        if source.scope is not flow.root:  # Its graph may return it.
+            return source
+    return None
+
+
 def draws_numbers(node: Node, kernel: Kernel | None) -> bool:
     """Dropout, attention and recurrent layers are tagged as random also where they drop nothing."""
     if kernel is None or not kernel.is_random:
