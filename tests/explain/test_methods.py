@@ -78,7 +78,6 @@ def test_ids_are_explained_at_their_embedding_as_captum_does(name, head, is_dyna
     assert why.removal.top == pytest.approx(why.score - float(removed[0, why.target]), abs=1e-4)
 
 
-@torch.no_grad()
 def test_an_integral_that_has_not_converged_says_so_on_its_page(tmp_path):
     """One step reads the slope of x ** 4 at 0.5, which is half of the change from 0 to 1."""
     program = program_of(models.Lambda(lambda _, x: x**4), (torch.ones(1, 1),))
@@ -92,6 +91,7 @@ def test_an_integral_that_has_not_converged_says_so_on_its_page(tmp_path):
         assert ("take more steps" in page.read_text()) == (why is rough)
 
 
+@torch.no_grad()
 def test_rollout_is_the_product_of_the_attention_maps():
     model, inputs = classifier("bert", "SequenceClassification"), architectures.padded_text(2, 9)
     why = pt2kit.explain(program_of(model, (), inputs), method="attention")

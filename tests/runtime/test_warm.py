@@ -151,16 +151,21 @@ def test_each_size_has_its_own_plan():
         assert_identical(pt2kit.run(program, randn(rows, 6)), model(randn(rows, 6)))
 
 
+def first_positives(_, x):
+    return x[x > 0][:4].sum() + x
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda _, x: torch.ones((x > 0).nonzero().shape[0]).sum() + x,
-        lambda _, x: x[x > 0][:4].sum() + x,
+        first_positives,
         lambda _, x: torch.full((1,), (x > 0).sum().item()) + x,
     ],
 )
 def test_what_depends_on_data_is_never_taken_for_constant(function):
-    needs_torch("2.10", "slice what has a size that depends on data")
+    if function is first_positives:
+        needs_torch("2.10", "slice what has a size that depends on data")
     program = program_of(Lambda(function), (randn(9),))
     for seed in range(2 * CALLS):
         x = randn(9, seed=seed)

@@ -43,7 +43,7 @@ def _pool_with_divisor(pool: Callable[..., Tensor], rank: int) -> Callable[..., 
         divisor_override: int | None = None,
     ) -> Tensor:
         if divisor_override is None:
-            raise NotImplementedError
+            raise NotImplementedError  # This form only takes the override out.
         window = list(kernel_size) * (rank // len(kernel_size))
         mean = pool(x, kernel_size, stride or kernel_size, padding, ceil_mode, True)
         return mean * (torch.Size(window).numel() / divisor_override)
