@@ -176,10 +176,71 @@ def test_a_decoder_of_the_same_length_is_not_pooled_by_the_encoders_mask(tmp_pat
     model, real = Pair(), sentences(2, 3)
     data = padded(real, 0, 2) | {"decoder_input_ids": sentences(2, 5)["input_ids"]}
     program = program_of(model, (), data)
-    with pytest.raises(pt2kit.Error, match="can't tell which axis of 'decoder'"):
-        pt2kit.record(program, data, tmp_path, pool="mean")
-    store = pt2kit.record(program, data, tmp_path, select="encoder", pool="mean")
+    store = pt2kit.record(program, data, tmp_path, pool="mean")
+    assert_close(store["decoder"][:], model.decoder(data["decoder_input_ids"]).mean(1))
     assert_close(store["encoder"][:], model.encoder(real["input_ids"]).mean(1))
+
+
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, y, x_real=None, y_padding=None):
+        left, right = self.left(x), self.right(y)
+        if x_real is None:
+            return left, right
+        return left * x_real[..., None], right.masked_fill(y_padding[..., None], 0)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_each_input_is_pooled_by_its_own_mask_whatever_its_name(tmp_path, length):
+    model, x, y = TwoTowers(), torch.randn(2, 4, 4), torch.randn(2, length, 4)
+    data = {
+        "x": x,
+        "y": y,
+        "x_real": (torch.arange(4) < 3).long().repeat(2, 1),
+        "y_padding": (torch.arange(length) >= 2).repeat(2, 1),
+    }
+    store = pt2kit.record(program_of(model, (), data), data, tmp_path, pool="mean")
+    assert_close(store["left"][:], model.left(x[:, :3]).mean(1))
+    assert_close(store["right"][:], model.right(y[:, :2]).mean(1))
+
+
+def test_a_mask_that_may_belong_to_either_input_is_refused_once_it_pads(tmp_path):
+    model, x, y = TwoTowers(), torch.randn(2, 3, 4), torch.randn(2, 3, 4)
+    data = {"x": x, "y": y, "attention_mask": torch.ones(2, 3).long()}
+    program = program_of(model, (x, y))
+    store = pt2kit.record(program, data, tmp_path / "whole", pool="mean")
+    assert_close(store["right"][:], model.right(y).mean(1))
+    data["attention_mask"][0, 2] = 0
+    with pytest.raises(pt2kit.Error, match="belongs to the tokens of 'right'"):
+        pt2kit.record(program, data, tmp_path / "padded", pool="mean")
+
+
+@pytest.mark.parametrize("reshape", [lambda h: h[:, 1:], lambda h: h.flatten(0, 1), nn.Flatten()])
+def test_tokens_that_cant_be_pooled_are_an_error(tmp_path, reshape):
+    def forward(self, ids):
+        return self.act(reshape(self.embed(ids)))
+
+    model = models.Lambda(forward, embed=nn.Embedding(20, 3), act=nn.Tanh())
+    ids = sentences(2, 5)["input_ids"]
+    with pytest.raises(pt2kit.Error, match="can't pool 'act'"):
+        pt2kit.record(program_of(model, (ids,)), ids, tmp_path, pool="mean")
+
+
+def test_a_loss_that_changed_only_for_a_later_shard_is_refused(tmp_path):
+    program = program_of(nn.Sequential(nn.Linear(2, 2)), (torch.randn(2, 2),))
+    data, weights = torch.arange(24.0).view(12, 2), {"rare": 1.0}
+
+    def loss(output, batch):
+        return output.sum(1) * torch.where(batch[:, 0] == 10, weights["rare"], 1.0)
+
+    pt2kit.record(program, data, tmp_path, grad_of=loss, shard_size=4)
+    weights["rare"] = 3.0
+    with pytest.raises(pt2kit.Error, match="shard-000001"):
+        pt2kit.record(program, data, tmp_path, grad_of=loss, shard_size=4)
+    assert pt2kit.record(program, data, tmp_path, grad_of=loss, shard_size=4, recheck=False).rows
 
 
 def test_a_dynamic_token_axis_is_told_from_an_equal_width(tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 
 import pt2kit
 from tests import models
-from tests.files import program_of
+from tests.files import program_of, saved
 from tests.models import Lambda, randn
 
 X = torch.tensor([[0.0, 1.0], [-1.0, 200.0]])
@@ -92,3 +92,12 @@ def test_the_backward_pass():
     )
     assert found.inputs[0].min == -1
     assert origin(safe_only_forward, randn(2, 2).abs(), grad_of=torch.sum).ok
+
+
+def test_trust_holds_for_the_run_that_fetches_the_inputs():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = nn.Parameter(TwoTensor(torch.ones(2), torch.ones(2)))
+    model = Lambda(lambda m, x: (x * m.pair).a.log(), pair=pair)
+    data = saved(torch.export.export(model, (-torch.ones(2),)))
+    assert pt2kit.find_nan(data, trust=True).target == "aten.log.default"

@@ -90,3 +90,15 @@ def test_a_mask_and_its_polarity_are_found(name, is_decomposed):
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_inputs_are_no_masks(name):
     assert not padding_masks(pt2kit.load(exported(*OTHERS[name])[2]))
+
+
+@pytest.mark.parametrize("name", ["product", "fill", "additive", "additive with axes"])
+def test_explain_record_and_seeded_inputs_read_the_mask(tmp_path, name):
+    use, values, _ = MASKS[name]
+    model, ids, program = exported(use, values)
+    why = pt2kit.explain(program, (ids, values[[1, 1, 1]]), method="gradient-x-input")
+    assert why.position == 1
+    store = pt2kit.record(program, {"ids": ids, "other": values}, tmp_path, pool="mean")
+    torch.testing.assert_close(store["head"][1], model(ids, values)[1, :2].mean(0))
+    (_, seeded), _ = pt2kit.seeded_inputs(program)
+    assert torch.equal(seeded, values[:1].expand_as(values))

@@ -343,3 +343,51 @@ def test_odd_keys_of_a_module_dict_give_their_own_addresses(strict):
     trace, truth = captured(Keyed(), "**", strict=strict)
     expected = {a.replace("\\", "\\\\"): t for a, t in truth.items() if "#" not in a}
     assert_identical(dict(trace.activations), expected)
+
+
+class TwoNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.act = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.Sigmoid()
+        self.alias, self.other_act = self.block, self.act
+
+    def forward(self, x):
+        return self.act(self.block(self.block(x)))
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_module_with_two_names_answers_to_both(is_recorded):
+    model = TwoNames().eval()
+    program = pt2kit.export(model, (X,)) if is_recorded else program_of(model, (X,))
+    trace = pt2kit.capture(program, (X,), select=["alias", "alias.*"])
+    assert not trace.ambiguous and not trace.empty
+    assert_identical(trace.activations["alias@1"], model.block(model.block(X)))
+    assert_identical(trace.activations["alias.1"], model.block(X))
+    module, seen = pt2kit.to_module(program), []
+    module.alias.register_forward_hook(lambda *call: seen.append(call[2]))
+    module(X)
+    assert_identical(seen[0], model.block(X))
+    if is_recorded:
+        assert_identical(
+            pt2kit.capture(program, (X,), select="other_act").activations["other_act"], model(X)
+        )
+
+
+def test_the_line_that_reads_an_unpacked_result_settles_it():
+    import transformers
+
+    config = transformers.T5Config(
+        vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, use_cache=False
+    )
+    model, ids = transformers.T5Model(config).eval(), torch.arange(6).view(2, 3)
+    inputs = {"input_ids": ids, "decoder_input_ids": ids.flip(1)}
+    trace, seen = pt2kit.capture(program_of(model, (), inputs), (), inputs), {}
+    for path, module in model.named_modules():
+        if path.endswith("Attention") or path.split(".")[-2:-1] in (["block"], ["layer"]):
+            module.register_forward_hook(lambda _, __, out, path=path: seen.update({path: out}))
+    model(**inputs)
+    assert not seen.keys() & set(trace.ambiguous)
+    for path, output in seen.items():
+        torch.testing.assert_close(
+            trace.activations[path], output[0] if type(output) is tuple else output
+        )

@@ -49,6 +49,7 @@ def record(
     columns: Mapping[str, str] | None = None,
     truncate: bool = False,
     per_sample: Literal["full", "norm"] | None = None,
+    recheck: bool = True,
     ray: str | None = None,
     workers: int | None = None,
 ) -> Store:
@@ -67,8 +68,8 @@ def record(
         through_no_grad: As for `capture`.
         pool: "mean", "max", "first" or "last" over the tokens, the same with axes ("mean:2,3"), or
             `pool(activation, gradient, batch)`.
-        mask: The column that marks padding. By default "attention_mask", if there is one; "" for
-            none.
+        mask: The column that marks padding. By default the program's masks, or else
+            "attention_mask"; "" for none.
         token_axes: The axes that have the tokens, where the file can't tell.
         dtype: Store floats as this.
         stats: Keep statistics in place of tensors.
@@ -86,6 +87,8 @@ def record(
         truncate: Cut a text that is too long for the program or its tokenizer.
         per_sample: For `weight:` addresses, store each row's own gradient, or its norm, in place
             of the weight and the batch's sum.
+        recheck: If the job calls a function of yours, compute every finished shard again to see
+            that it still gives the same. With False, only the first is.
         ray: Run on the Ray cluster at this address, or on a private one for "local".
         workers: The number of Ray actors. By default, one for each CPU, or for each GPU.
 
@@ -122,6 +125,7 @@ def record(
         columns=dict(columns or {}),
         truncate=truncate,
         per_sample=per_sample,
+        recheck=recheck,
     )
     own = structs.replace(settings, device=driver_device(device, ray, workers))
     loaded = load(program)

@@ -14,7 +14,7 @@ def seeded_inputs(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Make up random inputs that are valid for the graph, without touching torch's random state.
 
-    Integers stay inside the tables that they index, and masks are all ones.
+    Integers stay inside the tables that they index, and masks hide nothing.
 
     Args:
         program: A `Program`, or anything that `load` takes.

@@ -1,6 +1,7 @@
 """Notes what each module call takes and returns while torch exports a model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -24,13 +25,19 @@ _TAG = "pt2kit_value"
 _RECORDS: WeakKeyDictionary[Any, list[CallRecord]] = WeakKeyDictionary()
 
 
-def recorded_export(export: Callable[[], Any], in_eager: InEager = lambda *_: None) -> Any:
+def recorded_export(
+    model: torch.nn.Module, export: Callable[[], Any], in_eager: InEager = lambda *_: None
+) -> Any:
     """What `export()` returns. If that is a program, `recorded_program` then knows its calls.
 
     `in_eager(call, side, count)` gives a call's "inputs" or "output" in eager mode, if they had
     another number of tensors than `count`, and else None.
     """
     calls: list[CallRecord] = []
+    modules = dict(model.named_modules(remove_duplicate=False))
+    paths: dict[int, list[str]] = defaultdict(list)
+    for path, module in modules.items():
+        paths[id(module)].append(path)
 
     def around(original: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
         tracer = live_graph.tracer()
@@ -43,7 +50,10 @@ def recorded_export(export: Callable[[], Any], in_eager: InEager = lambda *_: No
         output = _with_own_nodes(output, (*args, *kwargs.values()), before, tracer)
         path, number = call
         outputs = _side(output, tracer, partial(in_eager, call, "output"))
-        calls.append(CallRecord(path=path, number=number, inputs=inputs, outputs=outputs))
+        aliases = tuple(other for other in paths[id(modules.get(path))] if other != path)
+        calls.append(
+            CallRecord(path=path, number=number, inputs=inputs, outputs=outputs, aliases=aliases)
+        )
         return output
 
     with tracing.around_module_calls(around):

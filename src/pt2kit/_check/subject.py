@@ -145,7 +145,7 @@ class Subject:
         export = partial(try_export, self.model, args, kwargs, shapes, strict=strict)
         if strict or not self._records_calls:
             return export()
-        return recorded_export(export, self._in_eager)
+        return recorded_export(self.model, export, self._in_eager)
 
     def _in_eager(self, call: CallId, side: str, count: int) -> Any:
         seen = self._first_calls.get(call)

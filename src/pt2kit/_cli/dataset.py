@@ -37,6 +37,7 @@ class Recording(Struct):
     skip_bad: bool = False
     shard_size: int | None = None
     per_sample: str | None = None
+    no_recheck: bool = False
     ray: str | None = None
     workers: int | None = None
 
@@ -71,7 +72,7 @@ recording = options.grouped(
         help="mean, max, first or last over the tokens; the same with axes, as in mean:2,3; or "
         "script.py:func of (activation, gradient, batch).",
     ),
-    click.option("--mask", metavar="COLUMN", help="0 marks padding.  [default: attention_mask]"),
+    click.option("--mask", metavar="COLUMN", help="Marks padding.  [default: the program's masks]"),
     click.option(
         "--token-axis",
         multiple=True,
@@ -89,6 +90,11 @@ recording = options.grouped(
         is_flag=False,
         flag_value="full",
         help="Give weight: addresses one gradient for each row, or its norm.",
+    ),
+    click.option(
+        "--no-recheck",
+        is_flag=True,
+        help="On resuming, take your functions to be unchanged if the first shard is.",
     ),
     click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, or on a 'local' one."),
     _count("--workers", "Ray actors.  [default: one for each CPU, or GPU with --device cuda]"),
@@ -164,6 +170,7 @@ def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = Fals
         columns=request.reading.columns,
         truncate=request.reading.truncate,
         per_sample=recording.per_sample,
+        recheck=not recording.no_recheck,
     )
     source = request.reading.source()
     tell = note if speaks else lambda _: None

@@ -99,7 +99,6 @@ def _outputs(
 
     from pt2kit._api.run import run
     from pt2kit._explain.answers import answers
-    from pt2kit._inputs.hub.description import Description, description_of
     from pt2kit._inputs.tensor_files import write_tensors
     from pt2kit._observe.summaries import summarize
     from pt2kit._runtime.runner import named_outputs
@@ -114,7 +113,7 @@ def _outputs(
     if {"past_keys_0", "input_ids"} <= fed.columns.keys() and "logits" in outputs:
         # A decoder with a cache scores only its last position, which is all that an answer reads.
         scores["logits"] = outputs["logits"].expand(*fed.columns["input_ids"].shape, -1)
-    found = answers(description_of(program) or Description(), fed.columns, scores, top or 5)
+    found = answers(program, fed.columns, scores, top or 5)
     if top and not found:
         note("--top has no answers to rank; `pt2 pack --processor` stores a model's labels")
     plain = {

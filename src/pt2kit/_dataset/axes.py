@@ -4,11 +4,14 @@ A dynamic size has a symbol, which the file repeats wherever that axis goes. A f
 another by chance, so such an axis is followed through the graph.
 """
 
+from collections.abc import Mapping
+
 import torch
 from msgspec import Struct
 
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError
+from pt2kit._inputs.conventions import Mask, padding_masks
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import shape_text
@@ -17,6 +20,7 @@ from pt2kit._runtime.axes.tracking import Tracked, track
 
 MIXED_REMARK = "depends on the other rows of its batch"
 ALONE_REMARK = "is that of each row alone, though the model mixes the rows of a batch"
+_LAYERS = ("linear", "addmm", "mm", "matmul", "conv1d", "convolution", "lstm", "gru")
 
 
 class Found(Struct, frozen=True):
@@ -65,6 +69,10 @@ class BatchAxis:
         marks = map(self._tracked.marks.get, self._program.flow.outputs)
         return any(mark.mixed or mark.unsure for mark in marks if mark)
 
+    def reaches(self, target: Target) -> bool:
+        """Whether the tensor depends on the rows at all."""
+        return target.value in self._tracked.marks
+
     def of(self, target: Target, tensor: torch.Tensor, count: int) -> Found:
         """The one axis that has the tensor's `count` rows, if there is one."""
         batching, shape = self._batching, declared_shape(self._program, target)
@@ -86,80 +94,201 @@ class BatchAxis:
         return Found(tuple(axes) if len(axes) == 1 else (), remark)
 
 
+class Sequence(Struct, eq=False):
+    """The token axis that some inputs share. `seeds` has its place in each of them.
+
+    `is_doubtful` if nothing shows whether the `mask` belongs to these tokens.
+    """
+
+    seeds: dict[str, int]
+    length: int
+    tracked: Tracked
+    mask: str | None = None
+    is_doubtful: bool = False
+
+
 class Tokens:
-    """The token axis of the inputs: that of the mask, or else of the ids, or else a dynamic one."""
+    """The token axes of all the inputs, each with its mask if it has one."""
 
-    def __init__(self, batching: Batching, rows: Rows, mask: str | None) -> None:
+    def __init__(self, batching: Batching, rows: Rows, masks: Mapping[str, Mask]) -> None:
         self._program = program = batching.program
-        self._mask = mask
-        columns = batching.columns(rows)
-        specs = {p.name: p.spec for p in program.inputs if p.name in columns and p.spec.shape[1:]}
-        ids = [name for name, spec in specs.items() if len(spec.shape) == 2 and "int" in spec.dtype]
-        dynamic = [name for name, spec in specs.items() if not isinstance(spec.shape[1], int)]
-        source = mask or next(iter(ids + dynamic), None)
-        self.length: int | None = columns[source].shape[1] if source else None
-        alike = [name for name in specs if columns[name].shape[1] == self.length]
-        own = [n for n in alike if n.startswith("decoder_") == str(source).startswith("decoder_")]
-        self._terms = {str(specs[name].shape[1]) for name in own}
-        self._symbols = {symbol for name in own for symbol in symbols(specs[name].shape[1])}
+        self._columns = columns = batching.columns(rows)
+        self._specs = {
+            p.name: p.spec for p in program.inputs if p.name in columns and p.spec.shape[1:]
+        }
+        self.sequences: list[Sequence] = []
+        self._unplaced: list[str] = []  # inputs, such as images, with no one axis of tokens
+        for mask in masks.values():
+            self._add_masked(mask)
+        for name in self._specs:
+            if name not in padding_masks(program) and not self._is_placed(name):
+                self._add_unmasked(name)
 
-        # The mask belongs to the ids that are named like it, or else to the first input that fits.
-        prefix = str(source).removesuffix("mask").removesuffix("attention_")
-        others = sorted(
-            (name for name in specs if name != mask and self.length in columns[name].shape[1:]),
-            key=lambda name: (name not in own, name not in ids, not name.startswith(prefix)),
-        )
-        seeds = {mask: 1} if mask in specs else {}
-        if others and list(columns[others[0]].shape[1:]).count(self.length) == 1:
-            seeds[others[0]] = list(columns[others[0]].shape).index(self.length, 1)
-        self._own = self._track(seeds)
-        if self._own:  # Any other input that must line up with the tokens has them too.
-            for name in others:
-                if position := self._own.implied.get(program.user_inputs[name].name):
-                    seeds.setdefault(name, position.axis)
-            self._own = self._track(seeds)
-        self._rivals = self._track({n: 1 for n in alike if n in ids and n not in seeds})
+    def _is_placed(self, name: str) -> bool:
+        return any(name in sequence.seeds for sequence in self.sequences)
 
-    def _track(self, seeds: dict[str, int]) -> Tracked | None:
+    def _is_ids(self, name: str) -> bool:
+        return len(self._specs[name].shape) == 2 and "int" in self._specs[name].dtype
+
+    def _track(self, seeds: Mapping[str, int]) -> Tracked:
         values = {self._program.user_inputs[name].name: axis for name, axis in seeds.items()}
-        return track(self._program, values) if values else None
+        return track(self._program, values)
 
-    def of(self, address: str, target: Target, tensor: torch.Tensor, batch: int) -> Found:
-        """The tensor's token axes. Raises if the file can't tell them."""
-        sized = [a for a, size in enumerate(tensor.shape) if size == self.length and a != batch]
-        if not sized:
-            return Found()
-        found, rivals = (
-            self._axes(each, target, tensor, sized) for each in (self._own, self._rivals)
-        )
-        shape = declared_shape(self._program, target)
-        if self._symbols and shape is not None:
-            found = [a for a in sized if str(shape[a]) in self._terms and a not in rivals] or found
-        elif not self._mask:
-            found = sorted({*found, *rivals})
-        mark = self._own.marks.get(target.value) if self._own else None
-        is_lost = not self._symbols and (self._own is None or bool(mark and mark.lost))
-        if is_lost and not found and not rivals and len(sized) == 1:
-            return Found(tuple(sized), f"axis {sized[0]} is taken for the tokens by its size alone")
-        if (is_lost and found != sized) or (self._mask and set(rivals) - set(found)):
+    def _add_masked(self, mask: Mask) -> None:
+        """A mask that the graph doesn't read belongs to the first ids, or input, that it fits."""
+        values = self._columns[mask.name]
+        length = mask.tokens(values).shape[1]
+        sizes = {name: list(self._columns[name].shape) for name in self._specs if name != mask.name}
+        fitting = [name for name in sizes if length in sizes[name][1:]]
+        fitting.sort(key=lambda name: (name not in mask.covers, not self._is_ids(name)))
+        seeds = {}
+        if fitting and sizes[fitting[0]][1:].count(length) == 1:
+            seeds[fitting[0]] = sizes[fitting[0]].index(length, 1)
+        if mask.name in self._specs:
+            seeds[mask.name] = 1 if values.shape[1] == length else values.dim() - 1
+        if not seeds and fitting:
+            seeds[fitting[0]] = sizes[fitting[0]].index(length, 1)
+        if not seeds:
             raise SettingError(
-                f"can't tell which axis of {address!r}, {shape_text(tensor.shape)}, has the "
-                f"{self.length} tokens: something else in the program has that size too",
-                "Say which with --token-axis (token_axes= in Python), or skip this address.",
+                f"the mask {mask.name!r} has {length} tokens, and no input has as many",
+                "Name another with --mask (mask= in Python), or '' for none.",
             )
-        return Found(tuple(found))
+        if not any(map(self._is_placed, seeds)):  # The mask that the user named comes first.
+            self._add(Sequence(seeds, length, self._track(seeds), mask.name))
 
-    def _axes(
-        self, tracked: Tracked | None, target: Target, tensor: torch.Tensor, sized: list[int]
-    ) -> list[int]:
-        if tracked is None or self.length is None:
-            return []
-        axes = _followed(self._program, tracked, target, tensor, self.length)
-        if position := tracked.implied.get(target.value):
-            axes += [position.axis] if position.is_whole else []
-        return [axis for axis in sized if axis in axes]
+    def _add_unmasked(self, name: str) -> None:
+        axis = self._token_axis(name)
+        if axis is None:
+            self._unplaced.append(name)
+            return
+        sequence = Sequence(
+            {name: axis}, self._columns[name].shape[axis], self._track({name: axis})
+        )
+        for other in self.sequences:
+            mask = padding_masks(self._program).get(other.mask or "")
+            is_rival = other.mask and not mask and other.length == sequence.length
+            if (is_rival and not name.startswith("decoder_")) or (mask and name in mask.covers):
+                sequence.mask, sequence.is_doubtful = other.mask, True
+        self._add(sequence)
 
-    def reshaped(self, target: Target) -> set[int]:
-        """Axes that grow with the tokens but aren't them, so that the mask doesn't fit."""
-        terms = enumerate(declared_shape(self._program, target) or ())
-        return {a for a, t in terms if symbols(t) & self._symbols and str(t) not in self._terms}
+    def _add(self, sequence: Sequence) -> None:
+        """Any other input that must line up with the tokens has them too."""
+        for name in self._specs:
+            if self._is_placed(name) or name in sequence.seeds:
+                continue
+            position = sequence.tracked.implied.get(self._program.user_inputs[name].name)
+            if position and position.axis:
+                sequence.seeds[name] = position.axis
+            elif self._is_ids(name) and self._lines_up(name, sequence):
+                sequence.seeds[name] = 1
+        sequence.tracked = self._track(sequence.seeds)
+        self.sequences.append(sequence)
+
+    def _lines_up(self, ids: str, sequence: Sequence) -> bool:
+        """Whether some value has both on one axis, as positions and tokens come to be."""
+        if self._columns[ids].shape[1] != sequence.length:
+            return False
+        own = self._track({ids: 1})
+        length = own.links.shape(self._program.user_inputs[ids].name)[1]
+        for value, mark in own.marks.items():
+            other = sequence.tracked.marks.get(value)
+            for position in set(mark.positions) & set(other.positions if other else ()):
+                if position.is_whole and own.links.shape(value)[position.axis] == length:
+                    return True
+        return False
+
+    def _token_axis(self, name: str) -> int | None:
+        """Of features, it is the axis that outlasts the first layer, which consumes the other."""
+        shape = self._specs[name].shape
+        if self._is_ids(name) or not isinstance(shape[1], int):
+            return 1
+        if len(shape) != 3:
+            return None
+        tracked = {axis: self._track({name: axis}).marks for axis in (1, 2)}
+        for step in self._program.flow.steps:
+            if step.name in tracked[1] and step.node.op in _LAYERS:
+                left = [a for a, marks in tracked.items() if marks[step.name].positions]
+                return left[0] if len(left) == 1 else None
+        return None
+
+    def _terms(self, sequence: Sequence) -> list[Term]:
+        """The dynamic sizes that the file gives to these tokens."""
+        terms = [self._specs[name].shape[axis] for name, axis in sequence.seeds.items()]
+        return [term for term in terms if symbols(term)]
+
+    def of(
+        self, address: str, target: Target, tensor: torch.Tensor, batch: int
+    ) -> tuple[dict[int, Sequence], str]:
+        """The tensor's token axes, and a remark if they are a guess. Raises if nothing tells."""
+        found: dict[int, Sequence] = {}
+        for sequence in self.sequences:
+            for axis in self._axes(sequence, target, tensor):
+                if axis == batch:
+                    continue
+                first = found.setdefault(axis, sequence)
+                if sequence.mask not in (None, first.mask):
+                    raise _unknown_axis(address, tensor, "two masks lie along one axis")
+        shape, remark = declared_shape(self._program, target), ""
+        for axis, size in enumerate(tensor.shape):
+            alike = [own for own in self.sequences if own.length == size]
+            if axis == batch or axis in found:
+                continue
+            if shape is not None and symbols(shape[axis]):
+                alike = [own for own in alike if str(shape[axis]) in map(str, self._terms(own))]
+            else:
+                alike = [own for own in alike if not self._terms(own) and _is_lost(own, target)]
+                if alike and (found or list(tensor.shape[1:]).count(size) > 1):
+                    raise _unknown_axis(address, tensor, f"something else has {size} items too")
+                if alike:
+                    remark = f"axis {axis} is taken for the tokens by its size alone"
+            if len({own.mask for own in alike}) > 1:
+                raise _unknown_axis(address, tensor, f"several inputs have {size} tokens")
+            if alike:
+                found[axis] = alike[0]
+        return found, remark
+
+    def _axes(self, sequence: Sequence, target: Target, tensor: torch.Tensor) -> list[int]:
+        axes = _followed(self._program, sequence.tracked, target, tensor, sequence.length)
+        position = sequence.tracked.implied.get(target.value)
+        if position and position.is_whole and tensor.shape[position.axis] == sequence.length:
+            axes.append(position.axis)
+        return axes
+
+    def reshaped(self, target: Target, tensor: torch.Tensor) -> dict[int, Sequence]:
+        """Axes that come from the tokens. Some may be cut, strided or merged with another."""
+        found = {}
+        shape = declared_shape(self._program, target) or ()
+        for sequence in self.sequences:
+            own = {symbol for term in self._terms(sequence) for symbol in symbols(term)}
+            axes = [axis for axis, term in enumerate(shape) if symbols(term) & own]
+            for axis in axes if own else _carrying(sequence.tracked, target, tensor):
+                found.setdefault(axis, sequence)
+        return found
+
+    def has_places(self, target: Target, tensor: torch.Tensor) -> bool:
+        """Whether it has a grid or a sequence from an input that has no one token axis."""
+        return tensor.dim() > 2 and any(
+            _carrying(self._track({name: axis}), target, tensor)
+            for name in self._unplaced
+            for axis in range(1, len(self._specs[name].shape))
+            if len(self._specs[name].shape) > 2
+        )
+
+
+def _carrying(tracked: Tracked, target: Target, tensor: torch.Tensor) -> list[int]:
+    mark = tracked.marks.get(target.value)
+    axes = [position.axis for position in mark.positions] if mark else []
+    return [axis for axis in axes if axis < tensor.dim() and tensor.shape[axis] > 1]
+
+
+def _is_lost(sequence: Sequence, target: Target) -> bool:
+    mark = sequence.tracked.marks.get(target.value)
+    return mark is not None and mark.lost
+
+
+def _unknown_axis(address: str, tensor: torch.Tensor, reason: str) -> SettingError:
+    return SettingError(
+        f"can't tell which axis of {address!r}, {shape_text(tensor.shape)}, has the tokens: "
+        f"{reason}",
+        "Say which with --token-axis (token_axes= in Python), or skip this address.",
+    )

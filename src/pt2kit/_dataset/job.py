@@ -135,26 +135,31 @@ class Job:
     ) -> Iterator[tuple[int, Items]]:
         """This rank's shards that aren't on disk. The others are checked against the data.
 
-        If the job calls the user's code, the first finished shard is computed again, by `replay` if
-        that is given. No shard is handed out before it has matched.
+        The user's code may have changed for some samples only. So if the job calls any, this rank's
+        finished shards are computed again, by `replay` if that is given, and so is the very first.
+        No shard is handed out before they have all matched.
         """
-        finished = (
+        finished = sorted(
             int(path.stem.removeprefix("shard-")) for path in self.folder.glob("shard-[0-9]*")
         )
-        witness = min(finished, default=-1) if self._calls_user_code() else -1
+        witnesses = set(finished[:1]) if self._calls_user_code() else set()
+        if witnesses and self._settings.recheck:
+            witnesses.update(index for index in finished if index % ranks == rank)
+        last = max(witnesses, default=-1)
         waiting: list[tuple[int, Items]] = []
         for index, items in self.feed.shards(self.manifest.items_per_shard):
             self._shard_count = index + 1
             is_own, is_stream = index % ranks == rank, self.feed.size is None
-            if index == witness:
+            if index in witnesses:
                 (replay or self.replay)(index, items)
-                yield from waiting
+                if index == last:
+                    yield from waiting
             elif shard_path(self.folder, index).exists():
                 if is_own or is_stream:  # A stream is read anyway.
                     self._check_data(index, DataHash(items))
             elif self.manifest.complete and index >= len(self.manifest.shards):
                 return
-            elif is_own and index < witness:
+            elif is_own and index < last:
                 waiting.append((index, iter(list(items)) if is_stream else items))
             elif is_own:
                 yield index, items

@@ -7,8 +7,8 @@ import torch
 
 from pt2kit._dataset.rows import Batching
 from pt2kit._errors import InputError
+from pt2kit._inputs.objective import parse_objective
 from pt2kit._ir.program import Program
-from pt2kit._observe.objective import parse_objective
 from pt2kit._observe.padding import output_axes
 
 
@@ -43,7 +43,7 @@ class RowObjective:
                 f"{self.text!r} needs an output with one axis for the batch",
                 "Give --grad script.py:func, which returns one loss for each row.",
             )
-        matrices = {name: v for name, v in columns.items() if getattr(v, "ndim", 0) == 2}
+        matrices = {name: v for name, v in columns.items() if getattr(v, "ndim", 0) >= 2}
         losses = [
             self._objective.of_tensor(part, {n: v[row : row + 1] for n, v in matrices.items()})
             for row, part in enumerate(self._objective.tensor_in(output).split(1, self._axes[0]))

@@ -1,17 +1,24 @@
 """Shrinks a tensor before it is written. Tensors here have their batch first."""
 
 import re
+from collections.abc import Mapping
 
 import torch
 from msgspec import Struct
 
 from pt2kit._dataset.settings import SettingError
 from pt2kit._errors import Error, InputError
+from pt2kit._inputs.conventions import Mask
 from pt2kit._ir.spec import shape_text
 from pt2kit._runtime.tensors import short_name
 
 _POOL = re.compile(r"(mean|max|first|last)(?::(-?\d{1,3}(?:,-?\d{1,3})*))?")
 DTYPES = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_MARKS = {
+    "keeps": "1 for a token and 0 for padding",
+    "pads": "0 for a token and 1 for padding",
+    "additive": "0 for a token and a very negative number for padding",
+}
 
 
 class Pool(Struct, frozen=True):
@@ -43,22 +50,24 @@ def checked_axes(axes: tuple[int, ...], address: str, tensor: torch.Tensor, batc
     return {axis % rank for axis in axes}
 
 
-def real_tokens(name: str, mask: object) -> torch.Tensor:
-    """The mask as booleans."""
-    if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or ((mask != 0) & (mask != 1)).any():
+def real_tokens(mask: Mask, values: object) -> torch.Tensor:
+    """`[batch, tokens]`, False at padding."""
+    if not isinstance(values, torch.Tensor) or values.dim() < 2 or not mask.fits(values):
+        marks = _MARKS[mask.polarity]
         raise InputError(
-            f"the mask {name!r} must be [batch, tokens], with 1 for a token and 0 for padding",
+            f"the mask {mask.name!r} must be [batch, tokens], with {marks}",
             "Name another with --mask (mask= in Python), or '' for none.",
         )
-    if not mask.bool().any(1).all():
-        raise InputError(f"the mask {name!r} marks every token as padding")
-    return mask.bool()
+    real = mask.tokens(values)
+    if not real.any(1).all():
+        raise InputError(f"the mask {mask.name!r} marks every token as padding")
+    return real
 
 
-def spread(mask: torch.Tensor, tensor: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
-    """True where none of the token `axes` is at padding, in a shape that broadcasts."""
+def spread(masks: Mapping[int, torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """True where no axis is at padding, in a shape that broadcasts. `masks` go by their axis."""
     real = torch.ones([1] * tensor.dim(), dtype=torch.bool, device=tensor.device)
-    for axis in axes:
+    for axis, mask in masks.items():
         if tensor.shape[axis] != mask.shape[1]:
             raise InputError(f"the mask has {mask.shape[1]} tokens, not {tensor.shape[axis]}")
         shape = [size if a in (0, axis) else 1 for a, size in enumerate(tensor.shape)]
@@ -67,15 +76,11 @@ def spread(mask: torch.Tensor, tensor: torch.Tensor, axes: tuple[int, ...]) -> t
 
 
 def pooled(
-    tensor: torch.Tensor,
-    how: str,
-    axes: tuple[int, ...],
-    tokens: tuple[int, ...],
-    mask: torch.Tensor | None,
+    tensor: torch.Tensor, how: str, axes: tuple[int, ...], masks: Mapping[int, torch.Tensor]
 ) -> torch.Tensor:
-    """`tokens` are the axes that the mask lies along."""
-    masked = tuple(axis for axis in axes if axis in tokens)
-    real = spread(mask, tensor, masked) if mask is not None and masked else None
+    """`masks` has the real tokens of each axis that may have padding."""
+    masks = {axis: mask for axis, mask in masks.items() if axis in axes}
+    real = spread(masks, tensor) if masks else None
     if not all(tensor.shape[axis] for axis in axes):
         raise InputError(f"there is nothing to pool in {shape_text(tensor.shape)}")
     if how == "mean":
@@ -96,10 +101,10 @@ def pooled(
             tensor = tensor.where(real, -torch.inf if tensor.is_floating_point() else tensor.min())
         return tensor.amax(axes)
     for axis in sorted(axes, reverse=True):
-        if mask is None or axis not in masked:
+        if axis not in masks:
             tensor = tensor.select(axis, 0 if how == "first" else -1)
         else:
-            flags = mask.to(tensor.device).int()
+            flags = masks[axis].to(tensor.device).int()
             place = flags.argmax(1) if how == "first" else flags.cumsum(1).argmax(1)
             tensor = tensor.movedim(axis, 1)[torch.arange(len(place), device=place.device), place]
     return tensor

@@ -8,11 +8,12 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._dataset import pooling
-from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, Tokens
+from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, Sequence, Tokens
 from pt2kit._dataset.capturing import BatchCapturer, Traced
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings, call_user
 from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._inputs.conventions import Mask, masks_among
 from pt2kit._ir.addresses import Address
 from pt2kit._ir.selection import Target
 from pt2kit._notices import notify
@@ -23,11 +24,15 @@ _UNSAVABLE = (torch.complex32, torch.complex128)
 
 
 class Layout(Struct, frozen=True):
-    """One address's batch axis, and its other axes as they count once that one is first."""
+    """One address's batch axis, and its other axes as they count once that one is first.
+
+    `masks` names the mask of each token axis. Those in `doubtful` may belong to other tokens.
+    """
 
     batch: int | None
     pooled: tuple[int, ...] = ()
-    tokens: tuple[int, ...] = ()
+    masks: dict[int, str] = {}
+    doubtful: tuple[str, ...] = ()
     remark: str = ""
 
 
@@ -75,8 +80,10 @@ class Reducer:
         self._mixes = bool(settings.grad_of) and (may_mix or tracer.mixes_rows(rows, self._axes))
         columns = batching.columns(rows)
         self._is_text = {name: isinstance(_column(columns, name), list) for name in settings.keep}
-        self.mask = self._mask_name(columns)
-        tokens = Tokens(batching, rows, self.mask)
+        self._masks = self._find_masks(columns)
+        self.mask = next(iter(self._masks), None)
+        self._depends_on_data = batch_axis.reaches
+        tokens = Tokens(batching, rows, self._masks)
         self._layouts = {
             address: self._layout(address, target_of[address], tensor, batches[address], tokens)
             for address, tensor in traced.activations.items()
@@ -100,14 +107,23 @@ class Reducer:
                 "Select some, as in 'weight:head.*'.",
             )
 
-    def _mask_name(self, columns: dict[str, Any]) -> str | None:
-        name = self._settings.mask
-        if name is None and "attention_mask" in columns:
-            name = "attention_mask"
-        if not name or not (self._pool or (self._settings.stats and not self._settings.pool)):
-            return None
-        pooling.real_tokens(name, _column(columns, name))
-        return name
+    def _find_masks(self, columns: dict[str, Any]) -> dict[str, Mask]:
+        """The mask that the user named, and then those of the data."""
+        settings, program = self._settings, self._batching.program
+        if settings.mask == "" or not (self._pool or (settings.stats and not settings.pool)):
+            return {}
+        ranks = {port.name: len(port.spec.shape) for port in program.inputs}
+        masks = {
+            name: mask
+            for name, mask in masks_among(program, columns).items()
+            # An image's mask has no one axis of tokens.
+            if ranks.get(name, 2) == 2 or all(ranks[own] <= 3 for own in mask.covers)
+        }
+        if name := settings.mask:
+            masks = {name: masks.get(name, Mask(name, "keeps"))} | masks
+        for name, mask in masks.items():
+            pooling.real_tokens(mask, _column(columns, name))
+        return masks
 
     def _layout(
         self, address: str, target: Target, tensor: torch.Tensor, rows: Found, tokens: Tokens
@@ -117,42 +133,50 @@ class Reducer:
         Axes that the user gave come before those that the graph shows. The pooled and masked axes
         are numbered as they will be once the batch axis has been moved to the front.
         """
-        batch, given = self._axes[address], self._settings.token_axes
-        if batch is None:
-            return Layout(
-                None, remark="no batch axis, so not pooled" if self._pool else "no batch axis"
-            )
+        batch = self._axes[address]
         pool = pooling.parse_pool(self._pool) if self._pool else None
+        if batch is None:
+            if pool and self._depends_on_data(target) and tokens.reshaped(target, tensor):
+                raise _unpoolable(address, tensor, "its rows have no axis of their own")
+            return Layout(None, remark="no batch axis, so not pooled" if pool else "no batch axis")
+        given = pooling.checked_axes(self._settings.token_axes, address, tensor, batch)
+        along: dict[int, Sequence] = {}
         remarks = [rows.remark]
-        along: set[int] = set()
-        if self.mask or (pool and not pool.axes):
-            along = pooling.checked_axes(given, address, tensor, batch)
-            if not along:
-                found = tokens.of(address, target, tensor, batch)
-                along = set(found.axes)
-                remarks.append(found.remark)
-        axes = pooling.checked_axes(pool.axes, address, tensor, batch) if pool else set()
-        if pool and not pool.axes:
-            if tokens.length is None and not given:
+        if not given and (self._masks or (pool and not pool.axes)):
+            along, remark = tokens.of(address, target, tensor, batch)
+            remarks.append(remark)
+        masks = {axis: own.mask for axis, own in along.items() if own.mask}
+        if self.mask:
+            masks |= dict.fromkeys(given, self.mask)
+        doubtful = {own.mask for own in along.values() if own.mask and own.is_doubtful}
+        axes: set[int] = set()
+        if pool:
+            if not (pool.axes or given or tokens.sequences):
                 raise SettingError(
                     f"the inputs show no token axis, so {pool.how!r} has nothing to pool over",
                     f"Give the axes, as in '{pool.how}:1' or '{pool.how}:2,3'.",
                 )
-            axes = along
-        if self.mask and (unfit := axes & tokens.reshaped(target) - along):
-            raise SettingError(
-                f"the mask {self.mask!r} doesn't fit axis {min(unfit)} of {address!r}",
-                "Pool it with a function, or count padding too with --mask '' (mask='').",
-            )
-
-        def moved(axes: set[int]) -> tuple[int, ...]:
-            return tuple(sorted(axis + (axis < batch) for axis in axes))
-
-        if pool and not axes:
-            remarks.append("no token axis, so not pooled")
-        elif pool and self.mask and not along:
-            remarks.append("no token axis, so not masked")
-        return Layout(batch, moved(axes), moved(along), "; ".join(filter(None, remarks)))
+            axes = pooling.checked_axes(pool.axes, address, tensor, batch) or given or set(along)
+            reshaped = tokens.reshaped(target, tensor)
+            if not axes and (reshaped or tokens.has_places(target, tensor)):
+                raise _unpoolable(address, tensor, "no axis of it is the tokens of an input")
+            for axis in axes & reshaped.keys() - along.keys() - given:
+                if reshaped[axis].mask:
+                    raise SettingError(
+                        f"the mask {reshaped[axis].mask!r} doesn't fit axis {axis} of {address!r}",
+                        "Pool it with a function, or count padding too with --mask '' (mask='').",
+                    )
+            if not axes:
+                remarks.append("no token axis, so not pooled")
+            elif self._masks and not (along or given):
+                remarks.append("no token axis, so not masked")
+        return Layout(
+            batch=batch,
+            pooled=tuple(sorted(axis + (axis < batch) for axis in axes)),
+            masks={axis + (axis < batch): name for axis, name in masks.items()},
+            doubtful=tuple(doubtful),
+            remark="; ".join(filter(None, remarks)),
+        )
 
     def reduce(self, real: Rows) -> Reduced:
         """Run one batch, filled up if it is short, and give what to store for its real rows."""
@@ -163,7 +187,10 @@ class Reducer:
             traced = self._tracer.trace(rows, slice(count))
         self._check_names(traced, real)
         columns = self._batching.columns(real)
-        mask = pooling.real_tokens(self.mask, _column(columns, self.mask)) if self.mask else None
+        masks = {
+            name: pooling.real_tokens(mask, _column(columns, name))
+            for name, mask in self._masks.items()
+        }
         function = self._settings.pool if callable(self._settings.pool) else None
         batch = self._batching.as_given(real, self._tracer.device) if function else None
         result = Reduced({}, {}, {})
@@ -180,9 +207,9 @@ class Reducer:
                 found = call_user("pool", function, own["act"], own.get("grad"), batch)
                 own = {"act": _pool_result(found, count)}
             for kind, tensor in own.items():
-                self._add(result, kind, address, tensor, mask)
+                self._add(result, kind, address, tensor, masks)
         for address, tensor in self._weight_gradients(real).items():
-            self._add(result, "grad", address, tensor, None)
+            self._add(result, "grad", address, tensor, {})
         others = {f"column/{name}": self._kept(name, columns) for name in self._settings.keep}
         if traced.losses is not None:
             others["loss"] = traced.losses[:count]
@@ -207,14 +234,28 @@ class Reducer:
         return {address: torch.stack(rows) for address, rows in found.items()}
 
     def _add(
-        self, result: Reduced, kind: str, address: str, tensor: torch.Tensor, mask: Any
+        self,
+        result: Reduced,
+        kind: str,
+        address: str,
+        tensor: torch.Tensor,
+        masks: dict[str, torch.Tensor],
     ) -> None:
         name, layout = f"{kind}/{address}", self._layouts[address]
         if address in self._per_sample:
             layout = Layout(batch=0)
+        if padded := [own for own in layout.doubtful if not masks[own].all()]:
+            raise SettingError(
+                f"can't tell whether the mask {padded[0]!r} belongs to the tokens of {address!r}",
+                "If it does, add --token-axis (token_axes=). If not, skip this address, or record "
+                "it with --mask '' (mask='').",
+            )
+        real = {
+            axis: masks[own] for axis, own in layout.masks.items() if own not in layout.doubtful
+        }
         if layout.pooled:
             how = pooling.parse_pool(self._pool).how
-            tensor = pooling.pooled(tensor, how, layout.pooled, layout.tokens, mask)
+            tensor = pooling.pooled(tensor, how, layout.pooled, real)
         tensor = pooling.narrowed(name, tensor, self._dtype)
         remarks = [layout.remark]
         if address in self._ambiguous:
@@ -226,8 +267,8 @@ class Reducer:
             return
         tensor = tensor.abs() if tensor.is_complex() else tensor
         tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
-        if mask is not None and layout.tokens and not layout.pooled:
-            tensor = tensor.masked_select(pooling.spread(mask, tensor, layout.tokens))
+        if real and not layout.pooled:
+            tensor = tensor.masked_select(pooling.spread(real, tensor))
         result.counted[name] = tensor.detach().reshape(-1).cpu()
 
     def _kept(self, name: str, columns: dict[str, Any]) -> Any:
@@ -249,6 +290,14 @@ class Reducer:
                 f"sample {rows.samples[0]} differ",
                 "Select what lies outside the program's branches and loops.",
             )
+
+
+def _unpoolable(address: str, tensor: torch.Tensor, reason: str) -> SettingError:
+    return SettingError(
+        f"can't pool {address!r}, {spec_of(tensor)}: {reason}",
+        "Skip this address, or pool it with a function. With a batch axis, you can give the axes "
+        "too, as in 'mean:1'.",
+    )
 
 
 def _targets_by_address(targets: tuple[Target, ...], addresses: Iterable[str]) -> dict[str, Target]:

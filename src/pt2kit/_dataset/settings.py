@@ -33,6 +33,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     columns: dict[str, str] = {}
     truncate: bool = False
     per_sample: str | None = None
+    recheck: bool = True
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "shard_size"):

@@ -9,25 +9,33 @@ from msgspec import structs
 from pt2kit._dataset.reducer import Reduced
 from pt2kit._dataset.rows import Bad, Batching, Rows
 from pt2kit._errors import InputError, RunError
+from pt2kit._inputs.conventions import Mask, padding_masks
 from pt2kit._observe.metrics import Tolerance, measure
-from pt2kit._observe.padding import MASK
 
 Values = dict[str, Any]
 TokenAxes = dict[str, tuple[int, ...]]
 
 
+def _only_mask(batching: Batching) -> Mask | None:
+    masks = list(padding_masks(batching.program).values())
+    return masks[0] if len(masks) == 1 else None
+
+
 def token_inputs(batching: Batching) -> list[int]:
     """The positions of the mask and of the inputs that line up with it, if its length is free."""
     shapes = {port.name: port.spec.shape for port in batching.program.inputs}
-    mask = shapes.get(MASK, ())
-    if len(mask) != 2 or isinstance(mask[1], int) or batching.most == 1:
+    mask = _only_mask(batching)
+    if mask is None or batching.most == 1:
+        return []
+    own = shapes[mask.name]
+    if len(own) != 2 or isinstance(own[1], int):
         return []
     return [
         position
         for position, (name, shape) in enumerate(shapes.items())
         if batching.batched[position]
         and shape[1:]
-        and (str(shape[1]) == str(mask[1]) or name in ("input_ids", "token_type_ids"))
+        and (str(shape[1]) == str(own[1]) or (name in mask.covers and len(shape) == 2))
     ]
 
 
@@ -48,6 +56,9 @@ class PaddedShard:
         self._batching = batching
         self._reduce = reduce
         self._inputs = token_inputs(batching)
+        mask = _only_mask(batching)
+        assert mask is not None
+        self._mask, self._mask_place = mask, batching.names.index(mask.name)
         self._rows: dict[int, Values] = {}
         good = sorted((item for item in items if isinstance(item, Rows)), key=self._length)
         groups = [good[start : start + size] for start in range(0, len(good), size)]
@@ -74,17 +85,19 @@ class PaddedShard:
         return Reduced(values=values, counted={}, entries={})
 
     def _length(self, item: Rows) -> int:
-        return int(item.inputs[self._batching.names.index(MASK)].shape[1])
+        return int(item.inputs[self._mask_place].shape[1])
 
     def _padded(self, group: list[Rows]) -> Reduced | None:
-        """The results of one batch, padded on the right with zeros."""
+        """The results of one batch, padded on the right."""
         filled = []
         for item in group:
             inputs, missing = list(item.inputs), self._length(group[-1]) - self._length(item)
             for position in self._inputs:
                 value = inputs[position]
-                zeros = value.new_zeros(1, missing, *value.shape[2:])
-                inputs[position] = torch.cat([value, zeros], dim=1)
+                padding = value.new_zeros(1, missing, *value.shape[2:])
+                if position == self._mask_place:
+                    padding = self._mask.values(padding.bool(), value.dtype)
+                inputs[position] = torch.cat([value, padding], dim=1)
             filled.append(structs.replace(item, inputs=inputs))
         if len(set(map(self._batching.kind, filled))) > 1:
             return None

@@ -59,6 +59,7 @@ def find_nan(
     """
     options = Options(choose_device(program, device), backward=grad_of is not None)
     leaves = flat_inputs(program, args, kwargs)
+    rerun = partial(values_at, program, leaves=leaves, device=options.device, trust=trust)
     probes = Probes()
     picks = []
     if program.flow.root.resolve(list(program.user_inputs.values())):
@@ -91,7 +92,7 @@ def find_nan(
                 )
                 birth = tracker.birth_of(value)
                 if birth and not birth.intended:
-                    return _report(program, birth, "forward", name, leaves)
+                    return _report(program, birth, "forward", name, rerun)
         if grad_of is None:
             return NanOrigin(True)
         gradients = gradients_of(grad_of(structured(program, outputs)), tracker.leaves, False)
@@ -101,7 +102,7 @@ def find_nan(
             birth = tracker.backward_births.get(
                 edge.node if edge else None, _Birth(kind, address="the objective")
             )
-            return _report(program, birth, "backward", f"the gradient of {address}", leaves)
+            return _report(program, birth, "backward", f"the gradient of {address}", rerun)
     if not gradients:
         raise InputError("the program has no parameter or floating input to take a gradient at")
     return NanOrigin(True, phase="backward")
@@ -226,7 +227,11 @@ def _inherited(step: Step, kind: str, sources: list[_Birth]) -> _Birth:
 
 
 def _report(
-    program: Program, birth: _Birth, phase: str, reaches: str, leaves: list[Any]
+    program: Program,
+    birth: _Birth,
+    phase: str,
+    reaches: str,
+    rerun: Callable[[list[Target]], dict[str, Any]],
 ) -> NanOrigin:
     """Describe a birth. The program is run again to get the guilty node's inputs."""
     report = NanOrigin(False, birth.address, birth.kind, phase, reaches=reaches)
@@ -250,5 +255,5 @@ def _report(
         target=step.node.target,
         module=program.calls.owners[step.index].path,
         source=str(source_line(step.node) or ""),
-        inputs=tuple(summarize(*item) for item in values_at(program, before, leaves).items()),
+        inputs=tuple(summarize(*item) for item in rerun(before).items()),
     )

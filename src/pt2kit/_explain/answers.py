@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from pt2kit._inputs.hub.description import Description
+from pt2kit._inputs.conventions import real_tokens
+from pt2kit._inputs.hub.description import Description, description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
+from pt2kit._ir.program import Program
 from pt2kit._results.tensors import Answer, RankedLabel
 
 _RANKS = {"classes": 2, "labels": 2, "tags": 3, "next-token": 3, "masked-token": 3, "objects": 3}
@@ -14,9 +16,10 @@ _LEAST_FOR_AN_OBJECT = 0.5
 
 
 def answers(
-    description: Description, inputs: Mapping[str, Any], outputs: Mapping[str, Any], top: int
+    program: Program, inputs: Mapping[str, Any], outputs: Mapping[str, Any], top: int
 ) -> tuple[Answer, ...]:
     """There are none unless the logits have the form that the model's task gives them."""
+    description = description_of(program) or Description()
     logits, task = outputs.get("logits"), description.task
     if not isinstance(logits, torch.Tensor) or logits.ndim != _RANKS.get(task):
         return ()
@@ -46,8 +49,8 @@ def answers(
     ids = inputs.get("input_ids")
     if ids is None or ids.shape != logits.shape[:2]:
         return ()
-    mask = inputs.get("attention_mask")
-    if mask is None or mask.shape != ids.shape:
+    mask = real_tokens(program, inputs, "input_ids")
+    if mask is None:
         mask = torch.ones_like(ids)
     hidden = description.text.special_tokens.get("mask_token") if description.text else None
     found = []

@@ -7,11 +7,11 @@ import torch
 
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._explain.sources import DataInput, data_inputs
+from pt2kit._inputs.conventions import real_tokens
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
 from pt2kit._observe.capture import capture
-from pt2kit._observe.padding import MASK
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.operators import first_used_draw
@@ -103,12 +103,12 @@ class Prediction:
 
     def real_tokens(self, source: DataInput) -> torch.Tensor:
         """False at padding."""
-        ids = self.leaves[source.place]
-        name = f"decoder_{MASK}" if source.name.startswith("decoder_") else MASK
-        mask = dict(zip(self.program.user_inputs, self.leaves, strict=True)).get(name)
-        if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
-            return mask != 0
-        return torch.ones_like(ids, dtype=torch.bool)
+        columns = dict(zip(self.program.user_inputs, self.leaves, strict=True))
+        real = real_tokens(self.program, columns, source.name)
+        if real is None:
+            data = self.leaves[source.place]
+            return torch.ones(data.shape[:2], dtype=torch.bool, device=data.device)
+        return real
 
     def scores_in(self, result: object) -> torch.Tensor:
         """`[rows, classes]`. The rows may be several copies of the batch, one after another."""
@@ -160,6 +160,9 @@ class Prediction:
     def _last_positions(self) -> torch.Tensor:
         if text := self.answering_text:
             return self.real_tokens(text).cumsum(1).argmax(1).cpu()
+        for source in self.sources:  # Features, such as frames of sound, may be padded too.
+            if self.leaves[source.place].shape[:2] == self._whole.shape[:2]:
+                return self.real_tokens(source).cumsum(1).argmax(1).cpu()
         return torch.full((self.rows,), self._whole.shape[1] - 1)
 
     def _at_positions(self, scores: torch.Tensor) -> torch.Tensor:

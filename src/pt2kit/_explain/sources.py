@@ -7,6 +7,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError
+from pt2kit._inputs.conventions import padding_masks
 from pt2kit._ir import selection
 from pt2kit._ir.addresses import Address, value_address
 from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
@@ -43,7 +44,8 @@ def data_inputs(program: Program, leaves: Sequence[Any]) -> list[DataInput]:
             "the program has no float input with a batch axis, and no ids that it embeds",
             "Export it with inputs of the shape [rows, ...].",
         )
-    return [own for own in found if not any(word in own.name for word in _NOT_DATA)] or found
+    data = [own for own in found if own.name not in padding_masks(program)]
+    return [own for own in data if not any(word in own.name for word in _NOT_DATA)] or found
 
 
 def _differentiable(program: Program, leaves: Sequence[Any]) -> Iterator[DataInput]:

@@ -8,12 +8,14 @@ import torch
 from pt2kit._errors import InputError, listing
 from pt2kit._generate.stepping import Stepper
 from pt2kit._inputs.caches import CACHE_RANK, empty_cache
+from pt2kit._inputs.conventions import padding_masks
 from pt2kit._inputs.hub.processors import largest
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.tensors import torch_constant
 
-_COUNTERS = ("cache_position", "position_ids", "attention_mask", "decoder_attention_mask")
+_COUNTERS = ("cache_position", "position_ids")
 
 
 class Decoder:
@@ -44,7 +46,13 @@ class Decoder:
                 "Export one with `pt2 export hf:OWNER/NAME --cache`.",
             )
         self._context = dict(context)
-        free = [p for p in program.inputs if p.name not in (self._ids, *_COUNTERS, *context)]
+        self._masks = [
+            mask
+            for name, mask in padding_masks(program).items()
+            if name not in context and len(self._ports[name].spec.shape) == 2
+        ]
+        made = (self._ids, *_COUNTERS, *context, *(mask.name for mask in self._masks))
+        free = [port for port in program.inputs if port.name not in made]
         self._past = {p.name: empty_cache(p) for p in free if len(p.spec.shape) == CACHE_RANK}
         for port in free:
             if port.name in self._past:
@@ -98,14 +106,14 @@ class Decoder:
         # A fixed length is filled on the right, which no earlier token of a causal model sees.
         filling = width - len(ids) if isinstance(width, int) and not self._has_cache else 0
         positions = torch.arange(start, start + len(ids) + filling)
-        mask = (torch.arange(start + len(positions)) < start + len(ids)).long().repeat(rows, 1)
+        real = (torch.arange(start + len(positions)) < start + len(ids)).repeat(rows, 1)
         made = {
             self._ids: torch.tensor([[*ids, *[0] * filling]] * rows),
             "cache_position": positions,
             "position_ids": positions.repeat(rows, 1),
-            "attention_mask": mask,
-            "decoder_attention_mask": mask,
         }
+        for mask in self._masks:
+            made[mask.name] = mask.values(real, torch_constant(self._ports[mask.name].spec.dtype))
         given = made | self._context | self._past
         leaves = [given[name] for name in self._ports]
         self._on_call(leaves)

@@ -151,7 +151,7 @@ def _exported(model: Any, calls: _Calls) -> dict[str, Program]:
         shell = _shell(model, body).taking(list(inputs))
         traced = partial(torch.export.export, shell, (), inputs, dynamic_shapes=sizes)
         with _shared_heads():
-            return recorded_program(recorded_export(traced))
+            return recorded_program(recorded_export(shell, traced))
 
     programs, context = {}, {}
     source = _source(model, _SOURCE_LENGTH) if calls.has_encoder else {}

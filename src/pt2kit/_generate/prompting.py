@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from pt2kit._errors import InputError, listing
 from pt2kit._generate.loop import encoded
+from pt2kit._inputs.conventions import masks_for
 from pt2kit._inputs.hub.description import Decoding, Description, description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._ir.program import Program
@@ -100,7 +101,7 @@ def _source(
     """The inputs of the encoder, which may be a part of the one program."""
     if audio is None:
         tokens = torch.tensor([ids], dtype=torch.int64)
-        made = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        made = {"input_ids": tokens} | masks_for(reader, "input_ids", torch.ones_like(tokens))
     else:
         made = words.sound([os.fspath(audio)])
     if next(iter(made)) not in reader.user_inputs:

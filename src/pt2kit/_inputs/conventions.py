@@ -122,13 +122,23 @@ def real_tokens(program: Program, columns: Mapping[str, object], name: str) -> t
     return None
 
 
+def masks_for(program: Program, name: str, real: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The program's masks of the input `name`, whose real tokens are those where `real` isn't 0."""
+    made = {}
+    for mask in padding_masks(program).values():
+        spec = program.graph.spec_of(program.user_inputs[mask.name])
+        if name in mask.covers and len(spec.shape) == 2:
+            made[mask.name] = mask.values(real != 0, torch_constant(spec.dtype))
+    return made
+
+
 def _mask_by_name(program: Program, name: str) -> Mask:
-    """`decoder_attention_mask` belongs to the first input whose name starts with `decoder_`."""
+    """`decoder_attention_mask` belongs to the first input that is `decoder` or `decoder_...`."""
     prefix = name.removesuffix(MASK)
     owners = [
         port.name
         for port in program.inputs
-        if port.name.startswith(prefix) and port.name != name and len(port.spec.shape) >= 2
+        if f"{port.name}_".startswith(prefix) and port.name != name and len(port.spec.shape) >= 2
         if prefix or not port.name.startswith("decoder_")
     ]
     return Mask(name, "keeps", tuple(owners[:1]))
@@ -205,7 +215,7 @@ class _Follower:
             if not hides:
                 return None
             polarity = "additive"
-        mask = Mask(self._name, polarity, self._covered(first))
+        mask = Mask(self._name, polarity, self._covered([step for _, step in self._hiding]))
         if self._hiding:
             return None if self._is_over_queries(first) else mask
         has_empty_row = example is not None and not mask.tokens(example).any(1).all()
@@ -337,14 +347,17 @@ class _Follower:
             frontier = list({u.index: u for u in users if bare_name(u.node) in passing}.values())
         return False
 
-    def _covered(self, first: Step) -> tuple[str, ...]:
-        """The inputs whose data the mask first meets. For attention, those of the keys."""
-        met = [first.reads[1]] if is_fused(first) else _tensors_read(first)
-        names = frozenset[str]().union(*(self._sources[name] for name in met)) - {self._name}
-        ports = [port for port in self._program.inputs if len(port.spec.shape) >= 2]
-        if not self._hiding:  # A count meets no data, so the sizes have to tell.
-            shape = self._shape(self._value)
-            names = frozenset(p.name for p in ports if p.spec.shape[:2] == shape) - {self._name}
+    def _covered(self, hiding: list[Step]) -> tuple[str, ...]:
+        """The inputs whose data the mask meets before it has touched it. In attention, the keys."""
+        ports = [p for p in self._program.inputs if p.spec.shape[1:] and p.name != self._name]
+        if not hiding:  # A count meets no data, so the sizes have to tell.
+            return tuple(p.name for p in ports if p.spec.shape[:2] == self._shape(self._value))
+        names: set[str] = set()
+        for step in hiding:
+            met = [step.reads[1]] if is_fused(step) else filter(self._is_data, _tensors_read(step))
+            for sources in map(self._sources.__getitem__, met):
+                if self._name not in sources or not names:
+                    names |= sources
         return tuple(port.name for port in ports if port.name in names)
 
     def _is_over_queries(self, first: Step) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError
+from pt2kit._inputs.conventions import padding_masks
 from pt2kit._ir import expressions
 from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.dtypes import is_inexact
@@ -25,7 +26,7 @@ _MOST_ELEMENTS = 2**32
 def seeded_inputs(
     program: Program, seed: int = 0, dims: Mapping[Any, int] | None = None
 ) -> list[Any]:
-    """Flat inputs. Floats are normal, and integers and masks stay within what `_bounds` allows."""
+    """Flat inputs. Floats are normal, masks hide nothing, and integers stay within `_bounds`."""
     constraints = Constraints.of(program)
     sizes = constraints.solve(dims)
     generator = torch.Generator().manual_seed(seed)
@@ -38,9 +39,11 @@ def seeded_inputs(
         if spec.kind != "tensor" or not isinstance(value, Ref):
             inputs.append(spec.value)
             continue
-        if is_inexact(spec.dtype) and "mask" not in name:
+        if mask := padding_masks(program).get(name):
+            data = mask.values(torch.ones(spec.sizes, dtype=torch.bool), torch_constant(spec.dtype))
+        elif is_inexact(spec.dtype):
             data = torch.randn(spec.sizes, generator=generator)
-        elif spec.dtype == "bool" and "mask" not in name:
+        elif spec.dtype == "bool":
             data = torch.randint(0, 2, spec.sizes, generator=generator)
         else:
             low, high = _bounds(program, value.name, sizes, spec)
@@ -53,8 +56,8 @@ def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int
     """The range of values that an integer input may hold.
 
     It is followed through views and added constants to each place where it indexes an axis or is
-    read as a number, and must suit them all. With no such place it is 1, which suits a mask, a
-    length and a count alike.
+    read as a number, and must suit them all. With no such place it is 1, which suits a length
+    and a count alike.
     """
     flow = program.flow
     lows, highs = [], []

@@ -43,12 +43,13 @@ class RecordedSide(Struct, frozen=True, omit_defaults=True):
 
 
 class CallRecord(Struct, frozen=True, omit_defaults=True):
-    """`number` is the file's own number for this call of the module."""
+    """`number` is the file's own number for this call. `aliases` are the module's other paths."""
 
     path: str
     inputs: RecordedSide
     outputs: RecordedSide
     number: int = 0
+    aliases: tuple[str, ...] = ()
 
 
 class _Versioned(Struct):

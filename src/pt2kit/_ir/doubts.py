@@ -139,6 +139,54 @@ def output_doubt(program: Program, call: Call) -> Doubt | None:
     return None
 
 
+def is_unpacked_first(program: Program, call: Call) -> bool:
+    """Whether the source shows the call's first value to be the `a` of `a, b = self.f(x)`.
+
+    A line of the caller's must read the value, and name `a` but not `b`. A stack trace quotes only
+    the first line of a statement, so that is often not shown. But it then holds for every call of
+    that class whose value the same line of its code made.
+    """
+
+    def find() -> set[object]:
+        return {
+            _origin(program, own) for own in program.calls.all if _is_read_as_first(program, own)
+        }
+
+    side = outputs_of(program, call)
+    if side.rivals or side.may_lack_result or call.frame.guessed or not side.values:
+        return False
+    value = side.values[0]
+    if is_state(program, value) or is_rebuilt(program, value):
+        return False
+    origin = _origin(program, call)
+    return origin is not None and origin in program.memo("unpacked first", find)
+
+
+def _origin(program: Program, call: Call) -> tuple[object, ...] | None:
+    """The call's class, and the line and the operator that made its first value."""
+    maker = program.flow.values[outputs_of(program, call).values[0]].step
+    if maker is None or maker.index < call.steps[0].index:
+        return None
+    line = line_in(program, call, maker)
+    return line and (call.class_name, line, maker.node.target)
+
+
+def _is_read_as_first(program: Program, call: Call) -> bool:
+    site = site_of(program, call)
+    values = outputs_of(program, call).values
+    if not (site and call.parent and values and len(site.targets) > 1 and site.targets[0]):
+        return False
+    first, *others = site.targets
+    part = re.compile(rf"(?<![\w.]){re.escape(first)}(\[|\.\w+\b(?!\())")
+    for step in readers_of(program, call, values[0])[:1]:
+        line = line_in(program, call.parent, step)
+        if line and line != site.line and line.code.count("(") == line.code.count(")"):
+            code = line.code.partition(" = ")[2] or line.code
+            is_alone = not any(mentions(code, other) for other in others if other)
+            return mentions(code, first) and is_alone and not part.search(code)
+    return False
+
+
 def _may_be_base(program: Program, value: str, steps: list[Step], after: int = -1) -> bool:
     """Whether one of the steps may be making afresh, from the value, the view that was meant."""
     views = (step for step in steps if step.index > after and step.node.op in VIEWS)

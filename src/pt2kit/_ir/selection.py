@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pt2kit._errors import NotFoundError, did_you_mean, listing
 from pt2kit._ir.addresses import Address, escape, value_address
+from pt2kit._ir.aliases import aliased_calls, may_be_tied_only
 from pt2kit._ir.attention import attentions, is_fused
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls import Call
-from pt2kit._ir.doubts import Doubt, input_doubt, output_doubt
+from pt2kit._ir.doubts import Doubt, input_doubt, is_unpacked_first, output_doubt
 from pt2kit._ir.flow import Scope
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
@@ -84,10 +85,24 @@ def select_calls(program: Program, selector: Selector) -> list[Call]:
     else:
         found = [call for call in calls.all if selector.matches(call.path)]
     numbered = [call for call in found if selector.call in (None, call.index)]
+    if not found:
+        numbered = [call for _, _, call in _by_alias(program, selector)]
     # A model with no submodules has nothing for the default selector, and that is no mistake.
     if not numbered and (selector.kind, selector.pattern, selector.call) != ("module", "**", None):
         raise _no_call(program, selector, found)
     return numbered
+
+
+def _by_alias(program: Program, selector: Selector) -> list[tuple[str, int, Call]]:
+    """For a selector that matches only modules' other names: each name, number and call."""
+    if selector.kind != "module" or any(map(selector.matches, program.calls.by_path)):
+        return []
+    return [
+        (name, index, call)
+        for name, calls in aliased_calls(program).items()
+        for index, call in enumerate(calls)
+        if selector.matches(name) and selector.call in (None, index)
+    ]
 
 
 def silent_modules(program: Program, picks: Selectors) -> tuple[str, ...]:
@@ -95,7 +110,8 @@ def silent_modules(program: Program, picks: Selectors) -> tuple[str, ...]:
     selectors = [s for s in map(parse_selector, as_tuple(picks)) if s.kind == "module"]
     if not selectors:
         return ()
-    return tuple(path for path in program.calls.silent if any(s.matches(path) for s in selectors))
+    silent = [path for path in program.calls.silent if any(s.matches(path) for s in selectors)]
+    return tuple(path for path in silent if path not in aliased_calls(program))
 
 
 def execution_order(target: Target) -> tuple[int, int, int]:
@@ -112,9 +128,23 @@ def _resolve(program: Program, text: str) -> list[Target]:
         return _value_targets(program, selector)
     calls = select_calls(program, selector)
     found = [target for call in calls for target in call_targets(program, call, selector)]
+    if aliases := _by_alias(program, selector):
+        found = [
+            _under_alias(program, target, name, index)
+            for name, index, call in aliases
+            for target in call_targets(program, call, selector)
+        ]
     if calls and not found:
         raise _no_tensor(program, selector, calls[0])
     return found
+
+
+def _under_alias(program: Program, target: Target, name: str, index: int) -> Target:
+    address = structs.replace(Address.parse(target.address), name=name, call=index)
+    doubt = target.doubt
+    if not doubt and may_be_tied_only(program, name):
+        doubt = Doubt("the module left no node, and may only share its weight with one that did")
+    return structs.replace(target, address=str(address), doubt=doubt)
 
 
 def call_targets(program: Program, call: Call, selector: Selector) -> Iterator[Target]:
@@ -125,13 +155,16 @@ def call_targets(program: Program, call: Call, selector: Selector) -> Iterator[T
     side = inputs_of(program, call) if is_input else outputs_of(program, call)
     time = call.steps[0].index - 1 if is_input else call.steps[-1].index
     doubt = input_doubt(program, call) if is_input else output_doubt(program, call)
-    if call.index_varies and not doubt:
-        doubt = Doubt("the number of the call depends on which branches ran before it")
     for position, value in enumerate(side.values):
         if selector.position in (None, position):
+            own = doubt
+            if doubt and not is_input and position == 0 and is_unpacked_first(program, call):
+                own = None
+            if call.index_varies and not own:
+                own = Doubt("the number of the call depends on which branches ran before it")
             address = Address("module", call.path, call.index, selector.side, position)
             kind = "input" if is_input else "value"
-            yield Target(str(address), value, time, kind, call, doubt)
+            yield Target(str(address), value, time, kind, call, own)
 
 
 def _probabilities(program: Program, call: Call, selector: Selector) -> Iterator[Target]:

@@ -10,6 +10,7 @@ import torch
 
 from pt2kit._errors import InputError, RunError
 from pt2kit._ir.addresses import escape
+from pt2kit._ir.aliases import aliased_calls
 from pt2kit._ir.aliasing import alias_sources, is_in_place
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls import Call, is_torch_leaf
@@ -67,7 +68,10 @@ def hook_warning(program: Program, paths: Collection[str], seeing_outputs: Colle
             doubts.append((call.address, output_doubt(program, call)))
         if call.path in paths:
             doubts.append((f"{call.address}#in0", input_doubt(program, call)))
-    doubts += [(escape(path), _NO_NODE) for path in program.calls.silent if path in paths]
+    for path in program.calls.silent:
+        is_hooked_elsewhere = any(c.path in paths for c in aliased_calls(program).get(path, ()))
+        if path in paths and not is_hooked_elsewhere:
+            doubts.append((escape(path), _NO_NODE))
     return describe_guesses("a hook is on", doubts)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pt2kit._errors import InputError, RunError, listing
+from pt2kit._ir.aliases import aliased_calls, may_be_tied_only
 from pt2kit._ir.program import Program
 from pt2kit._ir.state import is_training
 from pt2kit._ir.weights import MUTATION_ROLES, Role
@@ -92,7 +93,12 @@ class ProgramModule(Holder):
         if path not in self._parts:
             above, _, name = path.rpartition(".")
             parent = self._part(above)
-            part, settings = new_submodule(self._program, path)
+            others = {call.path for call in aliased_calls(self._program).get(path, ())}
+            if len(others) == 1 and not may_be_tied_only(self._program, path):
+                # One module under both names, as in the model, so that its hooks fire.
+                part, settings = self._part(others.pop()), dict[str, Any]()
+            else:
+                part, settings = new_submodule(self._program, path)
             self._parts[path] = tables.children_of(parent)[name] = part
             settings.pop("inplace", None)  # Tools switch it off for their hooks, which honour that.
             self._edges.append(_Edge(path, parent, name, part, settings))

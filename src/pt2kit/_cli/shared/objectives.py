@@ -23,7 +23,7 @@ grad = click.option(
 
 
 def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
-    from pt2kit._observe.objective import parse_objective
+    from pt2kit._inputs.objective import parse_objective
 
     if text is None:
         return None
@@ -34,7 +34,7 @@ def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
 
 def on_inputs(grad_of: Callable[..., Any] | None, fed: Fed | None) -> Callable[..., Any] | None:
     """The objective, aware of where these inputs have padding."""
-    from pt2kit._observe.objective import Objective
+    from pt2kit._inputs.objective import Objective
 
     if isinstance(grad_of, Objective) and fed is not None:
         return functools.partial(grad_of, columns=fed.columns)

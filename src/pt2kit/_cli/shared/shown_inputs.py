@@ -20,7 +20,7 @@ def shown_inputs(
 ) -> dict[str, Any]:
     """As the options of `pt2kit.view`."""
     from pt2kit._explain.words import Words
-    from pt2kit._observe.padding import MASK
+    from pt2kit._inputs.conventions import real_tokens
 
     facts = {"objective": objective or ""}
     if hides:
@@ -29,7 +29,8 @@ def shown_inputs(
     if feeding.texts and "input_ids" in fed.columns:
         words = Words(program, feeding.processor)
         ids = fed.columns["input_ids"][0]
-        mask = fed.columns[MASK][0] if MASK in fed.columns else [True] * len(ids)
+        real = real_tokens(program, fed.columns, "input_ids")
+        mask = [True] * len(ids) if real is None else real[0].tolist()
         pairs = zip(ids.tolist(), mask, strict=True)
         shown["tokens"] = [words.token(number) if is_real else None for number, is_real in pairs]
     images = (

@@ -11,6 +11,7 @@ from typing import Any
 
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._inputs.caches import empty_cache
+from pt2kit._inputs.conventions import masks_for
 from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._inputs.images import read_image
@@ -272,9 +273,12 @@ def program_inputs(
     if texts:
         caches = (p for p in program.inputs if p.name.startswith(("past_keys_", "past_values_")))
         inputs |= {port.name: empty_cache(port) for port in caches}
+    masks = masks_for(program, "input_ids", made[-1][MASK]) if texts else {}
+    inputs |= masks
     if texts and not (mask := made[-1][MASK]).all():
-        inputs[MASK] = mask
-        if fixed and MASK in specs:
+        if not masks:
+            inputs[MASK] = mask
+        if fixed and masks:
             notify(f"padded the text to the program's fixed length of {fixed} tokens")
         elif fixed:
             notify(

@@ -8,9 +8,10 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError, did_you_mean, listing
+from pt2kit._inputs.conventions import masks_among
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._observe.padding import Padding, paddings
+from pt2kit._observe.padding import output_axes
 from pt2kit._runtime.tensors import spec_of
 from pt2kit._torch.pytree import tree_leaves
 
@@ -19,6 +20,28 @@ _INTEGER = re.compile(r"[+-]?\d{1,18}")
 _ARGMAX = "argmax"
 _LAST = "last"
 _FORM = "Write OUTPUT[INDEX], as in 'logits[:,281]' or 'logits[:,last,argmax]', or script.py:func."
+
+
+class Padding(Struct, frozen=True):
+    """`real` is `[rows, tokens]`, and False at padding. The others are axes of an output."""
+
+    real: torch.Tensor
+    batch: int
+    tokens: int
+
+
+def paddings(program: Program, output: str, columns: Mapping[Any, Any]) -> list[Padding]:
+    """Each mask among the `columns` that lies along an axis of the output."""
+    found = []
+    for name, mask in masks_among(program, columns).items():
+        values = columns[name]
+        if not (mask.covers and isinstance(values, torch.Tensor) and values.dim() >= 2):
+            continue
+        batch = output_axes(program, output, {mask.covers[0]: 0})
+        if len(batch) == 1:
+            for axis in output_axes(program, output, {mask.covers[0]: 1}):
+                found.append(Padding(real=mask.tokens(values), batch=batch[0], tokens=axis))
+    return found
 
 
 class Objective(Struct, frozen=True):
