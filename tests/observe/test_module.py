@@ -159,9 +159,13 @@ def test_any_batch(name, rows):
 
 
 def test_any_batch_loops_where_vmap_cannot_go():
-    model = Lambda(lambda m, x, shared: x * x.sum().item() + shared)
+    def forward(_, x, shared):
+        total = shared.new_zeros(x.shape)
+        return total.add_(x) + shared  # Vmap can't write rows to a tensor that has none.
+
+    model = Lambda(forward)
     program, x = program_of(model, (randn(1, 3), randn(3))), randn(4, 3)
-    expected = x * x.sum(1, keepdim=True) + randn(3)
+    expected = x + randn(3)
     torch.testing.assert_close(pt2kit.run(program, (x, randn(3)), any_batch=True), expected)
     with pytest.raises(pt2kit.Error, match="not one batch"):
         pt2kit.run(program, (x, randn(2)), any_batch=True)

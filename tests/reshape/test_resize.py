@@ -39,7 +39,7 @@ FREEABLE = {
     ),
     "a recurrent state": lambda: Lambda(lambda m, x: m.rnn(x), rnn=nn.LSTM(4, 3, batch_first=True)),
     "a filled buffer": lambda: Lambda(
-        lambda _, x: torch.zeros(len(x), 2, 4).add_(x[:, :2]).view(len(x), -1)
+        lambda _, x: torch.zeros(len(x), 2, 4).add_(x).view(len(x), -1)
     ),
     "a copied shape": lambda: Lambda(
         lambda _, x: torch.ones_like(x).view(len(x), -1) * x[:, 0, :1]
@@ -94,9 +94,9 @@ def test_rows_that_mix_are_refused_with_the_line(rows):
         pt2kit.resize(exported(model, randn(rows, 4)), {"inputs_0:0": (1, 8)})
 
 
-def test_an_output_that_may_lack_the_batch_is_warned_of():
+def test_an_output_that_may_lack_the_batch_is_refused():
     program = exported(Lambda(lambda _, x: (x.sin(), torch.zeros(len(x), 3))), randn(1, 4))
-    with pytest.warns(UserWarning, match="the output '1' doesn't depend on the rows"):
+    with pytest.raises(InputError, match="folded the size into the number 1 in %zeros"):
         pt2kit.resize(program, {"inputs_0:0": (1, 8)})
 
 

@@ -1,4 +1,4 @@
-"""any_batch gives what the eager model does on the whole batch, or says that it may not."""
+"""any_batch gives what the eager model does on the whole batch, or refuses."""
 
 import warnings
 
@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import pt2kit
+from pt2kit._runtime.batch_axes import rows_alone
 from tests.files import needs_torch, program_of
 from tests.models import Lambda, hooked, randn, tree_leaves
 
@@ -31,12 +32,12 @@ def time_first(x):
 def filled(x):
     out = x.new_zeros(len(x), WIDTH, 2 * WIDTH)
     out[..., :WIDTH] = x
-    return out + 1
+    return out + 0.3
 
 
 def view_written_later(m, x):
     y = x * 2
-    m.inner(y).add_(1)
+    m.inner(y).add_(0.3)
     return y
 
 
@@ -64,7 +65,8 @@ INDEPENDENT = {
     ),
     "filled": lambda: inner(filled),
     "written view": lambda: Lambda(view_written_later, inner=nn.Flatten(1)),
-    "no rule": lambda: inner(lambda x: torch.linalg.matrix_exp(x / 4).diagonal(0, 1, 2)),
+    "no rule": lambda: inner(lambda x: torch.linalg.matrix_exp(x / 7).diagonal(0, 1, 2)),
+    "squeezed at the end": lambda: inner(lambda x: x.sum(2, True).squeeze().sigmoid()),
     "repeated rows": lambda: inner(lambda x: x.repeat_interleave(3, 0)),
 }
 MIXING = {
@@ -110,18 +112,18 @@ def test_an_idle_hook_changes_nothing(name):
     assert_close(*(torch.autograd.grad(result.square().sum(), x) for result in results))
 
 
-@pytest.mark.parametrize("decompose", [False, True])
+@pytest.mark.parametrize(("size", "decompose"), [(WIDTH, False), (WIDTH, True), (1, False)])
 @pytest.mark.parametrize("name", MIXING)
-def test_rows_that_mix_are_refused(name, decompose):
-    program = program_of(MIXING[name](), (randn(WIDTH, WIDTH, WIDTH),), decompose=decompose)
+def test_rows_that_mix_are_refused(name, size, decompose):
+    program = program_of(MIXING[name](), (randn(size, WIDTH, WIDTH),), decompose=decompose)
     with pytest.raises(pt2kit.Error, match="the rows affect each other"):
         pt2kit.run(program, (randn(6, WIDTH, WIDTH),), any_batch=True)
 
 
 @pytest.mark.parametrize("name", MIXING)
-def test_a_batch_of_one_runs_each_row_alone_and_says_so(name):
+def test_a_caller_may_ask_for_each_row_alone(name):
     model, x = MIXING[name](), randn(3, WIDTH, WIDTH)
-    with pytest.warns(UserWarning, match="ran each row alone"):
+    with rows_alone():
         result = pt2kit.run(program_of(model, (x[:1].clone(),)), (x,), any_batch=True)
     expected = [tree_leaves(model(row[None]))[0].flatten() for row in x]
     assert_close(tree_leaves(result)[0].flatten(), torch.cat(expected))
@@ -161,10 +163,18 @@ def centre(x: torch.Tensor) -> torch.Tensor:
 centre.register_fake(torch.empty_like)
 
 
-def test_an_unknown_operator_is_an_assumption_that_is_named():
+def test_an_unknown_operator_is_tried_out():
     program, x = program_of(inner(centre), (randn(2, 4),)), randn(5, 4)
-    with pytest.warns(UserWarning, match="can't prove.*pt2kit_tests.centre"):
-        assert_close(pt2kit.run(program, (x,), any_batch=True), centre(x))
+    assert_close(pt2kit.run(program, (x,), any_batch=True), centre(x))
+    program = program_of(inner(lambda x: centre(x.T).T), (randn(2, 4),))
+    with pytest.raises(pt2kit.Error, match=r"affect each other.*pt2kit_tests\.centre"):
+        pt2kit.run(program, (x,), any_batch=True)
+
+
+def test_what_cannot_be_shown_to_keep_the_rows_apart_is_refused():
+    program = program_of(inner(lambda x: x.squeeze().softmax(0)), (randn(1, 4),))
+    with pytest.raises(pt2kit.Error, match="nothing shows that the rows stay apart in %squeeze"):
+        pt2kit.run(program, (randn(5, 4),), any_batch=True)
 
 
 @pytest.mark.parametrize("size", [1, 2])

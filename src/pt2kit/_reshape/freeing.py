@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, structs
 
-from pt2kit._edit.surgery import Surgery, reachable_steps
+from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
+from pt2kit._errors import RunError
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Operand, Ref
 from pt2kit._ir.program import Program
@@ -19,6 +20,7 @@ from pt2kit._reshape.pinning import Bounds
 from pt2kit._runtime.axes import rules
 from pt2kit._runtime.axes.position import Position
 from pt2kit._runtime.axes.tracking import Tracked, track
+from pt2kit._runtime.batch_axes import step_text
 
 _SIZE_ARGUMENTS = ("size", "shape", "sizes", "repeats")
 _COPIES_A_SHAPE = ("expand_as", "view_as", "reshape_as")
@@ -121,7 +123,7 @@ def _sizes_at(step: Step, position: Position, rank: int) -> Iterator[Literal]:
 
 def batch_literals(program: Program, tracked: Tracked) -> list[Literal]:
     found: list[Literal] = []
-    for step in reachable_steps(program):
+    for step in program.flow.steps:
         mark = tracked.marks.get(step.name)
         if mark and mark.positions and not step.control:
             is_repeat_of_rows = step.node.op == "repeat" and step.reads[0] in tracked.marks
@@ -133,7 +135,7 @@ def batch_literals(program: Program, tracked: Tracked) -> list[Literal]:
 def length_literals(program: Program, tracked: Tracked, length: int) -> list[Literal]:
     """Masks and positions are made from the length alone, so an equal size has to count there."""
     found = []
-    for step in reachable_steps(program):
+    for step in program.flow.steps:
         if step.control or not step.defines or not program.flow.is_tensor(step.name):
             continue
         shape, mark = tracked.links.shape(step.name), tracked.marks.get(step.name)
@@ -149,6 +151,10 @@ def freed(
     program: Program, inputs: Mapping[str, int], literals: list[Literal], bounds: Bounds
 ) -> Program:
     """The program with a new symbol on these axes of its inputs, and in place of the literals."""
+    for literal in literals:
+        if not is_in_reach(literal.step):
+            place = step_text(program, literal.step)
+            raise RunError(f"the size is fixed inside a branch or loop, in {place}")
     flow, surgery = program.flow, Surgery(program)
     first, first_axis = next(iter(inputs.items()))
     span = flow.spec(first).shape[first_axis]

@@ -12,13 +12,13 @@ from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.symbolic import Symbol
-from pt2kit._notices import notify
 from pt2kit._observe.padding import MASK
 from pt2kit._reshape import freeing, pinning
 from pt2kit._reshape.accuracy import Accuracy, Samples, Yardstick, own_data
 from pt2kit._reshape.pinning import Bounds
 from pt2kit._reshape.specs import with_inferred_specs
 from pt2kit._reshape.trials import Trial
+from pt2kit._runtime.axes.literals import Folded, folded_sizes
 from pt2kit._runtime.axes.tracking import Tracked, track
 from pt2kit._runtime.batch_axes import step_text
 from pt2kit._runtime.inputs import sample_inputs
@@ -127,11 +127,27 @@ class Resizing:
             value.name if isinstance(value, Ref) else "" for value in program.user_inputs.values()
         ]
         axes = {names.index(value): axis for value, axis in inputs.items()}
-        failures = []
-        for all_constants in (True, False):
-            tracked = freeing.with_constants(program, inputs, all_of_them=all_constants)
+        try:
+            return self._freed_batch(inputs, axes, bounds)
+        except RunError:
+            if 0 in axes.values():
+                raise
+        return self._freed_length(inputs, axes, bounds)
+
+    def _freed_batch(self, inputs: dict[str, int], axes: dict[int, int], bounds: Bounds) -> Program:
+        program, failures = self.program, []
+        value, axis = next(iter(inputs.items()))
+        rows = track(program, inputs)
+        size = rows.links.shape(value)[axis]
+        readings = [freeing.with_constants(program, inputs, all_of_them=on) for on in (True, False)]
+        # A constant of one row fits any batch, so one that is returned has to stay as it is.
+        grown = readings[0].marks.keys() - readings[1].marks.keys()
+        if size == 1 and grown.intersection(program.flow.outputs):
+            del readings[0]
+        for tracked in readings:
             try:
                 _require_apart(program, tracked)
+                _require_unfolded(program, folded_sizes(program, rows, size))
                 literals = freeing.batch_literals(program, tracked)
                 candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
                 trial = Trial(program, candidate, axes)
@@ -139,12 +155,9 @@ class Resizing:
             except RunError as error:
                 failures.append(error)
                 continue
-            _notify_of_constant_outputs(program, tracked, trial.span)
             self._note(trial, f"batches of {listing(counts)} unlike rows")
             return candidate
-        if 0 in axes.values():
-            raise failures[0]
-        return self._freed_length(inputs, axes, bounds)
+        raise failures[0]
 
     def _freed_length(
         self, inputs: dict[str, int], axes: dict[int, int], bounds: Bounds
@@ -164,7 +177,10 @@ class Resizing:
                 f"a length is checked against the original on padded inputs, so it can be at most "
                 f"{length}"
             )
-        literals = freeing.length_literals(program, track(program, inputs), length)
+        tracked = track(program, inputs)
+        literals = freeing.length_literals(program, tracked, length)
+        freed = {literal.step.index for literal in literals}
+        _require_unfolded(program, folded_sizes(program, tracked, length, freed))
         candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
         trial = Trial(program, candidate, axes)
         self._note(trial, f"lengths of {listing(trial.of_lengths(bounds))}, against padded ones")
@@ -215,15 +231,12 @@ def _bounds(key: object, size: Any) -> Bounds:
     )
 
 
-def _notify_of_constant_outputs(program: Program, tracked: Tracked, span: int) -> None:
-    """No run can tell `zeros(len(x))` from `zeros(1)` unless it meets the rows."""
-    for port, operand in zip(program.outputs, program.user_outputs.values(), strict=True):
-        for value in program.flow.root.resolve([operand]):
-            if value not in tracked.marks and span in port.spec.shape:
-                notify(
-                    f"the output {port.name!r} doesn't depend on the rows, so it stays "
-                    f"{port.spec}; the model may repeat it for each row"
-                )
+def _require_unfolded(program: Program, folded: Mapping[str, Folded]) -> None:
+    flow = program.flow
+    kept = [name for name, value in flow.values.items() if value.step is None]
+    for value in (*flow.outputs, *kept):
+        if fault := folded.get(value):
+            raise RunError(f"{fault.problem} in {step_text(program, fault.step)}")
 
 
 def _require_apart(program: Program, tracked: Tracked) -> None:

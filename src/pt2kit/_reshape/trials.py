@@ -9,12 +9,12 @@ from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._errors import Error, RunError
 from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
-from pt2kit._notices import notify
 from pt2kit._observe.metrics import Sums, Tolerance, summed
 from pt2kit._reshape.accuracy import outputs_on, own_data
 from pt2kit._reshape.pinning import Bounds
 from pt2kit._runtime.axes.position import Position
 from pt2kit._runtime.axes.tracking import Tracked
+from pt2kit._runtime.batch_axes import step_text
 
 _ROWS = 5
 
@@ -52,7 +52,11 @@ class Trial:
                 joined = self._joined(parts, self._position(tracked, name), count)
                 self._compare(name, joined, value, f"a batch of {count}")
         if len(lanes) > 1 and all(map(_is_same, expected[0].values(), expected[-1].values())):
-            notify("the outputs don't vary with made-up rows, so the check of the batch is weak")
+            # The run proves nothing then, and all rests on how the axis was followed.
+            for value in self._original.flow.outputs:
+                if (mark := tracked.marks.get(value)) and mark.unsure:
+                    step = step_text(self._original, mark.unsure)
+                    raise RunError(f"nothing shows that the rows stay apart in {step}")
         return counts
 
     def of_lengths(self, bounds: Bounds) -> list[int]:

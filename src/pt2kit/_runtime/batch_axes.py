@@ -1,6 +1,8 @@
 """Which axis of each value holds the rows of a batch that was cut into lanes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from pt2kit._errors import InputError
 from pt2kit._ir.flow import Step
@@ -8,11 +10,26 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.source import source_line
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
+from pt2kit._runtime.axes.literals import folded_sizes
 from pt2kit._runtime.axes.position import Position
 from pt2kit._runtime.axes.tracking import Mark, track
-from pt2kit._runtime.operators import random_sources
+from pt2kit._runtime.operators import kernels, random_sources
 
 _EXPORT_AGAIN = "Run it at its own batch size, or export it with a dynamic batch."
+_ROWS_ALONE = ContextVar("rows alone", default=False)
+
+
+@contextmanager
+def rows_alone() -> Iterator[None]:
+    """For a caller who wants what each row gives by itself, and not what the whole batch would.
+
+    Lanes of one row give that for any model, so within the block none of those is refused.
+    """
+    token = _ROWS_ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ROWS_ALONE.reset(token)
 
 
 def step_text(program: Program, step: Step) -> str:
@@ -33,6 +50,9 @@ class BatchAxes:
         self._size = size
         self._tracked = track(program, dict.fromkeys(names, 0))
         self._random = random_sources(program)
+        self._folded = program.memo(
+            ("folded sizes", *names), lambda: folded_sizes(program, self._tracked, size)
+        )
 
     def varies(self, value: str | None) -> bool:
         """Whether the value is joined from every lane, and not taken from the first."""
@@ -44,37 +64,46 @@ class BatchAxes:
         return self._size > 1 or value in self._random
 
     def vet(self, value: str | None) -> None:
-        """Refuse a value that lanes would get wrong, and warn of one that they might."""
-        if value is None:
+        """Refuse a value unless lanes are sure to give what the model would on the whole batch."""
+        if value is None or (self._size == 1 and _ROWS_ALONE.get()):
             return
-        mark = self._tracked.marks.get(value)
-        if mark is None:
-            self._vet_constant(value)
-        elif mark.mixed:
-            problem = f"the rows affect each other in {step_text(self._program, mark.mixed)}"
-            if self._size > 1:
-                raise InputError(
-                    f"any_batch can't give %{value}: {problem}",
-                    f"The first axis may be time, and not a batch. {_EXPORT_AGAIN}",
-                )
-            notify(f"any_batch ran each row alone, but in the model {problem}")
-        elif mark.unsure:
-            step = step_text(self._program, mark.unsure)
-            notify(f"any_batch assumes, but can't prove, that the rows stay apart in {step}")
-        elif len(mark.positions) > 1:
-            axes = " or ".join(str(position.axis) for position in mark.positions)
-            notify(f"the batch of %{value} may be axis {axes}, and any_batch took the first")
-
-    def _vet_constant(self, value: str) -> None:
-        if self.varies(value) or value in self._program.weight_inputs:
-            return
-        step, shape = self._program.flow.values[value].step, self._tracked.links.shape(value)
-        is_result = value in self._program.flow.outputs
-        if value in self._tracked.sized or (step and is_result and self._size in shape):
+        if problem := self._problem(value):
+            mark = self._tracked.marks.get(value)
+            is_mixed = mark is not None and mark.mixed is not None
+            cause = "The first axis may be time, and not a batch. " if is_mixed else ""
+            raise InputError(f"any_batch can't give %{value}: {problem}", cause + _EXPORT_AGAIN)
+        is_inner = value not in self._program.flow.outputs
+        if is_inner and not self.varies(value) and value in self._tracked.sized:
             notify(
-                f"%{value} doesn't depend on the rows, so any_batch gives it as exported, "
-                f"{shape_text(shape)}; the model may repeat it for each row"
+                f"%{value} is the same for every row, so any_batch gives it once, "
+                f"{shape_text(self._tracked.links.shape(value))}; the model may repeat it"
             )
+
+    def _problem(self, value: str) -> str:
+        program, mark = self._program, self._tracked.marks.get(value, Mark())
+        if mark.mixed:
+            return f"the rows affect each other in {step_text(program, mark.mixed)}"
+        if folded := self._folded.get(value):
+            return f"{folded.problem} in {step_text(program, folded.step)}"
+        if mark.unsure and not self._is_only_squeezed(value):
+            return f"nothing shows that the rows stay apart in {step_text(program, mark.unsure)}"
+        if len(mark.positions) > 1 and value in program.flow.outputs:
+            return "the batch may be axis " + " or ".join(str(at.axis) for at in mark.positions)
+        if len(mark.positions) > 1:
+            notify(f"any_batch put the rows of %{value} on the first of its axes of size 1")
+        return ""
+
+    def _is_only_squeezed(self, value: str) -> bool:
+        """Whether a batch of one lost its first axis, and then met only element-wise operators."""
+        marks, step = self._tracked.marks, self._program.flow.values[value].step
+        if step is None:
+            return False
+        reads = [name for name in step.reads if name in marks]
+        if step is marks[value].unsure and step.node.op == "squeeze":
+            return [at.axis for at in marks[reads[0]].positions] == [0]
+        kernel = kernels(self._program).get(step.node.target)
+        is_pointwise = kernel is not None and kernel.is_pointwise and len(step.reads) == 1
+        return is_pointwise and self._is_only_squeezed(reads[0])
 
     def position(self, value: str, shape: Sequence[int]) -> Position | None:
         """Where one lane's tensor has its rows. None if it is one row, with no axis for that."""
@@ -93,7 +122,7 @@ class BatchAxes:
                     return position
                 break
         else:
-            if tuple(shape[:1]) == (self._size,):  # `vet` has said that this is a guess.
+            if tuple(shape[:1]) == (self._size,):  # The axis was lost, under `rows_alone`.
                 return Position(0)
             if self._size == 1:
                 return None

@@ -71,7 +71,7 @@ class Batch:
         return [self._padded(self._inputs[p]).unflatten(0, (-1, self.size)) for p in self.positions]
 
     def vet(self, value: str | None) -> None:
-        """Refuse a value that lanes would get wrong, and warn of one that they might."""
+        """Refuse a value that lanes might get wrong."""
         self._axes.vet(value if value in self._program.flow.values else None)
 
     def join(self, value: str | None, parts: Sequence[Any]) -> Any:

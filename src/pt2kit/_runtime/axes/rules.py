@@ -11,7 +11,9 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from pt2kit._ir.graph import Node
+from pt2kit._ir.source import source_line
 from pt2kit._runtime.axes.position import Shape
+from pt2kit._runtime.axes.source_lines import INDEX, Basis, LineReader, Term
 
 
 class Effect(Enum):
@@ -66,7 +68,7 @@ Answer: TypeAlias = tuple[int | None, Effect]
 Rule: TypeAlias = Callable[[Question], Answer]
 _CONSUMED: Answer = (None, Effect.MIXED)
 _RULES: dict[str, Rule] = {}
-_LAST = 2**31 - 1  # A slice's open end is stored as a huge number.
+OPEN_END = 2**31 - 1  # A slice's open end is stored as a huge number.
 
 RESHAPES = frozenset("view _unsafe_view reshape view_as reshape_as flatten unflatten ravel".split())
 # These make a tensor whose slices are all alike, or all drawn alike.
@@ -150,10 +152,16 @@ def _along_first(q: Question) -> Answer:
 
 @_rule("slice")
 def _slice(q: Question) -> Answer:
-    end = q.node.argument("end")
-    if q.axis not in q.dims(0) or not isinstance(end, int) or end >= _LAST:
-        return _kept(q.axis, mixed=q.axis in q.dims(0) and bool(q.node.argument("start")))
-    return q.axis, Effect.UNSURE  # x[:2] may have been x[:len(x)].
+    """`x[:2]` mixes the slices even where there are only two. `x[:len(x)]` is told by its line."""
+    node = q.node
+    end = node.argument("end")
+    is_cut = type(end) is int and end < OPEN_END
+    if is_cut and end == q.use.shape[q.axis]:
+        source = source_line(node)
+        line = LineReader({q.axis: end, q.from_end: end}).read(source.code if source else "")
+        is_cut = set(line.operands.get(INDEX, ())) != {Term(Basis.SIZE, end)}
+    skips = bool(node.argument("start")) or node.argument("step", 1) != 1
+    return _kept(q.axis, mixed=q.axis in q.dims(0) and (is_cut or skips))
 
 
 @_rule("gather")

@@ -166,8 +166,10 @@ class _Tracker:
             return [before] * len(step.defines)
         kernel = kernels(self._program).get(step.node.target)
         outcomes = None
-        # Made-up data may not suit another library's operator, and a random one never repeats.
-        if kernel and step.node.target.startswith("aten.") and not kernel.is_random:
+        # Made-up integers may not suit another library's operator, and a random one never repeats.
+        dtypes = (self._flow.spec(name).dtype for name in step.reads if self._flow.is_tensor(name))
+        is_safe = step.node.target.startswith("aten.") or all("float" in own for own in dtypes)
+        if kernel and is_safe and not kernel.is_random:
             outcomes = try_out(step, kernel, self._links.spec, positions, self._span)
         if outcomes is None:
             outcomes = [(self._guess(name, positions), Effect.UNSURE) for name in step.defines]
