@@ -67,6 +67,37 @@ def test_a_weight_or_a_literal_that_is_too_large_stays_in_float32():
     assert decibels(model(x), stock(half)(x.half())) > 40
 
 
+def written_in_place(scores, mask):
+    scores[mask == 0] = -1e9
+    return scores.softmax(1)
+
+
+MASKINGS = {
+    "filled": lambda scores, mask: scores.masked_fill(mask == 0, -1e9).softmax(1),
+    "filled in place": lambda scores, mask: scores.masked_fill_(mask == 0, -1e30).softmax(1),
+    "an integer": lambda scores, mask: scores.masked_fill(mask == 0, -(2**32) + 1).softmax(1),
+    "chosen": lambda scores, mask: torch.where(mask == 1, scores, -1e9).softmax(1),
+    "added": lambda scores, mask: (scores + (1.0 - mask) * -1e9).softmax(1),
+    "subtracted": lambda scores, mask: (scores - (1.0 - mask) * 1e9).softmax(1),
+    "assigned": written_in_place,
+    "returned": lambda scores, mask: scores.masked_fill(mask == 0, -1e9),
+    "returned in place": lambda scores, mask: scores.masked_fill_(mask == 0, -1e9),
+    "pooled": lambda scores, mask: scores.masked_fill(mask == 0, -1e9).amax(1).tanh(),
+    "a bound": lambda scores, mask: (scores * mask).clamp(-1e9, 1e9),
+}
+
+
+@pytest.mark.parametrize("has_padding", [False, True])
+@pytest.mark.parametrize("case", MASKINGS)
+def test_a_mask_literal_works_whether_or_not_the_sample_has_padding(case, has_padding):
+    model = Lambda(lambda m, x, mask: MASKINGS[case](m.layer(x), mask), layer=nn.Linear(4, 4))
+    x, padded = randn(3, 4), torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]])
+    sample = padded if has_padding else torch.ones_like(padded)
+    half = pt2kit.cast(exported(model, x, sample), "float16")
+    actual = stock(half)(x.half(), padded).float()
+    torch.testing.assert_close(actual, model(x, padded), atol=1e-2, rtol=1e-2)
+
+
 def test_keep_and_ties(language_file):
     half = pt2kit.cast(language_file, torch.bfloat16, keep="type:LayerNorm")
     wide = {name for name, weight in half.weights.items() if weight.spec.dtype == "float32"}

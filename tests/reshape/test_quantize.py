@@ -5,6 +5,7 @@ from torch import nn
 
 import pt2kit
 from pt2kit._backends.worker import stop_idle_workers
+from pt2kit._torch import pt2e
 from pt2kit.errors import InputError
 from tests import architectures, models
 from tests.backends.setups import need
@@ -56,6 +57,83 @@ def test_a_norm_is_folded_into_a_convolution_that_has_no_bias():
     x = randn(2, 3, 4, 4)
     small = pt2kit.quantize(exported(model, x), randn(32, 3, 4, 4, seed=2))
     assert 25 < decibels(model(x), stock(small)(x)) < 70
+
+
+def norm(kind=nn.BatchNorm2d):
+    made = kind(4)
+    made.running_var.fill_(16)
+    made.running_mean.fill_(0.5)
+    return made
+
+
+def beside_a_skip(self, x):
+    hidden = self.conv(x)
+    return self.norm(hidden) + hidden
+
+
+def weight_normed():
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1))
+    layer.parametrizations.weight.original0.data *= 3
+    return nn.Sequential(layer, norm())
+
+
+IMAGE = (4, 3, 3)
+NORMED = {
+    "after a linear": (lambda: nn.Sequential(nn.Linear(4, 4), norm(nn.BatchNorm1d)), (4,), ()),
+    "across time": (lambda: nn.Sequential(nn.Linear(4, 4), norm(nn.BatchNorm1d)), (4, 4), ()),
+    "kept": (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), norm()), IMAGE, "type:BatchNorm2d"),
+    "beside a skip": (
+        lambda: Lambda(beside_a_skip, conv=nn.Conv2d(4, 4, 1), norm=norm()),
+        IMAGE,
+        (),
+    ),
+    "with weight norm": (weight_normed, IMAGE, ()),
+    "twice": (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), norm(), norm()), IMAGE, ()),
+    "of a shared layer": (lambda: nn.Sequential(*[nn.Conv2d(4, 4, 1), norm()] * 2), IMAGE, ()),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", NORMED)
+def test_a_norm_is_applied_exactly_once(case, dynamic):
+    make, shape, keep = NORMED[case]
+    if dynamic and shape == IMAGE:
+        pytest.skip("convolutions stay in float")
+    model, x = make(), randn(8, *shape) / 2
+    small = pt2kit.quantize(
+        exported(model, x), randn(64, *shape, seed=2), keep=keep, dynamic=dynamic
+    )
+    assert any(weight.spec.dtype == "int8" for weight in small.weights.values())
+    assert decibels(model(x), stock(small)(x)) > 25
+
+
+def test_a_fault_before_any_rounding_is_refused(monkeypatch):
+    monkeypatch.setattr(pt2e, "copy_inputs_of", lambda *_: None)
+    model = Lambda(beside_a_skip, conv=nn.Conv2d(4, 4, 1), norm=norm())
+    with pytest.raises(pt2kit.Error, match="before any rounding"):
+        pt2kit.quantize(exported(model, randn(2, *IMAGE)), randn(16, *IMAGE))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda h: h[:, :4].mul_(30),
+        lambda h: h.view(-1, 2, 4).transpose(1, 2).add_(20),
+        lambda h: h.__setitem__((slice(None), 0), 25.0),
+    ],
+)
+def test_calibration_sees_a_write_through_a_view(write):
+    def forward(self, x):
+        hidden = self.first(x)
+        before = self.second(hidden)
+        write(hidden)
+        return self.third(hidden) + before
+
+    model = Lambda(forward, **{name: nn.Linear(8, 8) for name in ("first", "second", "third")})
+    x = randn(8, 8) / 2
+    small, check = checked(pt2kit.quantize, exported(model, x), randn(64, 8, seed=2))
+    assert check.kept == ()
+    assert decibels(model(x), stock(small)(x)) > 25
 
 
 def with_outlier():

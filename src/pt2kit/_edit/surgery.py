@@ -159,6 +159,7 @@ class Surgery(Rebuild):
             value = changed[key] if key in changed else self.operand(step, old.value)
             # The file's tag says how the old operand was stored, which may not suit the new one.
             is_alike = [ref.kind for ref in refs([value])] == [r.kind for r in refs([old.value])]
+            is_alike = is_alike and type(value) is type(old.value)
             variant = old.variant if is_alike else ""
             arguments.append(structs.replace(old, value=value, variant=variant))
         known = {argument.name for argument in arguments}

@@ -1,4 +1,6 @@
-"""Folds each batch norm into the layer before it, as a quantiser needs."""
+"""Folds weight norms and batch norms into their layers, as a quantiser needs."""
+
+from collections.abc import Iterable
 
 import torch
 from msgspec import structs
@@ -15,7 +17,28 @@ _NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 _PARTS = ("weight", "bias", "running_mean", "running_var")
 
 
-def with_norms_folded(program: Program, kept: set[int]) -> Program:
+LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
+
+
+def with_weight_norms_folded(program: Program, kept: set[int]) -> Program:
+    """A layer under `weight_norm` gets the weight that it would compute in every run."""
+    surgery, flow = Surgery(program), program.flow
+    weights = Weights.of(program, torch.device("cpu"))
+    for step in reachable_steps(program):
+        if step.node.op != "_weight_norm" or not _are_fixed(program, step.reads):
+            continue
+        users = flow.users[step.name]
+        if not users or any(u.node.op not in LAYERS or u.index in kept for u in users):
+            continue
+        direction, length = (weights.mapped(program.weight_inputs[n]).detach() for n in step.reads)
+        weight = torch.ops.aten._weight_norm(direction, length, step.node.argument("dim", 0))
+        name = f"{program.calls.owners[users[0].index].path}.weight".lstrip(".")
+        surgery.drop(step)
+        surgery.redirect(step.name, surgery.add_weight(name, weight_of(weight, Role.PARAMETER)))
+    return surgery.finish()
+
+
+def with_batch_norms_folded(program: Program, kept: set[int]) -> Program:
     """The layer's address then gives what the norm's did, and the norm has no node left."""
     surgery = Surgery(program)
     weights = Weights.of(program, torch.device("cpu"))
@@ -53,18 +76,24 @@ def with_norms_folded(program: Program, kept: set[int]) -> Program:
 
 
 def _layer_before(program: Program, norm: Step) -> Step | None:
-    """The convolution that only this norm reads, if both have weights of their own."""
+    """The layer that only this norm reads, if both have weights of their own."""
     flow, node = program.flow, norm.node
     if node.op not in _NORMS or node.argument("training") or node.argument("running_var") is None:
         return None
     layer = flow.values[norm.reads[0]].step
-    if layer is None or layer.node.op not in ("conv1d", "conv2d", "conv3d"):
+    if layer is None or layer.node.op not in LAYERS:
+        return None
+    # The norm scales axis 1, which has the layer's channels only at this rank.
+    if len(flow.spec(layer.name).shape) != len(flow.spec(layer.reads[1]).shape):
         return None
     is_private = flow.users[layer.name] == [norm] and layer.name not in flow.outputs
     has_own_weights = all(flow.users[name] == [layer] for name in layer.reads[1:])
-    are_fixed = all(
-        name in program.weight_inputs and not memory_of(program).writers(name)
-        for name in (*layer.reads[1:], *norm.reads[1:])
-    )
+    are_fixed = _are_fixed(program, (*layer.reads[1:], *norm.reads[1:]))
     has_one_result = not any(flow.users[name] for name in norm.defines[1:])
     return layer if is_private and has_own_weights and are_fixed and has_one_result else None
+
+
+def _are_fixed(program: Program, values: Iterable[str]) -> bool:
+    """Whether they are weights that nothing writes to."""
+    memory = memory_of(program)
+    return all(name in program.weight_inputs and not memory.writers(name) for name in values)

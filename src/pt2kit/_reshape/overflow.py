@@ -11,17 +11,28 @@ import torch
 from msgspec import Struct
 
 from pt2kit._compare.judge import judging
+from pt2kit._edit.surgery import Surgery, reachable_steps
+from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import refs
 from pt2kit._ir.program import Program
 from pt2kit._reshape.accuracy import Samples
 from pt2kit._reshape.casting import WIDE, Dtypes
+from pt2kit._runtime.axes.rules import bare_name
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.inputs import checked_inputs
-from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan
+from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.runner import Runner
 
 _MASK = 1e38  # A mask's fill has its own conversion, and is no overflow.
+_FILLS = frozenset(
+    "masked_fill where fill full full_like new_full scalar_tensor index_fill".split()
+)
+# A huge operand of these stays huge in the result. One of the others becomes a weight of 0.
+_ARITHMETIC = """add sub rsub mul div neg cat stack clone _to_copy copy repeat index index_put
+    gather triu tril amax amin max min maximum minimum log_softmax _log_softmax lift_fresh"""
+_CARRIERS = VIEWS | PASS_THROUGH | _FILLS | frozenset(_ARITHMETIC.split())
+_ABSORBERS = ("softmax", "_softmax", "_safe_softmax", "sigmoid", "scaled_dot_product_attention")
 
 
 class Ranges(Struct):
@@ -59,6 +70,52 @@ def ranges_of(program: Program, batches: Iterable[Samples]) -> Ranges:
         for batch in batches:
             runner.run(checked_inputs(program, batch.leaves, options.device))
     return ranges
+
+
+def oversized_literals(step: Step, most: float) -> dict[str, float]:
+    """By argument. Infinity and float32's own extremes are left out, as they are converted."""
+    is_float = step.defines and step.scope.graph.spec_of(refs(step.node.results)[0]).dtype == WIDE
+    return {
+        argument.name: argument.value
+        for argument in (step.node.arguments if is_float else ())
+        if type(argument.value) in (int, float) and most < abs(argument.value) < _MASK
+        if argument.name not in ("start", "end")
+    }
+
+
+def carriers_of(program: Program, step: Step) -> set[str]:
+    """The values that would hold a huge number which the step made."""
+    flow, memory = program.flow, memory_of(program)
+    found: set[str] = set()
+    for later in flow.steps[step.index :]:
+        carries = later.control or bare_name(later.node) in _CARRIERS
+        if later is step or (carries and found.intersection(later.reads)):
+            found.update(name for name in later.defines if flow.spec(name).dtype == WIDE)
+            for target in memory.writes.get(later.index, ()):
+                found.update(n for n in flow.values if memory.group(n) == memory.group(target))
+    return found
+
+
+def with_masks_fitted(program: Program, most: float) -> Program:
+    """A fill such as -1e9 that only ever reaches a softmax becomes one that the dtype holds.
+
+    It is half of the lowest number, so that adding a score or a second mask doesn't overflow.
+    """
+    surgery, flow, is_changed = Surgery(program), program.flow, False
+    for step in reachable_steps(program):
+        fills = [name for name, value in oversized_literals(step, most).items() if value < 0]
+        if not fills or bare_name(step.node) not in _FILLS:
+            continue
+        carriers = carriers_of(program, step)
+        readers = (
+            user for name in carriers for user in flow.users[name] if user.index > step.index
+        )
+        ends = {user.node.op for user in readers if user.defines and user.name not in carriers}
+        if carriers.isdisjoint(flow.outputs) and ends.issubset(_ABSORBERS):
+            for name in fills:
+                surgery.change(step, name, -most / 2)
+            is_changed = True
+    return surgery.finish() if is_changed else program
 
 
 def overflowing(

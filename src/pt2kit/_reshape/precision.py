@@ -7,17 +7,24 @@ from collections.abc import Collection, Iterator
 import torch
 from msgspec import structs
 
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, RunError
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
-from pt2kit._reshape.accuracy import Data, Samples
+from pt2kit._reshape.accuracy import Data, Samples, Yardstick
 from pt2kit._reshape.casting import WIDE, Casting
-from pt2kit._reshape.folding import with_norms_folded
-from pt2kit._reshape.overflow import overflowing, ranges_of
+from pt2kit._reshape.folding import with_batch_norms_folded, with_weight_norms_folded
+from pt2kit._reshape.overflow import (
+    carriers_of,
+    overflowing,
+    oversized_literals,
+    ranges_of,
+    with_masks_fitted,
+)
 from pt2kit._reshape.picking import own_steps, picked_steps
 from pt2kit._reshape.quantizing import Quantizing
 from pt2kit._reshape.search import Choice, Goal, LayerSearch, Progress
 from pt2kit._reshape.specs import with_inferred_specs
+from pt2kit._runtime.axes.rules import bare_name
 from pt2kit._runtime.tensors import torch_constant
 
 _FIRST_ROUNDS = 2  # in which only the start of each overflow is kept
@@ -27,6 +34,8 @@ def cast(
     program: Program, dtype: str, keep: Selectors, data: Data, target: Goal, progress: Progress
 ) -> tuple[Choice, list[str]]:
     """Also gives the calls, or the root's own nodes, that are kept since they would overflow."""
+    original, most = program, torch.finfo(torch_constant(dtype)).max
+    program = with_masks_fitted(program, most)
     casting, kept = Casting(program, dtype), picked_steps(program, keep)
     batches = [*data.fitting, *data.held_out]
 
@@ -35,8 +44,15 @@ def cast(
             progress(done, len(batches), "looking for overflows")
             yield batch
 
-    ranges, most = ranges_of(program, shown()), torch.finfo(torch_constant(dtype)).max
+    ranges = ranges_of(program, shown())
     too_large = {name for name, largest in ranges.largest.items() if largest > most}
+    for step in program.flow.steps:
+        is_listed = step.node.op == "lift_fresh_copy" and step.reads[0] in too_large
+        if is_listed or oversized_literals(step, most):
+            kept.add(step.index)
+            # A mask puts its number in no value until an input has padding.
+            if not ranges.largest.get(step.name) or bare_name(step.node) not in ("mul", "div"):
+                too_large |= carriers_of(program, step)
     overflowed: dict[str, None] = {}
 
     def build(layers: Collection[str]) -> Program:
@@ -59,13 +75,13 @@ def cast(
         return casting.program(dtypes)
 
     layers = _layers(program, kept)
-    found = LayerSearch(program, build, layers, data, progress).to(Goal())
+    found = LayerSearch(original, build, layers, data, progress).to(Goal())
     if found.accuracy.sqnr == -math.inf and ranges.masked:
         too_large |= ranges.masked  # Two masks' fills have added up to minus infinity.
     if found.accuracy.sqnr == -math.inf or not target.is_met_by(found.accuracy):
         floor = structs.replace(target, min_sqnr=0.0) if target.min_sqnr is None else target
         is_broken = found.accuracy.sqnr == -math.inf
-        found = LayerSearch(program, build, layers, data, progress).to(
+        found = LayerSearch(original, build, layers, data, progress).to(
             floor if is_broken else target
         )
     found.program = with_inferred_specs(found.program)
@@ -91,11 +107,21 @@ def quantize(
     *,
     dynamic: bool,
 ) -> Choice:
-    kept = picked_steps(program, keep)
-    folded = program if dynamic else with_norms_folded(program, kept)
-    names = {program.flow.steps[index].name for index in kept}
-    kept = {step.index for step in folded.flow.steps if step.name in names}
-    quantizing = Quantizing(folded, kept, data.fitting, progress, dynamic=dynamic)
+    names = {program.flow.steps[index].name for index in picked_steps(program, keep)}
+
+    def kept(current: Program) -> set[int]:
+        return {step.index for step in current.flow.steps if step.name in names}
+
+    folded = with_weight_norms_folded(program, kept(program))
+    if not dynamic:
+        folded = with_batch_norms_folded(folded, kept(folded))
+    quantizing = Quantizing(folded, kept(folded), data.fitting, progress, dynamic=dynamic)
+    unrounded = Yardstick(program, data.fitting[:1])(quantizing.unrounded())
+    if unrounded.sqnr < 80:
+        raise RunError(
+            f"before any rounding, the prepared program gives another {unrounded.output!r}",
+            "The original is unchanged. Keep the norms in float with keep='type:BatchNorm*'.",
+        )
     layers = {folded.calls.owners[step.index].address for step in quantizing.layers}
 
     def build(in_float: Collection[str]) -> Program:

@@ -26,6 +26,7 @@ from pt2kit._reshape.search import Progress
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.plan import memory_of
 from pt2kit._runtime.tensors import copy_with_strides, short_name, weight_of
+from pt2kit._runtime.weights import Weights
 from pt2kit._torch import pt2e
 
 _LAYERS = ("linear", "conv1d", "conv2d")
@@ -50,7 +51,10 @@ class Quantizing:
         names = {step.name for step in layers}
         names |= {step.name for step in offered if step.node.op in _FUSED}
 
+        self._float_weights: dict[str, torch.Tensor] = {}
+
         def calibrate(module: Any) -> None:
+            self._float_weights = pt2e.float_weights(module, {step.name for step in layers})
             for done, batch in enumerate(batches[:1] if dynamic else batches):
                 progress(done, len(batches), "calibrating")
                 leaves = [
@@ -64,6 +68,12 @@ class Quantizing:
         module = as_exported(program, "cpu", trust=False, copy=is_written).module(
             check_guards=False
         )
+        # The quantiser would fold a batch norm that our graph keeps. And it watches a tensor where
+        # that is made, so it would miss a later write through a view.
+        writers = memory_of(program).writers
+        shielded = {step.name for step in layers if writers(step.reads[0])}
+        shielded |= {step.name for step in program.flow.root.steps if "batch_norm" in step.node.op}
+        pt2e.copy_inputs_of(module, shielded)
         self._module = pt2e.quantized_module(module, names, calibrate, dynamic=dynamic)
         self._nodes: dict[str, fx.Node] = {node.name: node for node in self._module.graph.nodes}
         known = (step for step in layers if step.name in self._nodes)
@@ -75,6 +85,16 @@ class Quantizing:
                 "the program has no float32 linear layer or convolution left to quantise",
                 "A decomposed program has none: quantise first, and then decompose.",
             )
+
+    def unrounded(self) -> Program:
+        """Our graph with the weights that the quantiser is about to round, and no rounding."""
+        program, surgery = self._program, Surgery(self._program)
+        ours = Weights.of(program, torch.device("cpu"))
+        for step in self.layers:
+            name, theirs = program.weight_inputs[step.reads[1]], self._float_weights[step.name]
+            if not torch.equal(theirs, ours.mapped(name)):
+                surgery.set_weight(name, weight_of(theirs, program.weights[name].role))
+        return surgery.finish()
 
     def program(self, kept: Collection[int]) -> Program:
         """Its new nodes have rough specs."""

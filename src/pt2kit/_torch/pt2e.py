@@ -1,5 +1,6 @@
 """torchao's PT2E flow, with ExecuTorch's quantiser for XNNPACK."""
 
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -40,6 +41,29 @@ def quantized_module(
         with torch.no_grad():
             calibrate(prepared)
         return convert_pt2e(prepared)
+
+
+def copy_inputs_of(module: Any, names: Collection[str]) -> None:
+    """Give each of these nodes a copy of its first operand, made just before it runs."""
+    for node in list(module.graph.nodes):
+        if node.name in names:
+            with module.graph.inserting_before(node):
+                copy = module.graph.call_function(torch.ops.aten.clone.default, node.args[:1])
+            copy.meta = dict(node.args[0].meta)
+            node.update_arg(0, copy)
+    module.recompile()
+
+
+def float_weights(prepared: Any, names: Collection[str]) -> dict[str, torch.Tensor]:
+    """The weight of each of these layers, in a module that has its observers."""
+    found = {}
+    for node in prepared.graph.nodes:
+        if node.name in names:
+            weight = node.args[1]
+            while weight.op != "get_attr":
+                weight = weight.args[0]
+            found[node.name] = operator.attrgetter(weight.target)(prepared).detach()
+    return found
 
 
 def named_arguments(node: Any) -> Iterable[tuple[str, Any]]:
