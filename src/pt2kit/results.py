@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from pt2kit._render.page.document import View
     from pt2kit._results.audit import Audit, AuditFinding
     from pt2kit._results.check import CheckReport, Finding, Fix
-    from pt2kit._results.comparison import Comparison, Errors, Row, SampleError, Sensitivity
+    from pt2kit._results.comparison import (
+        Comparison,
+        Diagnosis,
+        Discrepancy,
+        Errors,
+        Row,
+        SampleError,
+        Sensitivity,
+    )
     from pt2kit._results.difference import Change, Difference
     from pt2kit._results.explanation import Explanation, InputPart, LensStep, Removal
     from pt2kit._results.generation import Generation
@@ -49,7 +57,9 @@ __all__ = [
     "CodeLine",
     "Comparison",
     "Cost",
+    "Diagnosis",
     "Difference",
+    "Discrepancy",
     "EditCheck",
     "Errors",
     "Explanation",

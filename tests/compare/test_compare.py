@@ -208,10 +208,9 @@ def test_steps_carry_state_and_name_the_first_bad_one(form):
 
     steps = [randn(3, seed=seed) for seed in range(3)]
     reference, candidate = program_of(*build(0.5)), FORMS[form](*build(0.9))
-    assert (
-        pt2kit.compare(reference, candidate).ok
-        and pt2kit.compare(reference, FORMS[form](*build(0.5)), steps=steps).ok
-    )
+    assert pt2kit.compare(reference, candidate, other_sizes=False)
+    assert pt2kit.compare(reference, candidate).failed_on == "on a second call"
+    assert pt2kit.compare(reference, FORMS[form](*build(0.5)), steps=steps)
     result = pt2kit.compare(reference, candidate, steps=steps)
     assert (result.step, result.buffer, result.culprit) == (1, "1.past", "1")
 
@@ -243,7 +242,8 @@ def test_the_command_takes_archives_models_and_captures(pt2, language_file):
             == "layers.2.norm"
         )
     assert pt2("compare", "bad.safetensors", language_file, status=1).startswith("'layers.2.norm'")
-    assert pt2("compare", language_file, "bad.pt2", "--min-sqnr", 0).startswith("The two agree")
+    lenient = ("--min-sqnr", 0, "--no-other-sizes")
+    assert pt2("compare", language_file, "bad.pt2", *lenient).startswith("The two agree")
     patched = pt2(
         "capture",
         language_file,

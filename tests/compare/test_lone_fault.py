@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import pt2kit
-from pt2kit._compare import judge
+from pt2kit._compare import search
 from pt2kit._compare.culprits import Match
 from tests.files import program_of
 from tests.models import Lambda, convnet, language_model, randn
@@ -28,7 +28,7 @@ def corrected_runs(monkeypatch):
 
 def by_a_run(monkeypatch, *sides):
     with monkeypatch.context() as patch:
-        patch.setattr(judge, "lone_own_error", lambda *_: None)
+        patch.setattr(search, "lone_own_error", lambda *_: None)
         return pt2kit.compare(*sides)
 
 

@@ -208,8 +208,10 @@ def test_other_sizes_are_tried_and_those_that_are_not_are_said():
     program = program_of(build(lambda x: x.shape[1]), (randn(2, 5),), dynamic_shapes=sizes)
     result = pt2kit.compare(program, build(lambda x: 5))
     assert (result.ok, result.culprit) == (False, "1")
-    assert "input:1 = 11" in result.verdict
-    assert "input:1 = 2, 5, 11" in pt2kit.compare(program, build(lambda x: x.shape[1])).verdict
-    fixed = pt2kit.compare(program, program_of(build(lambda x: 5), (randn(2, 5),)))
+    assert "input:1 = 6" in result.verdict
+    assert "input:1 = 1, 5, 6, 99" in pt2kit.compare(program, build(lambda x: x.shape[1])).verdict
+    static = program_of(build(lambda x: 5), (randn(2, 5),))
+    assert [own.kind for own in pt2kit.compare(program, static).discrepancies] == ["refused"]
+    fixed = pt2kit.compare(program, static, other_sizes=False)
     assert fixed.ok and fixed.uncovered == ("the dynamic size input:1 at any value but 5",)
     assert fixed.uncovered[0] in fixed.verdict

@@ -1,7 +1,6 @@
 """Pairs the module calls of two versions of a model, or else the values of their graphs."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any
@@ -159,10 +158,3 @@ def _origins(step: Step) -> Iterator[tuple[str, str]]:
     while isinstance(pending, list) and pending and isinstance(pending[0], dict):
         yield str(pending[0].get("name")), str(pending[0].get("target"))
         pending = pending[0].get("from_node")
-
-
-def is_quantized(program: Program) -> bool:
-    ops = Counter(step.node.op for step in program.flow.steps)
-    return any("quantize" in op for op in ops) or any(
-        w.parts or w.live is not None for w in program.weights.values()
-    )

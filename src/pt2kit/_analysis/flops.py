@@ -6,7 +6,8 @@ count, at two operations each.
 
 import math
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
@@ -34,6 +35,7 @@ _LEFT_OPERAND = {
 }
 _CONVOLUTION = re.compile(r"_?convolution|conv(_transpose)?[123]d")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_COST_OF_AN_ELEMENT = 50
 
 
 class _UnknownSize(Exception):
@@ -57,6 +59,30 @@ def step_flops(flow: Flow, sizes: Sizes) -> list[int | None]:
                 for index in group:
                     flops[index] = (count := flops[index]) and count * times
     return flops
+
+
+class Workload:
+    """A rough cost of one run at any sizes, quick enough to search with.
+
+    It is the operations, plus some for each element that is written, since memory takes time too.
+    Layers repeat, so steps of one operator on the same shapes are worked out once.
+    """
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        firsts: dict[Hashable, Step] = {}
+        self._counts: Counter[Step] = Counter()
+        for step in flow.steps:
+            if step.node.op not in VIEWS and step.defines:
+                shapes = (flow.spec(name).shape for name in (*step.reads, *step.defines))
+                self._counts[firsts.setdefault((step.node.target, *shapes), step)] += 1
+
+    def at(self, sizes: Sizes) -> int:
+        total = 0
+        for step, count in self._counts.items():
+            elements = sum(self._flow.spec(name).at(sizes).numel or 0 for name in step.defines)
+            total += count * ((_flops(step, sizes) or 0) + _COST_OF_AN_ELEMENT * elements)
+        return total
 
 
 def _indices(scope: Scope) -> list[int]:

@@ -1,50 +1,45 @@
 """pt2kit.compare"""
 
-import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias, Union
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from pt2kit._api.load import load
-from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
-from pt2kit._backends.catalog import runtime_for
+from pt2kit._api.programs import programs_in, taker
+from pt2kit._backends.backend import DEFAULT_SEARCH_TIME, DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._backends.catalog import companion_path, runtime_for
 from pt2kit._bridge.sources import Loadable
 from pt2kit._compare import verdict
-from pt2kit._compare.artefacts import ArtefactJudge
-from pt2kit._compare.backend_search import BackendJudge
-from pt2kit._compare.dataset import DatasetJudge, Gate
+from pt2kit._compare.artefacts import located_in_artefact
+from pt2kit._compare.gradients import with_gradients
 from pt2kit._compare.judge import Judge
 from pt2kit._compare.outputs import named_leaves
+from pt2kit._compare.policy import Criteria
 from pt2kit._compare.saved_inputs import minding_saved_inputs
+from pt2kit._compare.search import located
 from pt2kit._compare.sensitivity import with_sensitivity
 from pt2kit._compare.sides.compiled import ArtefactSide
 from pt2kit._compare.sides.eager import EagerSide
 from pt2kit._compare.sides.program import ProgramSide
-from pt2kit._compare.sides.protocol import Arguments, Side
+from pt2kit._compare.sides.protocol import Side
 from pt2kit._compare.sides.saved import SavedSide
-from pt2kit._dataset.batches import batches_of, open_feed
+from pt2kit._compare.trial_sets import Data, dataset_trials, steps_set, trial_set
 from pt2kit._dataset.files import Dataset
-from pt2kit._dataset.preparing import Preparation
-from pt2kit._dataset.rows import Batching, Rows
-from pt2kit._errors import InputError, UnsafeError
-from pt2kit._inputs.capture_file import read_capture
+from pt2kit._errors import InputError, UnsafeError, listing
+from pt2kit._inputs.capture_file import guessed_in, read_capture
 from pt2kit._ir.program import Program
-from pt2kit._lower.refusals import placing_failures
-from pt2kit._notices import notify
-from pt2kit._observe.metrics import Tolerance
-from pt2kit._results.comparison import Comparison
-from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.forms import calls_of, given_call
-from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._lower.diagnosis import backend_comparison
+from pt2kit._lower.trial import Question, Trials
+from pt2kit._results.comparison import Comparison, Discrepancy
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.forms import calls_of
 from pt2kit._runtime.trace import Trace, made_on
 
-Comparable: TypeAlias = Union[Loadable, torch.nn.Module, Trace]  # noqa: UP007
+Comparable: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module, Trace]  # noqa: UP007
 
 
 def compare(
@@ -60,7 +55,9 @@ def compare(
     atol: float | None = None,
     min_sqnr: float | None = None,
     dataset: Dataset | None = None,
+    labels: str | int | None = None,
     min_agreement: float | None = None,
+    max_kl: float | None = None,
     batch_size: int | None = None,
     processor: str | None = None,
     progress: Callable[[int, int | None], None] | None = None,
@@ -68,6 +65,8 @@ def compare(
     other_sizes: bool = True,
     sensitivity: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    search_time: float = DEFAULT_SEARCH_TIME,
+    on_verdict: Callable[[Comparison], None] | None = None,
     imports: Sequence[str] = (),
     device: DeviceLike = None,
     trust: bool = False,
@@ -77,6 +76,7 @@ def compare(
     Args:
         reference: An `nn.Module`, a `Trace`, the path of a capture file, or what `load` takes.
             Or a finished artefact's path: an .onnx, a .pte, OpenVINO's .xml or an AOTI package.
+            All the programs of an archive are compared, each with the one of its name.
         candidate: The same, to be judged against the reference.
         args: Positional inputs. By default, the first archive's sample inputs.
         kwargs: Keyword inputs.
@@ -87,26 +87,32 @@ def compare(
         atol: The absolute tolerance. By default it follows the size of each tensor's values.
         min_sqnr: Judge by signal-to-noise ratio, in decibels, instead.
         dataset: In place of inputs: any source that `record` takes.
+        labels: The dataset's column or key with each sample's class, for each side's accuracy.
         min_agreement: The least share of rows that must have the same top class. Given without a
             tolerance, it alone decides.
+        max_kl: The most that the mean KL divergence of the scores may be, in nats. Likewise.
         batch_size: The dataset's samples in one batch.
         processor: `hf:ID` or a folder, whose processor reads the dataset's text and images.
         progress: Called as `progress(done, total)` with the dataset's samples.
-        outputs_only: Compare no modules, which costs two plain runs and names no culprit.
-        other_sizes: Also compare the outputs at two more values of each dynamic size.
+        outputs_only: Compare no modules, and name no culprit.
+        other_sizes: Also compare the outputs on made-up inputs: at other sizes, on other values,
+            down each branch, and on a second call.
         sensitivity: Also rank the layers by their effect on the outputs. It costs a run for each
             layer, on the inputs or on the dataset's first batch.
         timeout: The seconds that a named back end may take for one conversion or run.
+        search_time: The seconds after which the search in a back end gives what it has found.
+        on_verdict: Gets the verdict on the outputs as soon as it is known, before any search.
         imports: Modules or scripts that its worker needs, such as those with custom operators.
         device: Where programs run.
         trust: Allow weights that need real unpickling, and an AOTI package's native code.
 
     Returns:
-        The verdict, the culprits, a row for each pair of tensors, and what wasn't covered.
+        The verdict, the figures of quality, the culprits, a row for each pair of tensors, and what
+        wasn't covered. It is true only if the two agree.
 
     Raises:
-        InputError: The options don't go together, or a side can't take the inputs.
-        RunError: A program fails to run, or a back end refuses it or crashes. That names the
+        InputError: The options don't go together, or the reference can't take the inputs.
+        RunError: The reference fails to run, or a back end can't convert it. That names the
             operator and the module.
 
     Example:
@@ -115,66 +121,157 @@ def compare(
     """
     if (candidate is None) == (backend is None):
         raise InputError("give either a candidate or a back end to compare with")
-    if min_agreement is not None and not 0 <= min_agreement <= 1:
-        raise InputError(f"min_agreement is a share from 0 to 1, not {min_agreement!r}")
-    tolerance = Tolerance(rtol, atol, min_sqnr)
-    if dataset is None and (batch_size is not None or processor is not None):
-        raise InputError("batch_size and processor need a dataset")
-    if dataset is not None and any(given is not None for given in (args, kwargs, steps, grad_of)):
+    criteria = Criteria(
+        rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+    )
+    data = Data.of(dataset, progress, labels=labels, batch_size=batch_size, processor=processor)
+    if data and any(given is not None for given in (args, kwargs, steps, grad_of)):
         raise InputError("a dataset can't go with inputs, steps or gradients")
+    if outputs_only and (grad_of or sensitivity):
+        raise InputError("gradients and sensitivity need the modules, so not outputs_only")
+    if backend is not None and (steps or grad_of or sensitivity):
+        raise InputError("steps, gradients and sensitivity need a program or a model on both sides")
+    calls = calls_of(args, kwargs, steps)
+    question = Question(
+        call=calls[0],
+        data=data,
+        criteria=criteria,
+        makes_up=other_sizes,
+        stops_early=False,
+        skips_random=False,
+        search_time=search_time,
+        trust=trust,
+    )
     with ExitStack() as stack:
-        workers = _Workers(stack, imports, timeout, trust)
-        sources = [source for source in (reference, candidate) if source is not None]
-        sides = _sides(sources, workers, device, trust)
-        calls = []
-        if dataset is None:
-            calls = [_complete(call, sides) for call in calls_of(args, kwargs, steps)]
-        if len(calls) > 1 and (backend or not all(side.can_run for side in sides)):
-            raise InputError("steps need a program or a model on both sides")
-        compiler = None
-        if backend is not None:
-            if not isinstance(sides[0], ProgramSide) or grad_of is not None:
-                raise InputError("a back end is compared with a program, and without gradients")
-            compiler = workers.open(backend, str(sides[0].options.device))
-            stack.enter_context(placing_failures(compiler, sides[0], calls, tolerance))
-        judge = _judge(sides, compiler, tolerance, outputs_only, has_gradients=grad_of is not None)
-        if dataset is not None:
-            over, batches = _over_dataset(judge, dataset, batch_size, processor, progress)
-            gate = Gate(min_agreement, has_tolerance=not tolerance.is_default)
-            result = over.compare(batches, gate, searches=not outputs_only)
-            return with_sensitivity(result, judge, over.first_call) if sensitivity else result
-
-        result = judge.compare(calls, grad_of)
-        result = minding_saved_inputs(result, judge, calls[0])
-        if sensitivity:
-            result = with_sensitivity(result, judge, calls[0])
-        if min_agreement is not None:
-            result = verdict.gated(result, min_agreement, decides_alone=tolerance.is_default)
-        tries = other_sizes and len(calls) == 1 and min_agreement is None
-        return judge.at_other_sizes(result, calls[0], tries=tries) if len(calls) == 1 else result
-
-
-class _Workers(Struct):
-    """Opens back ends, which `stack` closes."""
-
-    stack: ExitStack
-    imports: Sequence[str]
-    timeout: float
-    trust: bool
-
-    def open(self, backend: BackendLike, device: str) -> Backend:
-        return self.stack.enter_context(
-            Backend(
-                backend, imports=self.imports, timeout=self.timeout, device=device, trust=self.trust
-            )
+        job = _Job(
+            question=question,
+            steps=calls if steps else None,
+            backend=backend,
+            grad_of=grad_of,
+            outputs_only=outputs_only,
+            sensitivity=sensitivity,
+            on_verdict=on_verdict or (lambda _: None),
+            device=device,
+            open=lambda name, place: stack.enter_context(
+                Backend(name, imports=imports, timeout=timeout, device=place, trust=trust)
+            ),
         )
+        return _every_program(_opened(reference, trust), _opened(candidate, trust), job)
 
 
-def _sides(sources: list[Any], workers: _Workers, device: DeviceLike, trust: bool) -> list[Side]:
+class _Job(Struct, frozen=True, kw_only=True):
+    """`open` starts a back end on a device, and it is closed when the comparison ends."""
+
+    question: Question
+    steps: list[tuple[Any, Any]] | None
+    backend: BackendLike | None
+    grad_of: Callable[[Any], torch.Tensor] | None
+    outputs_only: bool
+    sensitivity: bool
+    on_verdict: Callable[[Comparison], None]
+    device: DeviceLike
+    open: Callable[[BackendLike, str], Backend]
+
+
+def _opened(source: Any, trust: bool) -> Any:
+    """An archive as its programs by name, and any other side as it is."""
+    is_other = source is None or isinstance(source, torch.nn.Module | Trace)
+    if is_other or is_capture_file(source) or runtime_for(source):
+        return source
+    return programs_in(source, trust)
+
+
+def _every_program(reference: Any, candidate: Any, job: _Job) -> Comparison:
+    """The first comparison that fails, or else the main program's, with the others in it."""
+    archives = [side for side in (reference, candidate) if isinstance(side, dict)]
+    if all(len(programs) == 1 for programs in archives):
+        return _one_pair(_program(reference, None), _program(candidate, None), job)
+    names = list(dict.fromkeys(name for programs in archives for name in programs))
+    fed, results, left_out = taker(archives[0], *job.question.call), [], []
+    for name in names:
+        pair = [_program(side, name, is_main=name == names[0]) for side in (reference, candidate)]
+        if all(side is not None for side in pair[: 1 if job.backend else 2]):
+            result = _one_pair(pair[0], pair[1], _for_program(job, name == fed, name == names[0]))
+        elif len(archives) == 2 or any(map(runtime_for, (reference, candidate))):
+            detail = (
+                "is only in the candidate" if pair[0] is None else "is missing from the candidate"
+            )
+            missing = Discrepancy(kind="mismatch", address=name, detail=detail)
+            result = verdict.failed(Comparison(ok=False), missing)
+        else:  # A model or a trace stands for one program only.
+            left_out.append(name)
+            continue
+        results.append(structs.replace(result, program=name))
+    first, *others = sorted(results, key=bool)
+    gaps = [f"the program {listing(left_out)}"] if left_out else []
+    return structs.replace(first, others=tuple(others), uncovered=(*first.uncovered, *gaps))
+
+
+def _program(side: Any, name: str | None, *, is_main: bool = True) -> Any:
+    """A side's counterpart of the program of that name, or of its only one. None if it has none."""
+    if isinstance(side, dict):
+        return next(iter(side.values())) if name is None else side.get(name)
+    if is_main or name is None:
+        return side
+    beside = companion_path(Path(side), name) if runtime_for(side) else None
+    return beside if beside and beside.is_file() else None
+
+
+def _for_program(job: _Job, is_fed: bool, is_main: bool) -> _Job:
+    question = job.question
+    if not is_main:
+        question = structs.replace(question, criteria=question.criteria.without_scores())
+        job = structs.replace(job, grad_of=None)
+    if not is_fed:
+        question = structs.replace(question, call=(None, None), data=None)
+        job = structs.replace(job, steps=None)
+    return structs.replace(job, question=question)
+
+
+def _one_pair(reference: Any, candidate: Any, job: _Job) -> Comparison:
+    question = job.question
+    if job.backend is not None:
+        if not isinstance(reference, Program):
+            raise InputError("a back end is compared with a program")
+        opened = job.open(job.backend, str(choose_device(reference, job.device)))
+        return backend_comparison(
+            Trials(opened, reference, question),
+            reference,
+            searches=not job.outputs_only,
+            on_verdict=job.on_verdict,
+            progress=lambda *_: None,
+        )
+    sides = _sides([reference, candidate], job)
+    has_artefact = any(side.engine == "runtime" for side in sides)
+    if has_artefact and job.grad_of:
+        raise InputError("a finished artefact has no gradients to compare")
+    if job.steps and len(job.steps) > 1 and not all(side.can_run for side in sides):
+        raise InputError("steps need a program or a model on both sides")
+    looks_inside = not (job.outputs_only or has_artefact)
+    judge = Judge(sides[0], sides[1], question.criteria, looks_inside=looks_inside)
+    if job.steps:
+        trials = steps_set(judge, job.steps)
+    else:
+        data = dataset_trials(judge, question.data) if question.data else None
+        trials = trial_set(judge, question.call, data=data, makes_up=question.makes_up)
+    first = trials.first
+
+    result = judge.verdict(trials)
+    if result.ok or result.discrepancies:  # If only a module differs, the search has to decide.
+        job.on_verdict(result)
+    if not job.outputs_only:
+        result = located_in_artefact(judge, result) if has_artefact else located(judge, result)
+    if job.grad_of:
+        result = with_gradients(result, judge, first.calls[0], job.grad_of)
+    result = minding_saved_inputs(result, judge, first.calls[0])
+    return with_sensitivity(result, judge, first.calls[0]) if job.sensitivity else result
+
+
+def _sides(sources: list[Any], job: _Job) -> list[Side]:
     """An artefact comes last, since a program on the other side says how it takes its inputs."""
-    runtimes = [runtime_for(source) for source in sources]
+    runtimes, trust = [runtime_for(source) for source in sources], job.question.trust
     sides = {
-        position: _side(source, device, trust)
+        position: _side(source, job.device, trust)
         for position, source in enumerate(sources)
         if runtimes[position] is None
     }
@@ -182,8 +279,10 @@ def _sides(sources: list[Any], workers: _Workers, device: DeviceLike, trust: boo
     for position, runtime in enumerate(runtimes):
         if runtime is not None:
             path = _artefact_path(sources[position], runtime, trust)
-            place = str(like.options.device if like else device or "cpu")
-            sides[position] = ArtefactSide(path, workers.open(runtime, place), like)
+            place = str(like.options.device if like else job.device or "cpu")
+            sides[position] = artefact = ArtefactSide(path, job.open(runtime, place), like)
+            if all(runtimes):
+                artefact.use_own_signature()
     return [sides[position] for position in range(len(sources))]
 
 
@@ -208,73 +307,14 @@ def _side(source: Any, device: DeviceLike, trust: bool) -> Side:
     if isinstance(source, Trace):
         outputs = None if source.output is None else named_leaves(source.output)
         return SavedSide(
-            source.activations, source.gradients, outputs=outputs, inputs=made_on(source)
+            source.activations,
+            source.gradients,
+            outputs=outputs,
+            inputs=made_on(source),
+            guessed=source.ambiguous,
         )
     if is_capture_file(source):
         tensors, gradients, inputs = read_capture(source)
-        return SavedSide(tensors, gradients, inputs=inputs, name=repr(os.fspath(source)))
-    return ProgramSide(load(source), device, trust)
-
-
-def _judge(
-    sides: list[Side],
-    backend: Backend | None,
-    tolerance: Tolerance,
-    outputs_only: bool,
-    has_gradients: bool,
-) -> Judge:
-    if has_gradients and outputs_only:
-        raise InputError("gradients are compared at modules, so they can't go with outputs_only")
-    if backend is not None:
-        assert isinstance(sides[0], ProgramSide)
-        return BackendJudge(sides[0], backend, tolerance, searches=not outputs_only)
-    if not any(isinstance(side, ArtefactSide) for side in sides):
-        return Judge(sides[0], sides[1], tolerance, outputs_only=outputs_only)
-    if has_gradients:
-        raise InputError("a finished artefact has no gradients to compare")
-    return ArtefactJudge(sides[0], sides[1], tolerance, searches=not outputs_only)
-
-
-def _programs(sides: Sequence[Side]) -> list[Program]:
-    return [side.program for side in sides if isinstance(side, ProgramSide)]
-
-
-def _complete(call: tuple[Any, Any], sides: list[Side]) -> Arguments:
-    """One set of inputs for both sides: those given, or else an archive's samples."""
-    programs = _programs(sides)
-    if not programs:
-        if call[0] is None and call[1] is None and any(side.can_run for side in sides):
-            raise InputError("an eager model has no sample inputs", "Pass args.")
-        return given_call(*call)
-    lacks_samples = call[0] is None and call[1] is None and programs[0].read_samples() is None
-    program = programs[-1] if lacks_samples else programs[0]
-    return _as_call(program, programs, flat_inputs(program, *call))
-
-
-def _as_call(program: Program, programs: list[Program], leaves: list[Any]) -> Arguments:
-    """A program's flat inputs as arguments, by position wherever the sides' names may differ."""
-    args, kwargs = unflatten(program.in_tree, iter(leaves))
-    if any(own.arguments.keys() != program.arguments.keys() for own in programs):
-        return (*args, *kwargs.values()), {}
-    return args, kwargs
-
-
-def _over_dataset(
-    judge: Judge,
-    source: Dataset,
-    batch_size: int | None,
-    processor: str | None,
-    progress: Callable[[int, int | None], None] | None,
-) -> tuple[DatasetJudge, Iterator[Rows]]:
-    programs = _programs((judge.reference, judge.candidate))
-    if not programs or not (judge.reference.can_run and judge.candidate.can_run):
-        raise InputError(
-            "a dataset needs an archive on one side, and an archive or a model on the other",
-            "The archive says how samples become inputs, and saved tensors can't run on them.",
-        )
-    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
-        raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}")
-    batching = min(map(Batching, programs), key=lambda own: own.most - own.least)
-    feed = open_feed(batching, source, notify, Preparation(batching.program, processor))
-    as_call = functools.partial(_as_call, batching.program, programs)
-    return DatasetJudge(judge, batching, as_call), batches_of(feed, batching, batch_size, progress)
+        name, guessed = repr(os.fspath(source)), guessed_in(source)
+        return SavedSide(tensors, gradients, inputs=inputs, name=name, guessed=guessed)
+    return ProgramSide(source, device, trust)

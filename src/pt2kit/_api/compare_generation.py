@@ -15,7 +15,7 @@ from pt2kit._errors import InputError
 from pt2kit._generate.comparing import Arguments, first_difference, greedy_tokens
 from pt2kit._generate.prompting import Prompt, prompted, prompted_alike
 from pt2kit._ir.program import Program
-from pt2kit._results.comparison import Comparison
+from pt2kit._results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.devices import DeviceLike
 
 Generator: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module]  # noqa: UP007
@@ -34,6 +34,7 @@ def compare_generation(
     atol: float | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
+    max_kl: float | None = None,
     outputs_only: bool = False,
     sensitivity: bool = False,
     device: DeviceLike = None,
@@ -56,6 +57,7 @@ def compare_generation(
         atol: As for `compare`.
         min_sqnr: As for `compare`.
         min_agreement: As for `compare`, at each step. Below 1, the tokens may differ.
+        max_kl: As for `compare`, at each step. With it, the tokens may differ.
         outputs_only: As for `compare`.
         sensitivity: As for `compare`.
         device: Where programs run.
@@ -85,7 +87,7 @@ def compare_generation(
 
     def judged(like: Program, calls: Sequence[Arguments], *, is_plain: bool) -> Comparison:
         one, other = (_part(side, like, is_decoder=like is decoder) for side in sides)
-        result = compare(
+        return compare(
             one,
             other,
             steps=list(calls),
@@ -93,15 +95,15 @@ def compare_generation(
             atol=atol,
             min_sqnr=min_sqnr,
             min_agreement=min_agreement if like is decoder else None,
+            max_kl=max_kl if like is decoder else None,
             outputs_only=is_plain,
-            other_sizes=False,
             sensitivity=sensitivity and not is_plain,
             device=device,
         )
-        return verdict.without_size_gaps(result) if like is decoder else result
 
     start = prompted(decoder, encoder, given, device)
-    is_by_tokens = min_agreement is not None and (rtol, atol, min_sqnr) == (None, None, None)
+    has_gate = min_agreement is not None or max_kl is not None
+    is_by_tokens = has_gate and (rtol, atol, min_sqnr) == (None, None, None)
     # An encoder's program also runs the decoder once, so only its outputs count against it.
     reading = [((), start.source)]
     if encoder and not is_by_tokens and not judged(encoder, reading, is_plain=True).ok:
@@ -109,7 +111,7 @@ def compare_generation(
         found = judged(encoder, reading, is_plain=outputs_only)
         return structs.replace(found, inputs=inputs, step=None)
 
-    minds_tokens = min_agreement in (None, 1)
+    minds_tokens = min_agreement == 1 or not has_gate
     rival, gaps = None, []
     if len(archives) == 1:
         gaps.append("the eager model's own text, since it was given the archive's tokens")
@@ -122,11 +124,13 @@ def compare_generation(
     def judged_step(calls: Sequence[Arguments]) -> Comparison:
         result = judged(decoder, calls, is_plain=outputs_only)
         if minds_tokens and rival is None and result.agreement not in (None, 1):
-            return structs.replace(result, ok=False)  # Its verdict says that the top class changes.
+            return verdict.failed(
+                result, Discrepancy(kind="text", detail="The next token differs.")
+            )
         return result
 
     result = first_difference(decoder, start, max_new_tokens, device, judged_step, rival)
-    return verdict.with_uncovered(result, gaps)
+    return structs.replace(result, uncovered=(*result.uncovered, *gaps))
 
 
 def _part(

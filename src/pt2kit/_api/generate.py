@@ -9,10 +9,10 @@ from pt2kit._api.capture import Replacement
 from pt2kit._api.load import load, load_all
 from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError, listing
-from pt2kit._generate.decoder import Decoder
 from pt2kit._generate.loop import DECODER, ENCODER, Sampling, continuation
 from pt2kit._generate.prompting import Prompt, prompted
 from pt2kit._generate.stepping import Stepper
+from pt2kit._inputs.decoder import Decoder
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._ir import selection
 from pt2kit._ir.addresses import ByAddress

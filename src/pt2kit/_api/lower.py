@@ -4,33 +4,30 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from pt2kit._api.load import load
+from msgspec import structs
+
+from pt2kit._api.programs import Programs, programs_in, taker
 from pt2kit._archive.atomic import check_writable, is_same_file
-from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._backends.backend import DEFAULT_SEARCH_TIME, DEFAULT_TIMEOUT, Backend, BackendLike
 from pt2kit._backends.catalog import BuiltIn, built_in_or_none
-from pt2kit._bridge.sources import Loadable
-from pt2kit._dataset.batches import batches_of, open_feed
+from pt2kit._compare.policy import Criteria
+from pt2kit._compare.trial_sets import Data
 from pt2kit._dataset.files import Dataset
-from pt2kit._dataset.preparing import Preparation
-from pt2kit._dataset.rows import Batching
+from pt2kit._dataset.preparing import ReadAs
 from pt2kit._errors import InputError
-from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES
-from pt2kit._lower.cases import TrialInputs
-from pt2kit._lower.lowering import Lowering, Request
-from pt2kit._lower.trial import Trials
-from pt2kit._notices import notify
-from pt2kit._observe.metrics import Tolerance
+from pt2kit._lower.lowering import Request, lowered
+from pt2kit._lower.trial import Question
+from pt2kit._results.comparison import Comparison
 from pt2kit._results.lowering import LowerReport
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
 
 PathLike = str | os.PathLike[str]
 
 
 def lower(
-    program: Loadable,
+    program: Programs,
     backend: BackendLike,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
@@ -39,41 +36,52 @@ def lower(
     fix: bool = False,
     force: bool = False,
     dataset: Dataset | None = None,
+    labels: str | int | None = None,
     batch_size: int | None = None,
     processor: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    max_kl: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    search_time: float = DEFAULT_SEARCH_TIME,
     imports: Sequence[str] = (),
     device: DeviceLike = None,
     trust: bool = False,
     progress: Callable[[int, str], None] | None = None,
+    on_verdict: Callable[[Comparison], None] | None = None,
 ) -> LowerReport:
     """Convert a program for a back end, check the artefact, and find every operator that fails.
 
     Args:
-        program: Anything that `load` takes.
+        program: Anything that `load` takes, or programs by name. All of an archive's are lowered.
         backend: "onnxruntime", "openvino", "executorch", "xnnpack" or "aoti"; "script.py:func";
             or a function from an `ExportedProgram` to a callable. Only that last runs in this
             process.
         args: The inputs, as for `run`. By default, the archive's samples, or else seeded ones.
-            Dynamic sizes are also tried at other values.
+            More are made up from them, as for `compare`.
         kwargs: The keyword inputs.
-        out: Where to write the artefact, if that very file passes.
+        out: Where to write the artefact, if that very file passes. An archive's other programs go
+            beside it, as `model.encoder.onnx` does beside `model.onnx`.
         fix: Put an equivalent form in the place of each faulty node, where one passes.
         force: Write `out` even if it has findings.
-        dataset: More inputs to check, from any source that `record` takes.
+        dataset: The inputs to check, from any source that `record` takes.
+        labels: As for `compare`.
         batch_size: The dataset's samples in one batch.
         processor: `hf:ID` or a folder, whose processor reads the dataset's text and images.
         rtol: The relative tolerance, as for `compare`.
         atol: The absolute tolerance.
         min_sqnr: Judge by the signal-to-noise ratio, in decibels.
+        min_agreement: As for `compare`.
+        max_kl: As for `compare`.
         timeout: The seconds that one conversion or run may take before it counts as a crash.
+        search_time: The seconds after which the search reports what it has found by then.
         imports: Modules or scripts that the worker needs, such as those with custom operators.
         device: Where the program runs, and "aoti" or a function too. The others use the CPU.
         trust: Allow weights that need real unpickling.
         progress: Called with the number of conversions so far, and a phrase for what comes next.
+        on_verdict: Gets the judge's verdict as soon as it is known, before any search.
 
     Returns:
         A `LowerReport`. A refusal, a crash and a wrong result are all among its `findings`.
@@ -89,58 +97,50 @@ def lower(
             print(finding.kind, finding.module, finding.operator, finding.message)
     """
     built_in = built_in_or_none(backend)
-    loaded = load(program, trust=trust)
-    if any(binding.role in GRADIENT_ROLES for binding in loaded.output_bindings):
+    programs = programs_in(program, trust)
+    main = next(iter(programs.values()))
+    if any(b.role in GRADIENT_ROLES for own in programs.values() for b in own.output_bindings):
         raise InputError(
             "this program has a backward pass, which pt2kit can't check in an artefact",
             "Export the model's forward pass alone.",
         )
     if out is not None:
-        _check_out(Path(out), built_in, loaded)
+        _check_out(Path(out), built_in, main)
     elif force:
         raise InputError("there is no file to force", "Give one with -o (out=).")
-    if dataset is None and (batch_size is not None or processor is not None):
-        raise InputError("batch_size and processor need a dataset")
-    tolerance = Tolerance(rtol, atol, min_sqnr)
-    place = choose_device(loaded, device)
-    if args is None and kwargs is None and sample_inputs(loaded) is None:
-        given = TrialInputs("on seeded random inputs", seeded_inputs(loaded))
-    else:
-        given = TrialInputs("on the given inputs", flat_inputs(loaded, args, kwargs))
-    samples = None
-    if dataset is not None:
-        samples = _batches(loaded, dataset, batch_size, processor, is_reread=fix)
+    data = Data.of(
+        _rereadable(dataset) if fix else dataset,
+        labels=labels,
+        batch_size=batch_size,
+        processor=processor,
+    )
+    criteria = Criteria(
+        rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+    )
+    fed, questions = taker(programs, args, kwargs), {}
+    for name, own in programs.items():
+        asked = criteria if own is main else criteria.without_scores()
+        question = Question(criteria=asked, search_time=search_time, trust=trust)
+        if name == fed:
+            question = structs.replace(question, call=(args, kwargs), data=data)
+        questions[name] = own, question
     request = Request(
-        given=TrialInputs(given.label, checked_inputs(loaded, given.leaves, place)),
-        samples=samples,
         out=None if out is None else Path(out),
         fix=fix,
         force=force,
         progress=progress or (lambda *_: None),
+        on_verdict=on_verdict or (lambda _: None),
     )
-    with Backend(backend, imports=imports, timeout=timeout, device=str(place), trust=trust) as own:
-        return Lowering(Trials(own, loaded, tolerance, trust), loaded, request).report()
+    place = str(choose_device(main, device))
+    with Backend(backend, imports=imports, timeout=timeout, device=place, trust=trust) as opened:
+        return lowered(opened, questions, request)
 
 
-def _batches(
-    program: Program, source: Dataset, size: int | None, processor: str | None, *, is_reread: bool
-) -> Callable[[], Iterator[TrialInputs]]:
-    """The dataset as cases, afresh on each call."""
-    if size is not None and (type(size) is not int or size < 1):
-        raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
-    if is_reread and isinstance(source, Iterator):
-        source = list(source)  # Each fixed artefact must see all of it again.
-    batching, prepare = Batching(program), Preparation(program, processor)
-    feeds = [open_feed(batching, source, notify, prepare)]  # A bad source fails before any work.
-
-    def cases() -> Iterator[TrialInputs]:
-        feed = feeds.pop() if feeds else open_feed(batching, source, notify, prepare)
-        for rows in batches_of(feed, batching, size):
-            first, last = rows.samples[0], rows.samples[-1]
-            label = f"on sample {first}" if first == last else f"on samples {first} to {last}"
-            yield TrialInputs(label, batching.filled(rows).inputs, samples=len(rows.samples))
-
-    return cases
+def _rereadable(source: object) -> object:
+    """Each fixed artefact must see all of the dataset again."""
+    if isinstance(source, ReadAs):
+        return structs.replace(source, source=_rereadable(source.source))
+    return list(source) if isinstance(source, Iterator) else source
 
 
 def _check_out(out: Path, built_in: BuiltIn | None, program: Program) -> None:

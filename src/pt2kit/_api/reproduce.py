@@ -4,30 +4,27 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
-
-from pt2kit._api.load import load
+from pt2kit._api.programs import Programs, programs_in, taker
 from pt2kit._api.save import save
 from pt2kit._archive.atomic import is_same_file, replacing
 from pt2kit._backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
-from pt2kit._bridge.sources import Loadable
+from pt2kit._compare.policy import Criteria
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
 from pt2kit._lower.bug_report import BugReport, checked_script
-from pt2kit._lower.cases import TrialInputs
-from pt2kit._lower.reducing import Failing, reduce_on_backend
-from pt2kit._lower.trial import Trials
-from pt2kit._observe.metrics import Tolerance, default_rtol
+from pt2kit._lower.reducing import Failing, NothingToReduce, reduce_on_backend
+from pt2kit._lower.trial import Question, Trials
+from pt2kit._observe.metrics import as_numbers
 from pt2kit._results.reduction import Reduction, RemainingNode
 from pt2kit._runtime.devices import choose_device
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.inputs import flat_inputs
 
 PathLike = str | os.PathLike[str]
 
 
 def reproduce(
-    program: Loadable,
+    program: Programs,
     backend: BackendLike,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
@@ -36,6 +33,11 @@ def reproduce(
     script: PathLike | None = None,
     fail_regex: str | None = None,
     any_failure: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    max_kl: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     imports: Sequence[str] = (),
     trust: bool = False,
@@ -44,7 +46,7 @@ def reproduce(
     """Reduce a program to a few nodes on which a back end still fails, for a bug report.
 
     Args:
-        program: Anything that `load` takes.
+        program: As for `lower`. Of several, the first that fails is reduced.
         backend: As for `lower`.
         args: The inputs, as for `run`. By default, the archive's samples.
         kwargs: The keyword inputs.
@@ -53,6 +55,11 @@ def reproduce(
         fail_regex: Count a failure if this is found in its whole message. By default, one counts
             if it is the same as the whole program's.
         any_failure: Count every refusal, crash and wrong result.
+        rtol: As for `compare`.
+        atol: As for `compare`.
+        min_sqnr: As for `compare`.
+        min_agreement: As for `compare`.
+        max_kl: As for `compare`.
         timeout: The seconds that one conversion or run may take before it counts as a crash.
         imports: Modules or scripts that the worker needs, such as those with custom operators.
         trust: Allow weights that need real unpickling.
@@ -75,12 +82,15 @@ def reproduce(
     if script is not None and not isinstance(backend, str):
         raise InputError("a script can't call a Python object", "Name it as script.py:func.")
     pattern = None if fail_regex is None else compiled_pattern(fail_regex)
-    whole = load(program, trust=trust)
+    programs = programs_in(program, trust)
+    main = next(iter(programs.values()))
     for path in filter(None, (out, script)):
-        if is_same_file(path, whole.origin.path):
+        if is_same_file(path, main.origin.path):
             raise InputError(f"the output {os.fspath(path)!r} is also the input", "Choose another.")
-    device = choose_device(whole, None)
-    given = TrialInputs("", checked_inputs(whole, flat_inputs(whole, args, kwargs), device))
+    device, fed = choose_device(main, None), taker(programs, args, kwargs)
+    criteria = Criteria(
+        rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+    )
 
     def keep(best: Program, conversions: int) -> None:
         if out is not None:
@@ -89,8 +99,19 @@ def reproduce(
             progress(best, conversions)
 
     with Backend(backend, imports=imports, timeout=timeout, device=str(device), trust=trust) as own:
-        trials = Trials(own, whole, Tolerance(), trust)
-        best = reduce_on_backend(trials, whole, given, pattern, any_failure, keep)
+        for number, (name, whole) in enumerate(programs.items(), 1):
+            question = Question(
+                call=(args, kwargs) if name == fed else (None, None),
+                criteria=criteria if whole is main else criteria.without_scores(),
+                trust=trust,
+            )
+            trials = Trials(own, whole, question)
+            try:
+                best = reduce_on_backend(trials, whole, pattern, any_failure, keep)
+                break
+            except NothingToReduce:
+                if number == len(programs):
+                    raise
     script_fails = None
     if script is not None:
         script_fails = _write_script(_bug_report(trials, best, tuple(imports)), script, timeout)
@@ -153,12 +174,10 @@ def reduction_of(
 
 
 def _bug_report(trials: Trials, best: Failing, imports: tuple[str, ...]) -> BugReport:
-    """The script can't call the judge, so it gets the judge's usual tolerance as two numbers."""
+    """The script can't call the judge, so it gets the judge's tolerance as two numbers."""
     failing = best.outcome.case or best.cases[0]
     outputs = trials.expected(best.program, failing).outputs.values()
-    floats = [v for v in outputs if isinstance(v, torch.Tensor) and v.is_floating_point()]
-    scales = [float(v[v.isfinite()].double().square().mean().nan_to_num().sqrt()) for v in floats]
-    rtol = default_rtol(trials.tolerance.coarsest) if floats else 0.0
+    rtol, atol = as_numbers(trials.policy.tolerance, outputs)
     return BugReport(
         program=best.program,
         example=best.cases[0].leaves,
@@ -167,5 +186,5 @@ def _bug_report(trials: Trials, best: Failing, imports: tuple[str, ...]) -> BugR
         outcome=best.outcome,
         imports=imports,
         rtol=rtol,
-        atol=rtol * max(scales, default=0.0),
+        atol=atol,
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,17 +21,23 @@ from pt2kit._notices import notify
 if TYPE_CHECKING:
     from pt2kit._backends.adapters import Feed, Leftovers
     from pt2kit._backends.host import Host
+    from pt2kit._backends.interface import Interface
     from pt2kit._backends.scopes import ScopeOutput
     from pt2kit._ir.program import Program
 
 BackendLike: TypeAlias = str | Callable[[Any], Callable[..., Any]]
 DEFAULT_TIMEOUT = 600.0
+DEFAULT_SEARCH_TIME = 300.0
 # Libraries whose operators the worker needs too, if the caller has imported them.
 _OPERATOR_LIBRARIES = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torchao": "torchao",
     "torchvision": "torchvision",
 }
+
+
+class OutOfTime(Exception):
+    """The deadline has passed, which is no fault of the back end."""
 
 
 def start_early(backend: str, imports: Sequence[str] = ()) -> None:
@@ -42,7 +50,8 @@ class Backend:
     """Converts one program at a time, and runs the result. Use it in a `with` block.
 
     A name or `script.py:func` runs in a worker, and a Python callable in this process. `convert`,
-    `load` and `run` raise `Failure` for a refusal, a crash or a time-out.
+    `load` and `run` raise `Failure` for a refusal, a crash or a time-out. Past `deadline`, which
+    is on the monotonic clock, they raise `OutOfTime`.
     """
 
     def __init__(
@@ -73,6 +82,7 @@ class Backend:
             )
         self.device = device
         self.conversions = 0
+        self.deadline = math.inf
         self._timeout = timeout
         self._trust = trust
         self._folder = Path(tempfile.mkdtemp(prefix="pt2-"))
@@ -127,6 +137,11 @@ class Backend:
     def milliseconds(self, feed: Feed) -> float:
         return float(self._ask("run", "milliseconds", feed))
 
+    def interface(self) -> Interface:
+        """What the loaded file says of itself."""
+        found: Interface = self._ask("load", "interface", self._path)
+        return found
+
     def scope_outputs(self, feed: Feed) -> list[ScopeOutput]:
         """The values that leave modules in the loaded .onnx."""
         return list(self._ask("run", "scope_outputs", self._path, feed))
@@ -153,8 +168,15 @@ class Backend:
             self._worker = None
 
     def _ask(self, stage: str, method: str, *arguments: Any) -> Any:
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise OutOfTime
         if self._worker:
-            return self._worker.request(stage, method, arguments, self._timeout)
+            try:
+                return self._worker.request(stage, method, arguments, min(self._timeout, left))
+            except Failure:
+                if time.monotonic() < self.deadline:
+                    raise
+                raise OutOfTime from None
         host = self._host = self._host or self._local_host()
         try:
             return getattr(host, method)(*arguments)

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 from msgspec import Struct
 
@@ -83,6 +84,11 @@ def runtime_for(source: object) -> str | None:
     if runtime := _RUNTIME_BY_SUFFIX.get(path.suffix.lower()):
         return runtime
     return "aoti" if _is_compiled_package(path) else None
+
+
+def companion_path(path: Path, program: str) -> Path:
+    """Where another program of the same archive goes: `model.encoder.onnx` beside `model.onnx`."""
+    return path.with_name(f"{path.stem}.{quote(program, safe='')}{path.suffix}")
 
 
 def _is_compiled_package(path: Path) -> bool:

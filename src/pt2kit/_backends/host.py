@@ -14,6 +14,7 @@ from msgspec import structs
 
 from pt2kit._backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
 from pt2kit._backends.catalog import BUILT_IN, install_hint
+from pt2kit._backends.interface import Interface
 from pt2kit._backends.reporting import stop_usage_reports
 from pt2kit._backends.scopes import ScopeOutput
 from pt2kit._backends.scripts import compiler_in
@@ -27,6 +28,7 @@ from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._torch.dispatcher import find_kernel
 from pt2kit._torch.generators import seeded_generators
+from pt2kit._torch.modes import full_float32
 from pt2kit._torch.provenance import our_imports, users_imports
 from pt2kit._torch.pytree import keyed_children
 
@@ -64,14 +66,14 @@ class Host(ABC):
     def run(self, feed: Feed) -> Any:
         """The result in plain containers. The inputs aren't written to."""
         assert self._run is not None
-        with torch.no_grad(), seeded_generators(0):
+        with torch.no_grad(), seeded_generators(0), full_float32():
             return _plain(self._run(self._copied(feed)))
 
     def milliseconds(self, feed: Feed) -> float:
         run, own = self._run, self._copied(feed)
         assert run is not None
         with torch.no_grad():
-            return median_milliseconds(lambda: run(own))
+            return median_milliseconds(lambda: run(own), self._device)
 
     def forget(self) -> None:
         self._run = None
@@ -108,14 +110,18 @@ class BuiltInHost(Host):
         if self._name != "aoti":  # Its package is called as the model was.
             program = flattened(program)
         exported = to_exported(program, device=device, trust=trust)
-        with our_imports():
+        with our_imports(), full_float32():
             return self._adapter.convert(exported, Names(inputs, outputs), path)
 
     def load(self, path: Path, device: str) -> None:
         self.forget()
         self._device = device
         with our_imports():
-            self._run = self._adapter.load(path)
+            self._run = self._adapter.load(path, device)
+
+    def interface(self, path: Path) -> Interface:
+        with our_imports():
+            return self._adapter.interface(path)
 
     def scope_outputs(self, path: Path, feed: Feed) -> list[ScopeOutput]:
         from pt2kit._backends.adapters.onnx_scopes import scope_outputs
@@ -169,14 +175,22 @@ def host_for(backend: str) -> Host:
     return BuiltInHost(backend) if backend in BUILT_IN else FunctionHost(compiler_in(backend))
 
 
-def median_milliseconds(run: Callable[[], object]) -> float:
+def median_milliseconds(run: Callable[[], object], device: str) -> float:
     """The median time of as many runs as fit in a moment, and at least one. Warm it up first."""
     times: list[float] = []
     while len(times) < _TIMED_RUNS and sum(times) < _TIMED_SECONDS:
+        _synchronize(device)
         start = time.perf_counter()
         run()
+        _synchronize(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1000
+
+
+def _synchronize(device: str) -> None:
+    """An accelerator's calls return before their work is done."""
+    if device != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 class Opaque:

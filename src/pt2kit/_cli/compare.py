@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 import click
 from msgspec import structs
 
+from pt2kit._archive.reader import DEFAULT_NAME
+from pt2kit._backends.backend import DEFAULT_SEARCH_TIME
 from pt2kit._backends.catalog import BUILT_IN, runtime_for
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options, user_code
-from pt2kit._cli.shared.console import note, progress, show
+from pt2kit._cli.shared.console import announce, note, progress, show
 from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
 from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._errors import InputError
@@ -29,26 +31,15 @@ Call = tuple[Any, Any]
     help=f"Judge a back end: {', '.join(BUILT_IN)}, or script.py:func from an ExportedProgram to "
     "a callable.",
 )
-@click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
-@click.option("--atol", type=float, help="The absolute tolerance.")
-@click.option(
-    "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
-)
-@click.option(
-    "--min-agreement",
-    type=click.FloatRange(0, 1),
-    metavar="SHARE",
-    help="The least share of rows with the same top class. Without a tolerance, it alone decides.",
-)
+@options.criteria
 @reading("Compare over these samples")
+@options.labels
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="For --dataset.")
-@click.option(
-    "--outputs-only", is_flag=True, help="Compare no modules: two plain runs, no culprit."
-)
+@click.option("--outputs-only", is_flag=True, help="Compare no modules, and name no culprit.")
 @click.option(
     "--other-sizes/--no-other-sizes",
     default=True,
-    help="Also compare the outputs at two more values of each dynamic size.  [default: on]",
+    help="Also try made-up inputs: other sizes, other values, a second call.  [default: on]",
 )
 @click.option(
     "--sensitivity",
@@ -68,6 +59,7 @@ Call = tuple[Any, Any]
     help="Generate up to N tokens from --text or --audio, and report the first step that differs.",
 )
 @click.option("--chat", is_flag=True, help="With --generate, use the model's chat template.")
+@options.search_time(DEFAULT_SEARCH_TIME)
 @feeding
 @view.html
 @options.device
@@ -99,7 +91,8 @@ def command(
     keep_freed_memory()
     dataset = reading.dataset
     if generate:
-        if dataset or steps or backend or grad or candidate is None:
+        is_batched = choices["labels"] or choices["batch_size"]
+        if dataset or is_batched or steps or backend or grad or candidate is None:
             raise InputError(
                 "--generate needs two sides, and can't go with --dataset, --steps, "
                 "--backend or --grad"
@@ -110,7 +103,8 @@ def command(
         raise InputError("--chat goes with --generate")
     opened = [_open(text, opening) for text in (reference, candidate) if text is not None]
     sides = [side for side, _ in opened]
-    program = next((side for side in sides if isinstance(side, Program)), None)
+    programs = next((side for side in sides if isinstance(side, dict)), {})
+    program = programs.get(DEFAULT_NAME) or next(iter(programs.values()), None)
     if program is not None:
         grad_of = objectives.objective(program, grad)
     else:  # Without an archive, no output has a name.
@@ -121,22 +115,21 @@ def command(
     own_call = next((call for _, call in opened if call), None)
     call: Call = (None, None)
     fed: Fed | None = None
+    if (dataset is not None or steps) and (feeding.is_given or feeding.dims):
+        option = "--steps" if steps else "--dataset"
+        raise InputError(f"{option} can't go with other inputs", "Give one or the other.")
     if dataset is not None:
-        if feeding.is_given or feeding.dims:
-            raise InputError("--dataset can't go with other inputs", "Give one or the other.")
         choices["dataset"] = reading.opened()
         choices["processor"], source = feeding.processor, f"the dataset {dataset}"
     elif steps:
         source = f"the steps from {steps}"
-    elif program and (feeding.is_given or feeding.dims or not own_call):
-        fed = feeding.feed(program)
+    elif program and (fed := feeding.for_judging(programs)):
         call, source = (fed.args, fed.kwargs), fed.source
-    elif feeding.is_given:
-        raise InputError(
-            "--input needs an archive on one side", "Return the inputs with the model."
-        )
+    elif feeding.is_given or feeding.dims:
+        call, source = feeding.unfitted(), f"inputs from {', '.join(feeding.inputs)}"
     else:
         call, source = own_call or call, "the model's own inputs" if own_call else ""
+        fed = feeding.feed(program) if program and grad and not own_call else None
 
     with progress("Comparing") if dataset else nullcontext() as update:
         result = compare(
@@ -148,9 +141,13 @@ def command(
             imports=opening.imports,
             trust=opening.trust,
             progress=update,
+            on_verdict=announce if backend and not choices["outputs_only"] else None,
             **choices,
         )
-    _report(structs.replace(result, inputs=source), program, html, as_json)
+    result = structs.replace(
+        result, inputs=source or next(iter(result.tried), "").removeprefix("on ")
+    )
+    _report(result, programs.get(result.program, program), html, as_json)
 
 
 def _report(
@@ -173,8 +170,8 @@ def _generation(
         raise InputError("--generate needs one --text or --audio, and no other input")
     if any(is_capture_file(name) or runtime_for(name) for name in names):
         raise InputError("--generate takes archives and eager models")
-    sides = [_open(n, opening)[0] if _is_eager(n) else opening.load_all(n) for n in names]
-    for unused in ("batch_size", "other_sizes"):
+    sides = [_open(name, opening)[0] for name in names]
+    for unused in ("batch_size", "labels", "other_sizes", "search_time"):
         del choices[unused]
     result = compare_generation(
         sides[0],
@@ -200,7 +197,7 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
     if is_capture_file(text) or runtime_for(text):
         return text, None
     if not _is_eager(text):
-        return opening.load(text), None
+        return opening.load_all(text), None
     opening.import_modules()
     if text.startswith("hf:"):
         from pt2kit._inputs.hub.pretrained import HubOptions, pretrained_model

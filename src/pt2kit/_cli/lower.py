@@ -7,11 +7,11 @@ from typing import Any
 import click
 from msgspec import structs
 
-from pt2kit._backends.backend import DEFAULT_TIMEOUT, start_early
+from pt2kit._backends.backend import DEFAULT_SEARCH_TIME, DEFAULT_TIMEOUT, start_early
 from pt2kit._backends.catalog import BUILT_IN, built_in_or_none
 from pt2kit._cli import view
 from pt2kit._cli.shared import options
-from pt2kit._cli.shared.console import progress, show
+from pt2kit._cli.shared.console import announce, progress, show
 from pt2kit._cli.shared.feeding import Feeding, feeding
 from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._errors import InputError
@@ -32,14 +32,12 @@ from pt2kit._errors import InputError
 @click.option("--force", is_flag=True, help="Write the artefact even if it has findings.")
 @reading("Also check these samples")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="For --dataset.")
-@click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
-@click.option("--atol", type=float, help="The absolute tolerance.")
-@click.option(
-    "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
-)
+@options.labels
+@options.criteria
 @options.timeout(
     DEFAULT_TIMEOUT, "For one conversion or run. One that takes longer counts as a crash."
 )
+@options.search_time(DEFAULT_SEARCH_TIME)
 @feeding
 @view.html
 @options.device
@@ -67,30 +65,32 @@ def command(
     from pt2kit._archive.signals import unwinding_on_signals
     from pt2kit._results.lowering import RuntimeTable
 
-    program = opening.load(file)
+    programs = opening.load_all(file)
     if reading.dataset is not None:
         choices["processor"] = feeding.processor
         if not (feeding.texts or feeding.images or feeding.sounds):
             feeding = structs.replace(feeding, processor=None)
-    fed = feeding.feed(program)
+    fed = feeding.for_judging(programs)
     reports = []
     for backend, path in outs.items():
         with unwinding_on_signals(), progress(f"Lowering to {backend}") as update:
             report = lower(
-                program,
+                programs,
                 backend,
-                fed.args,
-                fed.kwargs,
+                fed.args if fed else None,
+                fed.kwargs if fed else None,
                 out=path,
                 dataset=reading.opened(),
                 imports=opening.imports,
                 progress=lambda done, doing: update(done, detail=f"conversions; {doing}"),
+                on_verdict=announce,
+                trust=opening.trust,
                 **choices,
             )
-        reports.append(structs.replace(report, inputs=fed.source))
+        reports.append(structs.replace(report, inputs=fed.source if fed else ""))
     table = RuntimeTable(ok=all(report.ok for report in reports), reports=tuple(reports))
     result = table if len(reports) > 1 else reports[0]
-    view.save_page(html, program, result)
+    view.save_page(html, programs[reports[0].program.name], result)
     show(result, as_json)
     sys.exit(0 if result.ok else 1)
 

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     type=options.PATH,
     help="Also write the result as a script that needs only torch and the back end.",
 )
+@options.criteria
 @options.timeout(
     DEFAULT_TIMEOUT,
     "For one test. A --test that takes longer doesn't fail, and a back end has crashed.",
@@ -58,20 +59,23 @@ def command(
     out: str | None,
     opening: options.Opening,
     as_json: bool,
+    **criteria: float | None,
 ) -> None:
     """Shrink a failing program to a few nodes that still fail."""
     if (test is None) == (backend is None):
         raise InputError("give either --test or --backend")
     if out is None and script is None:
         raise InputError("there is nowhere to write the result", "Add -o FILE or --script FILE.")
+    if test is not None and any(limit is not None for limit in criteria.values()):
+        raise InputError("a tolerance can't go with --test, whose command decides what fails")
     if backend is not None:
         start_early(backend, opening.imports)
 
     from pt2kit._api import reproduce as api
     from pt2kit._archive.signals import unwinding_on_signals
 
-    program = opening.load(file)
-    fed = feeding.feed(program)
+    programs = opening.load_all(file) if backend else {"": opening.load(file)}
+    program, fed = next(iter(programs.values())), feeding.for_judging(programs)
     tests = 0
     with unwinding_on_signals(), progress("Reducing") as update:
 
@@ -82,10 +86,10 @@ def command(
 
         if backend is not None:
             result = api.reproduce(
-                program,
+                programs,
                 backend,
-                fed.args,
-                fed.kwargs,
+                fed.args if fed else None,
+                fed.kwargs if fed else None,
                 out=out,
                 script=script,
                 fail_regex=fail_regex,
@@ -94,11 +98,12 @@ def command(
                 imports=opening.imports,
                 trust=opening.trust,
                 progress=advance,
+                **criteria,
             )
         else:
             pattern = None if fail_regex is None else api.compiled_pattern(fail_regex)
             tester = CommandTest(test or "", pattern, timeout, any_failure)
-            best = _reduced_by(tester, program, fed, out, advance)
+            best = _reduced_by(tester, program, fed or feeding.feed(program), out, advance)
             if script is not None:
                 api.write_saving_script(best, script, opening.imports)
             result = api.reduction_of(best, out, script)

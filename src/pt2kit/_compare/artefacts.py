@@ -1,9 +1,7 @@
-"""Judges a finished artefact, and names the first wrong module where the file records modules."""
+"""Names the first wrong module of a finished artefact, where the file records modules."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from msgspec import Struct, structs
@@ -12,14 +10,14 @@ from pt2kit._analysis.alignment import Site
 from pt2kit._backends.failure import Failure
 from pt2kit._backends.scopes import ScopeOutput
 from pt2kit._compare import verdict
-from pt2kit._compare.judge import Judge, judging
+from pt2kit._compare.judge import Judge
 from pt2kit._compare.sides.compiled import ArtefactSide
-from pt2kit._compare.sides.protocol import Arguments, Point, Side
-from pt2kit._compare.verdict import has_wrong_values
+from pt2kit._compare.sides.program import ProgramSide
+from pt2kit._compare.sides.protocol import Arguments, Point, Side, judging
 from pt2kit._ir.addresses import Address
 from pt2kit._ir.source import source_line
 from pt2kit._observe.metrics import Tolerance, measure
-from pt2kit._results.comparison import Comparison, Errors, Row
+from pt2kit._results.comparison import Comparison, Diagnosis, Errors, Row
 
 _HEALED_DB = 40  # No node undoes so much of an error, so the pair before it was ill matched.
 _JUMP_DB = 10  # A smaller rise in the error is only what builds up from layer to layer.
@@ -33,88 +31,79 @@ class _Pair(Struct, kw_only=True):
     errors: Errors
 
 
-class ArtefactJudge(Judge):
-    """The outputs decide. If they differ, an .onnx is run again with its modules exposed."""
+def located_in_artefact(judge: Judge, result: Comparison) -> Comparison:
+    """If the outputs differ, an .onnx is run again with its modules exposed."""
+    trial, tally = judge.suspect, judge.tally
+    if trial is None or tally is None or not verdict.has_wrong_values(result):
+        return result
+    model, artefact = (
+        judge.sides if isinstance(judge.candidate, ArtefactSide) else judge.sides[::-1]
+    )
+    assert isinstance(artefact, ArtefactSide)
+    call = trial.calls[0]
+    pairs = _pairs(model, artefact, call, tally.tolerance) if len(trial.calls) == 1 else {}
+    if not pairs:
+        return _unlocated(result, "The file records no module that the other side has")
+    result = structs.replace(result, rows=(*map(_row, pairs.values()), *result.rows))
+    guilty = _first_wrong(pairs)
+    if guilty is None:
+        return _unlocated(result, "The error doesn't start in any one module")
+    return _blaming(result, guilty, model, call)
 
-    def __init__(
-        self, reference: Side, candidate: Side, tolerance: Tolerance, *, searches: bool
-    ) -> None:
-        super().__init__(reference, candidate, tolerance, outputs_only=True)
-        self._searches = searches
 
-    def compare(
-        self, calls: Sequence[Arguments], grad_of: Callable[[Any], Any] | None = None
-    ) -> Comparison:
-        whole = super().compare(calls)
-        if not (self._searches and has_wrong_values(whole)):
-            return whole
-        pairs = self._pairs(calls[0]) if len(calls) == 1 else {}
-        if not pairs:
-            return _unlocated(whole, "the file records no module that the other side has")
-        rows = tuple(_row(pair) for pair in pairs.values())
-        whole = structs.replace(whole, rows=(*rows, *whole.rows))
-        guilty = _first_wrong(pairs)
-        if guilty is None:
-            return _unlocated(whole, "the error doesn't start in any one module")
-        return self._blaming(whole, guilty, calls[0])
+def _pairs(
+    model: Side, artefact: ArtefactSide, call: Arguments, tolerance: Tolerance
+) -> dict[str, _Pair]:
+    """By the value's name, in order of execution, less those that prove to be ill matched."""
+    if artefact.backend.name != "onnxruntime" or model.engine == "runtime":
+        return {}
+    try:
+        outputs = artefact.backend.scope_outputs(artefact.feed(call))
+    except Failure:
+        return {}
+    results = _results_by_path(model, call, {m for o in outputs for m in o.modules})
+    pairs = {}
+    for output in outputs:
+        rivals = [
+            _Pair(output=output, site=site, errors=measure(tensor, output.value, tolerance))
+            for path in output.modules
+            for site, tensor in results[path]
+            if tensor.shape == output.value.shape
+            and tensor.is_floating_point() == output.value.is_floating_point()
+        ]
+        if rivals:
+            pairs[output.name] = max(rivals, key=lambda p: (p.errors.ok, p.errors.sqnr))
+    return _well_matched(outputs, pairs)
 
-    def _sides(self) -> tuple[Side, Side]:
-        """The model or program, and then the artefact."""
-        if isinstance(self.candidate, ArtefactSide):
-            return self.reference, self.candidate
-        return self.candidate, self.reference
 
-    def _pairs(self, call: Arguments) -> dict[str, _Pair]:
-        """By the value's name, in order of execution, less those that prove to be ill matched."""
-        model, artefact = self._sides()
-        if not isinstance(artefact, ArtefactSide) or artefact.backend.name != "onnxruntime":
-            return {}
-        try:
-            outputs = artefact.backend.scope_outputs(artefact.feed(call))
-        except Failure:
-            return {}
-        results = _results_by_path(model, call, {m for o in outputs for m in o.modules})
-        pairs = {}
-        for output in outputs:
-            rivals = [
-                _Pair(
-                    output=output, site=site, errors=measure(tensor, output.value, self.tolerance)
-                )
-                for path in output.modules
-                for site, tensor in results[path]
-                if tensor.shape == output.value.shape
-                and tensor.is_floating_point() == output.value.is_floating_point()
-            ]
-            if rivals:
-                pairs[output.name] = max(rivals, key=lambda p: (p.errors.ok, p.errors.sqnr))
-        return _well_matched(outputs, pairs)
+def _blaming(result: Comparison, guilty: _Pair, model: Side, call: Arguments) -> Comparison:
+    """The exporter folds a batch norm into the layer before it, and records only the norm."""
+    site = guilty.site
+    owners = {weight.rpartition(".")[0] for weight in guilty.output.weights}
+    owners -= set(guilty.output.modules)
+    host = next((own for own in model.sites(call) if _path(own) in owners), None)
+    culprit = host if host and "BatchNorm" in site.class_name else site
+    diagnosis = Diagnosis(
+        evidence="artefact",
+        class_name=culprit.class_name,
+        errors=guilty.errors,
+        other="" if culprit is site else site.address,
+    )
+    return structs.replace(
+        result,
+        culprit=culprit.address,
+        culprits=(culprit.address,),
+        diagnosis=diagnosis,
+        source=_line(model, culprit),
+    )
 
-    def _blaming(self, whole: Comparison, guilty: _Pair, call: Arguments) -> Comparison:
-        """The exporter folds a batch norm into the layer before it, and records only the norm."""
-        sites = self._sides()[0].sites(call)
-        site = guilty.site
-        owners = {weight.rpartition(".")[0] for weight in guilty.output.weights}
-        host = next((s for s in sites if _path(s) in owners - set(guilty.output.modules)), None)
-        is_folded = host is not None and "BatchNorm" in site.class_name
-        culprit = host if host and is_folded else site
-        text = f"{culprit.address!r} ({culprit.class_name}) is the first module that goes wrong"
-        if is_folded:
-            text += f", or else {site.address!r}, which the exporter has folded into it"
-        source = self._line(culprit)
-        return structs.replace(
-            whole,
-            culprit=culprit.address,
-            culprits=(culprit.address,),
-            verdict=f"{text}: {verdict.describe(guilty.errors)}{verdict.at(source)}.",
-            source=source,
-        )
 
-    def _line(self, site: Site) -> str:
-        """The module's line, if it has just one. The file doesn't show which node is wrong."""
-        calls = self.program_side.program.calls.all if self.program_side else []
-        steps = (step for call in calls if call.address == site.address for step in call.steps)
-        lines = {str(source_line(step.node) or "") for step in steps}
-        return lines.pop() if len(lines) == 1 else ""
+def _line(model: Side, site: Site) -> str:
+    """The module's line, if it has just one. The file doesn't show which node is wrong."""
+    calls = model.program.calls.all if isinstance(model, ProgramSide) else []
+    steps = (step for call in calls if call.address == site.address for step in call.steps)
+    lines = {str(source_line(step.node) or "") for step in steps}
+    return lines.pop() if len(lines) == 1 else ""
 
 
 def _path(site: Site) -> str:
@@ -199,13 +188,5 @@ def _row(pair: _Pair) -> Row:
     )
 
 
-def _unlocated(whole: Comparison, reason: str) -> Comparison:
-    return unlocated(whole, f"{reason}, so pt2kit can't say where")
-
-
-def unlocated(whole: Comparison, reason: str) -> Comparison:
-    """The verdict for outputs that differ, where no module can be blamed."""
-    first = next(row for row in whole.rows if not row.ok and row.kind != "activation")
-    what = f"it {first.problem}" if first.problem else verdict.describe(first)
-    text = f"The outputs differ, but {reason}. The first is {first.address!r}: {what}."
-    return structs.replace(whole, culprit=None, culprits=(), source="", verdict=text)
+def _unlocated(result: Comparison, reason: str) -> Comparison:
+    return verdict.unlocated(result, f"{reason}, so pt2kit can't say where.")

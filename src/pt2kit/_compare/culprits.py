@@ -31,14 +31,22 @@ class Match:
     """Two sides whose sites have been paired."""
 
     def __init__(
-        self, reference: Side, candidate: Side, theirs: Sequence[Site], own: Sequence[Site]
+        self,
+        reference: Side,
+        candidate: Side,
+        theirs: Sequence[Site],
+        own: Sequence[Site],
+        *,
+        pairs_values: bool = True,
     ) -> None:
         self.reference = reference
         self.candidate = candidate
         self.sites = {site.address: site for site in theirs}
         self.candidate_sites = own
         calls = pair_sites(theirs, own)
-        results = calls | _value_pairs(reference, candidate, (*theirs, *own), has_calls=bool(calls))
+        results = dict(calls)
+        if pairs_values:
+            results |= _value_pairs(reference, candidate, (*theirs, *own), has_calls=bool(calls))
         self.pairing = Pairing(results, _entries(theirs, calls))
         self.partners = {address: partner for partner, address in results.items()}
 

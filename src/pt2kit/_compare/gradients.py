@@ -7,30 +7,23 @@ import torch
 from msgspec import structs
 
 from pt2kit._compare.culprits import Match
-from pt2kit._compare.sides.protocol import Arguments
-from pt2kit._compare.verdict import describe
+from pt2kit._compare.judge import Judge
+from pt2kit._compare.sides.protocol import Arguments, judging
+from pt2kit._compare.verdict import failed
 from pt2kit._errors import InputError
 from pt2kit._observe.metrics import Tolerance, measure
-from pt2kit._results.comparison import Comparison, Row
+from pt2kit._results.comparison import Comparison, Diagnosis, Discrepancy, Row
 from pt2kit._torch.generators import seed_generators
-
-# A backward pass sums far more terms than a forward one, and cancels more of them.
-_SQNR = 40.0
-_HALF_PRECISION_SQNR = 10.0
 
 
 def with_gradients(
-    result: Comparison,
-    match: Match,
-    call: Arguments,
-    grad_of: Callable[[Any], Any],
-    tolerance: Tolerance,
+    result: Comparison, judge: Judge, call: Arguments, grad_of: Callable[[Any], Any]
 ) -> Comparison:
     """The result with a row for each gradient, last module first, and their verdict."""
-    if tolerance.is_default:
-        is_precise = tolerance.coarsest in (None, torch.float32, torch.float64)
-        tolerance = Tolerance(min_sqnr=_SQNR if is_precise else _HALF_PRECISION_SQNR)
-    rows = _rows(result, match, call, grad_of, tolerance)
+    if result.failed_on or not result.rows:
+        return result
+    with judging():
+        rows = _rows(result, judge.match(call), call, grad_of, judge.policy(call).for_gradients)
     if not rows:
         raise InputError("there is no gradient to compare", "Save the capture with --grad too.")
     result = structs.replace(result, rows=(*result.rows, *rows))
@@ -38,12 +31,13 @@ def with_gradients(
     if position is None or not result.ok:
         return result
     # The gradient at a module's output is made by the backward pass of the one that runs next.
-    culprit = rows[max(position - 1, 0)].address
-    verdict = (
-        f"The forward passes agree, but the gradient goes wrong between {culprit!r} and "
-        f"{rows[position].address!r}: {describe(rows[position])}."
+    culprit, wrong = rows[max(position - 1, 0)].address, rows[position]
+    return structs.replace(
+        failed(result, Discrepancy(kind="values", address=wrong.address)),
+        culprit=culprit,
+        culprits=(culprit,),
+        diagnosis=Diagnosis(evidence="gradient", errors=wrong, other=wrong.address),
     )
-    return structs.replace(result, ok=False, culprit=culprit, culprits=(culprit,), verdict=verdict)
 
 
 def _rows(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._compare.outputs import OutputPair, is_comparable, pair_outputs
+from pt2kit._compare.outputs import pair_outputs
 from pt2kit._compare.sides.protocol import Arguments, Ending, Point, Side
 from pt2kit._ir.addresses import Address
 from pt2kit._observe.metrics import Sums, Tolerance, summed
@@ -29,6 +29,10 @@ class Key(Struct, frozen=True):
     def address(self) -> Address:
         site = Address.parse(self.point.address)
         return site.port("in" if self.point.is_input else "out", self.position)
+
+
+def output_key(name: str, step: int = 0) -> Key:
+    return Key(step, "output", Point(str(Address("output", name))))
 
 
 class Pairing(Struct, frozen=True):
@@ -63,8 +67,6 @@ class Lockstep:
         on_error: Callable[[Key, torch.Tensor], None] | None = None,
     ) -> None:
         self.found: dict[Key, Sums] = {}  # in order of execution
-        self.outputs: list[OutputPair] = []  # of the last call
-        self.opaque: list[str] = []  # the outputs that are objects we can't see into
         self._tables = {False: pairing.results, True: pairing.entries if corrected else {}}
         self._reference = reference.player({a for t in self._tables.values() for a in t.values()})
         self._candidate = candidate.player(set(pairing.results))
@@ -82,7 +84,8 @@ class Lockstep:
         self._stream: Iterator[Ending | None] = iter(())
         self._last: tuple[Any, ...] = ()
 
-    def run(self, call: Arguments, step: int = 0) -> None:
+    def run(self, call: Arguments, step: int = 0) -> tuple[Ending, Ending]:
+        """Gives how the reference and the candidate end. Only a corrected run measures that."""
         self._step, self._ending, self._seen = step, None, {}
         self._wanted = {Point(a, side) for side, t in self._tables.items() for a in t.values()}
         self._stream = self._reference.stream(call, self._seen)
@@ -93,7 +96,10 @@ class Lockstep:
         own = self._candidate.play(call, self._visit)
         self._advance(None)
         assert self._ending is not None
-        self._compare_endings(self._ending, own)
+        theirs, self._ending = self._ending, None
+        if self._corrected:
+            self._compare_endings(theirs, own)
+        return theirs, own
 
     def _advance(self, point: Point | None) -> None:
         """Run the reference until it has shown the point, or to its end."""
@@ -156,14 +162,10 @@ class Lockstep:
         return measured
 
     def _compare_endings(self, theirs: Ending, own: Ending) -> None:
-        self.outputs = pair_outputs(theirs, own, self._measure)
-        named = (*theirs.outputs.items(), *own.outputs.items())
-        self.opaque = list(dict.fromkeys(name for name, v in named if not is_comparable(v)))
-        for pair in self.outputs:
-            point = Point(str(Address("output", pair.name)))
-            self.found[Key(self._step, "output", point)] = pair.sums(self._measure)
+        for pair in pair_outputs(theirs, own, self._measure):
+            self.found[output_key(pair.name, self._step)] = pair.sums(self._measure)
         for address in filter(own.state.__contains__, theirs.state):
             sums = self._measure(theirs.state[address], own.state[address])
             self.found[Key(self._step, "state", Point(address))] = sums
-            if self._corrected and not (sums.is_exact or sums.problem):
+            if not (sums.is_exact or sums.problem):
                 own.state[address].copy_(theirs.state[address])

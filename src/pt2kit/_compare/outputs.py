@@ -18,13 +18,17 @@ _NUMBER = int | float | complex
 
 
 class OutputPair(Struct):
-    """`name` is the reference's, unless only the candidate has a name for the output."""
+    """`name` is the reference's, unless only the candidate has a name for the output.
+
+    `partner` is always the candidate's name, and `origin` the reference's where that isn't `name`.
+    """
 
     name: str
     partner: str
     reference: Any
     candidate: Any
     problem: str = ""
+    origin: str = ""
 
     def sums(self, measure: Measure) -> Sums:
         a, b = self.reference, self.candidate
@@ -91,7 +95,7 @@ def pair_outputs(reference: Ending, candidate: Ending, measure: Measure) -> list
         elif value is None and other is not None:
             pairs.append(OutputPair(label, partner or name, None, other, "should be None"))
         elif value is not None:
-            pairs.append(OutputPair(label, partner or name, value, other))
+            pairs.append(OutputPair(label, partner or name, value, other, origin=name))
     taken = set(partners.values())
     for name, value in own.items():
         if name not in taken and value is not None and not _is_state(value, reference, measure):

@@ -11,10 +11,10 @@ import torch
 from msgspec import structs
 
 from pt2kit._compare.culprits import Match
-from pt2kit._compare.judge import Judge, judging
+from pt2kit._compare.judge import Judge
 from pt2kit._compare.lockstep import Key, Lockstep, Pairing
 from pt2kit._compare.outputs import pair_outputs
-from pt2kit._compare.sides.protocol import Arguments, Ending, Point
+from pt2kit._compare.sides.protocol import Arguments, Ending, Point, judging
 from pt2kit._errors import InputError
 from pt2kit._observe.metrics import Sums, Tolerance, summed
 from pt2kit._results.comparison import Comparison, Sensitivity
@@ -34,8 +34,6 @@ def sensitivities(
     """The layers that have an error, the most harmful first. It costs a run for each."""
     if not (judge.reference.can_be_corrected and judge.candidate.can_be_corrected):
         raise InputError("sensitivity needs a program or a model on both sides")
-    if judge.outputs_only:
-        raise InputError("sensitivity looks at the layers, so it can't go with outputs_only")
     totals: dict[str, dict[str, Sums]] = {}
     with judging():
         match = judge.match(calls[0])
@@ -72,10 +70,8 @@ def _effects(
     def keep(key: Key, tensor: torch.Tensor) -> None:
         results.setdefault(key.point, {})[key.position] = tensor.clone()
 
-    pairing = Pairing(layers)
-    Lockstep(
-        judge.reference, judge.candidate, pairing, judge.tolerance, corrected=True, on_error=keep
-    ).run(call)
+    tolerance = judge.policy(call).tolerance
+    Lockstep(*judge.sides, Pairing(layers), tolerance, corrected=True, on_error=keep).run(call)
 
     def run(point: Point | None) -> Ending:
         def visit(seen: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

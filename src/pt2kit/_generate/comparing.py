@@ -6,13 +6,14 @@ from typing import Any
 
 from msgspec import structs
 
+from pt2kit._compare.verdict import failed
 from pt2kit._errors import RunError
-from pt2kit._generate.decoder import Decoder
 from pt2kit._generate.loop import Sampling, continuation
 from pt2kit._generate.prompting import Prompted
 from pt2kit._generate.stepping import Stepper
+from pt2kit._inputs.decoder import Decoder
 from pt2kit._ir.program import Program
-from pt2kit._results.comparison import Comparison
+from pt2kit._results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
 
@@ -112,7 +113,6 @@ def _with_parting(
         f"The texts part {where}: the reference writes {quoted(tokens[step:])}, and the candidate "
         f"{quoted(rival[step : step + 1])}."
     )
-    if not result.ok:
-        return structs.replace(result, verdict=f"{result.verdict} {parting}")
-    harmless = f"No module is to blame: all {len(result.rows)} tensors are within tolerance."
-    return structs.replace(result, ok=False, verdict=f"{parting} {harmless}")
+    if result.ok:
+        parting += f" No module is to blame: all {len(result.rows)} tensors are within tolerance."
+    return failed(result, Discrepancy(kind="text", detail=parting))

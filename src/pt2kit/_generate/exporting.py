@@ -15,9 +15,9 @@ from torch.export import Dim
 
 from pt2kit._bridge.recording import recorded_export, recorded_program
 from pt2kit._errors import Error, InputError, first_line
-from pt2kit._generate.decoder import Decoder
 from pt2kit._generate.loop import DECODER, ENCODER, encoded
 from pt2kit._generate.stepping import Stepper
+from pt2kit._inputs.decoder import Decoder
 from pt2kit._inputs.hub.describing import describe
 from pt2kit._inputs.hub.description import with_description
 from pt2kit._inputs.hub.pretrained import HubOptions

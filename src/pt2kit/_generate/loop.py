@@ -7,10 +7,11 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError, RunError
-from pt2kit._generate.decoder import Decoder
 from pt2kit._generate.stepping import Stepper
+from pt2kit._inputs.decoder import Decoder
 from pt2kit._inputs.hub.description import Decoding
 from pt2kit._ir.program import Program
+from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike
 
 DECODER = "model"  # The name that `torch.export.load` looks for.
@@ -64,6 +65,11 @@ def continuation(
     """Gives `on_step` each new token, with what the call that chose it captured."""
     if most < 1:
         raise InputError(f"max_new_tokens must be 1 or more, not {most}")
+    if not decoder.has_cache:
+        notify(
+            "the program has no cache, so it reads the whole text again for each token, "
+            "which is slow; `pt2 export --cache` makes one"
+        )
     unread, length = list(prompt), len(prompt) + len(decoding.opening)
     capacity = min(filter(None, (decoder.capacity, decoding.positions)), default=None)
     if not length:

@@ -36,8 +36,7 @@ class Stepper:
         replace: Mapping[str, Any] | None = None,
     ) -> None:
         self.program = program
-        self.state_weights = [program.weights[name] for name in mutated_weights(program)]
-        self.has_state = bool(self.state_weights)
+        self.has_state = bool(mutated_weights(program))
         self._options = Options(choose_device(program, device), owns_inputs=self.has_state)
         changes = check_replacements(replace or {})
         targets = tensor_targets(program, select(program, picks)) if as_tuple(picks) else ()

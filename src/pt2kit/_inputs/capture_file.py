@@ -36,6 +36,14 @@ def is_own_capture(path: str) -> bool:
     return os.path.isfile(path) and read_metadata(path).get("format") == FORMAT
 
 
+def guessed_in(path: str | os.PathLike[str]) -> list[str]:
+    """The addresses whose tensor had to be guessed."""
+    try:
+        return msgspec.json.decode(read_metadata(path).get("ambiguous", "[]"), type=list[str])
+    except msgspec.DecodeError:
+        return []  # Another writer means something else by it.
+
+
 def read_capture(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
     """Activations in order of execution, gradients, and the inputs' fingerprint.
 

@@ -108,10 +108,15 @@ class Constraints:
                     f"{self._place(position, axis)} can't be {size}: "
                     f"it is {evaluate(term, fixed)} in this program"
                 )
-        sizes = self.example_sizes() | fixed
-        for guard in map(self.over_symbols, self.guards):
-            self._repair(guard, sizes, fixed)
+        sizes = self.completed(fixed, self.example_sizes())
         self.check(self.specs_at(sizes))
+        return sizes
+
+    def completed(self, fixed: Sizes, others: Sizes) -> Sizes:
+        """Both together, with those of the `others` changed that a guard ties to a fixed one."""
+        sizes, settled = others | fixed, dict(fixed)
+        for guard in map(self.over_symbols, self.guards):
+            self._repair(guard, sizes, settled)
         return sizes
 
     def specs_at(self, sizes: Sizes) -> list[Spec]:

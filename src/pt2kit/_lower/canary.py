@@ -7,8 +7,7 @@ import torch
 from pt2kit._bridge.from_exported import from_exported
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._lower.cases import TrialInputs
-from pt2kit._lower.trial import WRONG, Outcome, Trials
+from pt2kit._lower.trial import WRONG, Outcome, Trials, case_of
 
 
 class _Sum(torch.nn.Module):
@@ -41,7 +40,7 @@ def heeds_its_program(trials: Trials, whole: Outcome) -> bool:
         return True
     outcomes = []
     for model in (_Sum, _Product):
-        outcome = trials.attempt(_canary(model), [TrialInputs("", [_input()])])
+        outcome = trials.attempt(_canary(model), [case_of(_canary(model), [_input()])])
         if outcome is None:
             return True
         outcomes.append(outcome)

@@ -7,13 +7,13 @@ import torch
 from msgspec import structs
 
 from pt2kit._backends.failure import CRASH, REFUSED
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._ir import policy
 from pt2kit._ir.aliasing import is_in_place
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
-from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.forms import forms_of
 from pt2kit._lower.search import MOST_TOGETHER, BackendFault
 from pt2kit._lower.trial import WRONG, Outcome
@@ -37,7 +37,7 @@ def finding_of(
     program: Program,
     faults: Sequence[BackendFault],
     backend: str,
-    given: TrialInputs,
+    given: Trial,
     *,
     was_fixing: bool,
 ) -> BackendFinding:
@@ -64,9 +64,7 @@ def finding_of(
     )
 
 
-def unplaced_finding(
-    backend: str, outcome: Outcome, given: TrialInputs, why: str
-) -> BackendFinding:
+def unplaced_finding(backend: str, outcome: Outcome, given: Trial, why: str) -> BackendFinding:
     """For a failure of the whole program that no part of it has."""
     if outcome.kind == WRONG:
         what = f"The outputs differ on {backend}{_when(outcome, given)}: {outcome.reason}."
@@ -80,7 +78,7 @@ def unplaced_finding(
 
 
 def layout_finding(
-    program: Program, backend: str, outcome: Outcome, given: TrialInputs, working: TrialInputs
+    program: Program, backend: str, outcome: Outcome, given: Trial, working: Trial
 ) -> BackendFinding:
     """For inputs on which the artefact fails, though it is right on the same values."""
     changes = [
@@ -103,7 +101,7 @@ def state_finding(
     """For an artefact that is right on its first call, and wrong on the second."""
     faults = [BackendFault(steps=(step,), outcome=outcome) for step in writers]
     return structs.replace(
-        finding_of(program, faults, backend, TrialInputs("", []), was_fixing=False),
+        finding_of(program, faults, backend, Trial(label="", calls=()), was_fixing=False),
         message=f"{backend} doesn't keep what the program writes to its buffers. On a second call, "
         f"{outcome.reason}.",
         hint="Pass the state as an input and return its new value, then export again.",
@@ -141,7 +139,7 @@ def _holder(program: Program, steps: Sequence[Step]) -> Call:
     return next(call for call in lineages[0] if all(call in lineage for lineage in lineages))
 
 
-def _message(backend: str, count: int, outcome: Outcome, given: TrialInputs) -> str:
+def _message(backend: str, count: int, outcome: Outcome, given: Trial) -> str:
     subject = "it" if count == 1 else f"these {count} nodes together, though on none alone"
     if outcome.kind != WRONG:
         return _failure(backend, subject, outcome, given)
@@ -155,13 +153,13 @@ def _message(backend: str, count: int, outcome: Outcome, given: TrialInputs) -> 
     return f"{backend} computes {subject} wrongly{_when(outcome, given)}: {how}."
 
 
-def _failure(backend: str, subject: str, outcome: Outcome, given: TrialInputs) -> str:
+def _failure(backend: str, subject: str, outcome: Outcome, given: Trial) -> str:
     verb = "crashes" if outcome.kind == CRASH else "fails"
     when = f"when it {_DOING[outcome.stage]} the program{_when(outcome, given)}"
     return f"{backend} {verb} on {subject} {when}: {outcome.reason.rstrip('.')}."
 
 
-def _when(outcome: Outcome, given: TrialInputs) -> str:
+def _when(outcome: Outcome, given: Trial) -> str:
     is_other = outcome.case is not None and outcome.case.label != given.label
     return f" {outcome.case.label}" if outcome.case and is_other else ""
 

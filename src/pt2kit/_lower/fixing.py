@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._errors import Error
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
-from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.chance import draws
 from pt2kit._lower.forms import Form, forms_of
 from pt2kit._lower.pieces import Cutter, is_work
@@ -26,7 +26,7 @@ class Fixed(Struct, frozen=True, kw_only=True):
 class Fixer:
     """Steps are known by the names of their results, which a rewrite keeps."""
 
-    def __init__(self, trials: Trials, original: Program, cases: Sequence[TrialInputs]) -> None:
+    def __init__(self, trials: Trials, original: Program, cases: Sequence[Trial]) -> None:
         self._trials = trials
         self._original = original
         self._cases = cases

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._edit.extract import Part, cut
 from pt2kit._errors import Error
 from pt2kit._ir.aliasing import VIEWS
@@ -21,9 +22,9 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.symbolic import Expr, Symbol, symbols
-from pt2kit._lower.cases import TrialInputs
 from pt2kit._lower.chance import draws, is_uninitialised
 from pt2kit._lower.edges import with_plain_edges
+from pt2kit._lower.trial import case_of
 from pt2kit._observe.part_inputs import values_at
 from pt2kit._runtime.tensors import sample_of
 
@@ -34,14 +35,14 @@ class Piece(Struct, frozen=True, kw_only=True):
     """`makers` gives, for each output's name, the index of the parent's step that makes it."""
 
     program: Program
-    cases: list[TrialInputs]
+    cases: list[Trial]
     makers: dict[str, int]
 
 
 class Cutter:
     """`steps` are those that can be tried. A branch or a loop counts as one."""
 
-    def __init__(self, program: Program, cases: Sequence[TrialInputs]) -> None:
+    def __init__(self, program: Program, cases: Sequence[Trial]) -> None:
         self.program = program
         self.cases = list(cases)
         self._flow = flow = program.flow
@@ -93,9 +94,10 @@ class Cutter:
             return None
         try:
             part = cut(self.program, indices, self._inputs(indices, avoided), list(returned))
-            cases = [own for case in self.cases if (own := self._case_for(part, case))]
+            inputs = [(case.label, self._inputs_in(part, case)) for case in self.cases]
         except Error:
             return None
+        cases = [case_of(part.program, own, label) for label, own in inputs if own is not None]
         if not cases:
             return None  # It lies in a branch that these inputs don't take.
         samples = tuple(map(sample_of, cases[0].leaves))
@@ -140,11 +142,11 @@ class Cutter:
                 hidden -= own
         return inputs
 
-    def _case_for(self, part: Part, case: TrialInputs) -> TrialInputs | None:
+    def _inputs_in(self, part: Part, case: Trial) -> list[Any] | None:
         seen = values_at(self.program, part.inputs, case.leaves)
         if any(target.address not in seen for target in part.inputs):
             return None
-        return TrialInputs(case.label, [_dense(seen[target.address]) for target in part.inputs])
+        return [_dense(seen[target.address]) for target in part.inputs]
 
 
 def is_work(flow: Flow, step: Step) -> bool:

@@ -7,40 +7,42 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from pt2kit._backends.failure import CRASH
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._debug.shrink import shrink
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._lower.canary import heeds_its_program
-from pt2kit._lower.cases import TrialInputs, other_sizes, size_limits
 from pt2kit._lower.pieces import Cutter
 from pt2kit._lower.trial import WRONG, Outcome, Trials
 from pt2kit._runtime.tensors import sample_of
+
+
+class NothingToReduce(InputError):
+    """The whole program passes."""
 
 
 class Failing(Struct, frozen=True, kw_only=True):
     """A program that fails, and how. Its first case is its sample inputs."""
 
     program: Program
-    cases: list[TrialInputs]
+    cases: list[Trial]
     outcome: Outcome
 
 
 def reduce_on_backend(
     trials: Trials,
     program: Program,
-    given: TrialInputs,
     pattern: re.Pattern[str] | None,
     any_failure: bool,
     on_progress: Callable[[Program, int], None],
 ) -> Failing:
     """`pattern` is searched for in the whole message, and replaces the test for sameness."""
     backend = trials.backend
-    trials.expected(program, given)
-    others = other_sizes(program, given, size_limits(program, backend.built_in))
-    first = trials.attempt(program, [given, *(c for c in others if trials.can_run(program, c))])
+    checked = trials.check(program)
+    given, first = checked.given, checked.outcome
     if first is None:
-        raise InputError(
+        raise NothingToReduce(
             f"the whole program passes on {backend.name}, so there is nothing to reduce"
         )
     if not heeds_its_program(trials, first):
@@ -53,7 +55,7 @@ def reduce_on_backend(
             f"the failure doesn't match {pattern.pattern!r}, so there is nothing to reduce",
             f"It is: {first.reason}",
         )
-    cases = [given] if first.case in (None, given) else [given, first.case]
+    cases = [given, first.case] if first.case and first.case.label != given.label else [given]
     samples = tuple(map(sample_of, given.leaves))
     whole = dataclasses.replace(program, read_samples=lambda: samples)
     best = Failing(program=whole, cases=cases, outcome=first)

@@ -11,9 +11,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 
 from msgspec import Struct
 
+from pt2kit._backends.backend import OutOfTime
 from pt2kit._backends.failure import CRASH
 from pt2kit._debug.shrink import shrink
 from pt2kit._errors import Error
@@ -43,13 +45,15 @@ class BackendFault(Struct, frozen=True, kw_only=True):
 class Search:
     """After `run`, `untried` has the steps that can't be run without a faulty one.
 
-    `has_passed_rest` says whether all that isn't faulty or random then passed as one program.
+    `has_passed_rest` says whether all that isn't faulty or random then passed as one program. If
+    time ran out, the search `is_cut_short`, and `unconfirmed` has the suspects that were left.
     """
 
     def __init__(self, trials: Trials, cutter: Cutter, progress: Progress) -> None:
         self.faults: list[BackendFault] = []
         self.untried: list[Step] = []
         self.has_passed_rest = False
+        self.is_cut_short = False
         self._trials = trials
         self._cutter = cutter
         self._flow = cutter.program.flow
@@ -62,6 +66,25 @@ class Search:
 
     def run(self, whole: Outcome | None) -> list[BackendFault]:
         """`whole` is how the whole program failed, or None if it ran but is random."""
+        return self._within_time(partial(self._search, whole))
+
+    def failures(self, whole: Outcome) -> list[BackendFault]:
+        """Only the nodes that are refused or crash alone, which takes few conversions."""
+        return self._within_time(partial(self._search_failures, whole))
+
+    @property
+    def unconfirmed(self) -> list[Step]:
+        return [self._flow.steps[index] for index in sorted(self._suspects)]
+
+    def _within_time(self, search: Callable[[], None]) -> list[BackendFault]:
+        try:
+            search()
+            self.faults = [self._inside_control(fault) for fault in self.faults]
+        except OutOfTime:
+            self.is_cut_short = True
+        return sorted(self.faults, key=lambda fault: fault.steps[0].index)
+
+    def _search(self, whole: Outcome | None) -> None:
         steps = self._cutter.steps
         if whole is not None and whole.kind != WRONG:
             self._screen_for_failures(steps, whole)
@@ -82,15 +105,11 @@ class Search:
         self.has_passed_rest = rest is None and is_tried
         support = self._cutter.support
         self.untried = [s for s in self._remaining() if support(s, self._avoided) is None]
-        self.faults = [self._inside_control(fault) for fault in self.faults]
-        return sorted(self.faults, key=lambda fault: fault.steps[0].index)
 
-    def failures(self, whole: Outcome) -> list[BackendFault]:
-        """Only the nodes that are refused or crash alone, which takes few conversions."""
+    def _search_failures(self, whole: Outcome) -> None:
         self._screen_for_failures(self._cutter.steps, whole)
         self._suspects = {i: seen for i, seen in self._suspects.items() if seen.kind != WRONG}
         self._confirm_suspects()
-        return [self._inside_control(fault) for fault in self.faults]
 
     def _remaining(self) -> list[Step]:
         return [step for step in self._cutter.steps if step.index not in self._avoided]
@@ -159,12 +178,13 @@ class Search:
 
         Once one has been confirmed, those from the same line that failed in the same way are too.
         """
-        suspects, self._suspects = self._suspects, {}
+        suspects = dict(self._suspects)
         confirmed: dict[Hashable, Outcome] = {}
         for index, seen in sorted(suspects.items()):
             step = self._flow.steps[index]
             kind = (_origin(step), seen.kind)
             outcome = confirmed.get(kind) or self._confirmed(step, suspects)
+            del self._suspects[index]
             if outcome is not None:
                 confirmed[kind] = outcome
                 self._add((step,), outcome)

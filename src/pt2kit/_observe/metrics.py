@@ -5,7 +5,7 @@ Two tensors become `Sums`, which add up over batches and processes. A `Tolerance
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from msgspec import Struct
@@ -123,6 +123,16 @@ def default_rtol(dtype: torch.dtype | None) -> float:
     if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
     return _RELATIVE.get(dtype.to_real(), _COARSE)
+
+
+def as_numbers(tolerance: Tolerance, references: Iterable[object]) -> tuple[float, float]:
+    """One `rtol` and one `atol` that come near the tolerance for all of these values."""
+    floats = [v for v in references if isinstance(v, torch.Tensor) and v.is_floating_point()]
+    scales = [float(v[v.isfinite()].double().square().mean().nan_to_num().sqrt()) for v in floats]
+    rtol = max((_rtol(v.dtype, v.dtype, tolerance) for v in floats), default=0.0)
+    if tolerance.min_sqnr is not None and tolerance.rtol is None:
+        rtol = 10 ** (-tolerance.min_sqnr / 20)
+    return rtol, rtol * max(scales, default=0.0) if tolerance.atol is None else tolerance.atol
 
 
 def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Tolerance) -> Errors:

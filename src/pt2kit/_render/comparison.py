@@ -4,6 +4,7 @@ import math
 
 from pt2kit._errors import listing
 from pt2kit._render.terminal import join, number, style, table, wrapped
+from pt2kit._render.verdict import verdict
 from pt2kit._results.comparison import Comparison, Errors, Row, SampleError
 
 _MOST_ROWS = 16
@@ -13,12 +14,10 @@ _DECIBELS_PER_MARK = 10
 
 def lines(result: Comparison) -> list[str]:
     colour = "green" if result.ok else "red"
-    text: list[str] = [style(line, colour) for line in wrapped(result.verdict)]
+    text: list[str] = [style(line, colour) for line in wrapped(verdict(result))]
     text += wrapped(f"Ran on {result.inputs}.") if result.inputs else []
-    if result.samples and result.agreement is not None:
-        text.append(f"The top class agrees in {result.agreement:.2%} of the rows.")
     if result.ranking:
-        own = {row.address: row for row in result.rows if row.own}
+        own = {row.address: row for row in result.rows if row.own is not None}
         ranked = [own[address] for address in result.ranking if address in own][:5]
         text += ["", *table(("worst own error", "~class", ">SQNR", ""), map(_ranked, ranked))]
     if result.sensitivity:
@@ -30,7 +29,8 @@ def lines(result: Comparison) -> list[str]:
     shown = _shown(result)
     header = ("address", ">step", ">max abs", ">cosine", ">SQNR", ">own", ">NaN", ">off", "error")
     has_steps = any(row.step for row in result.rows)
-    text += ["", *table(header, (_cells(row, result.culprit, has_steps) for row in shown))]
+    if shown:
+        text += ["", *table(header, (_cells(row, result.culprit, has_steps) for row in shown))]
     if len(shown) < len(result.rows):
         text += wrapped(f"{len(shown)} of {len(result.rows)} rows are shown. --json has all.")
     for side, names in (
@@ -40,6 +40,11 @@ def lines(result: Comparison) -> list[str]:
         text += wrapped(f"Only in the {side}: {listing(names, 4)}.", hanging="  ") if names else []
     if not result.ok and result.uncovered:  # A passing verdict has said this already.
         text += wrapped(f"Not covered: {'; '.join(result.uncovered)}.", hanging="  ")
+    for other in result.others:
+        text += [
+            "",
+            *(style(line, "green" if other else "red") for line in wrapped(verdict(other))),
+        ]
     return text
 
 
@@ -68,18 +73,22 @@ def _shown(result: Comparison) -> list[Row]:
 
 def _cells(row: Row, culprit: str | None, has_steps: bool) -> list[str]:
     name = ("grad/" if row.kind == "gradient" else "") + row.address
-    is_guilty = row.address == culprit and not (row.own or row).ok
+    is_guilty = row.address == culprit and not _own(row).ok
     return [
         style(name, "red") if is_guilty else name,
         str(row.step) if has_steps else "",
         number(row.max_abs),
         f"{row.cosine:.4f}",
         _decibels(row),
-        _decibels(row.own) if row.own else "",
+        _decibels(row.own) if row.own is not None else "",
         str(row.nan_count or ""),
         str(row.mismatched or ""),
         join(_bar(row), style(" <", "red") if is_guilty else ""),
     ]
+
+
+def _own(row: Row) -> Errors:
+    return row if row.own is None else row.own
 
 
 def _sample(sample: SampleError) -> list[str]:
@@ -88,7 +97,7 @@ def _sample(sample: SampleError) -> list[str]:
 
 
 def _ranked(row: Row) -> list[str]:
-    own = row.own or row
+    own = _own(row)
     return [row.address, row.class_name, _decibels(own), _bar(own)]
 
 

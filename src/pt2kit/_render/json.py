@@ -30,8 +30,10 @@ def plain_data(item: Any) -> Any:
     if isinstance(item, tuple | list):
         return [plain_data(element) for element in item]
     if isinstance(item, Struct) and not isinstance(item, Expr | Symbol):
-        # A class lists in `unprinted` the fields that hold live objects.
+        # A class lists in `unprinted` the fields that hold live objects, and in `derived` the
+        # properties to print.
         names = [n for n in item.__struct_fields__ if n not in getattr(item, "unprinted", ())]
+        names += getattr(item, "derived", ())
         return {name: plain_data(getattr(item, name)) for name in names}
     return str(item)
 

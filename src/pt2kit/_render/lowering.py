@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 
 from pt2kit._render.terminal import join, plural, size, style, table, wrapped
+from pt2kit._render.verdict import figures
 from pt2kit._results.lowering import BackendFinding, LowerReport, Rewrite, RuntimeTable
 
 _MOST_PLACES = 4
@@ -20,10 +21,9 @@ def lines(report: LowerReport | RuntimeTable) -> list[str]:
 
 
 def _row(report: LowerReport) -> tuple[str, ...]:
-    count = plural(len(report.findings), "finding")
     return (
         report.backend,
-        style("passes", "green") if report.ok else style(count, "red"),
+        style("passes", "green") if report.ok else style(_count(report), "red"),
         "" if report.size is None else size(report.size),
         _time(report.milliseconds),
         _time(report.reference_milliseconds),
@@ -33,23 +33,34 @@ def _row(report: LowerReport) -> tuple[str, ...]:
 
 def _one(report: LowerReport) -> list[str]:
     result: list[str] = []
+    for own in (*report.others, report) if report.others else ():
+        result += [style(f"The program {own.program.name!r}", "bold")]
+        result += [*_body(own), ""] if own is not report else []
+    result += _body(report)
+    if report.files:
+        result.append(join("Wrote ", " and ".join(report.files), "."))
+    if report.ok:
+        return [*result, style(f"No findings on {report.backend}.", "green")]
+    return [*result, style(f"{_count(report)} on {report.backend}.", "red")]
+
+
+def _count(report: LowerReport) -> str:
+    count = sum(len(own.findings) for own in (report, *report.others))
+    return plural(count, "finding") if count else "No verdict"
+
+
+def _body(report: LowerReport) -> list[str]:
+    result: list[str] = []
     for number, finding in enumerate(report.findings, 1):
         result += [*_finding(number, finding), ""]
     for fix in report.fixes:
         result += [*_fix(fix), ""]
     if report.verified:
         result += ["The artefact matches the program:", *(join("  ", v) for v in report.verified)]
-    result += _artefact(report)
+    result += wrapped(figures(report.comparison)) + _artefact(report)
     for note in report.notes:
         result += wrapped(f"Note: {note}", hanging="  ")
-    if report.files:
-        result.append(join("Wrote ", " and ".join(report.files), "."))
-    if report.ok:
-        return [*result, style(f"No findings on {report.backend}.", "green")]
-    return [
-        *result,
-        style(f"{plural(len(report.findings), 'finding')} on {report.backend}.", "red"),
-    ]
+    return result
 
 
 def _finding(number: int, finding: BackendFinding) -> list[str]:

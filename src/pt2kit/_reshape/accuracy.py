@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._compare.judge import judging, mask_among
 from pt2kit._compare.outputs import OutputPair, is_comparable
 from pt2kit._compare.sides.program import ProgramSide
+from pt2kit._compare.sides.protocol import judging
 from pt2kit._compare.top_class import TopClasses, scores_among, top_classes
 from pt2kit._dataset.batches import batches_of, open_feed
 from pt2kit._dataset.preparing import Preparation
@@ -163,7 +163,7 @@ class Yardstick:
                 totals[pair.name] = totals.get(pair.name, Sums()) + pair.sums(measure)
             if scores := scores_among(pairs):
                 named = dict(zip(candidate.user_inputs, batch.leaves, strict=True))
-                own = top_classes(scores, mask_among(named))
+                own = top_classes(scores, named.get("attention_mask"))
                 classes = own if classes is None else classes + own
         return Accuracy.of(totals, classes)
 

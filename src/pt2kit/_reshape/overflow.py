@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._compare.judge import judging
+from pt2kit._compare.sides.protocol import judging
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.flow import Step

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pt2kit._compare.other_sizes import stretched
+from pt2kit._compare.trial_inputs import stretched
 from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program

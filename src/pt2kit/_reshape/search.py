@@ -12,7 +12,6 @@ from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._observe.metrics import Tolerance
 from pt2kit._reshape.accuracy import Accuracy, Data, Yardstick, first_samples
 from pt2kit._runtime.containers import unflatten
 
@@ -101,7 +100,7 @@ class LayerSearch:
         sides = (ProgramSide(program, None, trust=False) for program in (original, edited))
         batches = first_samples(self._data.fitting, _RANKING_SAMPLES)
         effects = sensitivities(
-            Judge(next(sides), next(sides), Tolerance()),
+            Judge(next(sides), next(sides)),
             [unflatten(original.in_tree, iter(batch.leaves)) for batch in batches],
             self._layers,
             lambda done, total: self._progress(done, total, "ranking the layers"),

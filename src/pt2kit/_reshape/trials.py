@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from pt2kit._compare.judge import Judge
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._errors import Error, RunError
 from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.program import Program
-from pt2kit._observe.metrics import Sums, Tolerance, summed
+from pt2kit._observe.metrics import Sums, summed
 from pt2kit._reshape.accuracy import outputs_on, own_data
 from pt2kit._reshape.pinning import Bounds
 from pt2kit._runtime.axes.position import Position
@@ -29,7 +30,7 @@ class Trial:
         self._samples = own_data(original).fitting[0].leaves
         first, axis = next(iter(axes.items()))
         self.span: int = self._samples[first].shape[axis]
-        self._tolerance = Tolerance(coarsest=ProgramSide(original, None, trust=False).dtype)
+        self._tolerance = Judge(side := ProgramSide(original), side).policy((None, None)).tolerance
         self.found: dict[str, Sums] = {}
 
     def of_rows(self, tracked: Tracked, bounds: Bounds) -> list[int]:

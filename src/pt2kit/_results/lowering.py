@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pt2kit._ir.program import Program
 from pt2kit._results.check import Finding
+from pt2kit._results.comparison import Comparison
 from pt2kit._results.report import Report
 
 
@@ -45,12 +46,16 @@ class LowerReport(Report, frozen=True, kw_only=True):
     median latency, and `reference_milliseconds` pt2kit's own. For a delegating back end,
     `partitions` counts the delegates and `undelegated` lists what they leave. `conversions` counts
     the programs that the back end was given.
+
+    `comparison` is the judge's verdict on the artefact, with its figures of quality. For an archive
+    of several programs, `others` has the reports of the rest, and `ok` and `files` cover them all.
     """
 
     ok: bool
     backend: str
     findings: tuple[BackendFinding, ...]
     program: Program
+    comparison: Comparison
     fixes: tuple[Rewrite, ...] = ()
     verified: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -62,6 +67,7 @@ class LowerReport(Report, frozen=True, kw_only=True):
     undelegated: tuple[Undelegated, ...] = ()
     conversions: int = 0
     inputs: str = ""
+    others: tuple["LowerReport", ...] = ()
 
     unprinted: ClassVar[tuple[str, ...]] = ("program",)
 

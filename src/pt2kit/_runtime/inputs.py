@@ -67,9 +67,9 @@ def from_numpy(array: Any) -> Any:
 
 
 def checked_inputs(
-    program: Program, leaves: list[Any], device: torch.device, *, any_float: bool = False
+    program: Program, leaves: list[Any], device: torch.device | None, *, any_float: bool = False
 ) -> list[Any]:
-    """The inputs on the device. Raises InputError for any that the program can't take."""
+    """The inputs, on the device if there is one. Raises InputError if they don't fit."""
     constraints = Constraints.of(program)
     home = program.home_device
     inputs = []
@@ -77,7 +77,7 @@ def checked_inputs(
         if isinstance(leaf, torch.Tensor):
             if spec.kind != "tensor":
                 leaf = leaf.item() if leaf.dim() == 0 else leaf
-            elif leaf.device != (place := retarget(spec.device, home, device)):
+            elif device and leaf.device != (place := retarget(spec.device, home, device)):
                 leaf = leaf.to(place)
             if spec.layout == "sparse_coo" and leaf.layout is torch.strided:
                 leaf = leaf.to_sparse()  # Tensor files and seeded inputs are dense.

@@ -1,11 +1,12 @@
 """The modes that a thread can be in, which change what an operator does."""
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeGuard
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pt2kit._torch.memory import in_vmap
 
@@ -33,13 +34,56 @@ def plain_settings() -> Hashable | None:
     )
 
 
-def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    """Whether it is a dense tensor in the CPU's memory, whose bytes are its values."""
+def is_plain_values(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a dense tensor on any real device, whose bytes are its values."""
     if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
         return False
-    if value.layout is not torch.strided or not value.is_cpu:
+    if value.layout is not torch.strided or value.is_meta:
         return False
     return not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg())
+
+
+def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """The same, in the CPU's memory."""
+    return is_plain_values(value) and value.is_cpu
+
+
+class Watching(TorchDispatchMode):
+    """Shows `watch` each operator that runs, by name, with its arguments and its result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, watch: Callable[[str, object, object], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watch = watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._watch(str(func), (args, kwargs), result)
+        return result
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """On a GPU, convolutions round float32 to 10 bits by default, and products may be told to."""
+    backends: Any = torch.backends
+    owners = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    before = [owner.fp32_precision for owner in owners]
+    # Torch has two sets of switches. The older set both, and can't be read if the two disagree.
+    products, convolutions = "highest", True
+    with suppress(RuntimeError):
+        products = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        convolutions = backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(products)
+        backends.cudnn.allow_tf32 = convolutions
+        for owner, setting in zip(owners, before, strict=True):
+            owner.fp32_precision = setting
 
 
 def below_autograd() -> AbstractContextManager[Any]:

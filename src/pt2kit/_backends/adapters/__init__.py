@@ -1,4 +1,4 @@
-"""One file for each built-in back end. Each has `convert` and `load`, as `Adapter` describes."""
+"""One file for each built-in back end. Each has the functions that `Adapter` describes."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from torch.export import ExportedProgram
 
+from pt2kit._backends.interface import Interface
 from pt2kit._errors import InputError, listing
 
 # A program's flat inputs by name, in order. Those that export fixed are there too.
@@ -32,8 +33,11 @@ class Adapter(Protocol):
     def convert(self, exported: ExportedProgram, names: Names, path: Path) -> Leftovers | None:
         """Write the artefact. Any other files go beside it."""
 
-    def load(self, path: Path) -> Runnable:
+    def load(self, path: Path, device: str) -> Runnable:
         """A function that gives the artefact's outputs as a flat list."""
+
+    def interface(self, path: Path) -> Interface:
+        """What the file says of its inputs and of its precision."""
 
 
 def fed_by_name(feed: Feed, names: list[str]) -> list[Any]:

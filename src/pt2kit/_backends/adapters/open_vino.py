@@ -9,11 +9,15 @@ import openvino
 import torch
 from torch.export import ExportedProgram
 
+from pt2kit._analysis.precision import Precision, precision_of
 from pt2kit._backends.adapters import Feed, Names, Runnable, fed_by_name
 from pt2kit._backends.adapters.arrays import to_array
+from pt2kit._backends.interface import Interface, input_spec, propagated
 from pt2kit._backends.reporting import require_silent_openvino
 
 require_silent_openvino()
+
+_KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
 def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
@@ -35,7 +39,7 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
     openvino.save_model(model, path, compress_to_fp16=False)
 
 
-def load(path: Path) -> Runnable:
+def load(path: Path, device: str) -> Runnable:
     # By default it computes in bfloat16 or float16 wherever the processor can.
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     model = openvino.Core().compile_model(path, "CPU", settings)
@@ -46,6 +50,37 @@ def load(path: Path) -> Runnable:
         return [_output(results[port], port) for port in model.outputs]
 
     return run
+
+
+def interface(path: Path) -> Interface:
+    model = openvino.Core().read_model(path)
+    inputs = {}
+    for position, port in enumerate(model.inputs):
+        name = min(port.get_names(), default=str(position))
+        sizes = [size.get_length() if size.is_static else None for size in port.partial_shape]
+        inputs[name] = input_spec(name, _dtype(port.get_element_type()), sizes)
+    found = propagated(map(_node, model.get_ordered_ops()))
+    outputs = {
+        min(port.get_names(), default=str(position)): found[port.get_node().get_name()]
+        for position, port in enumerate(model.outputs)
+    }
+    return Interface(inputs=inputs, outputs=outputs, is_named=True)
+
+
+def _node(node: Any) -> tuple[list[str], list[str], Precision]:
+    """It holds quantised weights as narrow integers, which a `Convert` widens."""
+    kind, dtype = node.get_type_name(), _dtype(node.get_output_element_type(0))
+    is_packed = kind == "Constant" and dtype in ("int8", "uint8", "int4", "uint4", "nf4")
+    is_quantized = kind == "FakeQuantize" or (is_packed and len(node.get_output_shape(0)) > 1)
+    reads = [] if kind == "ShapeOf" else [v.get_node().get_name() for v in node.input_values()]
+    return reads, [node.get_name()], precision_of(dtype) | Precision(quantizers=int(is_quantized))
+
+
+def _dtype(element_type: Any) -> str:
+    """Torch's name for one such as `f32`."""
+    name = str(element_type.get_type_name())
+    kind = name.rstrip("0123456789")
+    return "bool" if name == "boolean" else _KINDS.get(kind, kind) + name.removeprefix(kind)
 
 
 def _input(value: Any) -> Any:

@@ -13,7 +13,6 @@ from pt2kit._eager.places import CallId
 from pt2kit._errors import Error
 from pt2kit._ir.addresses import Address
 from pt2kit._ir.program import Program
-from pt2kit._observe.metrics import Tolerance
 
 _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
@@ -31,7 +30,7 @@ def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs)
         call = visible.copied()
         sites = program.sites(call)  # The program has the model's own addresses.
         match = Match(program, EagerSide(subject.model, inputs.copied()), sites, sites)
-        tolerance = Judge(match.reference, match.candidate, Tolerance()).tolerance
+        tolerance = Judge(program, program).policy(call).tolerance
         subject.reset()
         with subject.running():
             found = match.own_errors([call], tolerance, by_shape=True)

@@ -9,6 +9,7 @@ import click
 
 from pt2kit._errors import Error
 from pt2kit._render.terminal import safe, style
+from pt2kit._results.comparison import Comparison
 from pt2kit._results.report import Report
 
 # The statuses that a shell gives for SIGINT and SIGPIPE.
@@ -33,6 +34,15 @@ def show(report: Report, as_json: bool) -> None:
 
 def note(message: str) -> None:
     _echo(f"{style('note:', 'dim')} {safe(message)}", err=True)
+
+
+def announce(result: Comparison) -> None:
+    """A failure is said at once, since the search for its cause can take minutes."""
+    from pt2kit._render.verdict import reasons
+
+    if not result.ok and result.comparable:
+        where = f" {result.failed_on}" if result.failed_on else ""
+        note(f"it fails{where}. {reasons(result)} Looking for the cause.")
 
 
 def complain(error: Error) -> None:

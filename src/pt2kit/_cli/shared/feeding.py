@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +44,34 @@ class Feeding(Struct):
     def is_given(self) -> bool:
         """Whether the user supplied data."""
         return bool(self.inputs or self.texts or self.images or self.sounds)
+
+    def for_judging(self, programs: Mapping[str, Program]) -> Fed | None:
+        """The inputs for the first program that takes them. None leaves the choice to the judge."""
+        if not (self.is_given or self.dims or self.seed or self.processor):
+            return None
+        *others, last = programs.values()
+        for program in others:
+            with suppress(InputError):
+                return self.feed(program)
+        return self.feed(last)
+
+    def unfitted(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the files hold, for sides that have no signature to fit it to."""
+        from pt2kit._inputs.fitting import as_tensor
+        from pt2kit._runtime.forms import as_call
+
+        if self.texts or self.images or self.sounds or self.dims:
+            raise InputError("--text, --image, --audio and --dim need an archive on one side")
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for content, _, name in map(_content, self.inputs):
+            content = as_tensor(name or "", content) if isinstance(content, list) else content
+            own_args, own_kwargs = ((), {name: content}) if name else as_call(content)
+            args += own_args
+            kwargs |= {
+                k: as_tensor(k, v) if isinstance(v, list) else v for k, v in own_kwargs.items()
+            }
+        return tuple(args), kwargs
 
     def feed(self, program: Program) -> Fed:
         import torch

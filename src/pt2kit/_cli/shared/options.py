@@ -124,6 +124,43 @@ any_batch = click.option(
 device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
 
 
+criteria = together(
+    click.option(
+        "--rtol", type=float, help="The relative tolerance. By default it follows the dtype."
+    ),
+    click.option("--atol", type=float, help="The absolute tolerance."),
+    click.option(
+        "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
+    ),
+    click.option(
+        "--min-agreement",
+        type=click.FloatRange(0, 1),
+        metavar="SHARE",
+        help="The least share of rows with the same top class. Given alone, it decides alone.",
+    ),
+    click.option(
+        "--max-kl",
+        type=click.FloatRange(0),
+        metavar="NATS",
+        help="The most mean KL divergence of the scores. Given alone, it decides alone.",
+    ),
+)
+labels = click.option(
+    "--labels", metavar="COLUMN", help="The dataset's column of classes, for each side's accuracy."
+)
+
+
+def search_time(default: float) -> Callable[[Verb], Verb]:
+    return click.option(
+        "--search-time",
+        type=click.FloatRange(0),
+        default=default,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to look for a back end's faulty operators, once it has failed.",
+    )
+
+
 def selecting(default: str | None) -> Callable[[Verb], Verb]:
     select = click.option(
         "--select",

@@ -12,13 +12,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pt2kit._analysis.alignment import Site
+from pt2kit._analysis.precision import (
+    Precision,
+    joined,
+    precision_of,
+    reads_only_shapes,
+    wraps_integers,
+)
 from pt2kit._compare.outputs import named_leaves
-from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, coarsest
+from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._eager.calls import CallFollower
 from pt2kit._eager.places import CallId, address
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._ir.addresses import Address
-from pt2kit._runtime.machine import KERNEL_ERRORS
+from pt2kit._torch.memory import storage_id
+from pt2kit._torch.modes import Watching
 from pt2kit._torch.pytree import tree_leaves, tree_map
 from pt2kit._torch.settings import write_count
 
@@ -32,6 +40,7 @@ class EagerSide(Side):
     With `own_inputs`, it runs the model itself on just those, and the caller restores its state.
     """
 
+    engine = "eager"
     is_random = True
     can_be_corrected = True
     takes_any_shape = True
@@ -40,11 +49,37 @@ class EagerSide(Side):
         self.model = model
         self.own_inputs = own_inputs
         tensors = list(itertools.chain(model.parameters(), model.buffers()))
-        self.dtype = coarsest(tensor.dtype for tensor in tensors)
         self.example = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         self.device_type = tensors[0].device.type if tensors else "cpu"
+        self._surveyed: tuple[Arguments, list[Site], dict[str, Precision]] | None = None
+
+    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+        if self.example is None:
+            return []
+        named = named_leaves({**dict(enumerate(call[0] or ())), **(call[1] or {})})
+        floats = {n: v for n, v in named.items() if torch.is_tensor(v) and v.is_floating_point()}
+        return [(name, value, self.example.dtype) for name, value in floats.items()]
+
+    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+        return self._survey(call)[1]
 
     def sites(self, call: Arguments) -> list[Site]:
+        return self._survey(call)[0]
+
+    def _survey(self, call: Arguments) -> tuple[list[Site], dict[str, Precision]]:
+        """A model shows its calls and its dtypes only by running, and one run shows both."""
+        if self._surveyed is None or self._surveyed[0] is not call:
+            tracker = _PrecisionTracker()
+            try:
+                sites, result = self._followed(call, Watching(tracker.note))
+            except InputError:  # Some operators can't be watched.
+                sites, result = self._followed(call, None)
+                tracker.note("", [*self.model.parameters()], result)
+            outputs = named_leaves(result).items()
+            self._surveyed = call, sites, {name: tracker.of(value) for name, value in outputs}
+        return self._surveyed[1:]
+
+    def _followed(self, call: Arguments, mode: Watching | None) -> tuple[list[Site], Any]:
         sites: dict[str, Site] = {}
         last_address, last_result = "", None
 
@@ -63,8 +98,8 @@ class EagerSide(Side):
                 )
             return tensors
 
-        _EagerPlayer(self, ()).watched(call, watch)
-        return list(sites.values())
+        result = _EagerPlayer(self, ()).watched(call, watch, mode)
+        return list(sites.values()), result
 
     def player(self, addresses: Collection[str]) -> Player:
         return _EagerPlayer(self, addresses)
@@ -109,7 +144,7 @@ class _EagerPlayer(Player):
             with suppress(RuntimeError, TypeError):
                 self._model = copy.deepcopy(side.model, shared)
 
-    def play(self, call: Arguments, visit: Visit) -> Ending:
+    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
         def watch(
             point: Point, _: object, __: int, tensors: list[torch.Tensor]
         ) -> list[torch.Tensor]:
@@ -121,18 +156,18 @@ class _EagerPlayer(Player):
         return Ending(outputs, {str(Address("weight", name)): tensor for name, tensor in buffers})
 
     def watched(
-        self, call: Arguments, watch: Watch | None, collector: "_OwnResults | None" = None
+        self, call: Arguments, watch: Watch | None, mode: "_OwnResults | Watching | None" = None
     ) -> Any:
         args, kwargs = self._side.own_inputs or tree_map(self._own, call)
         follower = _Showing(self._model, watch) if watch else None
-        if collector and follower:
-            collector.open_calls = follower.open_calls
-        with follower.following() if follower else nullcontext(), collector or nullcontext():
+        if isinstance(mode, _OwnResults) and follower:
+            mode.open_calls = follower.open_calls
+        with follower.following() if follower else nullcontext(), mode or nullcontext():
             try:
                 return self._model(*args, **kwargs)
-            except KERNEL_ERRORS as error:
-                if isinstance(error, Error):
-                    raise
+            except Error:
+                raise
+            except Exception as error:  # The user's code is being judged.
                 raise InputError(
                     f"the eager model failed on these inputs: {first_line(error)}"
                 ) from error
@@ -146,6 +181,31 @@ class _EagerPlayer(Player):
             dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
             self._copies[leaf] = leaf.detach().to(like.device, dtype, copy=True)
         return self._copies[leaf]
+
+
+class _PrecisionTracker:
+    """Hands the precision of each operator's arguments on to the memory of its results."""
+
+    def __init__(self) -> None:
+        self._by_memory: dict[int, Precision] = {}
+
+    def of(self, value: object) -> Precision:
+        if not isinstance(value, torch.Tensor):
+            return Precision()
+        own = precision_of(str(value.dtype).removeprefix("torch."), is_computed=False)
+        if wraps_integers(value) or (value.dtype is torch.int8 and value.dim() > 1):
+            own |= Precision(quantizers=1)
+        return own | self._by_memory.get(storage_id(value), own)
+
+    def note(self, operator: str, arguments: object, result: object) -> None:
+        name = operator.partition(".")[2].partition(".")[0]
+        operands = [] if reads_only_shapes(name) else list(_tensors(arguments).values())
+        given = joined(map(self.of, operands)) | Precision(quantizers=int("quantize" in operator))
+        for tensor in _tensors(result).values():
+            memory = storage_id(tensor)
+            is_view = memory in map(storage_id, operands) and not name.endswith("_")
+            if memory and not is_view:
+                self._by_memory[memory] = given | precision_of(str(tensor.dtype).split(".")[1])
 
 
 class _Showing(CallFollower):

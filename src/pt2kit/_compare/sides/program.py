@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from pt2kit._analysis.alignment import Site, is_quantized, sites_of
-from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, coarsest
-from pt2kit._ir import control
+from pt2kit._analysis.alignment import Site, sites_of
+from pt2kit._analysis.precision import Precision, output_precisions
+from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._ir.addresses import Address, value_address
 from pt2kit._ir.boundary import inputs_of, outputs_of
 from pt2kit._ir.dtypes import is_inexact
@@ -34,21 +34,26 @@ from pt2kit._torch.memory import in_vmap
 
 
 class ProgramSide(Side):
+    engine = "program"
     can_be_corrected = True
 
-    def __init__(self, program: Program, device: DeviceLike, trust: bool) -> None:
-        self.program = program
+    def __init__(self, program: Program, device: DeviceLike = None, trust: bool = False) -> None:
+        self.program = self.signature = program
         self.options = Options(choose_device(program, device), owns_inputs=True)
         self.trust = trust
         self.device_type = self.options.device.type
-        self.dtype = coarsest(map(torch_constant, _dtypes(program)))
         self.is_random = bool(random_sources(program))
-        self.is_quantized = is_quantized(program)
         memory = memory_of(program)
         inputs = (ref.name for ref in refs(program.graph.inputs))
         returns_state = any(b.role in MUTATION_ROLES for b in program.output_bindings)
         self.is_stateful = returns_state or any(map(memory.writers, inputs))
         self._calls = {call.address: call for call in reversed(program.calls.all)}
+
+    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+        return output_precisions(self.program)
+
+    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+        return float_inputs(self.program, call)
 
     def sites(self, call: Arguments) -> list[Site]:
         return sites_of(self.program)
@@ -165,15 +170,7 @@ class ProgramSide(Side):
 
     def leaves(self, call: Arguments) -> list[Any]:
         """The inputs, cast to the program's own floating dtypes."""
-        pairs = zip(flat_inputs(self.program, *call), self.program.inputs, strict=True)
-        return [
-            leaf.to(torch_constant(port.spec.dtype))
-            if isinstance(leaf, torch.Tensor)
-            and leaf.is_floating_point()
-            and is_inexact(port.spec.dtype)
-            else leaf
-            for leaf, port in pairs
-        ]
+        return cast_inputs(self.program, call)
 
     def gradients(
         self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
@@ -224,7 +221,7 @@ class _ProgramPlayer(Player):
             places={name: place for place, name in program.output_names.items()},
         )
 
-    def play(self, call: Arguments, visit: Visit) -> Ending:
+    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
         runner, inputs = self._start(call)
 
         memory = memory_of(self._side.program)
@@ -264,10 +261,27 @@ def _is_value(address: str) -> bool:
     return Address.parse(address).kind == "value"
 
 
-def _dtypes(program: Program) -> set[str]:
-    """Those of the weights and inputs, and those that autocast blocks compute in."""
-    specs = [weight.spec for weight in program.weights.values()] + [p.spec for p in program.inputs]
-    nodes = (step.node for step in program.flow.steps)
-    blocks = (node.operands for node in nodes if node.target == control.AUTOCAST_BLOCK)
-    autocast = {dtype.name for _, dtype, is_on, *_ in blocks if dtype and is_on}
-    return autocast | {spec.dtype for spec in specs if spec.dtype}
+def float_inputs(program: Program, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+    """Each float input's name and value, and the dtype that the program takes it in."""
+    return [
+        (port.name, leaf, torch_constant(port.spec.dtype))
+        for leaf, port in zip(flat_inputs(program, *call), program.inputs, strict=True)
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+        if is_inexact(port.spec.dtype)
+    ]
+
+
+def cast_inputs(program: Program, call: Arguments) -> list[Any]:
+    pairs = zip(flat_inputs(program, *call), program.inputs, strict=True)
+    return [cast_float(leaf, port.spec.dtype) for leaf, port in pairs]
+
+
+def cast_float(value: Any, dtype: str) -> Any:
+    """A mask's lowest number stays the lowest, where a plain cast would make it infinite."""
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and is_inexact(dtype)):
+        return value
+    cast = value.to(torch_constant(dtype))
+    if cast.is_floating_point() and cast.element_size() == 2 and cast is not value:
+        is_lowest = value == torch.finfo(value.dtype).min
+        return cast.masked_fill(is_lowest, torch.finfo(cast.dtype).min) if is_lowest.any() else cast
+    return cast

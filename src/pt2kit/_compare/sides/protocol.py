@@ -1,16 +1,28 @@
 """What the judge needs of a side, whatever that is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypeAlias
 
 import torch
 from msgspec import Struct
 
 from pt2kit._analysis.alignment import Site
+from pt2kit._analysis.precision import Precision
+from pt2kit._ir.program import Program
 from pt2kit._runtime.state import Held
+from pt2kit._torch.generators import seeded_generators
+from pt2kit._torch.modes import full_float32
 
 Arguments: TypeAlias = tuple[Any, Any]  # args and kwargs
+
+
+@contextmanager
+def judging() -> Iterator[None]:
+    """The modes in which sides run. The caller's random generators are left as they were."""
+    with torch.inference_mode(False), torch.no_grad(), seeded_generators(0), full_float32():
+        yield
 
 
 class Point(Struct, frozen=True):
@@ -37,11 +49,15 @@ class Ending(Struct):
 Visit: TypeAlias = Callable[[Point, list[torch.Tensor]], list[torch.Tensor]]
 
 
+def unvisited(_: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return tensors
+
+
 class Player(ABC):
     """A side from its first call on, with fresh state."""
 
     @abstractmethod
-    def play(self, call: Arguments, visit: Visit) -> Ending:
+    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
         """Make one call, and show each point to `visit`."""
 
     def stream(self, call: Arguments, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
@@ -57,10 +73,11 @@ class Player(ABC):
 class Side(ABC):
     """One party to a comparison. A side that shows only its outputs needs just `player`."""
 
-    dtype: torch.dtype | None = None  # the coarsest float that it computes in
+    engine: Literal["program", "eager", "saved", "runtime"]
+    signature: Program | None = None  # the program that says how it takes its inputs
+    size_limits: Mapping[str, int] = {}  # by symbol, where it takes less than the signature says
     device_type: str | None = None  # whose generator it draws from, if it is torch's
     is_random = False
-    is_quantized = False
     is_stateful = False
     can_run = True  # whether it takes any inputs, and not just those that it was made on
     can_be_corrected = False  # whether it goes on with the tensors that `visit` returns
@@ -69,6 +86,14 @@ class Side(ABC):
     @abstractmethod
     def player(self, addresses: Collection[str]) -> Player:
         """A player that shows the points of these sites."""
+
+    @abstractmethod
+    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+        """That of each output, by name."""
+
+    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+        """Each float input's name and value, and the dtype that this side takes it in."""
+        return []
 
     def sites(self, call: Arguments) -> list[Site]:
         """The module calls or values that it can show, in the order in which they return."""
@@ -82,8 +107,3 @@ class Side(ABC):
     def made_by(self, address: str, call: Arguments) -> list[torch.Tensor] | None:
         """Every tensor that a module call's own code computes, if the side can tell."""
         return None
-
-
-def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
-    floats = {dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1}
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)

@@ -6,13 +6,18 @@ from typing import Any
 import torch
 
 from pt2kit._analysis.alignment import Site
-from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, coarsest
+from pt2kit._analysis.precision import Precision, joined, precision_of
+from pt2kit._compare.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._ir.addresses import Address
 
 
 class SavedSide(Side):
-    """`inputs` is the fingerprint of what it was made on, and `name` what a message calls it."""
+    """`inputs` is the fingerprint of what it was made on, and `name` what a message calls it.
 
+    The `guessed` addresses may hold another tensor than they name, so they aren't compared.
+    """
+
+    engine = "saved"
     can_run = False
 
     def __init__(
@@ -23,17 +28,23 @@ class SavedSide(Side):
         outputs: dict[str, Any] | None = None,
         inputs: str | None = None,
         name: str = "the trace",
+        guessed: Collection[str] = (),
     ) -> None:
         self.inputs = inputs
         self.name = name
-        self._gradients = gradients or {}
+        self.guessed = [address for address in guessed if address in tensors]
+        self._gradients = {a: own for a, own in (gradients or {}).items() if a not in guessed}
         self._tensors = {
             Address.parse(address): tensor
             for address, tensor in tensors.items()
-            if isinstance(tensor, torch.Tensor)
+            if isinstance(tensor, torch.Tensor) and address not in guessed
         }
         self._ending = Ending(outputs) if outputs is not None else self._saved_outputs()
-        self.dtype = coarsest(tensor.dtype for tensor in self._tensors.values())
+
+    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+        """Which tensor flows into which wasn't saved, so all count for each output."""
+        names = {str(tensor.dtype).removeprefix("torch.") for tensor in self._tensors.values()}
+        return {"": joined(map(precision_of, names))}
 
     def _saved_outputs(self) -> Ending:
         named = {a.name: tensor for a, tensor in self._tensors.items() if a.kind == "output"}
@@ -62,7 +73,7 @@ class _Replay(Player):
         self._points = points
         self._ending = ending
 
-    def play(self, call: Arguments, visit: Visit) -> Ending:
+    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
         for point, tensor in self._points.items():
             visit(point, [tensor])
         return self._ending

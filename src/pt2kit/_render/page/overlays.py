@@ -113,10 +113,10 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
         item = outline.find(row.address) or outline.find(row.candidate) or outline.root
         page.rows.append((item.key, row))
         for name, errors in (("error", row), ("own", row.own)):
-            if errors:
+            if errors is not None:
                 is_own = item.key in (row.address, row.candidate)
                 add_figure(item, name, _relative(errors), is_own=is_own)
-        if row.own and not row.own.ok:
+        if row.own is not None and not row.own.ok:
             item.mark = "own error"
     if comparison.culprit is not None:
         rows = (key for key, row in page.rows if row.address == comparison.culprit)
