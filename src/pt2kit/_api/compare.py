@@ -33,7 +33,7 @@ from pt2kit._errors import InputError, UnsafeError, listing
 from pt2kit._inputs.capture_file import guessed_in, read_capture
 from pt2kit._ir.program import Program
 from pt2kit._lower.diagnosis import backend_comparison
-from pt2kit._lower.trial import Question, Trials
+from pt2kit._lower.trial import BackendQuestion, Trials
 from pt2kit._results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.forms import calls_of
@@ -132,7 +132,7 @@ def compare(
     if backend is not None and (steps or grad_of or sensitivity):
         raise InputError("steps, gradients and sensitivity need a program or a model on both sides")
     calls = calls_of(args, kwargs, steps)
-    question = Question(
+    question = BackendQuestion(
         call=calls[0],
         data=data,
         criteria=criteria,
@@ -162,7 +162,7 @@ def compare(
 class _Job(Struct, frozen=True, kw_only=True):
     """`open` starts a back end on a device, and it is closed when the comparison ends."""
 
-    question: Question
+    question: BackendQuestion
     steps: list[tuple[Any, Any]] | None
     backend: BackendLike | None
     grad_of: Callable[[Any], torch.Tensor] | None

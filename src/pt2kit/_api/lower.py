@@ -18,7 +18,7 @@ from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES
 from pt2kit._lower.lowering import Request, lowered
-from pt2kit._lower.trial import Question
+from pt2kit._lower.trial import BackendQuestion
 from pt2kit._results.comparison import Comparison
 from pt2kit._results.lowering import LowerReport
 from pt2kit._runtime.devices import DeviceLike, choose_device
@@ -120,7 +120,7 @@ def lower(
     fed, questions = taker(programs, args, kwargs), {}
     for name, own in programs.items():
         asked = criteria if own is main else criteria.without_scores()
-        question = Question(criteria=asked, search_time=search_time, trust=trust)
+        question = BackendQuestion(criteria=asked, search_time=search_time, trust=trust)
         if name == fed:
             question = structs.replace(question, call=(args, kwargs), data=data)
         questions[name] = own, question

@@ -14,7 +14,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
 from pt2kit._lower.bug_report import BugReport, checked_script
 from pt2kit._lower.reducing import Failing, NothingToReduce, reduce_on_backend
-from pt2kit._lower.trial import Question, Trials
+from pt2kit._lower.trial import BackendQuestion, Trials
 from pt2kit._observe.metrics import as_numbers
 from pt2kit._results.reduction import Reduction, RemainingNode
 from pt2kit._runtime.devices import choose_device
@@ -100,7 +100,7 @@ def reproduce(
 
     with Backend(backend, imports=imports, timeout=timeout, device=str(device), trust=trust) as own:
         for number, (name, whole) in enumerate(programs.items(), 1):
-            question = Question(
+            question = BackendQuestion(
                 call=(args, kwargs) if name == fed else (None, None),
                 criteria=criteria if whole is main else criteria.without_scores(),
                 trust=trust,

@@ -23,7 +23,7 @@ from pt2kit._compare.outputs import OutputPair
 from pt2kit._compare.policy import Criteria, Policy, policy_for
 from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._compare.sides.protocol import Arguments, Ending, Side, judging
-from pt2kit._compare.tally import LabelError, Tally, Yardsticks
+from pt2kit._compare.tally import LabelError, Measurements, Yardsticks
 from pt2kit._compare.trial_inputs import Trial, TrialMaker, nudged
 from pt2kit._errors import Error, InputError, UnsafeError, listing
 from pt2kit._ir.program import Program
@@ -93,7 +93,7 @@ class Judge:
         if self.program_side:
             self.program = self.program_side.program
         self.suspect: Trial | None = None
-        self.tally: Tally | None = None
+        self.tally: Measurements | None = None
         self.refusal: Error | None = None
         self._shape_only = shape_only
         self._precisions: list[Mapping[str, Precision]] = []
@@ -286,7 +286,7 @@ class Judge:
                 return "the last bit of an input changes the reference as much"
         return ""
 
-    def _started(self, trial: Trial, looks_inside: bool) -> tuple[Tally, Match | None]:
+    def _started(self, trial: Trial, looks_inside: bool) -> tuple[Measurements, Match | None]:
         call, match = trial.calls[0], None
         self.tally = self._new_tally(call)
         if looks_inside:
@@ -297,7 +297,7 @@ class Judge:
                 match = None  # The candidate refuses the inputs, which the trial will show.
         return self.tally, match
 
-    def _new_tally(self, call: Arguments) -> Tally:
+    def _new_tally(self, call: Arguments) -> Measurements:
         yardsticks = Yardsticks(
             program=self.program,
             language_model=self.language_model,
@@ -305,9 +305,9 @@ class Judge:
             policy_of=self._policy_of,
             shape_only=self._shape_only,
         )
-        return Tally(yardsticks)
+        return Measurements(yardsticks)
 
-    def _measure(self, trial: Trial, tally: Tally, match: Match | None) -> None:
+    def _measure(self, trial: Trial, tally: Measurements, match: Match | None) -> None:
         """Raises `Refusal` if a side doesn't run."""
         try:
             if match and not trial.text:
@@ -327,7 +327,7 @@ class Judge:
         if trial.kind in ("given", "dataset") and not self._has_told_casts:
             self._tell_casts(trial.calls[0])
 
-    def _measure_in_step(self, trial: Trial, tally: Tally, match: Match) -> None:
+    def _measure_in_step(self, trial: Trial, tally: Measurements, match: Match) -> None:
         tolerance = self.policy(trial.calls[0]).tolerance
         lockstep = Lockstep(*self.sides, match.pairing, tolerance, merges=bool(trial.samples))
         for step, call in enumerate(trial.calls):
@@ -374,12 +374,17 @@ class Judge:
             step=0,
         )
 
-    def _has_wrong_module(self, tally: Tally) -> bool:
+    def _has_wrong_module(self, tally: Measurements) -> bool:
         modules = (sums for key, sums in tally.found.items() if key.kind == "activation")
         return any(not sums.errors(tally.tolerance) for sums in modules)
 
     def _judged(
-        self, tally: Tally, match: Match | None, *, is_made_up: bool, minds_modules: bool = True
+        self,
+        tally: Measurements,
+        match: Match | None,
+        *,
+        is_made_up: bool,
+        minds_modules: bool = True,
     ) -> Comparison:
         drawers = self._drop_random(tally)
         if not tally.found and not drawers:
@@ -406,7 +411,7 @@ class Judge:
         )
         return verdict.not_comparable(result, reason) if result.ok else result
 
-    def _drop_random(self, tally: Tally) -> list[str]:
+    def _drop_random(self, tally: Measurements) -> list[str]:
         """Another runtime or device draws other numbers, so what depends on them may differ.
 
         Takes those pairs out of the tally, and gives the calls that draw.
@@ -417,7 +422,7 @@ class Judge:
             tally.outputs.pop(key, None)
         return list(dict.fromkeys(drawers.values()))
 
-    def drawers(self, found: Mapping[Key, Any], tally: Tally) -> dict[Key, str]:
+    def drawers(self, found: Mapping[Key, Any], tally: Measurements) -> dict[Key, str]:
         """For each pair that differs and depends on draws that the sides don't share, the call."""
         side = self.program_side
         shares_generator = self.reference.device_type == self.candidate.device_type

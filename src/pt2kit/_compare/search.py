@@ -10,7 +10,7 @@ from pt2kit._compare.judge import Judge
 from pt2kit._compare.lockstep import Key
 from pt2kit._compare.lone_fault import lone_own_error
 from pt2kit._compare.sides.protocol import judging
-from pt2kit._compare.tally import Tally
+from pt2kit._compare.tally import Measurements
 from pt2kit._compare.trial_inputs import Trial
 from pt2kit._observe.metrics import Sums
 from pt2kit._results.comparison import Comparison, Diagnosis, Errors, Row
@@ -43,7 +43,7 @@ def _with_modules(result: Comparison, inside: Comparison) -> Comparison:
 
 
 def _searched(
-    judge: Judge, match: Match, trial: Trial, tally: Tally, result: Comparison
+    judge: Judge, match: Match, trial: Trial, tally: Measurements, result: Comparison
 ) -> Comparison:
     whole, tolerance, candidate = tally.found, tally.tolerance, judge.candidate
     if not candidate.can_run:  # Its file may not have the order of execution.
@@ -83,7 +83,7 @@ def _searched(
 
 
 def _with_own_errors(
-    rows: Sequence[Row], blames: Sequence[Blame], own: Mapping[Key, Sums], tally: Tally
+    rows: Sequence[Row], blames: Sequence[Blame], own: Mapping[Key, Sums], tally: Measurements
 ) -> tuple[Row, ...]:
     """A row's own error is that of its very tensor."""
     errors: dict[tuple[int, str], Errors] = {

@@ -53,7 +53,7 @@ class _Part(Struct, frozen=True, kw_only=True):
     ids: torch.Tensor | None = None
 
 
-class Tally:
+class Measurements:
     """`found` has every pair's sums in order of execution, and `outputs` more on each output."""
 
     def __init__(self, yardsticks: Yardsticks) -> None:

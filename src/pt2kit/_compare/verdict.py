@@ -9,7 +9,7 @@ from pt2kit._analysis.alignment import Site
 from pt2kit._compare.culprits import Match
 from pt2kit._compare.lockstep import Key
 from pt2kit._compare.policy import Policy
-from pt2kit._compare.tally import Tally
+from pt2kit._compare.tally import Measurements
 from pt2kit._compare.trial_inputs import Trial
 from pt2kit._errors import listing
 from pt2kit._render.terminal import plural
@@ -24,13 +24,13 @@ _FIGURES = "measured compared unit agreement kl accuracy perplexity cosine".spli
 _MOST_SIZES = 8  # of a dataset's many lengths, the least and the largest are kept
 
 
-def discrepancies(tally: Tally, key: Key, is_made_up: bool) -> list[Discrepancy]:
+def discrepancies(tally: Measurements, key: Key, is_made_up: bool) -> list[Discrepancy]:
     """Each way in which one output falls short of its own policy."""
     found = tally.policies[key].discrepancies(tally.outputs[key], is_made_up=is_made_up)
     return [structs.replace(own, address=str(key.address)) for own in found]
 
 
-def is_settled(tally: Tally) -> bool:
+def is_settled(tally: Measurements) -> bool:
     """Whether an output has failed in a way that no further sample can make up for."""
     for key, sums in tally.outputs.items():
         policy = tally.policies[key]
@@ -41,7 +41,7 @@ def is_settled(tally: Tally) -> bool:
 
 
 def comparison(
-    tally: Tally,
+    tally: Measurements,
     match: Match,
     policy: Policy,
     *,
@@ -85,7 +85,7 @@ def comparison(
     return _with_samples(_with_figures(result, tally), tally)
 
 
-def _row(tally: Tally, match: Match, key: Key, found: list[Discrepancy] | None) -> Row:
+def _row(tally: Measurements, match: Match, key: Key, found: list[Discrepancy] | None) -> Row:
     """An output is as `ok` as its policy says, and any other pair as the tolerance does."""
     sums, site = tally.found[key], match.sites.get(key.point.address, Site(key.point.address))
     errors = sums.errors(tally.tolerance)
@@ -103,14 +103,14 @@ def _row(tally: Tally, match: Match, key: Key, found: list[Discrepancy] | None) 
     )
 
 
-def _gaps(tally: Tally) -> tuple[str, ...]:
+def _gaps(tally: Measurements) -> tuple[str, ...]:
     gaps = [f"the output {listing(tally.opaque, 3)}, which is no tensor"] if tally.opaque else []
     if not tally.policies:
         gaps.append("the outputs, which weren't saved")
     return tuple(gaps)
 
 
-def _with_figures(result: Comparison, tally: Tally) -> Comparison:
+def _with_figures(result: Comparison, tally: Measurements) -> Comparison:
     name, sums = tally.headline() or ("", None)
     if sums is None:
         return structs.replace(result, compared=tally.samples or tally.rows)
@@ -128,7 +128,7 @@ def _with_figures(result: Comparison, tally: Tally) -> Comparison:
     )
 
 
-def _with_samples(result: Comparison, tally: Tally) -> Comparison:
+def _with_samples(result: Comparison, tally: Measurements) -> Comparison:
     if not tally.worst:
         return result
     worst = tuple(tally.worst)
@@ -137,7 +137,7 @@ def _with_samples(result: Comparison, tally: Tally) -> Comparison:
     )
 
 
-def data_label(tally: Tally, first: Trial) -> str:
+def data_label(tally: Measurements, first: Trial) -> str:
     if first.kind == "text":
         return "on text that the model wrote itself"
     return f"on the dataset's {plural(tally.samples, 'sample')}"

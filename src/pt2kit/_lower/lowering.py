@@ -24,7 +24,7 @@ from pt2kit._lower.chance import incomparable_outputs
 from pt2kit._lower.diagnosis import Diagnosed, diagnosed
 from pt2kit._lower.fixing import Fixer
 from pt2kit._lower.search import BackendFault, Progress
-from pt2kit._lower.trial import Checked, Outcome, Question, Trials
+from pt2kit._lower.trial import BackendQuestion, Checked, Outcome, Trials
 from pt2kit._results.comparison import Comparison
 from pt2kit._results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
 
@@ -42,7 +42,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 def lowered(
-    backend: Backend, programs: Mapping[str, tuple[Program, Question]], request: Request
+    backend: Backend, programs: Mapping[str, tuple[Program, BackendQuestion]], request: Request
 ) -> LowerReport:
     """The first program's report, with those of the others in it. All are written, or none."""
     suffix = backend.built_in.suffix if backend.built_in else ""

@@ -57,7 +57,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
         )
 
 
-class Question(Struct, frozen=True, kw_only=True):
+class BackendQuestion(Struct, frozen=True, kw_only=True):
     """What the judge is asked of a back end. With `skips_random`, no random value counts."""
 
     call: Arguments = (None, None)
@@ -93,7 +93,7 @@ class Trials:
     An `Outcome` of None means that all is well. A program that we can't run ourselves raises.
     """
 
-    def __init__(self, backend: Backend, whole: Program, question: Question) -> None:
+    def __init__(self, backend: Backend, whole: Program, question: BackendQuestion) -> None:
         self.backend = backend
         self.question = question
         self._whole = self._side(whole)
