@@ -97,8 +97,10 @@ class Request(cases.Request):
     """Registering the case's own class would cure it for every other test."""
 
 
+torch.export.register_dataclass(Request, serialized_type_name="my.Request")
+
+
 def register_request(case, module):
-    torch.export.register_dataclass(Request, serialized_type_name="my.Request")
     case.kwargs["request"] = Request(**vars(case.kwargs["request"]))
 
 

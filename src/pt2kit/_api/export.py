@@ -129,7 +129,9 @@ def export(
         dynamic_shapes=dynamic_shapes,
         more_inputs=more_inputs,
     )
-    report = export_report(places.caller(), given, fix=fix, progress=progress)
+    report = export_report(
+        places.caller(), given, fix=fix, plain_outputs=source is not None, progress=progress
+    )
     if report.interrupted:
         raise KeyboardInterrupt
     if on_report:

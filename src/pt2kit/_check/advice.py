@@ -225,6 +225,18 @@ _ADVICE = {
         "(write isinstance(n, (int, torch.SymInt))), a tensor is a subclass of Tensor, and "
         "is_compiling() and is_exporting() are true.",
     ),
+    "hidden-code": (
+        "trace-divergence",
+        "This test hides code from the trace, which may change the result for other inputs.",
+        "Write one path for both modes, with torch.where or torch.cond for a further condition. "
+        "If the two arms are equal, add more_inputs that take each condition in them both ways.",
+    ),
+    "fast-path": (
+        "trace-divergence",
+        "Eager mode takes a fast path of torch's here, and tracing can't: {difference} {when}.",
+        "The fast path gives zeros at padding. Leave padding out of what you compute from this, "
+        "or build the encoder with enable_nested_tensor=False.",
+    ),
     "training": (
         "train-mode",
         "This runs in training mode, and an exported program can't be switched to eval.",
@@ -232,9 +244,9 @@ _ADVICE = {
     ),
     "unsaveable-type": (
         "wont-reload",
-        "The model's {side} holds a {type}, which torch.export.save can't name.",
-        "Use a plain tuple or dict, as in `return tuple(result)`, or register the class with a "
-        "serialized_type_name.",
+        "The model's {side} holds a {type}, which a new process wouldn't know how to load.",
+        "Use a plain tuple or dict, as in `return tuple(result)`. Or register the class with a "
+        "serialized_type_name, at the top level of the module that defines it.",
     ),
     "module-name": (
         "wont-reload",
@@ -322,6 +334,7 @@ _FIXES = {
     "shared-input": (EXACT, "Each input gets a tensor of its own."),
     "state": (EXACT, "{name} is kept in a buffer, which the program updates."),
     "divergence": (EXACT, "The test is made to give eager mode's answer."),
+    "hidden-code": (EXACT, "The test is made to give eager mode's answer."),
     "module-name": (EXACT, "The program calls the submodule {better!r}."),
     "idle-block": (EXACT, "The block gets a result, which nothing reads."),
 }

@@ -6,6 +6,7 @@ from typing import Any
 from pt2kit._check.sizes import Size
 from pt2kit._check.subject import EagerRun, Inputs, Subject
 from pt2kit._eager.places import ROOT, CallId, Place
+from pt2kit._eager.snapshot import StateChange
 from pt2kit._torch.containers import flatten, unflatten
 
 
@@ -15,6 +16,7 @@ class Case:
         self.more: list[EagerRun] = []
         self.opaque: set[type] = set()  # input and output classes that export can't take apart
         self.nodes: dict[str, Place] = {}  # the line that made each node of the graph
+        self.unmoved: dict[Place, StateChange] = {}  # numbers that other data would change
         self.on_call: Callable[[CallId], Any] = lambda _: None
 
     @property

@@ -12,6 +12,7 @@ from pt2kit._check.evidence import Evidence
 from pt2kit._check.sizes import resolved
 from pt2kit._check.stages import Progress, Stages
 from pt2kit._check.subject import Inputs, Subject
+from pt2kit._check.verify.reload import needed_imports
 from pt2kit._eager import places
 from pt2kit._eager.places import Place, address, is_installed
 from pt2kit._eager.process_state import quiet, young_garbage_only
@@ -114,7 +115,7 @@ def examine(
             evidence.notes.append(f"The check stopped early, on {describe(error)}")
         finally:
             subject.close()
-    findings = _findings(evidence)
+    findings = findings_of(evidence)
     report = CheckReport(
         ok=not findings and not interrupted,
         findings=findings,
@@ -124,6 +125,7 @@ def examine(
         notes=tuple(evidence.notes),
         interrupted=interrupted,
         exported=evidence.exported,
+        imports=needed_imports(evidence.exported, plain_outputs=False),
     )
     return report, evidence
 
@@ -137,7 +139,7 @@ def _lazy(model: torch.nn.Module) -> list[str]:
     return [name.rpartition(".")[0] for name, w in weights if torch.nn.parameter.is_lazy(w)]
 
 
-def _findings(evidence: Evidence) -> tuple[Finding, ...]:
+def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
     """One finding for each cause and line, in the order of execution."""
     order = {call: index for index, call in enumerate(evidence.order)}
     case = evidence.case

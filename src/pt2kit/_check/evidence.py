@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pt2kit._check.advice import Fault
 from pt2kit._check.case import Case
+from pt2kit._check.subject import Inputs
 from pt2kit._eager.places import CallId
 
 
@@ -18,6 +19,7 @@ class Evidence(Struct):
     called: set[str] | None = None
     traced: set[str] = set()
     verified: list[str] = []
+    passed: list[Inputs] = []
     notes: list[str] = []
     exported: Any = None
     case: Case | None = None

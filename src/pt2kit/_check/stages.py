@@ -8,7 +8,9 @@ from pt2kit._check.advice import Fault, describe, shortened
 from pt2kit._check.case import Case
 from pt2kit._check.diagnose import eager_faults
 from pt2kit._check.diagnose.container_types import opaque_types, unsaveable_faults
+from pt2kit._check.diagnose.hidden_code import hidden_faults
 from pt2kit._check.diagnose.node_lines import unplaced
+from pt2kit._check.diagnose.state import state_faults, unmoved_numbers
 from pt2kit._check.diagnose.strict import strict_faults
 from pt2kit._check.evidence import Evidence
 from pt2kit._check.sizes import declared, resized
@@ -49,7 +51,7 @@ class Stages:
 
         self._stage(1)
         tracer, program = self._export(case, strict=strict)
-        if changes := eager_faults.state_faults(case, tracing.written_buffers(program), baked):
+        if changes := state_faults(case, tracing.written_buffers(program), baked):
             others = [
                 f for f in evidence.faults if not tracing.is_about_new_attributes(f.exception)
             ]
@@ -58,6 +60,7 @@ class Stages:
             accepted = [guard for guard in tracer.guards if not guard.cut.stops_export]
             evidence.faults += [*baked(), *narrowing_faults(case, accepted, None)]
         if program is None:
+            evidence.faults += hidden_faults(case, ())
             evidence.faults += unsaveable_faults(subject, case.eager, None)
             evidence.notes.append("There was no program to compare, so more faults may follow.")
             return
@@ -70,9 +73,12 @@ class Stages:
             # A stand-in may be what can't be saved.
             evidence.faults += [f for f in faults if evidence.exported or f.cause != "reload"]
             reloaded = None
+        else:
+            evidence.faults += unsaveable_faults(subject, case.eager, None)
 
         comparison = Verifier(tracer, evidence, program, baked)
         comparison.with_model(reloaded, lambda when: self._stage(3, when))
+        evidence.faults += hidden_faults(case, evidence.passed)
         if decompose:
             self._stage(3, "after lowering")
             comparison.after_lowering()
@@ -91,6 +97,8 @@ class Stages:
         case.opaque = set(opaque)
         evidence.faults += opaque.values()
         evidence.faults += _widen(case)
+        case.unmoved = unmoved_numbers(subject, case.eager)
+        case.eager.changes += case.unmoved.values()
         return case
 
     def _eager(self, inputs: Inputs) -> EagerRun:

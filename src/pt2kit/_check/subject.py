@@ -1,6 +1,6 @@
 """The model under check. Each run starts from the state in which the user handed it over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -53,6 +53,8 @@ class EagerRun(Struct):
     reseeded: bool = False
     altered_containers: bool = False  # It changed a list or dict among its inputs.
     drew_in_torch: bool = False
+    from_data: Container[torch.Tensor] = ()  # See `Recorder`.
+    data_reads: list[Place] = []
 
     def generators(self) -> list[Place]:
         """Where an operator was given a torch.Generator."""
@@ -68,6 +70,7 @@ class Subject:
         self._records_calls = records_calls
         self._process = ProcessState()
         self._snapshot = Snapshot(model)
+        self.cells = self._snapshot.cells
         self._has_run = False
         self._first_calls: dict[CallId, SeenCall] = {}
         self._is_lean = True
@@ -130,6 +133,7 @@ class Subject:
         run.written = self._snapshot.written(thorough=not self._has_run)
         run.used_chance = bool(clocks) or self._process.drew_in_python()
         run.altered_containers = [*map(id, given)] != [*map(id, flatten((args, kwargs))[0])]
+        run.from_data, run.data_reads = recorder.from_data, list(recorder.data_reads)
         run.reseeded = torch.initial_seed() != SEED
         run.drew_in_torch = dice.have_moved()
         self._has_run, self._first_calls = True, self._first_calls or run.calls

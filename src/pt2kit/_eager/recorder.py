@@ -13,14 +13,22 @@ from pt2kit._eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._torch.containers import flatten
 
 _SMALL = 1 << 16  # elements
+_TO_PYTHON = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
+_FIRST_OPERAND_ONLY = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 
 class Recorder(Walker):
-    """`failure` is the deepest place at which the run raised, if it did."""
+    """`failure` is the deepest place at which the run raised, if it did.
+
+    `from_data` has the tensors that the inputs' values flowed into, and `data_reads` the places at
+    which Python read one.
+    """
 
     def __init__(self, model: torch.nn.Module, origin: Place) -> None:
         super().__init__(model, origin)
         self.failure: Place | None = None
+        self.from_data = WeakIdKeyDictionary()
+        self.data_reads: dict[Place, None] = {}
         self._error: BaseException | None = None
         self._known = WeakIdKeyDictionary()
         self._made([*model.parameters(), *model.buffers()])
@@ -29,7 +37,7 @@ class Recorder(Walker):
         with self.aside():
             call.inputs = keep((args, kwargs))
             if call.parent is None:
-                self._made((args, kwargs))
+                self._made((args, kwargs), is_data=True)
         try:
             output = run(*args, **kwargs)
         except Exception as error:
@@ -53,12 +61,17 @@ class Recorder(Walker):
             step.result = keep(StorageCopy(args[0]))
         else:
             step.result = keep(is_idle if step.name == ".data =" else result)
-        self._made(result)
+        is_data = any(is_dense(v) and v in self.from_data for v in _read(step.name, operands))
+        if is_data and step.name in _TO_PYTHON:
+            self.data_reads[step.place] = None
+        self._made(result, is_data=is_data)
         return result
 
-    def _made(self, value: Any) -> None:
+    def _made(self, value: Any, *, is_data: bool = False) -> None:
         for leaf in filter(is_dense, flatten(value)[0]):
             self._known[leaf] = True
+            if is_data:
+                self.from_data[leaf] = True
 
     def _is_from_outside(self, value: Any) -> bool:
         return is_dense(value) and value not in self._known
@@ -70,6 +83,13 @@ class StorageCopy:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = copy.deepcopy(tensor.detach())
         self.address = self._tensor.data_ptr()
+
+
+def _read(name: str, operands: list[Any]) -> list[Any]:
+    """The operands whose values a function reads, and not just their shape or dtype."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    return operands[:1] if name in _FIRST_OPERAND_ONLY else operands
 
 
 def _content(tensor: torch.Tensor) -> Any:

@@ -69,7 +69,7 @@ def apply(changes: list[StateChange]) -> None:
         change.cell.write(change.key, change.value)
 
 
-class _Content(Struct):
+class Content(Struct):
     """The copied content of a list, a set, an array or a random generator."""
 
     items: Any
@@ -78,7 +78,7 @@ class _Content(Struct):
 def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    if isinstance(a, _Content) and isinstance(b, _Content):
+    if isinstance(a, Content) and isinstance(b, Content):
         if isinstance(a.items, list):
             return len(a.items) == len(b.items) and all(map(same, a.items, b.items))
         if isinstance(a.items, np.ndarray | torch.Tensor):
@@ -197,7 +197,7 @@ class Snapshot:
                 Cell(
                     owner,
                     name,
-                    lambda: {...: _Content(read())},
+                    lambda: {...: Content(read())},
                     lambda _, content: write(content.items),
                     is_generator=is_generator,
                 )

@@ -14,6 +14,7 @@ import torch
 from torch.export import Dim
 
 from pt2kit._bridge.recording import recorded_export, recorded_program
+from pt2kit._bridge.to_exported import as_exported
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._generate.loop import DECODER, ENCODER, encoded
 from pt2kit._generate.stepping import Stepper
@@ -143,6 +144,8 @@ def cached_programs(model: Any) -> dict[str, Program]:
             "Leave out --cache: `pt2 generate` also drives a file with none.",
         ) from error
     _verify(model, calls, programs)
+    for program in programs.values():
+        as_exported(program, None, trust=False, copy=False)  # Raises if stock torch won't load it.
     return programs
 
 
@@ -160,14 +163,19 @@ def _exported(model: Any, calls: _Calls) -> dict[str, Program]:
         programs[ENCODER] = export(calls.encode, source, sizes)
         # The example is stored, and all of Whisper's results would add an eighth to its archive.
         context = {
-            name: tensor.narrow(_token_axis(tensor), 0, _SOURCE_LENGTH).contiguous().clone()
+            name: _dense(tensor.narrow(_token_axis(tensor), 0, _SOURCE_LENGTH))
             for name, tensor in calls.encode(source).items()
         }
     _, *present = calls.step({calls.ids: _some_ids(5), **context}).items()
-    past = {name.replace("present", "past"): tensor.contiguous() for name, tensor in present}
+    past = {name.replace("present", "past"): _dense(tensor) for name, tensor in present}
     inputs = {calls.ids: _some_ids(3), **context, **past}
     sizes = {name: {_token_axis(tensor): Dim.DYNAMIC} for name, tensor in inputs.items()}
     return {DECODER: export(calls.step, inputs, sizes), **programs}
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """`contiguous` keeps the stride of an axis of size 1, whose symbol stock torch can't load."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _token_axis(tensor: torch.Tensor) -> int:

@@ -21,6 +21,8 @@ def lines(report: CheckReport) -> list[str]:
         result += [*_finding(number, finding), ""]
     for note in report.notes:
         result += wrapped(note)
+    if report.imports:
+        result += wrapped(f"To load it in stock torch, first import {_series([*report.imports])}.")
     if report.ok:
         result += ["The program matches the model:", *(join("  ", w) for w in report.verified)]
         return [*result, style(_conclusion(report), "green")]

@@ -72,7 +72,7 @@ def _kept_state(case: Case, faults: list[Fault]) -> list[KeptState]:
     return [
         KeptState(change, case.subject.model)
         for change in case.eager.changes
-        if change.cell.owner in owners and KeptState.can_hold(change)
+        if change.cell.owner in owners and KeptState.can_hold(change, case.subject.model)
     ]
 
 
@@ -80,7 +80,7 @@ def _inputs(case: Case, *, may_narrow: bool) -> tuple[Any, Any, Any]:
     """The example in plain containers with no tensor in it twice, and its dynamic sizes."""
     model = case.subject.model
     leaves, structure = flatten(case.eager.inputs.copied())
-    leaves = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    leaves = [_own_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     given = unflatten(leaves, structure)
     args, kwargs = plain(given)
     if not case.shapes or (flatten((args, kwargs))[1] == structure and not may_narrow):
@@ -90,6 +90,12 @@ def _inputs(case: Case, *, may_narrow: bool) -> tuple[Any, Any, Any]:
         axes = entry if isinstance(entry, dict) else dict(enumerate(entry or ()))
         shapes[tensor] = {axis: _open(dim) if may_narrow else dim for axis, dim in axes.items()}
     return args, kwargs, shapes.dynamic_shapes(model, args, kwargs)
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A slice may keep a stride that no size explains, and stock torch can't load its symbol."""
+    is_plain = tensor.layout is torch.strided and tensor.is_contiguous()
+    return tensor.clone(memory_format=torch.contiguous_format) if is_plain else tensor.clone()
 
 
 def _open(dim: Any) -> Any:

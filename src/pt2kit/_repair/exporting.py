@@ -1,8 +1,11 @@
 """What `pt2 export` and `pt2kit.export` share: a model's report, and then its program."""
 
+from msgspec import structs
+
 from pt2kit._bridge.recording import recorded_program
 from pt2kit._check.check import examine
 from pt2kit._check.stages import Progress
+from pt2kit._check.verify.reload import needed_imports
 from pt2kit._eager.places import Place
 from pt2kit._edit.shipping import with_plain_outputs
 from pt2kit._errors import InputError
@@ -17,6 +20,7 @@ def export_report(
     given: ModelAndInputs,
     *,
     fix: bool | str = False,
+    plain_outputs: bool = False,
     strict: bool = False,
     decompose: bool = False,
     progress: Progress | None = None,
@@ -41,9 +45,10 @@ def export_report(
         progress=progress,
         records_calls=True,
     )
-    if not fix:
-        return report
-    return repaired(report, evidence, exact_only=fix == EXACT, progress=progress)
+    if fix:
+        report = repaired(report, evidence, exact_only=fix == EXACT, progress=progress)
+    imports = needed_imports(report.exported, plain_outputs=plain_outputs)
+    return structs.replace(report, imports=imports)
 
 
 def program_of(report: CheckReport, *, plain_outputs: bool) -> Program:

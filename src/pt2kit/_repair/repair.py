@@ -5,6 +5,7 @@ import linecache
 from msgspec import structs
 
 from pt2kit._check.advice import Fault, known_fix
+from pt2kit._check.check import findings_of
 from pt2kit._check.evidence import Evidence
 from pt2kit._check.stages import Progress
 from pt2kit._eager.places import Place
@@ -52,8 +53,9 @@ def repaired(
         conditions = "; ".join(fix.condition for fix in guarded)
         note = f"There is no exact program. A guarded one would hold only if {conditions}."
         return structs.replace(report, notes=(*report.notes, note))
-    left = [(f.kind, f.place.file, f.place.line) for f in evidence.faults if _is_left(f, outcome)]
-    findings = tuple(f for f in report.findings if (f.kind, f.file, f.line) in left)
+    # A line has one finding, so a fault that is left may have been behind one that is now fixed.
+    left = [fault for fault in evidence.faults if _is_left(fault, outcome)]
+    findings = findings_of(structs.replace(evidence, faults=left))
     return structs.replace(
         report,
         ok=not findings,
@@ -71,6 +73,9 @@ def _is_left(fault: Fault, outcome: JudgedAttempt) -> bool:
     """Whether nothing was done about a fault that a few runs need not show."""
     if fault.cause == "state":
         return not any(kept.change.name == fault.details["name"] for kept in outcome.attempt.kept)
+    if fault.cause == "hidden-code":
+        sites = (rewrite.site for rewrite in outcome.attempt.plan.rewrites)
+        return (fault.place.file, fault.place.line) not in {(own.file, own.line) for own in sites}
     return fault.kind in _INTENT or fault.cause == "wrong-fake"
 
 

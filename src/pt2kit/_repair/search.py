@@ -44,7 +44,8 @@ class FixSearch:
            guard goes, the program is right, and so is the arm that the example didn't take.
         4. Allow a size of 1 again, if a rewrite has made that right.
         """
-        types = [r for site in self._sites("divergence", "type") for r in candidates(site)]
+        forks = [*self._sites("divergence", "type"), *self._sites("hidden-code", "type")]
+        types = [rewrite for site in forks for rewrite in candidates(site)]
         best = self._outcome(FixPlan(tuple(dict.fromkeys(types))))
         size_tests = self._sites("size-one", "truth")
         if size_tests and best.verdict.problem:
@@ -70,6 +71,8 @@ class FixSearch:
         made = best.attempt.plan.rewrites
         done = {(rewrite.site.file, rewrite.span) for rewrite in made}
         sites = [guard.site for guard in best.guards if not guard.by_operator]
+        # A pinned number can make the program refuse, and a branch is kept only in a right one.
+        sites.sort(key=lambda site: site.asks != "number")
         for site in dict.fromkeys([*sites, *size_tests]):
             for rewrite in candidates(site):
                 if rewrite not in self._tried and (site.file, rewrite.span) not in done:

@@ -19,7 +19,7 @@ class KeptState:
 
     def __init__(self, change: StateChange, model: torch.nn.Module) -> None:
         self.change, self.owner = change, model.get_submodule(change.cell.owner)
-        before, after = change.before, change.value
+        before, after = _first_value(change, model), change.value
         self.name = f"{change.key}_state"
         self.is_set_once = False
         if type(before) in _NUMBERS and type(after) in _NUMBERS:
@@ -33,13 +33,13 @@ class KeptState:
             self._first = torch.zeros_like(after.detach()) if is_tensor else torch.zeros(())
 
     @staticmethod
-    def can_hold(change: StateChange) -> bool:
-        before, after = change.before, change.value
+    def can_hold(change: StateChange, model: torch.nn.Module) -> bool:
+        before, after = _first_value(change, model), change.value
         if not isinstance(change.key, str):
             return False
         if isinstance(after, torch.Tensor):
             return _is_data(before) or before is None or before is MISSING
-        is_flag = type(before) is bool and type(after) is bool
+        is_flag = type(before) is bool and type(after) is bool and before != after
         return is_flag or (type(before) in _NUMBERS and type(after) in _NUMBERS)
 
     def install(self) -> None:
@@ -65,11 +65,20 @@ class KeptState:
             self.write(self.change.value if self.is_set_once else self.buffer.item())
 
     def store(self, value: Any) -> None:
+        if isinstance(value, float | torch.SymFloat) and not self.buffer.is_floating_point():
+            raise ValueError(f"{self.change.name} starts as an int, and becomes a float")
         if not isinstance(value, torch.Tensor):
             value = torch.scalar_tensor(value, dtype=self.buffer.dtype)
         if value.shape != self.buffer.shape or value.dtype != self.buffer.dtype:
             raise ValueError(f"{self.change.name} changes its shape or dtype from call to call")
         self.buffer.copy_(value.detach())
+
+
+def _first_value(change: StateChange, model: torch.nn.Module) -> Any:
+    """A counter may start as an attribute of the class."""
+    if change.before is MISSING and change.cell.name == "self":
+        return getattr(type(model.get_submodule(change.cell.owner)), change.key, MISSING)
+    return change.before
 
 
 def _is_data(value: Any) -> bool:

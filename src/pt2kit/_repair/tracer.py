@@ -39,7 +39,8 @@ _TRUTHS: dict[str, Callable[..., Any]] = {
     "__contains__": lambda tensor, item: (tensor == item).any(),
 }
 _NUMBERS: dict[str, Callable[[Any], Any]] = {"__int__": int, "__index__": int, "__float__": float}
-_LAST_BITS = 1e-6  # of a float, which depend on the kernel that made it
+# A float that comes from the weights alone is a constant, whose last bits depend on the kernel.
+_LAST_BITS = 1e-6
 
 
 class Assumption(Struct, frozen=True):
@@ -159,11 +160,10 @@ class RepairingTracer(Walker):
         value = self._values.run(lambda: convert(real))
         site = sites.asking_site("truth" if convert is bool else "number", "tensor")
         condition = self._condition(site, value)
-        is_free = not self._values.varies(tensor) or sites.only_validates(
-            self._tree(site.file), site
-        )
+        varies = self._values.varies(tensor)
+        is_free = not varies or sites.only_validates(self._tree(site.file), site)
         self.assumptions.append(Assumption(site, self.here(), condition, is_free))
-        live_graph.require(_has_value(tensor, value), _refusal(condition, site))
+        live_graph.require(_has_value(tensor, value, varies), _refusal(condition, site))
         return value
 
     def _condition(self, site: AskingSite, value: object) -> str:
@@ -211,26 +211,26 @@ class RepairingTracer(Walker):
                 raise
         site = sites.asking_site("number" if answer.is_Number else "truth", "symbol")
         condition = self._condition(site, answer)
-        is_free = expression.free_symbols.isdisjoint(self._values.varying_symbols) or (
+        varies = not expression.free_symbols.isdisjoint(self._values.varying_symbols)
+        fact = _fact(expression, answer, varies)
+        is_free = not varies or (
             not self.in_operator and sites.only_validates(self._tree(site.file), site)
         )
         self.assumptions.append(
             Assumption(site, self.here(), condition, is_free, by_operator=self.in_operator)
         )
         if is_whole:
-            live_graph.require_of_symbols(_fact(expression, answer), _refusal(condition, site))
+            live_graph.require_of_symbols(fact, _refusal(condition, site))
         else:  # Torch would leave a condition on a float out of the program.
             with self.aside():
-                truth = live_graph.traced_truth(
-                    _fact(expression, answer), self._values.traced_numbers
-                )
+                truth = live_graph.traced_truth(fact, self._values.traced_numbers)
                 live_graph.require(truth, _refusal(condition, site))
         return answer
 
 
-def _fact(expression: Any, answer: Any) -> Any:
+def _fact(expression: Any, answer: Any, varies: bool) -> Any:
     if answer.is_Float:
-        margin = abs(answer) * _LAST_BITS
+        margin = 0 if varies else abs(answer) * _LAST_BITS
         return (expression >= answer - margin) & (expression <= answer + margin)
     if answer.is_Number:
         return sympy.Eq(expression, answer)
@@ -241,12 +241,12 @@ def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def _has_value(tensor: torch.Tensor, value: float) -> torch.Tensor:
+def _has_value(tensor: torch.Tensor, value: float, varies: bool) -> torch.Tensor:
     if type(value) is bool:
         return tensor != 0 if value else tensor == 0
     if type(value) is int:
         return (tensor.trunc() if tensor.is_floating_point() else tensor) == value
-    return (tensor - value).abs() <= abs(value) * _LAST_BITS
+    return tensor == value if varies else (tensor - value).abs() <= abs(value) * _LAST_BITS
 
 
 def _is_count(leaf: Any) -> bool:

@@ -83,7 +83,8 @@ class CheckReport(Report, frozen=True):
     `modules` has each module's verdict by path, parents first, and `types` its class name.
     `verified` names the runs in which the program matched the model, and `notes` says what
     couldn't be tried. `exported` is the `ExportedProgram` if torch makes one, which it also does
-    for a model whose faults are all silent.
+    for a model whose faults are all silent. `imports` names what a new process must import before
+    stock torch can load the saved program.
 
     After a repair, `fixes` are the changes that were made, `findings` the faults that are left, and
     `patch` a unified diff of the fixes that rewrite the user's own source.
@@ -99,5 +100,6 @@ class CheckReport(Report, frozen=True):
     exported: Any = None
     fixes: tuple[Fix, ...] = ()
     patch: str = ""
+    imports: tuple[str, ...] = ()
 
     unprinted: ClassVar[tuple[str, ...]] = ("exported",)

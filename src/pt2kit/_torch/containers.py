@@ -1,6 +1,10 @@
 """What torch.export makes of the containers around a model's inputs and outputs."""
 
+import ast
+import inspect
+import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,6 +12,7 @@ from torch.utils import _pytree
 
 flatten: Callable[..., tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
+_TORCHS_NAMESPACES = ("aten", "prims", "quantized", "profiler", "export", "c10d", "mkldnn")
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:
@@ -19,18 +24,67 @@ def named_leaves(tree: Any) -> list[tuple[str, Any]]:
 
 
 def unsaveable_types(spec: Any) -> list[type]:
-    """The container classes in a TreeSpec that `torch.export.save` or `load` can't handle."""
+    """The container classes in a TreeSpec that can't be saved, or loaded in a new process."""
+    return [kind for kind, module in container_imports(spec).items() if module is None]
+
+
+def container_imports(spec: Any) -> dict[type, str | None]:
+    """For each container class, the module that a new process must import to load it.
+
+    That is '' for one that torch knows by itself, and None if no import would do.
+    """
     if spec.is_leaf():
-        return []
+        return {}
     children = spec.children() if hasattr(spec, "children") else spec.children_specs
-    found = [kind for child in children for kind in unsaveable_types(child)]
+    found = {k: module for child in children for k, module in container_imports(child).items()}
+    is_named_tuple = isinstance(spec.context, type) and issubclass(spec.context, tuple)
+    kind = spec.context if is_named_tuple else spec.type
     leaf = _pytree.tree_structure(0)
     try:
         alone = _pytree.TreeSpec(spec.type, spec.context, [leaf] * len(children))
         _pytree.treespec_loads(_pytree.treespec_dumps(alone))
     except Exception:  # noqa: BLE001
-        is_named_tuple = isinstance(spec.context, type) and issubclass(spec.context, tuple)
-        found.append(spec.context if is_named_tuple else spec.type)
+        return found | {kind: None}
+    return {kind: _registering_module(kind)} | found
+
+
+@lru_cache(maxsize=256)
+def _registering_module(kind: type) -> str | None:
+    """The class's own module, if importing that registers it: by a base, a decorator or a call."""
+    home = kind.__module__
+    if home.partition(".")[0] in ("builtins", "collections", "torch"):
+        return ""
+    if home == "__main__" or "<locals>" in kind.__qualname__:
+        return None
+    if any("__init_subclass__" in vars(base) for base in kind.__mro__[1:-1]):
+        return home
+    try:
+        statements = ast.parse(inspect.getsource(sys.modules[home])).body
+    except (KeyError, OSError, TypeError):
+        return None
+    for statement in statements:
+        code = ast.unparse(statement)
+        if isinstance(statement, ast.ClassDef) and statement.name == kind.__name__:
+            names = [ast.unparse(decorator) for decorator in statement.decorator_list]
+            if any("register" in name or "pytree" in name for name in names):
+                return home
+        runs_on_import = not isinstance(statement, ast.ClassDef | ast.FunctionDef)
+        if runs_on_import and "register" in code and kind.__name__ in code:
+            return None if "__main__" in code else home
+    return None
+
+
+def operator_imports(exported: Any) -> dict[str, str]:
+    """Each operator of a program that torch doesn't have, and the module that defined it, or ''."""
+    from torch._library.custom_ops import OPDEFS
+
+    found = {}
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            is_operator = isinstance(node.target, torch._ops.OpOverload)
+            if is_operator and node.target.namespace not in _TORCHS_NAMESPACES:
+                name = node.target._schema.name
+                found[name] = OPDEFS[name]._init_fn.__module__ if name in OPDEFS else ""
     return found
 
 

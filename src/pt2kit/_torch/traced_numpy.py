@@ -15,6 +15,18 @@ from torch.utils._pytree import tree_map
 torch_numpy: Any = _numpy
 
 
+def _keeping_nan(name: str, x: Any, *rest: Any) -> Any:
+    return torch_numpy.where(torch_numpy.isnan(x), x, getattr(torch_numpy, name)(x, *rest))
+
+
+# Torch's layer gives 0 for the sign of a NaN, and NaN for the cube root of a negative number.
+_CORRECTED: dict[str, Callable[..., Any]] = {
+    "sign": partial(_keeping_nan, "sign"),
+    "heaviside": partial(_keeping_nan, "heaviside"),
+    "cbrt": lambda x: torch_numpy.sign(x) * torch_numpy.cbrt(abs(x)),
+}
+
+
 class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     """NumPy hands its functions over to this class, so the model's code needs no change."""
 
@@ -32,7 +44,12 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
             return NotImplemented
         if "out" in kwargs:
             (kwargs["out"],) = kwargs["out"]
-        return _call(getattr(torch_numpy, function.__name__), *args, **kwargs)
+        name = function.__name__
+        if name == "modf" or (name == "reciprocal" and not self.tensor.is_floating_point()):
+            raise NotImplementedError(f"torch has no exact form of numpy.{name} for this array")
+        if name in _CORRECTED and not kwargs:
+            return _call(_CORRECTED[name], *args)
+        return _call(getattr(torch_numpy, name), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

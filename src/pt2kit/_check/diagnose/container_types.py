@@ -84,7 +84,7 @@ def _remedy(leaf: Any, verb: str) -> str:
     if dataclasses.is_dataclass(leaf):
         return (
             f"Call torch.export.register_dataclass({name}, serialized_type_name='my.{name}') "
-            f"once, or {verb.lower()} its fields as a tuple or dict."
+            f"beside the class, or {verb.lower()} its fields as a tuple or dict."
         )
     if isinstance(leaf, np.ndarray | np.generic):
         return f"{verb} a tensor instead: torch.as_tensor(array)."

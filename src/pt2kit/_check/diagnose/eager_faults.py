@@ -1,24 +1,18 @@
 """Faults that eager runs alone show: what makes the model differ from one call to the next."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from pt2kit._check.advice import Fault
-from pt2kit._check.case import Case
-from pt2kit._check.sizes import resized, with_other_values
 from pt2kit._check.subject import EagerRun, Subject
 from pt2kit._eager.lines import LineLog, Note, parting, parting_step
-from pt2kit._eager.places import ROOT, CallId, Place
+from pt2kit._eager.places import CallId, Place
 from pt2kit._eager.process_state import load_dice
-from pt2kit._eager.snapshot import MISSING, StateChange, apply, same
-from pt2kit._eager.values import comparable, difference, fingerprint, is_dense
+from pt2kit._eager.values import comparable, difference, fingerprint
 from pt2kit._eager.walker import SeenCall
-from pt2kit._torch.generators import seed_generators
 
-# Calls to skip ahead by. A count near the last is a multiple of most periods that people choose.
-_LEAPS = (2, 2**10 * 3**3 * 5**4 * 7 - 1, 2**10 * 3**3 * 5**4 * 7)
 _CLOCK_STEP = 1_234_567.891  # seconds
 Rerun = Callable[..., EagerRun]
 
@@ -42,7 +36,7 @@ def baked_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
         )
         other = again()
         if differs(eager, other):
-            suspects = {c: p for c, p in _partings(eager, other).items() if c not in found}
+            suspects = {c: p for c, p in partings(eager, other).items() if c not in found}
             found |= _lines(suspects, partial(subject.run, eager.inputs), again, _locals)
     return [Fault("baked", place) for place in found.values()]
 
@@ -73,8 +67,8 @@ def training_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
     if evaluated.error or not has_effect(eager):
         return []
     repeat = run()
-    noise = _partings(evaluated, repeat)
-    suspects = {c: p for c, p in _partings(eager, evaluated).items() if c not in noise}
+    noise = partings(evaluated, repeat)
+    suspects = {c: p for c, p in partings(eager, evaluated).items() if c not in noise}
     by_line: dict[Any, list[Place]] = defaultdict(list)
     for place in _lines(suspects, partial(run, training), run, None).values():
         by_line[place.file, place.line].append(place)
@@ -83,7 +77,7 @@ def training_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
     return [Fault("training", place) for group in confirmed or groups for place in group]
 
 
-def _partings(one: EagerRun, other: EagerRun) -> dict[CallId, Place]:
+def partings(one: EagerRun, other: EagerRun) -> dict[CallId, Place]:
     """The calls whose own code did something else, and not just with other tensors."""
     found = {}
     for id_, call in one.calls.items():
@@ -120,122 +114,3 @@ def _lines(
 
 def _locals(frame: Any, returned: Any) -> Any:
     return fingerprint(dict(frame.f_locals)), fingerprint(returned)
-
-
-def state_faults(case: Case, kept_up: set[str], baked: Callable[[], list[Fault]]) -> list[Fault]:
-    """Python state is a fault only if starting from its later values changes a result.
-
-    `kept_up` are the buffers that the program does update.
-    """
-    subject, eager = case.subject, case.eager
-    first = _python_changes(eager, kept_up)
-    if not first:
-        return []
-    is_noisy = baked() and differs(eager, subject.run(eager.inputs))
-    noisy = {fault.place.call[0] for fault in baked() if is_noisy}
-    others = [with_other_values(eager.inputs), *(run.inputs for run in case.more)]
-    others += [resized(eager.inputs, {size: n}) for size in case.sizes for n in size.others()[:1]]
-    baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
-
-    def matters(changes: list[StateChange], inputs: list[EagerRun]) -> bool:
-        for baseline in inputs:
-            run = subject.run(baseline.inputs, prepare=partial(apply, changes))
-            if differs(baseline, run) and not (noisy and _only_noise(baseline, run, noisy)):
-                return True
-        return False
-
-    guilty: dict[str, list[StateChange]] = {}
-    for future in _futures(case, first, kept_up):
-        inputs = baselines if future is first else baselines[:1]
-        open_changes = [change for change in future if change.cell.owner not in guilty]
-        if not open_changes or not matters(open_changes, inputs):
-            continue
-        for owner in dict.fromkeys(change.cell.owner for change in open_changes):
-            own = [change for change in open_changes if change.cell.owner == owner]
-            if len(own) == len(open_changes) or matters(own, inputs):
-                guilty[owner] = _essential(own, partial(matters, inputs=inputs))
-        if all(change.cell.owner in guilty for change in first):
-            break
-    return _writers(subject, eager, [c for changes in guilty.values() for c in changes])
-
-
-def _futures(
-    case: Case, first: list[StateChange], kept_up: set[str]
-) -> Iterator[list[StateChange]]:
-    """The state after one call, after five, and with its counters far ahead."""
-    yield first
-    inputs = case.eager.inputs
-    later = case.subject.run(inputs, prepare=partial(seed_generators, 1))  # It may keep a draw.
-    for _ in range(4):
-        later = case.subject.run(inputs, fresh=False)
-    yield _python_changes(later, kept_up)
-    for calls in _LEAPS:
-        ahead = [_ahead(change, calls) for change in first]
-        if any(a is not b for a, b in zip(ahead, first, strict=True)):
-            yield ahead
-
-
-def _only_noise(baseline: EagerRun, run: EagerRun, noisy: set[str]) -> bool:
-    return not run.error and all(path in noisy for path, _ in _partings(baseline, run))
-
-
-def _python_changes(run: EagerRun, kept_up: set[str]) -> list[StateChange]:
-    """A torch.Generator is left out too: the program holds one, which a second call judges."""
-
-    def is_in_program(change: StateChange) -> bool:
-        if change.cell.is_generator:
-            return is_dense(change.value.items)
-        return f"{change.cell.owner}.{change.key}".lstrip(".") in kept_up
-
-    return [change for change in run.changes if not is_in_program(change)]
-
-
-def _ahead(change: StateChange, calls: int) -> StateChange:
-    """A counter as it would be after that many calls."""
-    start = 0 if change.before is MISSING else change.before
-    if type(start) is int and type(change.value) is int and abs(change.value - start) == 1:
-        return StateChange(change.cell, change.key, start + (change.value - start) * calls)
-    return change
-
-
-def _essential(
-    changes: list[StateChange], matters: Callable[[list[StateChange]], bool]
-) -> list[StateChange]:
-    """Of one module's changes, those to report: not its bookkeeping, nor a flag beside data."""
-    alone = [change for change in changes if len(changes) > 1 and matters([change])]
-    if any(not isinstance(change.value, bool) for change in alone):
-        return [change for change in alone if not isinstance(change.value, bool)]
-    data = [change for change in changes if is_dense(change.value)]
-    return (data or alone or changes)[:1]
-
-
-def _writers(subject: Subject, eager: EagerRun, changes: list[StateChange]) -> list[Fault]:
-    """Each line that makes one of the changes."""
-    if not changes:
-        return []
-    last: list[Any] = []
-
-    def note(*_: Any) -> list[StateChange]:
-        now = [change.cell.read().get(change.key, MISSING) for change in changes]
-        moved = [c for c, a, b in zip(changes, last or now, now, strict=True) if not same(a, b)]
-        last[:] = now
-        return moved
-
-    log = LineLog(None, note)
-    subject.run(eager.inputs, watch=log.attach)
-    places: dict[tuple[int, CallId], tuple[StateChange, Place]] = {}
-    for moment in log.in_order:
-        for change in moment.note:
-            owner = (change.cell.owner, 0)
-            # Torch's own modules and hooks have no lines of the user's, so their caller shows.
-            is_inner = owner in eager.calls and owner not in log.moments
-            place = moment.place.at(owner) if is_inner else moment.place
-            places.setdefault((id(change), place.call), (change, place))
-    for change in changes:
-        if not any(change is found for found, _ in places.values()):
-            call = eager.calls.get((change.cell.owner, 0), eager.calls[ROOT])
-            places[id(change), call.id] = change, call.place
-    return [
-        Fault("baked" if change.cell.is_generator else "state", place, None, {"name": change.name})
-        for change, place in places.values()
-    ]

@@ -80,6 +80,7 @@ class Verifier:
         # A generator that the program keeps makes each copy's answer depend on its earlier calls.
         may_be_reload = self._is_stock and runnable is not self._original and not run.generators()
         if not outcome:
+            evidence.passed.append(run.inputs)
             evidence.verified += [when] if self._is_stock else []
         elif may_be_reload and not self._original.against(run):
             error = outcome if isinstance(outcome, Exception) else None

@@ -18,6 +18,7 @@ from pt2kit._check.subject import EagerRun, Subject, try_export
 from pt2kit._eager.places import Place, is_plumbing, parsed
 from pt2kit._eager.values import is_dense
 from pt2kit._errors import Error
+from pt2kit._torch.containers import container_imports, operator_imports
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.serde import remembered_type_hints
 from pt2kit._torch.tracing import load_cause
@@ -167,3 +168,18 @@ def _enclosing_with(place: Place) -> Place:
         if isinstance(node, ast.With) and node.lineno <= place.line <= (node.end_lineno or 0)
     ]
     return Place(place.call, place.file, max(starts, default=place.line))
+
+
+def needed_imports(exported: Any, *, plain_outputs: bool) -> tuple[str, ...]:
+    """What a new process must import before stock torch can load the saved program."""
+    if exported is None:
+        return ()
+    specs = [exported.call_spec.in_spec, *([] if plain_outputs else [exported.call_spec.out_spec])]
+    modules = [module for spec in specs for module in container_imports(spec).values()]
+    for weight in (exported.state_dict | exported.constants).values():
+        if not type(weight).__module__.startswith("torch.") and type(weight) is not torch.Tensor:
+            modules.append(type(weight).__module__)
+    for name, module in operator_imports(exported).items():
+        is_importable = module not in ("", "__main__")
+        modules.append(module if is_importable else f"the code that defines {name}")
+    return tuple(dict.fromkeys(filter(None, modules)))

@@ -61,6 +61,7 @@ class Checking(Struct):
 
     def export(self, source: str, *, fix: bool | str) -> CheckReport:
         origin, given = self._model(source)
+        from pt2kit._inputs.hub.processors import is_pretrained
         from pt2kit._repair.exporting import export_report
 
         with progress("exporting") as update:
@@ -68,6 +69,7 @@ class Checking(Struct):
                 origin,
                 given,
                 fix=fix,
+                plain_outputs=is_pretrained(source),
                 strict=self.strict,
                 decompose=self.decompose,
                 progress=update,

@@ -1,0 +1,230 @@
+"""Faults that the example doesn't show: kept state, hidden code, and what a new process lacks."""
+
+import copy
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.compiler import is_exporting
+
+import pt2kit
+from pt2kit.errors import ExportError
+
+X = torch.linspace(0.1, 0.9, 12).view(4, 3)
+ROWS = ({0: torch.export.Dim("rows", max=4096)},)
+pytestmark = pytest.mark.filterwarnings("ignore:the program is guarded")
+
+
+def model_of(forward, **state):
+    model = type("Model", (nn.Module,), {"forward": forward})().eval()
+    vars(model).update(copy.deepcopy(state))
+    return model
+
+
+def kinds(model, **options):
+    return {finding.kind for finding in pt2kit.check(model, (X,), **options).findings}
+
+
+def running_maximum(self, x):
+    self.kept = torch.maximum(self.kept, x.max())
+    return x / self.kept
+
+
+def running_minimum(self, x):
+    self.kept = torch.minimum(self.kept, x.min())
+    return x - self.kept
+
+
+def outliers(self, x):
+    self.kept += (x > 100).sum().item()
+    return x / (1 + self.kept)
+
+
+def maximum_in_a_dict(self, x):
+    self.kept["peak"] = max(self.kept["peak"], x.max().item())
+    return x / self.kept["peak"]
+
+
+def history(self, x):
+    self.kept.append(1)
+    return x * 2 if len(self.kept) > 2000 else x + 0
+
+
+def one_special_call(self, x):
+    self.kept += 1
+    return x * 2 if self.kept == 777 else x + 0
+
+
+def clock(self, x):
+    self.kept += 0.5
+    return x * 2 if self.kept > 1e4 else x + 0
+
+
+STATE = [
+    (running_maximum, torch.tensor(100.0)),
+    (running_minimum, torch.tensor(-100.0)),
+    (outliers, 0),
+    (maximum_in_a_dict, {"peak": 100.0}),
+    (history, []),
+    (one_special_call, 0),
+    (clock, 0.0),
+]
+
+
+@pytest.mark.parametrize(("forward", "kept"), STATE, ids=lambda v: getattr(v, "__name__", ""))
+def test_state_that_the_example_doesnt_move_is_found(forward, kept):
+    with pytest.raises(ExportError):
+        pt2kit.export(model_of(forward, kept=kept), (X,))
+
+
+@pytest.mark.parametrize(("forward", "kept"), STATE[:4], ids=lambda v: getattr(v, "__name__", ""))
+def test_such_state_becomes_a_buffer(forward, kept):
+    model = model_of(forward, kept=kept)
+    module = pt2kit.to_module(pt2kit.export(model, (X,), fix=True))
+    for x in (X * 1e4, X, X * -1e4, X):
+        torch.testing.assert_close(module(x), model(x))
+
+
+def test_state_is_not_forgotten_when_another_fault_on_its_line_is_fixed():
+    def forward(self, x):
+        self.kept.append(int(x.max()))
+        return x * max(self.kept)
+
+    with pytest.raises(ExportError, match="state-mutation"):
+        pt2kit.export(model_of(forward, kept=[5]), (X,), fix=True)
+
+
+def only_written(self, x):
+    self.kept = torch.maximum(self.kept, x.max())
+    self.seen += (x > 100).sum().item()
+    return x + 1
+
+
+def cached_by_size(self, x):
+    if self.kept.shape != x.shape:
+        self.kept = torch.ones_like(x).cumsum(0).to(x)
+    return x + self.kept
+
+
+@pytest.mark.parametrize("forward", [only_written, cached_by_size])
+def test_statistics_and_caches_are_no_faults(forward):
+    assert not kinds(model_of(forward, kept=torch.tensor(5.0), seen=0))
+
+
+def second_condition(self, x):
+    if not is_exporting() and x.max() > 5e8:
+        x = x.clamp(max=5e8)
+    return x + 1
+
+
+def skipped_clamp(self, x):
+    if not is_exporting():
+        x = x.clamp(max=5e8)
+    return x + 1
+
+
+def early_return(self, x):
+    if is_exporting():
+        return x + 1
+    if x.max() > 5e8:
+        x = x.clamp(max=5e8)
+    return x + 1
+
+
+def some_sizes(self, x):
+    rows = x.shape[0]
+    if isinstance(rows, int) and rows == 1234:
+        return x / rows
+    return x + 1
+
+
+@pytest.mark.parametrize("forward", [second_condition, skipped_clamp, early_return, some_sizes])
+def test_code_that_a_test_hides_from_the_trace_is_found_and_traced(forward):
+    model = model_of(forward)
+    assert kinds(model, dynamic_shapes=ROWS) == {"trace-divergence"}
+    program = pt2kit.export(model, (X,), dynamic_shapes=ROWS, fix="exact")
+    for x in (X, X * 1e10, torch.ones(1234, 3)):
+        torch.testing.assert_close(pt2kit.run(program, (x,)), model(x))
+
+
+def only_a_message(self, x):
+    if not is_exporting() and x.max() > 5e8:
+        print("large")
+    if self.debug and not is_exporting():
+        x = x.round()
+    if isinstance(self.scale, int) and self.scale > 1:
+        x = x * self.scale
+    return x + 1
+
+
+def written_twice(self, x):
+    if is_exporting():
+        return torch.where(x.max() > 5e8, x / 2, x)
+    if x.max() > 5e8:
+        return x / 2
+    return x + 0
+
+
+def test_a_test_that_hides_nothing_is_no_fault():
+    assert not kinds(model_of(only_a_message, debug=False, scale=2), dynamic_shapes=ROWS)
+    assert not kinds(model_of(written_twice), more_inputs=[(X * 1e10,)])
+
+
+def test_a_guard_on_a_float_is_exact():
+    model = model_of(lambda _, x: x * len(float(x).hex().rstrip("0p-1")))
+    x = torch.tensor([0.5])
+    program = pt2kit.export(model, (x,), fix=True)
+    assert torch.equal(pt2kit.run(program, (x,)), model(x))
+    with pytest.raises(pt2kit.Error, match="holds only if"):
+        pt2kit.run(program, (x.nextafter(x + 1),))
+
+
+@pytest.mark.parametrize("function", [np.sign, np.cbrt, lambda a: np.heaviside(a, a)])
+def test_numpys_functions_keep_their_special_values(function):
+    model = model_of(lambda _, x: torch.from_numpy(function(x.numpy())))
+    program = pt2kit.export(model, (X[0],), fix="exact")
+    x = torch.tensor([torch.nan, -8, 0])
+    torch.testing.assert_close(pt2kit.run(program, (x,)), model(x), equal_nan=True)
+
+
+@dataclasses.dataclass
+class RegisteredLate:
+    scores: torch.Tensor
+
+
+@dataclasses.dataclass
+class RegisteredOnImport:
+    scores: torch.Tensor
+
+
+torch.export.register_dataclass(RegisteredOnImport, serialized_type_name="tests.OnImport")
+
+
+def test_a_class_that_only_this_process_registered_becomes_a_dict(tmp_path):
+    torch.export.register_dataclass(RegisteredLate, serialized_type_name="tests.Late")
+    model = model_of(lambda _, x: RegisteredLate(x + 1))
+    with pytest.raises(ExportError, match="wont-reload"):
+        pt2kit.export(model, (X,))
+    pt2kit.save(pt2kit.export(model, (X,), fix="exact"), tmp_path / "model.pt2")
+    load = "import sys, torch; torch.export.load(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", load, tmp_path / "model.pt2"], check=True)
+
+
+@torch.library.custom_op("unseen::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("forward", [lambda _, x: RegisteredOnImport(x + 1), lambda _, x: twice(x)])
+def test_the_report_names_the_import_that_a_file_needs(forward):
+    report = pt2kit.check(model_of(forward), (X,))
+    assert report.ok
+    assert report.imports == (__name__,)
+    assert __name__ in str(report)
