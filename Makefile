@@ -33,7 +33,7 @@ test-extras: $(READY)
 	$(BIN)/python -m tests.installed --extras --git $(PINS)
 
 test-oldest:
-	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS='"torch==2.9.*" "torchao<0.16"'
+	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="-c constraints-oldest.txt"
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"

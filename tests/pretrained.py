@@ -109,3 +109,9 @@ def archive(model, folder, *options):
     result = CliRunner().invoke(_cli.pt2, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return path
+
+
+def image_processor(family):
+    """The class that needs no torchvision. Early releases of transformers 5 have no suffix."""
+    name = f"{family}ImageProcessor"
+    return getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)

@@ -59,6 +59,15 @@ def test_padding_that_would_change_a_result_is_refused(run):
     assert "takes no mask" in run(Mean(), 1, "run", status=2)
 
 
+def test_padding_to_a_fixed_length_must_be_harmless_too(run, pt2):
+    run(Placed(), 2, "run")
+    ids = torch.ones(1, 5, dtype=torch.int64)
+    for model, status in ((Mean(), 2), (models.language_model()[0], 0)):
+        pt2kit.save(program_of(model, (ids,)), "fixed.pt2")
+        printed = pt2("run", "fixed.pt2", "--text", "a b", "--processor", "words", status=status)
+        assert ("read the padding" in printed) == bool(status)
+
+
 def test_a_causal_model_needs_no_mask(run):
     model, _ = models.language_model()
     run(model, 1, "run")

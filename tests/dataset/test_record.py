@@ -95,6 +95,14 @@ def test_gradients_stay_apart_in_a_program_that_mixes_rows(tmp_path):
         assert_close(store.gradients["0"][row], own_gradient(model, x, y, row, "0")[1])
 
 
+@pytest.mark.filterwarnings("ignore:in '1'")
+def test_a_short_batch_is_not_filled_where_rows_mix(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5, track_running_stats=False))
+    x = models.randn(6, 3)
+    with pytest.raises(pt2kit.Error, match="filling it would change '1'"):
+        pt2kit.record(program_of(model, (x[:4],)), x, tmp_path)
+
+
 def test_a_reduced_loss_is_refused(tmp_path):
     with pytest.raises(pt2kit.Error, match="one float for each of 2 rows"):
         pt2kit.record(convnet()[1], images(4), tmp_path, grad_of=lambda out, _: out.sum())

@@ -193,7 +193,7 @@ def test_images_in_class_folders_or_in_memory(tmp_path):
         (tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (9, 5), shade).save(tmp_path / "pets" / name)
     (tmp_path / "pets" / "cat" / "._1.png").write_text("not a picture")
-    pretrained.transformers.ViTImageProcessorPil().save_pretrained(tmp_path / "vit")
+    pretrained.image_processor("ViT")().save_pretrained(tmp_path / "vit")
     exported = torch.export.export(Brightness(), (torch.ones(2, 3, 224, 224),))
     options = {"select": "output:*", "processor": str(tmp_path / "vit")}
     files = pt2kit.record(exported, tmp_path / "pets", tmp_path / "a", keep="label", **options)

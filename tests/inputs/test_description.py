@@ -50,7 +50,7 @@ def test_explain_takes_the_stored_labels(tmp_path):
 def test_an_image_is_prepared_as_by_its_own_processor(family, tmp_path):
     from PIL import Image
 
-    own = getattr(transformers, f"{family}ImageProcessorPil")()
+    own = pretrained.image_processor(family)()
     own.save_pretrained(tmp_path)
     stored = StoredProcessor(describe(str(tmp_path)))
     for shape in ((97, 340, 3), (480, 333, 3)):
@@ -60,7 +60,7 @@ def test_an_image_is_prepared_as_by_its_own_processor(family, tmp_path):
 
 
 def test_a_processor_that_does_more_is_not_stored(tmp_path):
-    transformers.MobileViTImageProcessorPil(do_flip_channel_order=True).save_pretrained(tmp_path)
+    pretrained.image_processor("MobileViT")(do_flip_channel_order=True).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="will need --processor"):
         assert describe(str(tmp_path)).image is None
 

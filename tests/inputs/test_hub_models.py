@@ -84,7 +84,7 @@ def test_clip_scores_any_number_of_images_against_any_number_of_texts(tmp_path):
         vision_config={**sizes, "patch_size": 112},
     )
     model = transformers.CLIPModel(config).eval()
-    transformers.CLIPImageProcessorPil().save_pretrained(tmp_path)
+    pretrained.image_processor("CLIP")().save_pretrained(tmp_path)
     program = pt2kit.export(pretrained.saved(model, tmp_path))
     texts = pretrained.tokenizer()(["a film", "a good", "bad film"], return_tensors="pt")
     inputs = {name: texts[name] for name in ("input_ids", "attention_mask")}
@@ -106,7 +106,7 @@ def test_a_detector_takes_the_sizes_that_its_processor_makes(pt2):
     model = transformers.DetrForObjectDetection(config).eval()
     model.class_labels_classifier.bias.data[1] = 3
     model.bbox_predictor.layers[-1].bias.data = torch.tensor([0.3, -0.2, -1.0, -2.0])
-    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 60})
+    processor = pretrained.image_processor("Detr")(size={"shortest_edge": 32, "longest_edge": 60})
     for part in (model, processor):
         part.save_pretrained("detr")
     image = Image.linear_gradient("L").resize((90, 61)).convert("RGB")

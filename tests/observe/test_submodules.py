@@ -117,7 +117,7 @@ def test_every_setting_that_is_there_is_the_originals(decompose):
 def test_a_changed_setting_is_not_ignored_in_silence():
     ours = pt2kit.to_module(program_of(classifier(), (randn(2, 3, 8, 8),)))
     ours[1].eps = 1.0
-    with pytest.warns(UserWarning, match="'eps' of '1' has no effect"):
+    with pytest.raises(pt2kit.Error, match="'eps' of '1' changed"):
         ours(randn(2, 3, 8, 8))
 
 

@@ -8,9 +8,10 @@ from pathlib import PureWindowsPath
 from pt2kit._analysis.dangers import dangers
 from pt2kit._archive import manifest
 from pt2kit._archive.container import Member
+from pt2kit._archive.description import read_description
 from pt2kit._archive.reader import Archive
 from pt2kit._archive.source import Readable
-from pt2kit._errors import Error, UnsupportedError
+from pt2kit._errors import Error, InputError, UnsafeError, UnsupportedError
 from pt2kit._ir import control, policy
 from pt2kit._ir.aliasing import operator_targets
 from pt2kit._ir.graph import Device, without_dialect
@@ -25,6 +26,10 @@ from pt2kit._results.audit import KINDS, Audit, AuditFinding
 
 _BLOB = re.compile(r"data/(weights|constants)/(?!.*(\.json|\.pt)$)")
 _UNVOUCHED = "Custom operators that pt2kit can't vouch for. They do whatever their library does:"
+_TEMPLATE = (
+    "A chat template, which is a program that no audit can judge. Only --chat runs it, in a "
+    "sandbox with limits of time, memory and length:"
+)
 
 
 def audit(source: Readable) -> Audit:
@@ -34,8 +39,8 @@ def audit(source: Readable) -> Audit:
         source: A path, bytes or a binary file.
 
     Returns:
-        An `Audit`. Its `ok` is False if stock torch would run code from the file, or if the file
-        is damaged.
+        An `Audit`. Its `ok` is False if stock torch would run code from the file, if a stored
+        setting is over its limit, or if the file is damaged.
 
     Raises:
         ArchiveError: The file is missing, or is no archive at all.
@@ -57,6 +62,7 @@ def audit(source: Readable) -> Audit:
                 dict(graph.specs)
             findings += [*_leaks(program), *_needs(program)]
             samples += _samples(program, findings)
+            findings += _description(program)
         except UnsupportedError as error:
             findings.append(AuditFinding("need", f"Not fully examined: {error.message}"))
         except Error as error:
@@ -99,6 +105,19 @@ def _samples(program: Program, findings: list[AuditFinding]) -> list[Weight]:
         if not any(finding.kind == "danger" for finding in findings):
             raise
         return []
+
+
+def _description(program: Program) -> list[AuditFinding]:
+    try:
+        description = read_description(program)
+    except UnsafeError as error:
+        return [
+            AuditFinding("danger", "A stored setting that asks for too much:", (error.message,))
+        ]
+    except InputError as error:
+        return [AuditFinding("need", f"Not fully examined: {error.message}")]
+    template = description.text.chat_template if description and description.text else ""
+    return _found("need", _TEMPLATE, [f"{len(template):,} characters"] if template else [])
 
 
 def _found(kind: str, message: str, items: Iterable[str]) -> list[AuditFinding]:

@@ -94,7 +94,7 @@ class BatchAxis:
         return Found(tuple(axes) if len(axes) == 1 else (), remark)
 
 
-class Sequence(Struct, eq=False):
+class TokenAxis(Struct, eq=False):
     """The token axis that some inputs share. `seeds` has its place in each of them.
 
     `is_doubtful` if nothing shows whether the `mask` belongs to these tokens.
@@ -116,7 +116,7 @@ class Tokens:
         self._specs = {
             p.name: p.spec for p in program.inputs if p.name in columns and p.spec.shape[1:]
         }
-        self.sequences: list[Sequence] = []
+        self.sequences: list[TokenAxis] = []
         self._unplaced: list[str] = []  # inputs, such as images, with no one axis of tokens
         for mask in masks.values():
             self._add_masked(mask)
@@ -154,14 +154,14 @@ class Tokens:
                 "Name another with --mask (mask= in Python), or '' for none.",
             )
         if not any(map(self._is_placed, seeds)):  # The mask that the user named comes first.
-            self._add(Sequence(seeds, length, self._track(seeds), mask.name))
+            self._add(TokenAxis(seeds, length, self._track(seeds), mask.name))
 
     def _add_unmasked(self, name: str) -> None:
         axis = self._token_axis(name)
         if axis is None:
             self._unplaced.append(name)
             return
-        sequence = Sequence(
+        sequence = TokenAxis(
             {name: axis}, self._columns[name].shape[axis], self._track({name: axis})
         )
         for other in self.sequences:
@@ -171,7 +171,7 @@ class Tokens:
                 sequence.mask, sequence.is_doubtful = other.mask, True
         self._add(sequence)
 
-    def _add(self, sequence: Sequence) -> None:
+    def _add(self, sequence: TokenAxis) -> None:
         """Any other input that must line up with the tokens has them too."""
         for name in self._specs:
             if self._is_placed(name) or name in sequence.seeds:
@@ -184,7 +184,7 @@ class Tokens:
         sequence.tracked = self._track(sequence.seeds)
         self.sequences.append(sequence)
 
-    def _lines_up(self, ids: str, sequence: Sequence) -> bool:
+    def _lines_up(self, ids: str, sequence: TokenAxis) -> bool:
         """Whether some value has both on one axis, as positions and tokens come to be."""
         if self._columns[ids].shape[1] != sequence.length:
             return False
@@ -211,16 +211,16 @@ class Tokens:
                 return left[0] if len(left) == 1 else None
         return None
 
-    def _terms(self, sequence: Sequence) -> list[Term]:
+    def _terms(self, sequence: TokenAxis) -> list[Term]:
         """The dynamic sizes that the file gives to these tokens."""
         terms = [self._specs[name].shape[axis] for name, axis in sequence.seeds.items()]
         return [term for term in terms if symbols(term)]
 
     def of(
         self, address: str, target: Target, tensor: torch.Tensor, batch: int
-    ) -> tuple[dict[int, Sequence], str]:
-        """The tensor's token axes, and a remark if they are a guess. Raises if nothing tells."""
-        found: dict[int, Sequence] = {}
+    ) -> dict[int, TokenAxis]:
+        """The tensor's token axes. Raises if the file can't tell them."""
+        found: dict[int, TokenAxis] = {}
         for sequence in self.sequences:
             for axis in self._axes(sequence, target, tensor):
                 if axis == batch:
@@ -228,7 +228,7 @@ class Tokens:
                 first = found.setdefault(axis, sequence)
                 if sequence.mask not in (None, first.mask):
                     raise _unknown_axis(address, tensor, "two masks lie along one axis")
-        shape, remark = declared_shape(self._program, target), ""
+        shape = declared_shape(self._program, target)
         for axis, size in enumerate(tensor.shape):
             alike = [own for own in self.sequences if own.length == size]
             if axis == batch or axis in found:
@@ -237,26 +237,26 @@ class Tokens:
                 alike = [own for own in alike if str(shape[axis]) in map(str, self._terms(own))]
             else:
                 alike = [own for own in alike if not self._terms(own) and _is_lost(own, target)]
-                if alike and (found or list(tensor.shape[1:]).count(size) > 1):
-                    raise _unknown_axis(address, tensor, f"something else has {size} items too")
                 if alike:
-                    remark = f"axis {axis} is taken for the tokens by its size alone"
+                    raise _unknown_axis(
+                        address, tensor, "the graph splits or hides them on the way"
+                    )
             if len({own.mask for own in alike}) > 1:
                 raise _unknown_axis(address, tensor, f"several inputs have {size} tokens")
             if alike:
                 found[axis] = alike[0]
-        return found, remark
+        return found
 
-    def _axes(self, sequence: Sequence, target: Target, tensor: torch.Tensor) -> list[int]:
+    def _axes(self, sequence: TokenAxis, target: Target, tensor: torch.Tensor) -> list[int]:
         axes = _followed(self._program, sequence.tracked, target, tensor, sequence.length)
         position = sequence.tracked.implied.get(target.value)
         if position and position.is_whole and tensor.shape[position.axis] == sequence.length:
             axes.append(position.axis)
         return axes
 
-    def reshaped(self, target: Target, tensor: torch.Tensor) -> dict[int, Sequence]:
+    def reshaped(self, target: Target, tensor: torch.Tensor) -> dict[int, TokenAxis]:
         """Axes that come from the tokens. Some may be cut, strided or merged with another."""
-        found = {}
+        found: dict[int, TokenAxis] = {}
         shape = declared_shape(self._program, target) or ()
         for sequence in self.sequences:
             own = {symbol for term in self._terms(sequence) for symbol in symbols(term)}
@@ -281,7 +281,7 @@ def _carrying(tracked: Tracked, target: Target, tensor: torch.Tensor) -> list[in
     return [axis for axis in axes if axis < tensor.dim() and tensor.shape[axis] > 1]
 
 
-def _is_lost(sequence: Sequence, target: Target) -> bool:
+def _is_lost(sequence: TokenAxis, target: Target) -> bool:
     mark = sequence.tracked.marks.get(target.value)
     return mark is not None and mark.lost
 

@@ -216,7 +216,11 @@ class Job:
                 self._refuse(bad)
             shard.skipped += [Skipped(sample, bad.error.message) for sample in bad.samples]
 
-        reduce: Callable[[Rows], Reduced] = self._reducer.reduce
+        def unpadded(rows: Rows) -> Reduced:
+            self._reducer.require_no_filling(rows)
+            return self._reducer.reduce(rows)
+
+        reduce: Callable[[Rows], Reduced] = unpadded
         if self._may_pad:
             items, ahead = itertools.tee(items)
             batch_size = min(self._group, self._batching.most)

@@ -15,7 +15,9 @@ from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.processors import longest_text, processor_for, program_inputs
 from pt2kit._inputs.images import read_image, upright_rgb
 from pt2kit._inputs.sounds import Sound, read_sound
+from pt2kit._inputs.unmasked import require_harmless_padding
 from pt2kit._ir.program import Program
+from pt2kit._observe.padding import MASK
 
 # Each column that a processor reads, and the inputs that it may become.
 _RAW = {
@@ -49,6 +51,7 @@ class Preparation:
         self._program = program
         self._named = processor_for(program, processor) if processor else None
         self._longest = longest_text(program)
+        self._may_pad = False  # whether a run has shown that the program needs no mask
 
     @cached_property
     def _processor(self) -> Any:
@@ -80,6 +83,13 @@ class Preparation:
                 f"its text has {length:,} tokens, but the program takes {self._longest:,}",
                 "--truncate (truncate=True) cuts it.",
             )
+        names = list(self._program.user_inputs)
+        if tensors.keys() - names == {MASK} and tensors.keys() >= set(names) and not self._may_pad:
+            try:
+                require_harmless_padding(self._program, [tensors[n] for n in names], tensors[MASK])
+            except InputError as error:
+                raise SettingError(error.message, error.hint) from None
+            self._may_pad = True
         rest = {key: v for key, v in item.items() if key not in raw or isinstance(v, str)}
         return {**rest, **{name: tensor[0] for name, tensor in tensors.items()}}
 

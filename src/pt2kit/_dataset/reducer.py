@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._dataset import pooling
-from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, Sequence, Tokens
+from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, TokenAxis, Tokens
 from pt2kit._dataset.capturing import BatchCapturer, Traced
 from pt2kit._dataset.rows import Batching, Rows
 from pt2kit._dataset.settings import SettingError, Settings, call_user
@@ -88,10 +88,11 @@ class Reducer:
             address: self._layout(address, target_of[address], tensor, batches[address], tokens)
             for address, tensor in traced.activations.items()
         }
-        if mixed := [address for address, own in batches.items() if own.remark == MIXED_REMARK]:
+        self._mixed = [address for address, own in batches.items() if own.remark == MIXED_REMARK]
+        if self._mixed:
             notify(
-                f"in {listing(mixed, 3)}, a row depends on the others of its batch, and on the "
-                "copies that fill a short one; check that the inputs' first axis is the batch"
+                f"in {listing(self._mixed, 3)}, a row depends on the others of its batch; check "
+                "that the inputs' first axis is the batch"
             )
         if alone := [address for address, own in batches.items() if own.remark == ALONE_REMARK]:
             notify(
@@ -140,11 +141,10 @@ class Reducer:
                 raise _unpoolable(address, tensor, "its rows have no axis of their own")
             return Layout(None, remark="no batch axis, so not pooled" if pool else "no batch axis")
         given = pooling.checked_axes(self._settings.token_axes, address, tensor, batch)
-        along: dict[int, Sequence] = {}
+        along: dict[int, TokenAxis] = {}
         remarks = [rows.remark]
         if not given and (self._masks or (pool and not pool.axes)):
-            along, remark = tokens.of(address, target, tensor, batch)
-            remarks.append(remark)
+            along = tokens.of(address, target, tensor, batch)
         masks = {axis: own.mask for axis, own in along.items() if own.mask}
         if self.mask:
             masks |= dict.fromkeys(given, self.mask)
@@ -177,6 +177,15 @@ class Reducer:
             doubtful=tuple(doubtful),
             remark="; ".join(filter(None, remarks)),
         )
+
+    def require_no_filling(self, real: Rows) -> None:
+        """Where rows affect each other, the copies that fill a short batch would change them."""
+        if self._mixed and len(real.samples) < self._batching.least:
+            raise InputError(
+                f"its batch has {len(real.samples)} of the {self._batching.least} rows that the "
+                f"program takes, and filling it would change {listing(self._mixed, 3)}",
+                "Give whole batches, skip those addresses, or export with a dynamic batch size.",
+            )
 
     def reduce(self, real: Rows) -> Reduced:
         """Run one batch, filled up if it is short, and give what to store for its real rows."""

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from pt2kit._archive.description import Description
 from pt2kit._inputs.conventions import real_tokens
-from pt2kit._inputs.hub.description import Description, description_of
+from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._ir.program import Program
 from pt2kit._results.tensors import Answer, RankedLabel

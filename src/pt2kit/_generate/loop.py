@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from msgspec import Struct
 
+from pt2kit._archive.description import Decoding
 from pt2kit._errors import InputError, RunError
 from pt2kit._generate.stepping import Stepper
 from pt2kit._inputs.decoder import Decoder
-from pt2kit._inputs.hub.description import Decoding
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike
@@ -82,7 +82,10 @@ def continuation(
         if len(choices) == 1:
             unread.append(choices[0])
         else:
-            unread = [choices[int(decoder.read(unread)[0][list(choices)].argmax())]]
+            scores = decoder.read(unread)[0]
+            if max(choices) >= len(scores):
+                raise InputError(f"the archive opens with token {max(choices)} of {len(scores)}")
+            unread = [choices[int(scores[list(choices)].argmax())]]
     generator = torch.Generator().manual_seed(sampling.seed)
     for step in range(most):
         if capacity and length + step > capacity:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
+from pt2kit._archive.description import Decoding, Description
 from pt2kit._errors import InputError, listing
 from pt2kit._generate.loop import encoded
 from pt2kit._inputs.conventions import masks_for
-from pt2kit._inputs.hub.description import Decoding, Description, description_of
+from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._ir.program import Program
 from pt2kit._runtime.devices import DeviceLike

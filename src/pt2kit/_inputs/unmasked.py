@@ -1,11 +1,14 @@
 """Padding for a program that takes no mask: harmless for some, and wrong for most."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.program import Program
+from pt2kit._observe.metrics import Tolerance, measure
+from pt2kit._observe.padding import output_axes
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.run import run
 from pt2kit._runtime.runner import named_outputs
@@ -14,33 +17,50 @@ from pt2kit._runtime.runner import named_outputs
 def require_harmless_padding(program: Program, leaves: list[Any], mask: torch.Tensor) -> None:
     """Raises unless the shortest text gives the same results without its padding.
 
-    It does in a causal language model, where no token sees those after it.
+    It does in a causal language model, where no token sees those after it. At a fixed length the
+    padding can't be left out, so it is replaced by other tokens.
     """
-    if any(
-        port.name == "input_ids" and port.spec.shape[1:] == mask.shape[1:]
-        for port in program.inputs
-    ):
-        return  # At a fixed length, a text is padded alike whatever the others are.
+    ids = next((port for port in program.inputs if port.name == "input_ids"), None)
+    is_fixed = ids is not None and ids.spec.shape[1:] == mask.shape[1:]
+    if is_fixed and _finds_its_padding(program):
+        return
     row = int(mask.sum(1).argmin())
     real = mask[row].bool()
 
-    def results(keep: torch.Tensor | slice) -> list[torch.Tensor]:
+    def results(change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
         """Of a batch in which every text is that one, so that its size suits the program."""
         inputs = [
-            leaf[row, keep].expand(len(mask), -1).clone()
+            change(leaf[row]).expand(len(mask), -1).clone()
             if isinstance(leaf, torch.Tensor) and leaf.shape == mask.shape
             else leaf
             for leaf in leaves
         ]
         with torch.no_grad():
             output = run(program, *unflatten(program.in_tree, iter(inputs)), any_batch=True)
-        return [v for v in named_outputs(program, output).values() if isinstance(v, torch.Tensor)]
+        tensors = []
+        for name, value in named_outputs(program, output).items():
+            if isinstance(value, torch.Tensor):
+                for axis in output_axes(program, name, {"input_ids": 1}) if is_fixed else ():
+                    value = value.index_select(axis, real.nonzero().flatten().to(value.device))
+                tensors.append(value)
+        return tensors
 
-    padded = results(slice(None))
+    padded = results(lambda text: text)
     try:
-        is_harmless = all(map(_starts_with, padded, results(real)))
+        if is_fixed:
+            other = results(lambda text: text.where(real, text[real][-1]))
+        else:
+            other = results(lambda text: text[real])
+        is_harmless = all(map(_starts_with, padded, other))
     except Error:
         is_harmless = False  # The program doesn't take a text so short.
+    if not is_harmless and is_fixed:
+        raise InputError(
+            f"the program takes {mask.shape[1]} tokens and no mask, so it would read the padding "
+            "of a shorter text as text",
+            "Export the model with its attention_mask or with a dynamic length. If it was trained "
+            "on padded texts, give the padded input_ids yourself.",
+        )
     if not is_harmless:
         raise InputError(
             "the texts differ in length, and the program takes no mask, so padding would change "
@@ -49,10 +69,12 @@ def require_harmless_padding(program: Program, leaves: list[Any], mask: torch.Te
         )
 
 
+def _finds_its_padding(program: Program) -> bool:
+    """Whether it compares the ids with a number, as in `input_ids != pad_id`."""
+    users = program.flow.users[program.user_inputs["input_ids"].name]
+    return any(step.node.op in ("eq", "ne", "gt") for step in users)
+
+
 def _starts_with(whole: torch.Tensor, part: torch.Tensor) -> bool:
     start = whole[tuple(slice(size) for size in part.shape)]
-    if start.shape != part.shape or not part.is_floating_point():
-        return torch.equal(start, part)
-    tolerance = max(1e-4, 8 * torch.finfo(part.dtype).eps)
-    scale = float(part.nan_to_num(0, 0, 0).abs().float().mean())
-    return torch.allclose(start, part, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    return start.shape == part.shape and measure(part, start, Tolerance()).ok

@@ -204,7 +204,7 @@ class ProgramModule(Holder):
                 )
             if not edge.settings.items() <= vars(edge.part).items():
                 names = [n for n, v in edge.settings.items() if vars(edge.part).get(n) != v]
-                notify(
-                    f"changing {listing(names)} of {edge.path!r} has no effect, since the graph "
-                    "has the old value. Export the changed model instead."
+                raise RunError(
+                    f"{listing(names)} of {edge.path!r} changed, but the graph has the old value",
+                    "Set it back, or export the changed model.",
                 )

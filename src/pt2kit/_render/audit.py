@@ -4,7 +4,7 @@ from pt2kit._render.terminal import join, safe, style, wrapped
 from pt2kit._results.audit import Audit
 
 _SECTIONS = {
-    "danger": ("Stock torch would execute", "red"),
+    "danger": ("Dangers", "red"),
     "damage": ("Damaged", "red"),
     "leak": ("Leaks", "yellow"),
     "need": ("Needs", "cyan"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError, listing
-from pt2kit._inputs.hub.processors import adapter_settings, extra, file_of, loading
+from pt2kit._inputs.hub.processors import adapter_settings, extra, file_of, loading, located
 from pt2kit._inputs.hub.tasks import AUTO_CLASSES
 
 _TASKS = {
@@ -27,11 +27,12 @@ class PeftAdapter:
 
     def __init__(self, source: str, settings: dict[str, Any]) -> None:
         self._source = source
+        self._name, self._revision = located(source)
         self._settings = settings
         self._peft = extra("peft")
         self.base: str = settings["base"]
         with loading(source, "adapter"):
-            saved = self._peft.load_peft_weights(source.removeprefix("hf:"), device="cpu")
+            saved = self._peft.load_peft_weights(self._name, device="cpu", **self._revision)
         self.weights = {name.removeprefix(_PREFIX): tensor for name, tensor in saved.items()}
 
     def config(self) -> Any:
@@ -56,7 +57,7 @@ class PeftAdapter:
         """PEFT skips a weight for which the model has no place, so that is checked here."""
         self._fit_vocabulary(model)
         with loading(self._source, "adapter"):
-            tuned = self._peft.PeftModel.from_pretrained(model, self._source.removeprefix("hf:"))
+            tuned = self._peft.PeftModel.from_pretrained(model, self._name, **self._revision)
         if tuned.active_peft_config.is_prompt_learning:
             raise InputError(
                 "this adapter learns a prompt, which can't be merged into the weights",

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from pt2kit._archive.description import Decoding
 from pt2kit._errors import InputError, listing
-from pt2kit._inputs.hub.description import Decoding
-from pt2kit._inputs.hub.processors import extra, home_of, loading
+from pt2kit._inputs.hub.processors import extra, home_of, loading, located
 from pt2kit._notices import notify
 
 _UNAPPLIED = {
@@ -24,7 +24,8 @@ def decoding_of(source: str, config: Any) -> Decoding:
     source = home_of(source, "generation_config.json")
     try:
         with loading(source, "generation settings"):
-            own = kind.from_pretrained(source.removeprefix("hf:"))
+            name, revision = located(source)
+            own = kind.from_pretrained(name, **revision)
     except InputError:
         own = kind.from_model_config(config)
     if unapplied := [

@@ -12,18 +12,18 @@ import msgspec
 import numpy as np
 import torch
 
-from pt2kit._errors import InputError
-from pt2kit._inputs.hub.adapters import config_of
-from pt2kit._inputs.hub.decoding import decoding_of
-from pt2kit._inputs.hub.description import (
+from pt2kit._archive.description import (
     Decoding,
     Description,
     ImageSettings,
     SoundSettings,
     Task,
     TextSettings,
-    with_description,
 )
+from pt2kit._errors import ArchiveError, InputError
+from pt2kit._inputs.hub.adapters import config_of
+from pt2kit._inputs.hub.decoding import decoding_of
+from pt2kit._inputs.hub.description import with_description
 from pt2kit._inputs.hub.processors import Processor, extra, file_of, is_pretrained
 from pt2kit._inputs.hub.stored import StoredProcessor
 from pt2kit._inputs.hub.tasks import model_class
@@ -95,7 +95,7 @@ def _proven(processor: Processor, name: str, settings_of: Callable[[Any], Any]) 
     if not processor.has(name):
         return None
     settings = None
-    with suppress(AttributeError, InputError, msgspec.ValidationError):
+    with suppress(ArchiveError, AttributeError, InputError, msgspec.ValidationError):
         settings = settings_of(processor.part(name))
     if settings is None:
         notify(

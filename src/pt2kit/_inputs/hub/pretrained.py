@@ -58,6 +58,11 @@ def pretrained_model(source: str, options: HubOptions, note: Callable[[str], Non
     if adapter:
         model = adapter.merged_into(model, note)
         missing -= adapter.weights.keys()
+    if missing and options.task is None:
+        raise InputError(
+            f"the checkpoint lacks {listing(sorted(missing), 3)}, which would be random",
+            "Name the task with --task (task=), which also accepts random weights.",
+        )
     if missing:
         note(f"the checkpoint lacks {listing(sorted(missing), 3)}, so they are random")
     for module in model.modules():

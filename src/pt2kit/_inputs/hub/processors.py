@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ _AUTO_CLASSES = {
     "feature_extractor": "AutoFeatureExtractor",
 }
 _PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+_SILENCING_VARIABLES = ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION")
 
 
 def is_pretrained(source: str) -> bool:
@@ -45,6 +47,35 @@ def extra(name: str) -> Any:
         raise Error(f"this needs {package}", f"Install pt2kit with its `{group}` extra.") from error
 
 
+def located(source: str) -> tuple[str, dict[str, str]]:
+    """The folder or repository, and the keyword for the revision of `hf:OWNER/NAME@REVISION`."""
+    if not source.startswith("hf:"):
+        return source, {}
+    name, _, revision = source.removeprefix("hf:").partition("@")
+    return name, {"revision": revision} if revision else {}
+
+
+@contextmanager
+def _nothing_sent() -> Iterator[None]:
+    """No usage data, and no request to convert a model, which opens a pull request on its page.
+
+    The hub's client reads its variable once, on import, so its own flag is set too.
+    """
+    hub = extra("huggingface_hub.constants")
+    variables = {name: os.environ.get(name) for name in _SILENCING_VARIABLES}
+    was_silent, hub.HF_HUB_DISABLE_TELEMETRY = hub.HF_HUB_DISABLE_TELEMETRY, True
+    os.environ.update(dict.fromkeys(variables, "1"))
+    try:
+        yield
+    finally:
+        hub.HF_HUB_DISABLE_TELEMETRY = was_silent
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
 @contextmanager
 def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
     """Gives `load(transformers_class)`, and reports its failures as bad input."""
@@ -56,10 +87,11 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
         logs.disable_progress_bar()
 
     def load(kind: Any, **options: Any) -> Any:
-        return kind.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False, **options)
+        name, revision = located(source)
+        return kind.from_pretrained(name, trust_remote_code=False, **revision, **options)
 
     try:
-        with quiet_logs(), our_imports():
+        with quiet_logs(), our_imports(), _nothing_sent():
             yield load
     except Error:
         raise
@@ -85,7 +117,8 @@ def file_of(source: str, name: str) -> str | None:
 @cache  # With no connection, each question waits for several tries.
 def _file_on_hub(source: str, name: str) -> str | None:
     with suppress(InputError), loading(source, name):
-        path: str | None = extra("transformers.utils").cached_file(source.removeprefix("hf:"), name)
+        repository, revision = located(source)
+        path: str | None = extra("transformers.utils").cached_file(repository, name, **revision)
         return path
     return None
 
@@ -101,7 +134,9 @@ def adapter_settings(source: str) -> dict[str, Any] | None:
             f"the adapter {source} doesn't name its base model",
             "Set base_model_name_or_path in its adapter_config.json.",
         )
-    return settings | {"base": base if Path(base).is_dir() else f"hf:{base}"}
+    if not Path(base).is_dir():
+        base = f"hf:{base}@{settings['revision']}" if settings.get("revision") else f"hf:{base}"
+    return settings | {"base": base}
 
 
 def home_of(source: str, *names: str) -> str:
@@ -278,13 +313,8 @@ def program_inputs(
     if texts and not (mask := made[-1][MASK]).all():
         if not masks:
             inputs[MASK] = mask
-        if fixed and masks:
+        if fixed:
             notify(f"padded the text to the program's fixed length of {fixed} tokens")
-        elif fixed:
-            notify(
-                f"padded the text to the program's fixed length of {fixed} tokens; it takes no "
-                "mask, so it reads the padding as text"
-            )
         if processor.padding_side != "right" and "position_ids" not in specs:
             notify(
                 "padded on the right, unlike the tokenizer, as the program takes no position_ids"

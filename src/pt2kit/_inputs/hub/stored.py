@@ -4,21 +4,20 @@ Transformers is never imported, and no setting names a class, a module or a file
 """
 
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from pt2kit._archive.description import Description, ImageSettings, SoundSettings, TextSettings
 from pt2kit._errors import Error, InputError, damaged, first_line
-from pt2kit._inputs.hub.description import Description, ImageSettings, SoundSettings, TextSettings
+from pt2kit._inputs.hub.chat_template import render
 from pt2kit._inputs.images import read_image
 from pt2kit._inputs.sounds import Sound, wave_at
 
 T = TypeVar("T")
 _MOST_PIXELS = 2**26
-_MOST_TOKENS = 2**20
 
 
 class StoredProcessor:
@@ -49,7 +48,15 @@ class StoredProcessor:
         return tokenizer
 
     def ids(self, text: str, *, special: bool = True) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=special).ids)
+        return list(self._encoded(text, special=special).ids)
+
+    def _encoded(self, text: str, *, special: bool = True) -> Any:
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=special)
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:  # Rust panics where a pattern backtracks too far.
+            raise InputError(f"the archive's tokenizer failed: {first_line(error)}") from error
 
     def decoded(self, ids: Sequence[int], *, special: bool = True) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
@@ -65,13 +72,13 @@ class StoredProcessor:
         """As `Processor.text`."""
         if most:
             self.tokenizer.enable_truncation(min(most, self._text.max_length or most))
-        encodings = [self.tokenizer.encode(text) for text in texts]
+        encodings = [self._encoded(text) for text in texts]
         self.tokenizer.no_truncation()
         longest = max(map(len, encodings))
         if longest == 0:
             raise InputError("the text is empty", "Give --text some words.")
         side = "left" if keeps_side and self.padding_side == "left" else "right"
-        total = max(longest, length or min(self._text.pads_to, _MOST_TOKENS))
+        total = max(longest, length or self._text.pads_to)
         for encoding in encodings:
             encoding.pad(total, direction=side, pad_id=self._text.pad_id)
         mask = torch.tensor([each.attention_mask for each in encodings])
@@ -85,26 +92,7 @@ class StoredProcessor:
         """The text as a user's turn, followed by the start of the answer."""
         if not self._text.chat_template:
             raise InputError("the model has no chat template", "Leave out --chat.")
-        try:
-            from jinja2.sandbox import ImmutableSandboxedEnvironment
-        except ImportError as error:
-            raise Error("this needs jinja2", "Install pt2kit with its `hf` extra.") from error
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        names = {
-            **self._text.special_tokens,
-            "messages": [{"role": "user", "content": text}],
-            "add_generation_prompt": True,
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        try:
-            return sandbox.from_string(self._text.chat_template).render(names)
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise InputError(
-                f"the chat template failed: {first_line(error)}", "Leave out --chat."
-            ) from error
+        return render(self._text.chat_template, text, self._text.special_tokens)
 
     def images(self, images: Sequence[Any]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
@@ -129,10 +117,6 @@ class StoredProcessor:
             variance, mean = torch.var_mean(values, dim=1, correction=0, keepdim=True)
             values = (values - mean) / (variance + 1e-7).sqrt()
         return {"input_values": values}
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
 
 
 def _required(settings: T | None, what: str) -> T:
