@@ -85,6 +85,38 @@ def test_a_replacement_that_does_not_fit_is_refused(language_file, function, err
         pt2kit.rewrite(language_file, "op:gelu", function)
 
 
+@pytest.mark.parametrize(
+    "given", [lambda new: new, lambda new: lambda x: new(x), lambda new: new.forward]
+)
+def test_a_new_module_takes_the_programs_mode(given):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), randn(4, 8)
+    new = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(8))
+    program = pt2kit.rewrite(exported(model, x), "1", given(new))
+    assert new.training
+    assert new[1].num_batches_tracked == 0
+    torch.testing.assert_close(stock(program)(x), new.eval()(model[0](x)))
+
+
+def test_a_program_that_trains_gets_a_module_that_does():
+    model = nn.Sequential(nn.Dropout(0.5), nn.ReLU())
+    program = pt2kit.rewrite(torch.export.export(model, (randn(4, 8),)), "1", nn.BatchNorm1d(8))
+    assert pt2kit.run(program, randn(4, 8) + 5).mean(0).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("replaced", ["head", "embed"])
+def test_a_tied_modules_name_gives_the_new_weight(language_file, replaced):
+    model, _ = models.language_model()
+    old = model.head.weight
+    new = (
+        nn.Linear(old.shape[1], 20, bias=False) if replaced == "head" else nn.Embedding(*old.shape)
+    )
+    program = pt2kit.rewrite(language_file, replaced, new)
+    setattr(model, replaced, new)
+    for name in ("head.weight", "embed.weight"):
+        assert torch.equal(program.weights[name].tensor(), model.get_parameter(name))
+    torch.testing.assert_close(stock(program)(IDS), model(IDS))
+
+
 def test_the_command(pt2, convnet_file):
     Path("change.py").write_text("def halve(x):\n    return x[:, :2] / 2\n")
     assert "Replaced 'head'" in pt2(

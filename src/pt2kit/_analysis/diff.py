@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from msgspec import structs
+
 from pt2kit._analysis.graph_diff import node_changes
 from pt2kit._analysis.weight_diff import steady_names, weight_changes
 from pt2kit._archive.trees import loose_json
@@ -14,6 +16,20 @@ from pt2kit._ir.tree import Tree
 from pt2kit._results.difference import Change, Difference
 
 _SYMBOL = re.compile(r"\b(?:s|u|zuf)\d+\b")
+
+
+def diff_archives(old: Mapping[str, Program], new: Mapping[str, Program]) -> Difference:
+    """Programs are paired by name, unless each side has just one."""
+    if len(old) == len(new) == 1:
+        return diff_programs(*old.values(), *new.values())
+    changes: list[Change] = []
+    for name in {**old, **new}:
+        if name in old and name in new:
+            own = diff_programs(old[name], new[name]).changes
+        else:
+            own = (Change(kind="removed" if name in old else "added", what="program", name=name),)
+        changes += [structs.replace(change, program=name) for change in own]
+    return Difference(not changes, tuple(changes))
 
 
 def diff_programs(old: Program, new: Program) -> Difference:

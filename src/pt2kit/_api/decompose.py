@@ -1,20 +1,21 @@
 """pt2kit.decompose"""
 
-from pt2kit._api.load import load
+from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
 from pt2kit._bridge import decompose as bridge
-from pt2kit._bridge.sources import Loadable
-from pt2kit._ir.program import Program
 
 
-def decompose(program: Loadable, *, trust: bool = False) -> Program:
+@typed_by_source
+def decompose(program: Loadables, *, name: str | None = None, trust: bool = False) -> OneOrMore:
     """Lower the program to Core ATen operators, and make it functional.
 
     Args:
-        program: A `Program`, or anything that `load` takes.
+        program: Anything that `load` takes, or `{name: program}`.
+        name: Which of several programs to edit. By default, all.
         trust: As for `run`.
 
     Returns:
         A new `Program`. Each node has the module and source line of the one that it came from.
+        Several programs come as a dict, which `save` takes.
 
     Raises:
         RunError: Torch can't decompose it.
@@ -22,4 +23,4 @@ def decompose(program: Loadable, *, trust: bool = False) -> Program:
     Example:
         pt2kit.save(pt2kit.decompose("model.pt2"), "core.pt2")
     """
-    return bridge.decompose(load(program), trust=trust)
+    return ProgramSet(program, name).edited(lambda own: bridge.decompose(own, trust=trust))

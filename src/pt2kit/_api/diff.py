@@ -1,19 +1,19 @@
 """pt2kit.diff"""
 
-from pt2kit._analysis.diff import diff_programs
-from pt2kit._api.load import load
-from pt2kit._bridge.sources import Loadable
+from pt2kit._analysis.diff import diff_archives
+from pt2kit._api.program_set import Loadables, ProgramSet
 from pt2kit._results.difference import Difference
 
 
-def diff(old: Loadable, new: Loadable) -> Difference:
-    """Say what changed between two programs, without torch.
+def diff(old: Loadables, new: Loadables, *, name: str | None = None) -> Difference:
+    """Say what changed between two programs or archives, without torch.
 
     Renumbered nodes and moved source lines are not changes.
 
     Args:
-        old: A `Program`, or anything that `load` takes.
+        old: Anything that `load` takes, or `{name: program}`.
         new: The same.
+        name: Which of several programs to look at. By default, all, paired by name.
 
     Returns:
         A `Difference`, which is true if there are any changes.
@@ -25,4 +25,4 @@ def diff(old: Loadable, new: Loadable) -> Difference:
         for change in pt2kit.diff("model.pt2", pt2kit.decompose("model.pt2")).changes:
             print(change.kind, change.name)
     """
-    return diff_programs(load(old), load(new))
+    return diff_archives(ProgramSet(old, name).picked, ProgramSet(new, name).picked)

@@ -1,9 +1,8 @@
 """pt2kit.extract"""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from pt2kit._api.load import load
-from pt2kit._bridge.sources import Loadable
+from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
 from pt2kit._edit.extract import extract_between, extract_call
 from pt2kit._errors import InputError, listing
 from pt2kit._ir import selection
@@ -15,27 +14,31 @@ from pt2kit._ir.selection import Selectors
 from pt2kit._ir.selector import parse_selector
 
 
+@typed_by_source
 def extract(
-    program: Loadable,
+    program: Loadables,
     module: str | None = None,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
     *,
     start: Selectors = (),
     end: Selectors = (),
-) -> Program:
+    name: str | None = None,
+) -> OneOrMore:
     """Cut out one module call, or all between two sets of addresses.
 
     Args:
-        program: A `Program`, or anything that `load` takes.
+        program: Anything that `load` takes, or `{name: program}`.
         module: The selector of one module call. Give this, or else `start` and `end`.
         args: Inputs for the whole program. By default, its own samples.
         kwargs: As for `run`.
         start: The addresses to begin at. By default, the program's inputs.
         end: The addresses to end at. By default, the program's outputs.
+        name: Which of several programs to cut. By default, all that have the part.
 
     Returns:
         The part as a `Program`. Its sample inputs are what it was given when the whole ran.
+        Several programs come as a dict, in which those without the part are unchanged.
 
     Raises:
         NotFoundError: A selector picks nothing.
@@ -44,9 +47,35 @@ def extract(
     Example:
         block = pt2kit.extract("model.pt2", "layers.1")
     """
-    program = load(program)
+    return extract_all(ProgramSet(program, name), module, start, end, lambda _: (args, kwargs))
+
+
+def extract_all(
+    programs: ProgramSet,
+    module: str | None,
+    start: Selectors,
+    end: Selectors,
+    inputs_for: Callable[[Program], tuple[object, Mapping[str, object] | None]],
+) -> OneOrMore:
     if (module is None) == (not start and not end):
         raise InputError("give either a module, or the addresses to start and end at")
+    wanted = [module] if module else [*selection.as_tuple(start), *selection.as_tuple(end)]
+    shares = programs.selectors(wanted)
+
+    def part_of(own: Program) -> Program:
+        return _part(own, module, start, end, *inputs_for(own)) if shares[own.name] else own
+
+    return programs.edited(part_of)
+
+
+def _part(
+    program: Program,
+    module: str | None,
+    start: Selectors,
+    end: Selectors,
+    args: object,
+    kwargs: Mapping[str, object] | None,
+) -> Program:
     if module is None:
         ends = selection.select(program, end or "output:*")
         starts = selection.select(program, start)

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from pt2kit._analysis.summary import summarize_program
 from pt2kit._api.load import load
+from pt2kit._api.program_set import ProgramSet
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
 from pt2kit._archive.source import Readable
 from pt2kit._bridge.sources import Loadable, is_exported
@@ -31,7 +32,7 @@ def inspect(
 
     Args:
         source: A `Program`, or anything that `load` takes.
-        name: Which of several programs in the archive.
+        name: Which of several programs in the archive. By default, all.
         select: The selectors of the modules to describe. By default, all.
         skip: The selectors of what to leave out.
         depth: How many levels of modules the result prints.
@@ -42,7 +43,7 @@ def inspect(
         graph: Print the graph as code, and fill in the result's `code`.
 
     Returns:
-        A `Summary`.
+        A `Summary` of the first program, or of `model`. Its `others` has the rest.
 
     Raises:
         ArchiveError: The file can't be read.
@@ -59,7 +60,18 @@ def inspect(
     compiled = archive.compiled_metadata()
     if compiled and not archive.names:
         return Summary(archive.source.path, next(iter(compiled)), compiled=compiled)
-    if name is None and archive.names and DEFAULT_NAME not in archive.names:
-        name = archive.names[0]
-    summary = summarize_program(archive.program(name), select, skip, depth, dims, sections)
-    return structs.replace(summary, programs=tuple(archive.names), compiled=compiled)
+    names = sorted(archive.names, key=lambda own: own != DEFAULT_NAME)
+    if name is not None or len(names) < 2:
+        names = [archive.pick(name)]
+    programs = ProgramSet({own: archive.program(own) for own in names})
+    picks, skips = programs.selectors(select), programs.selectors(skip)
+    sizes = programs.sizes(dims or {})
+    first, *others = (
+        structs.replace(
+            summarize_program(program, picks[own], skips[own], depth, sizes[own], sections),
+            programs=tuple(archive.names),
+        )
+        for own, program in programs.all.items()
+        if picks[own] or not any(picks.values())
+    )
+    return structs.replace(first, compiled=compiled, others=tuple(others))

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from pt2kit._api.load import load
-from pt2kit._bridge.sources import Loadable
+from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
 from pt2kit._dataset.files import Dataset
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
@@ -25,8 +24,9 @@ from pt2kit._runtime.tensors import short_name
 _MAX_SAMPLES = 512
 
 
+@typed_by_source
 def rewrite(
-    program: Loadable,
+    program: Loadables,
     select: Selectors,
     function: Callable[..., Any],
     *,
@@ -34,11 +34,12 @@ def rewrite(
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
     report: Callable[[EditCheck], object] | None = None,
-) -> Program:
+    name: str | None = None,
+) -> OneOrMore:
     """Replace operators or module calls with what a function or an `nn.Module` computes.
 
     Args:
-        program: A `Program`, or anything that `load` takes.
+        program: Anything that `load` takes, or `{name: program}`.
         select: The selectors of the operators, values or module calls.
         function: It is traced for each. For an operator it gets that operator's arguments, or just
             the tensors if it takes no more. For a module call it gets the call's tensors.
@@ -46,6 +47,7 @@ def rewrite(
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset.
         report: Is called with how far the outputs moved.
+        name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
         A new `Program`, with the same dynamic sizes.
@@ -59,44 +61,56 @@ def rewrite(
         fast = pt2kit.rewrite("model.pt2", "op:gelu", lambda x: x * torch.sigmoid(1.702 * x))
     """
     return rewrite_each(
-        load(program), [(select, function)], dataset, processor, max_samples, report
+        ProgramSet(program, name), [(select, function)], dataset, processor, max_samples, report
     )
 
 
 def rewrite_each(
-    program: Program,
+    programs: ProgramSet,
     replacements: Sequence[tuple[Selectors, Callable[..., Any]]],
     dataset: Dataset | None,
     processor: str | None,
     max_samples: int,
     report: Callable[[EditCheck], object] | None,
-) -> Program:
+) -> OneOrMore:
     """Several rewrites in turn, measured as one."""
-    data = read_data(program, dataset, processor, max_samples).as_one()
-    edited, replaced = program, list[str]()
-    for select, function in replacements:
-        sites = rewriting.sites_of(edited, select)
-        replaced += [site.address for site in sites]
-        edited = with_inferred_specs(rewriting.rewritten(edited, sites, function))
-    accuracy = Yardstick(program, data.checking)(edited)
-    if accuracy.sqnr == -math.inf and not report:
-        notify(f"after the rewrite, the output {accuracy.output!r} is not finite")
-    return _reported(program, edited, accuracy, data.source, report, replaced=tuple(replaced))
+    shares = [(programs.selectors(select), function) for select, function in replacements]
+
+    def rewritten(program: Program) -> Program:
+        own = [(picks[program.name], function) for picks, function in shares]
+        if len(programs.picked) > 1 and not any(select for select, _ in own):
+            return program
+        data = read_data(program, dataset, processor, max_samples).as_one()
+        edited, replaced = program, list[str]()
+        for select, function in own:
+            if select or len(programs.picked) == 1:
+                sites = rewriting.sites_of(edited, select)
+                replaced += [site.address for site in sites]
+                edited = with_inferred_specs(rewriting.rewritten(edited, sites, function))
+        accuracy = Yardstick(program, data.checking)(edited)
+        if accuracy.sqnr == -math.inf and not report:
+            notify(f"after the rewrite, the output {accuracy.output!r} is not finite")
+        return _reported(program, edited, accuracy, data.source, report, replaced=tuple(replaced))
+
+    return programs.edited(rewritten)
 
 
+@typed_by_source
 def resize(
-    program: Loadable,
+    program: Loadables,
     dims: Mapping[str, int | tuple[int, int | None]],
     *,
     report: Callable[[EditCheck], object] | None = None,
-) -> Program:
+    name: str | None = None,
+) -> OneOrMore:
     """Pin a dynamic size, narrow its range, or make a fixed batch or length dynamic.
 
     Args:
-        program: A `Program`, or anything that `load` takes.
+        program: Anything that `load` takes, or `{name: program}`.
         dims: For each `"input:axis"`, a size or a range `(low, high)`, both ends included. Inputs
             that share the size follow.
         report: Is called with what the result was checked on.
+        name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
         A new `Program`, which has given the original's outputs.
@@ -107,15 +121,25 @@ def resize(
     Example:
         served = pt2kit.resize("model.pt2", {"input_ids:0": (1, 16), "input_ids:1": 32})
     """
-    program = load(program)
-    resizing = Resizing(program, dims)
-    edited = resizing.run()
-    accuracy = min(resizing.accuracies, key=lambda own: own.sqnr)
-    return _reported(program, edited, accuracy, ", and ".join(resizing.checks), report)
+    if not isinstance(dims, Mapping) or not dims:
+        raise InputError("give the sizes as a dict", "For example, {'x:0': (1, 64)}.")
+    programs = ProgramSet(program, name)
+    shares = programs.sizes(dims)
+
+    def resized(own: Program) -> Program:
+        if not shares[own.name]:
+            return own
+        resizing = Resizing(own, shares[own.name])
+        edited = resizing.run()
+        accuracy = min(resizing.accuracies, key=lambda found: found.sqnr)
+        return _reported(own, edited, accuracy, ", and ".join(resizing.checks), report)
+
+    return programs.edited(resized)
 
 
+@typed_by_source
 def cast(
-    program: Loadable,
+    program: Loadables,
     dtype: torch.dtype | str,
     *,
     keep: Selectors = (),
@@ -126,11 +150,12 @@ def cast(
     max_samples: int = _MAX_SAMPLES,
     progress: Callable[[int, int | None, str], None] | None = None,
     report: Callable[[EditCheck], object] | None = None,
-) -> Program:
+    name: str | None = None,
+) -> OneOrMore:
     """Convert a float32 program to half precision, less what the model upcasts or would overflow.
 
     Args:
-        program: A `Program`, or anything that `load` takes.
+        program: Anything that `load` takes, or `{name: program}`.
         dtype: `torch.float16` or `torch.bfloat16`.
         keep: The selectors of what stays in float32.
         dataset: Where to look for overflows, and to measure. By default, on the sample inputs.
@@ -141,6 +166,7 @@ def cast(
         max_samples: The most samples to read from the dataset. Every second one is held out.
         progress: Called as `progress(done, total, stage)`.
         report: Is called with the accuracy, the sizes, and what was kept.
+        name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
         A new `Program`, whose float inputs have the new dtype.
@@ -151,17 +177,25 @@ def cast(
     Example:
         half = pt2kit.cast("model.pt2", torch.float16, keep="type:LayerNorm")
     """
-    program, name = load(program), short_name(dtype)
-    if name not in ("float16", "bfloat16"):
-        raise InputError(f"can't cast to {name}", "Choose float16 or bfloat16.")
-    target = Goal(min_sqnr, min_agreement)
-    data = read_data(program, dataset, processor, max_samples)
-    found, overflowed = precision.cast(program, name, keep, data, target, progress or _silent)
-    return _reported_search(program, found, data, report, overflowed)
+    narrow = short_name(dtype)
+    if narrow not in ("float16", "bfloat16"):
+        raise InputError(f"can't cast to {narrow}", "Choose float16 or bfloat16.")
+    target, programs = Goal(min_sqnr, min_agreement), ProgramSet(program, name)
+    kept, shared = programs.selectors(keep), programs.shared_state()
+
+    def halved(own: Program) -> Program:
+        data = read_data(own, dataset, processor, max_samples)
+        found, overflowed = precision.cast(
+            own, narrow, kept[own.name], shared, data, target, progress or _silent
+        )
+        return _reported_search(own, found, data, report, overflowed)
+
+    return programs.edited(halved)
 
 
+@typed_by_source
 def quantize(
-    program: Loadable,
+    program: Loadables,
     dataset: Dataset | None = None,
     *,
     keep: Selectors = (),
@@ -172,11 +206,12 @@ def quantize(
     max_samples: int = _MAX_SAMPLES,
     progress: Callable[[int, int | None, str], None] | None = None,
     report: Callable[[EditCheck], object] | None = None,
-) -> Program:
+    name: str | None = None,
+) -> OneOrMore:
     """Put linear layers and convolutions in int8, in the form that XNNPACK takes.
 
     Args:
-        program: A `Program`, or anything that `load` takes.
+        program: Anything that `load` takes, or `{name: program}`.
         dataset: Any source that `record` takes. Half of it calibrates, and half checks.
         keep: The selectors of what stays in float.
         min_sqnr: As for `cast`.
@@ -187,6 +222,7 @@ def quantize(
         max_samples: The most samples to read from the dataset.
         progress: As for `cast`.
         report: As for `cast`.
+        name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
         A new `Program`, without the float weights that it no longer reads.
@@ -197,16 +233,22 @@ def quantize(
     Example:
         small = pt2kit.quantize("model.pt2", "samples.npz", min_agreement=0.99)
     """
-    program = load(program)
     if dataset is None and not dynamic:
         raise InputError(
             "static quantisation needs a dataset to calibrate on",
             "Give some real samples, or quantise dynamically.",
         )
-    target = Goal(min_sqnr, min_agreement)
-    data = read_data(program, dataset, processor, max_samples)
-    found = precision.quantize(program, keep, data, target, progress or _silent, dynamic=dynamic)
-    return _reported_search(program, found, data, report)
+    target, programs = Goal(min_sqnr, min_agreement), ProgramSet(program, name)
+    kept = programs.selectors(keep)
+
+    def quantized(own: Program) -> Program:
+        data = read_data(own, dataset, processor, max_samples)
+        found = precision.quantize(
+            own, kept[own.name], data, target, progress or _silent, dynamic=dynamic
+        )
+        return _reported_search(own, found, data, report)
+
+    return programs.edited(quantized)
 
 
 def _silent(done: int, total: int | None, stage: str) -> None:
@@ -241,6 +283,7 @@ def _reported(
     **details: Any,
 ) -> Program:
     check = EditCheck(
+        program=original.name,
         inputs=inputs,
         output=accuracy.output,
         sqnr=None if math.isnan(accuracy.sqnr) else accuracy.sqnr,

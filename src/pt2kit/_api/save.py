@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, BinaryIO
 
-from pt2kit._api.load import load
+from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._bridge.saving import prepared, write
 from pt2kit._bridge.sources import Loadable
@@ -26,7 +26,8 @@ def save(
     """Write an archive that stock torch 2.9 and later load. A failure leaves the old file whole.
 
     Args:
-        programs: Anything that `load` takes, or `{name: program}`.
+        programs: Anything that `load` takes, or `{name: program}`. Of an archive, every
+            program is written.
         file: A path or a binary file.
         strip: Remove source text, absolute paths and sample values.
         weights: If False, leave out the weights' data.
@@ -40,7 +41,11 @@ def save(
     Example:
         pt2kit.save("model.pt2", "public.pt2", strip=True)
     """
-    named = programs if isinstance(programs, Mapping) else {DEFAULT_NAME: programs}
+    named: Mapping[str, Loadable] = (
+        programs if isinstance(programs, Mapping) else load_all(programs)
+    )
+    if len(named) == 1 and named is not programs:
+        named = {DEFAULT_NAME: next(iter(named.values()))}
     place = None if device is None else str(device)
     ready = {
         name: prepared(

@@ -77,8 +77,14 @@ def view(
     elif isinstance(result, Comparison):
         overlays.add_comparison(outline, result)
     elif isinstance(result, Difference):
-        before = None if old is None else ProgramOutline(load(old, name=name))
-        add_difference(outline, result, before)
+        drawn = cast(ProgramOutline, outline).program.name
+        own = tuple(c for c in result.changes if c.program in ("", drawn) and c.what != "program")
+        if others := {change.program for change in result.changes} - {"", drawn}:
+            outline.page.facts.append(("other programs that differ", ", ".join(sorted(others))))
+        is_one_of_several = any(change.program for change in own)
+        old_name = drawn if is_one_of_several else name
+        before = None if old is None else ProgramOutline(load(old, name=old_name))
+        add_difference(outline, Difference(result.ok, own), before)
     elif isinstance(result, LowerReport | RuntimeTable):
         add_lowering(outline, result)
     elif isinstance(result, Profile):

@@ -21,10 +21,12 @@ def command(old: str, new: str, html: str | None, program: str | None, as_json: 
     Exits 1 if they differ in anything but numbering and source lines.
     """
     from pt2kit._api.diff import diff
-    from pt2kit._api.load import load
+    from pt2kit._api.program_set import ProgramSet
 
-    programs = load(old, name=program), load(new, name=program)
-    difference = diff(*programs)
-    view.save_page(html, programs[1], difference, facts={"old file": old})
+    after = ProgramSet(new, program).picked
+    difference = diff(ProgramSet(old, program).picked, after)
+    changed = [change.program for change in difference.changes if change.program in after]
+    shown = after[changed[0]] if changed else next(iter(after.values()))
+    view.save_page(html, shown, difference, facts={"old file": old})
     show(difference, as_json)
     sys.exit(0 if difference.ok else 1)

@@ -1,11 +1,11 @@
 """pt2 edit"""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import structs
 
 from pt2kit._cli.shared import options, user_code
 from pt2kit._cli.shared.console import progress, show
@@ -13,7 +13,10 @@ from pt2kit._cli.shared.feeding import Feeding, feeding
 from pt2kit._cli.shared.reading import Reading, reading
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._results.written import EditCheck, Edited
+from pt2kit._results.written import EditCheck, Edited, EditedArchive
+
+if TYPE_CHECKING:
+    from pt2kit._api.program_set import OneOrMore, ProgramSet
 
 _file = click.argument("file", type=options.PATH)
 _output = options.output("The archive to write.", required=True)
@@ -24,26 +27,48 @@ def command() -> None:
     """Rename, cut, rewrite, resize, cast or quantise."""
 
 
+def _opened(file: str, opening: options.Opening) -> "ProgramSet":
+    from pt2kit._api.load import load_all
+    from pt2kit._api.program_set import ProgramSet
+
+    programs = ProgramSet(load_all(file, trust=opening.trust), opening.program)
+    opening.import_modules()
+    return programs
+
+
 def _finish(
-    program: Program,
-    file: str,
+    before: "ProgramSet",
+    edited: "OneOrMore",
     out: str,
     as_json: bool,
-    moved: Mapping[str, str] | None = None,
-    check: EditCheck | None = None,
+    moved: Mapping[str, dict[str, str]] | None = None,
+    checks: Sequence[EditCheck] = (),
 ) -> None:
-    from pt2kit._api.load import load_all
     from pt2kit._api.save import save
 
-    # Editing one program of several in place must not lose the others.
-    everything = load_all(file) if Path(out).exists() and Path(out).samefile(file) else {}
-    save(everything | {program.name: program} if everything else program, out)
-    show(
-        Edited(
-            out, len(program.flow.steps), program.inputs, program.outputs, dict(moved or {}), check
-        ),
-        as_json,
+    after = edited if isinstance(edited, dict) else {edited.name: edited}
+    is_lone = len(after) == 1
+    save(next(iter(after.values())) if is_lone else after, out)
+    changed = [name for name in after if after[name] is not before.all[name]] or [*before.picked]
+    reports = {
+        name: Edited(
+            path=out,
+            nodes=len(after[name].flow.steps),
+            inputs=after[name].inputs,
+            outputs=after[name].outputs,
+            moved=(moved or {}).get(name, {}),
+            check=next((check for check in checks if check.program == name), None),
+        )
+        for name in changed
+    }
+    if is_lone:
+        show(reports[changed[0]], as_json)
+        return
+    first, *others = (
+        EditedArchive(**structs.asdict(report), program=name) for name, report in reports.items()
     )
+    unchanged = tuple(name for name in after if name not in changed)
+    show(structs.replace(first, others=tuple(others), unchanged=unchanged), as_json)
 
 
 @options.verb("rename", group=command)
@@ -64,15 +89,15 @@ def rename(
 
     'input:', 'output:' or '%' before an old name says which is meant.
     """
-    from pt2kit._api.load import load
-    from pt2kit._edit.rename import names_like, rename_with_moves
+    from pt2kit._api.program_set import ProgramSet
+    from pt2kit._api.rename import rename_all
 
     if not (names or like) or not all("=" in text for text in names):
         raise InputError("give the names as OLD=NEW, or use --like", "For example, x=image.")
-    program = opening.load(file)
-    wanted = names_like(program, load(like)) if like else {}
-    renamed, moved = rename_with_moves(program, wanted | dict(text.split("=", 1) for text in names))
-    _finish(renamed, file, out, as_json, moved)
+    programs, moved = _opened(file, opening), dict[str, dict[str, str]]()
+    wanted = dict(text.split("=", 1) for text in names)
+    renamed = rename_all(programs, wanted, moved.__setitem__, ProgramSet(like) if like else None)
+    _finish(programs, renamed, out, as_json, moved)
 
 
 @options.verb("extract", group=command)
@@ -100,14 +125,16 @@ def extract(
     as_json: bool,
 ) -> None:
     """Cut out one module call, or all between two addresses."""
-    from pt2kit._api.extract import extract
+    from pt2kit._api.extract import extract_all
 
-    program = opening.load(file)
-    fed = feeding.feed(program) if feeding.is_given or feeding.dims else None
-    part = extract(
-        program, module or select, *((fed.args, fed.kwargs) if fed else ()), start=start, end=end
-    )
-    _finish(part, file, out, as_json)
+    def inputs_for(program: Program) -> tuple[object, Mapping[str, object] | None]:
+        if not (feeding.is_given or feeding.dims):
+            return None, None
+        fed = feeding.feed(program)
+        return fed.args, fed.kwargs
+
+    programs = _opened(file, opening)
+    _finish(programs, extract_all(programs, module or select, start, end, inputs_for), out, as_json)
 
 
 @options.verb("expose", group=command)
@@ -128,7 +155,9 @@ def expose(
     """Make inner tensors outputs: the result is (output, {address: tensor})."""
     from pt2kit._api.expose import expose
 
-    _finish(expose(opening.load(file), (*selectors, *select), skip=skip), file, out, as_json)
+    programs = _opened(file, opening)
+    exposed = expose(programs.all, (*selectors, *select), skip=skip, name=opening.program)
+    _finish(programs, exposed, out, as_json)
 
 
 @options.verb("decompose", group=command)
@@ -139,7 +168,8 @@ def decompose(file: str, out: str, opening: options.Opening, as_json: bool) -> N
     """Lower to Core ATen, keeping each node's module and source line."""
     from pt2kit._api.decompose import decompose
 
-    _finish(decompose(opening.load(file)), file, out, as_json)
+    programs = _opened(file, opening)
+    _finish(programs, decompose(programs.all, name=opening.program), out, as_json)
 
 
 _data = options.together(
@@ -199,11 +229,13 @@ def rewrite(
     pairs = [text.rpartition("=")[::2] for text in replacements]
     if not all(selector for selector, _ in pairs):
         raise InputError("give each as SELECTOR=FUNC", "For example, op:gelu=script.py:func.")
-    program, checks = opening.load(file), list[EditCheck]()
+    programs, checks = _opened(file, opening), list[EditCheck]()
     functions = [(selector, user_code.named(reference)) for selector, reference in pairs]
     with user_code.running("the replacement"):
-        edited = rewrite_each(program, functions, reading.opened(), report=checks.append, **choices)
-    _finish(edited, file, out, as_json, check=checks[0])
+        edited = rewrite_each(
+            programs, functions, reading.opened(), report=checks.append, **choices
+        )
+    _finish(programs, edited, out, as_json, checks=checks)
 
 
 def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, Any]:
@@ -238,9 +270,9 @@ def resize(
     """Pin a dynamic size, narrow its range, or make a fixed batch or length dynamic."""
     from pt2kit._api.reshape import resize
 
-    checks: list[EditCheck] = []
-    edited = resize(opening.load(file), dims, report=checks.append)
-    _finish(edited, file, out, as_json, check=checks[0])
+    programs, checks = _opened(file, opening), list[EditCheck]()
+    edited = resize(programs.all, dims, name=opening.program, report=checks.append)
+    _finish(programs, edited, out, as_json, checks=checks)
 
 
 @options.verb("cast", group=command)
@@ -263,16 +295,17 @@ def cast(
     """Convert to half precision, less what the model upcasts or would overflow."""
     from pt2kit._api.reshape import cast
 
-    program, checks = opening.load(file), list[EditCheck]()
+    programs, checks = _opened(file, opening), list[EditCheck]()
     with progress("Casting") as update:
         edited = cast(
-            program,
+            programs.all,
+            name=opening.program,
             dataset=reading.opened(),
             progress=update,
             report=checks.append,
             **choices,
         )
-    _finish(edited, file, out, as_json, check=checks[0])
+    _finish(programs, edited, out, as_json, checks=checks)
 
 
 @options.verb("quantize", group=command)
@@ -293,9 +326,14 @@ def quantize(
     """Put linear layers and convolutions in int8, in the form that XNNPACK takes."""
     from pt2kit._api.reshape import quantize
 
-    program, checks = opening.load(file), list[EditCheck]()
+    programs, checks = _opened(file, opening), list[EditCheck]()
     with progress("Quantising") as update:
         edited = quantize(
-            program, reading.opened(), progress=update, report=checks.append, **choices
+            programs.all,
+            reading.opened(),
+            name=opening.program,
+            progress=update,
+            report=checks.append,
+            **choices,
         )
-    _finish(edited, file, out, as_json, check=checks[0])
+    _finish(programs, edited, out, as_json, checks=checks)

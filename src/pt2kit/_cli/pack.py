@@ -75,7 +75,7 @@ def command(
         )
         return
     if load_weights:
-        programs = {name: weights.with_weights(p, load_weights) for name, p in programs.items()}
+        programs = weights.with_weights(programs, load_weights)
     if processor:
         from pt2kit._inputs.hub.describing import describe
         from pt2kit._inputs.hub.description import with_description

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,14 +49,22 @@ def command(file: str, out: str | None, program: str | None, as_json: bool) -> N
     """Draw a program as one HTML page, and open it in a browser.
 
     The page needs no network, and holds no weights. Without -o it goes in a temporary folder.
+    Each further program of an archive gets a page beside it, such as 'page.encoder.html'.
     """
     import tempfile
 
+    from pt2kit._api.program_set import ProgramSet
     from pt2kit._api.view import view
 
-    page = view(file, name=program)
+    first, *others = sorted(
+        ProgramSet(file, program).picked.values(), key=lambda own: own.name != "model"
+    )
     path = Path(tempfile.mkdtemp(prefix="pt2-"), f"{Path(file).stem}.html") if out is None else out
-    page.save(path)
+    view(first).save(path)
+    for other in others:
+        beside = Path(path).with_suffix("." + re.sub(r"\W", "_", other.name) + ".html")
+        view(other).save(beside)
+        note(f"saved the page of the program {other.name!r} to {beside}")
     opened = out is None and _open_in_browser(Path(path))
     if out is None and not opened:
         note("found no browser to open the page in")

@@ -14,7 +14,7 @@ from pt2kit._ir.boundary import inputs_of, outputs_of, weight_derived
 from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Scope, Step
 from pt2kit._ir.graph import Graph, Ref
-from pt2kit._ir.program import Binding, Program
+from pt2kit._ir.program import Binding, Origin, Program
 from pt2kit._ir.pruning import needed_steps
 from pt2kit._ir.selection import Target, defined_at
 from pt2kit._ir.sizes import Constraints
@@ -198,8 +198,18 @@ def _assembled(
             guards=_guards(program, {rebuild.ref(value): value for value in inputs}),
             modules={path: None for path in program.modules if path in paths},
             read_samples=lambda: None,
-            origin=structs.replace(program.origin, extras={}),
+            origin=_undescribed(program.origin),
         )
+    )
+
+
+def _undescribed(origin: Origin) -> Origin:
+    """The model's description doesn't fit a part of it. The user's own extra files stay."""
+    ours = {name for name in origin.extras if name.startswith("extra/pt2kit-")}
+    return structs.replace(
+        origin,
+        extras={name: data for name, data in origin.extras.items() if name not in ours},
+        metadata={key: value for key, value in origin.metadata.items() if value not in ours},
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from pt2kit._edit.mapping import map_operands, map_signatures
-from pt2kit._edit.naming import check_name, displaced, is_valid_name, report_moves
+from pt2kit._edit.naming import check_name, displaced, is_valid_name
 from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.call_records import carry_records
@@ -23,13 +23,6 @@ _NAMING_INPUTS = (
     Role.GRADIENT_TO_USER_INPUT,
     Role.TOKEN,
 )
-
-
-def rename(program: Program, names: Mapping[str, str]) -> Program:
-    """`pt2kit.rename`, for a program that is loaded."""
-    renamed, moves = rename_with_moves(program, names)
-    report_moves(moves)
-    return renamed
 
 
 def names_like(program: Program, reference: Program) -> dict[str, str]:
@@ -51,8 +44,6 @@ def rename_with_moves(program: Program, names: Mapping[str, str]) -> tuple[Progr
     3. Move whatever holds a wanted name. An argument that is one value follows that value.
     4. Make guards name inputs by position, so that they survive, and then rename.
     """
-    if not isinstance(names, Mapping):
-        raise InputError("names must be a dict of old names to new ones")
     program = _with_argument_names(program)
     inputs = {
         name: b.target for name, b in zip(program.user_inputs, _user_bindings(program), strict=True)
@@ -61,7 +52,7 @@ def rename_with_moves(program: Program, names: Mapping[str, str]) -> tuple[Progr
     arguments: dict[str, str] = {}
     outputs: dict[str, str] = {}
     for text, new in names.items():
-        kind, old = _meaning(program, str(text))
+        kind, old = meaning_of(program, str(text))
         if kind == "output":
             outputs[old] = new
             continue
@@ -117,7 +108,7 @@ def _graph_names(program: Program) -> list[str]:
     ]
 
 
-def _meaning(program: Program, text: str) -> tuple[str, str]:
+def meaning_of(program: Program, text: str) -> tuple[str, str]:
     """The kind and the bare name of what is to be renamed. With no prefix, inputs come first."""
     tables = {
         "input": list(program.user_inputs),

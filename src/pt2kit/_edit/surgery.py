@@ -112,6 +112,9 @@ class Surgery(Rebuild):
         self._inputs.append((Binding(weight.role, name), ref))
         return ref
 
+    def has_weight(self, name: str) -> bool:
+        return name in self._weights
+
     def forget_weight(self, name: str) -> None:
         """Free the name of a weight that no remaining step reads."""
         del self._weights[name]

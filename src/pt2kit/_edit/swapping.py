@@ -1,25 +1,14 @@
 """Other values for a program's weights."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 
 from msgspec import structs
 
 from pt2kit._archive.blobs import as_array
-from pt2kit._archive.safetensors_file import weights_in
-from pt2kit._archive.source import Source
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import BytesStorage, Storage, Weight
-
-
-def with_checkpoint(program: Program, path: str | os.PathLike[str]) -> Program:
-    source = Source(path)
-    label = f"the checkpoint {source.label}"
-    program = with_values(program, weights_in(source), label, is_whole=True)
-    origin = structs.replace(program.origin, checks=(*program.origin.checks, source.check))
-    return dataclasses.replace(program, origin=origin)
 
 
 def with_values(

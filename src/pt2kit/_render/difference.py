@@ -15,6 +15,10 @@ def lines(difference: Difference) -> list[str]:
     groups: dict[str, list[Change]] = {}
     for change in difference.changes[:_MOST_CHANGES]:
         title = "signature" if change.what == "signature" else change.module or "(root)"
+        if change.what == "program":
+            title = "programs"
+        elif change.program:
+            title = f"{change.program}: {title}"
         groups.setdefault(title, []).append(change)
     counts = Counter(change.what for change in difference.changes)
     text: list[str] = [", ".join(plural(count, f"{what} change") for what, count in counts.items())]
@@ -30,6 +34,8 @@ def _lines(change: Change) -> list[str]:
     def line(kind: str, text: str) -> str:
         return join("  ", style(*_SIGNS[kind]), " ", text)
 
+    if change.what == "program":
+        return [line(change.kind, change.name)]
     if change.what == "node":
         return [
             line(kind, text)

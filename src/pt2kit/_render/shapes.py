@@ -8,7 +8,10 @@ from pt2kit._results.shapes import ShapesReport
 def lines(report: ShapesReport) -> list[str]:
     header = ("address", "shape", "dtype", "stride", "format", "grad", "device", "quantisation")
     rows = ([address, *_cells(spec)] for address, spec in report.specs.items())
-    return [*wrapped(f"From {report.source}."), "", *table(header, rows)]
+    result = [*wrapped(f"From {report.source}."), "", *table(header, rows)]
+    for name, other in report.others.items():
+        result += ["", *wrapped(f"The program {name!r}:"), *lines(other)]
+    return result
 
 
 def _cells(spec: Spec) -> list[str]:

@@ -30,6 +30,8 @@ def lines(summary: Summary) -> list[str]:
         names = list(dict.fromkeys(map(op_name, summary.uncounted)))
         rest = f" and {len(names) - 6} more (--ops)" if len(names) > 6 else ""
         result += ["", *wrapped(f"No FLOP formula: {', '.join(names[:6])}{rest}.", hanging="  ")]
+    for other in summary.others:
+        result += ["", *lines(other)]
     return result
 
 

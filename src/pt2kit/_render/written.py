@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pt2kit._errors import listing
 from pt2kit._render.terminal import join, number, plural, safe, size, style, table, wrapped
-from pt2kit._results.written import EditCheck, Edited, Packed
+from pt2kit._results.written import EditCheck, Edited, EditedArchive, Packed
 
 _MOST_PORTS = 12
 _MOST_LAYERS = 24
@@ -33,12 +33,19 @@ def lines(report: Packed | Edited | EditCheck) -> list[str]:
         safe(f"{old!r} was taken, so its holder is now {new!r}")
         for old, new in report.moved.items()
     ]
+    name, others = "", []
+    if isinstance(report, EditedArchive):
+        name = f"{report.program!r}, "
+        others = [line for other in report.others for line in lines(other)]
+        if report.unchanged:
+            others += wrapped(f"Unchanged: {listing(report.unchanged)}.")
     return [
-        join(title, plural(report.nodes, "node")),
+        join(title, name, plural(report.nodes, "node")),
         *table(("",) * 3, shown, "  "),
         *rest,
         *moves,
         *(lines(report.check) if report.check else ()),
+        *others,
     ]
 
 

@@ -101,14 +101,18 @@ def _described(value: Any) -> Any:
 
 
 class Casting:
-    """Makes the program for one set of kept steps after another. Weights are converted once."""
+    """Makes the program for one set of kept steps after another. Weights are converted once.
 
-    def __init__(self, program: Program, dtype: str) -> None:
+    The `shared` storages are state that other programs hold too, and stay as they are.
+    """
+
+    def __init__(self, program: Program, dtype: str, shared: Collection[Hashable]) -> None:
         specs = [weight.spec for weight in program.weights.values()]
         if not any(spec.dtype == WIDE for spec in (*specs, *(p.spec for p in program.inputs))):
             raise InputError("the program has no float32 weight or input to cast")
         self._program = program
         self._dtype = dtype
+        self._shared = shared
         self._device = choose_device(program, None)
         self._converted: dict[Hashable, Weight] = {}
         self._always_kept = {step.index for step in program.flow.steps if _needs_wide(step)}
@@ -150,6 +154,7 @@ class Casting:
                 weight = program.weights[program.weight_inputs[ref.name]]
                 readers = self._readers(value)
                 is_shared = bool(memory.writers(value)) and storages.count(weight.storage) > 1
+                is_shared = is_shared or weight.storage in self._shared
                 is_upcast = weight.role is not Role.PARAMETER and any(map(_is_upcast, readers))
                 is_kept = any(step.index in kept for step in readers)
                 if is_shared or is_upcast or is_kept or not weight.is_plain:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 import torch
 from msgspec import structs
@@ -31,12 +31,18 @@ _FIRST_ROUNDS = 2  # in which only the start of each overflow is kept
 
 
 def cast(
-    program: Program, dtype: str, keep: Selectors, data: Data, target: Goal, progress: Progress
+    program: Program,
+    dtype: str,
+    keep: Selectors,
+    shared: Collection[Hashable],
+    data: Data,
+    target: Goal,
+    progress: Progress,
 ) -> tuple[Choice, list[str]]:
     """Also gives the calls, or the root's own nodes, that are kept since they would overflow."""
     original, most = program, torch.finfo(torch_constant(dtype)).max
     program = with_masks_fitted(program, most)
-    casting, kept = Casting(program, dtype), picked_steps(program, keep)
+    casting, kept = Casting(program, dtype, shared), picked_steps(program, keep)
     batches = [*data.fitting, *data.held_out]
 
     def shown() -> Iterator[Samples]:

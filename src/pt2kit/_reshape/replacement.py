@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from pt2kit._errors import Error, InputError, first_line
 from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum, map_leaves, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.state import is_training
 from pt2kit._ir.symbolic import Expr, Symbol, Term, substitute, symbols
 from pt2kit._runtime.axes.links import Links
 from pt2kit._runtime.tensors import torch_constant, weight_of
@@ -136,7 +138,7 @@ class Replacement:
                 examples.append(2 if symbols(example.value) else example.value)
                 dynamic.append(torch.export.Dim.AUTO if symbols(spec.value) else None)
         try:
-            with quiet_logs():
+            with quiet_logs(), self._in_programs_mode():
                 exported = torch.export.export(
                     caller, tuple(examples), dynamic_shapes=(tuple(dynamic),) if values else None
                 )
@@ -152,6 +154,30 @@ class Replacement:
         return dataclasses.replace(
             traced, weights={name: self._copy(weight) for name, weight in traced.weights.items()}
         )
+
+    @contextmanager
+    def _in_programs_mode(self) -> Iterator[None]:
+        """A new module starts in training mode, which a program in eval mode must not bake in.
+
+        The hook also reaches the modules that a plain function calls.
+        """
+        training: set[torch.nn.Module] = set()
+
+        def switch(module: object, *_: object) -> None:
+            if isinstance(module, torch.nn.Module) and not is_training(self._program):
+                for part in module.modules():
+                    if part.training:
+                        training.add(part)
+                        part.training = False
+
+        switch(getattr(self._function, "__self__", self._function))
+        hook = torch.nn.modules.module.register_module_forward_pre_hook(switch)
+        try:
+            yield
+        finally:
+            hook.remove()
+            for module in training:
+                module.training = True
 
     def _copy(self, weight: Any) -> Any:
         """A program never changes, though the user's module may."""

@@ -33,8 +33,6 @@ class Resizing:
     """`checks` says what has been compared so far, and `accuracies` how close that was."""
 
     def __init__(self, program: Program, dims: Mapping[Any, Any]) -> None:
-        if not isinstance(dims, Mapping) or not dims:
-            raise InputError("give the sizes as a dict", "For example, {'x:0': (1, 64)}.")
         constraints = Constraints.of(program)
         self.program = program
         self.checks: list[str] = []

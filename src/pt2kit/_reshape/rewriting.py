@@ -60,8 +60,17 @@ def sites_of(program: Program, selectors: Selectors) -> list[Replaced]:
 
 def _call_site(program: Program, call: Call) -> Replaced:
     doubts = (input_doubt(program, call), output_doubt(program, call))
-    notify_of_guesses("rewriting", [(call.address, next(filter(None, doubts), None))])
     given = [v for v in inputs_of(program, call).values if v not in weight_derived(program)]
+    # Tensors that differ in shape or dtype can't be swapped unnoticed.
+    for doubt, values in zip(doubts, (given, outputs_of(program, call).values), strict=True):
+        specs = [str(program.flow.spec(value)) for value in values]
+        if doubt and len(set(specs)) < len(specs):
+            raise InputError(
+                f"can't rewrite {call.address!r}: it takes or returns tensors that are alike, and "
+                "the file doesn't settle their order",
+                "Rewrite its operators, or export with preserve_module_call_signature.",
+            )
+    notify_of_guesses("rewriting", [(call.address, next(filter(None, doubts), None))])
     operands: dict[str | int, Operand] = {
         place: Ref(value, program.flow.values[value].ref.kind) for place, value in enumerate(given)
     }
@@ -94,6 +103,7 @@ def rewritten(program: Program, sites: Sequence[Replaced], function: Callable[..
         {step.index for site in sites if site.is_call for step in site.steps}
         & {step.index for step in dropped},
     )
+    _untie_weights(surgery, sites)
     weights: dict[tuple[str, str], Ref] = {}
     for site in sites:
         traced = replacement.traced(site.address, site.operands, site.results)
@@ -128,6 +138,24 @@ def _forget_weights(surgery: Surgery, dropped: set[int]) -> None:
         users = flow.users[flow.root.names[value]]
         is_result = name in written or flow.root.names[value] in flow.outputs
         if users and not is_result and all(user.index in dropped for user in users):
+            surgery.forget_weight(name)
+
+
+def _untie_weights(surgery: Surgery, sites: Sequence[Replaced]) -> None:
+    """A replaced module gives up its name for a tied weight, which lives on under its other."""
+    program = surgery.program
+    replaced = {site.call for site in sites if site.is_call}
+    paths = tuple(
+        f"{call.path}."
+        for call in replaced
+        if replaced.issuperset(program.calls.by_path[call.path])
+    )
+    names = program.flow.root.names
+    inputs = {ref: name for ref, name in program.weight_inputs.items() if surgery.has_weight(name)}
+    heirs = {names[ref]: ref for ref, name in inputs.items() if not name.startswith(paths)}
+    for ref, name in inputs.items():
+        if name.startswith(paths) and names[ref] in heirs:
+            surgery.redirect(names[ref], Ref(heirs[names[ref]]))
             surgery.forget_weight(name)
 
 

@@ -6,7 +6,10 @@ from pt2kit._results.report import Report
 
 
 class Change(Struct, frozen=True):
-    """`kind` is `added`, `removed` or `changed`; `what` is `signature`, `module`, `node`, `weight`.
+    """`kind` is `added`, `removed` or `changed`.
+
+    `what` is `program`, `signature`, `module`, `node` or `weight`. Where an archive holds several
+    programs, `program` names the one that changed.
 
     A node's `name` is `%` and its first value, in the second program unless it was removed.
     `module` is the path that it lies in. A changed weight has the largest change of an element,
@@ -21,6 +24,7 @@ class Change(Struct, frozen=True):
     after: str = ""
     max_abs: float | None = None
     relative: float | None = None
+    program: str = ""
 
 
 class Difference(Report, frozen=True):

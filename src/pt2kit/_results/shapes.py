@@ -5,7 +5,8 @@ from pt2kit._results.report import Report
 
 
 class ShapesReport(Report, frozen=True):
-    """`source` says how the specs were found."""
+    """`source` says how the specs were found. `others` has the archive's other programs."""
 
     source: str
     specs: dict[str, Spec]
+    others: dict[str, "ShapesReport"] = {}

@@ -68,7 +68,7 @@ class CodeLine(Struct, frozen=True):
 class Summary(Report, frozen=True):
     """`modules` is the tree below the root, or the selected modules.
 
-    `unused_weights` are those that no node reads.
+    `unused_weights` are those that no node reads. `others` describe the archive's other programs.
     """
 
     unprinted: ClassVar[tuple[str, ...]] = ("sections", "depth")
@@ -100,3 +100,4 @@ class Summary(Report, frozen=True):
     depth: int | None = None
     unused_weights: tuple[str, ...] = ()
     unused_bytes: int = 0
+    others: tuple[Summary, ...] = ()

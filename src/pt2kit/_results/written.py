@@ -38,6 +38,7 @@ class EditCheck(Report, frozen=True):
     overflowed: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
     sqnr_without_kept: float | None = None
+    program: str = ""
 
 
 class Edited(Report, frozen=True):
@@ -49,3 +50,11 @@ class Edited(Report, frozen=True):
     outputs: tuple[Port, ...]
     moved: dict[str, str]
     check: EditCheck | None = None
+
+
+class EditedArchive(Edited, frozen=True, kw_only=True):
+    """Of several programs, the first that was edited. `others` has the rest of those."""
+
+    program: str
+    others: tuple["EditedArchive", ...] = ()
+    unchanged: tuple[str, ...] = ()

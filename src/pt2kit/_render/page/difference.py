@@ -15,7 +15,8 @@ def add_difference(outline: Outline, difference: Difference, old: Outline | None
     counts = Counter(change.kind for change in difference.changes)
     page.kind, page.ok = "diff", difference.ok
     page.verdict = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
-    page.verdict = page.verdict or "The programs are the same"
+    if not page.verdict:
+        page.verdict = "The programs are the same" if difference.ok else "Other programs differ"
     there = (c.name for c in difference.changes if c.what == "node" and c.kind != "removed")
     located(outline, ["%" + escape(name[1:]) for name in there if name[-1] not in "%/"], "diff")
     # A removed module has to be there before what was inside it.
