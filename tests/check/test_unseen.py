@@ -228,3 +228,64 @@ def test_the_report_names_the_import_that_a_file_needs(forward):
     assert report.ok
     assert report.imports == (__name__,)
     assert __name__ in str(report)
+
+
+class Pooled(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1, **options)
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding).mean(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("lengths", [(3, 1), (3, 3)])
+def test_the_reference_takes_torchs_fast_paths(lengths):
+    args = torch.randn(2, 3, 4), torch.arange(3) >= torch.tensor(lengths)[:, None]
+    with torch.no_grad():
+        (finding,) = pt2kit.check(Pooled().eval(), args).findings
+        assert (finding.module, finding.kind) == ("encoder", "trace-divergence")
+        assert "enable_nested_tensor=False" in finding.hint
+        assert pt2kit.check(Pooled(enable_nested_tensor=False).eval(), args).ok
+
+
+def square_only(self, x):
+    return x + x.T if x.shape[0] == x.shape[1] else x
+
+
+def test_sizes_that_are_equal_in_the_example_are_tried_alone():
+    shapes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    report = pt2kit.check(model_of(square_only), (X[:3],), dynamic_shapes=shapes)
+    assert [finding.kind for finding in report.findings] == ["dim-specialized"]
+    report = pt2kit.check(model_of(lambda _, x: x + 1), (X[:3],), dynamic_shapes=shapes)
+    assert {"with x.shape[0] = 1", "with x.shape[1] = 1"} <= set(report.verified)
+
+
+def test_sizes_that_the_model_ties_move_together():
+    shapes = ({0: torch.export.Dim.DYNAMIC},) * 2
+    model = model_of(lambda _, x, y: torch.cat([x, y], 1))
+    report = pt2kit.check(model, (X, X + 1), dynamic_shapes=shapes)
+    assert report.ok and not report.notes
+    assert "with x.shape[0] = 5" in report.verified
+
+
+def test_a_refusal_at_a_large_size_is_a_fault():
+    model = model_of(lambda _, x: x[:500] * 2 if x.shape[0] < 1000 else x[:500])
+    report = pt2kit.check(model, (X,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert [finding.kind for finding in report.findings] == ["dim-specialized"]
+
+
+def test_what_wasnt_tried_is_said_in_one_line():
+    model = model_of(lambda self, x: x + self.table[: x.shape[0]], table=torch.ones(6, 3))
+    (note,) = pt2kit.check(model, (X,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).notes
+    assert note.startswith("Not compared: x.shape[0] above")
+
+
+def test_the_users_tolerances_decide():
+    model = model_of(lambda _, x: x * 1.001 if is_exporting() else x * 1)
+    assert not pt2kit.check(model, (X,)).ok
+    assert pt2kit.check(model, (X,), rtol=0.01).ok
+    assert pt2kit.export(model, (X,), atol=0.01)
+    assert not pt2kit.check(model, (X,), rtol=0, atol=1e-5).ok

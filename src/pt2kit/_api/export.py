@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 
 import torch
 
+from pt2kit._compare.policy import Criteria
 from pt2kit._eager import places
 from pt2kit._errors import ExportError, InputError
 from pt2kit._generate.exporting import pretrained_with_cache
@@ -28,6 +29,8 @@ def export(
     task: str | None = None,
     dtype: torch.dtype | str = "float32",
     processor: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Program | dict[str, Program]: ...
 
 
@@ -45,6 +48,8 @@ def export(
     dtype: torch.dtype | str = "float32",
     dims: Mapping[str, tuple[int, int]] | None = None,
     processor: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     on_report: Callable[[CheckReport], object] | None = None,
     progress: Callable[[int, int, str], object] | None = None,
 ) -> Program: ...
@@ -63,6 +68,8 @@ def export(
     dtype: torch.dtype | str = "float32",
     dims: Mapping[str, tuple[int, int]] | None = None,
     processor: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     on_report: Callable[[CheckReport], object] | None = None,
     progress: Callable[[int, int, str], object] | None = None,
 ) -> Program | dict[str, Program]:
@@ -84,6 +91,9 @@ def export(
         dtype: Load it in this dtype: float32, bfloat16 or float16.
         dims: For each `"input:axis"` of the example that it gets, a range `(low, high)`.
         processor: `hf:ID` or a folder, whose processor is stored. By default, the model's own.
+        rtol: The relative tolerance of the comparison with the model. By default it follows the
+            dtype.
+        atol: The absolute one. By default it follows each output's size.
         on_report: Is called with the `CheckReport`, which lists the fixes and has their patch.
         progress: `progress(done, total, detail)` is called along the way.
 
@@ -105,13 +115,16 @@ def export(
             f"{source!r} is not a model source", "Give a module, hf:OWNER/NAME or a model's folder."
         )
     hub = HubOptions(task=task, dtype=short_name(dtype), dims=dims or {}, processor=processor)
+    criteria = Criteria(rtol=rtol, atol=atol)
     has_inputs = bool(kwargs) or not isinstance(args, tuple) or bool(args)
     if cache:
         if source is None or has_inputs or dynamic_shapes or dims or fix:
             raise InputError(
                 "cache makes its own example", "Give only hf:OWNER/NAME, or a model's folder."
             )
-        programs = pretrained_with_cache(pretrained_model(source, hub, notify), source, hub)
+        programs = pretrained_with_cache(
+            pretrained_model(source, hub, notify), source, hub, criteria
+        )
         return programs if len(programs) > 1 else next(iter(programs.values()))
     if source is None:
         hub.refuse_for_a_module()
@@ -130,7 +143,12 @@ def export(
         more_inputs=more_inputs,
     )
     report = export_report(
-        places.caller(), given, fix=fix, plain_outputs=source is not None, progress=progress
+        places.caller(),
+        given,
+        criteria=criteria,
+        fix=fix,
+        plain_outputs=source is not None,
+        progress=progress,
     )
     if report.interrupted:
         raise KeyboardInterrupt

@@ -5,13 +5,17 @@ from typing import Any
 
 from pt2kit._check.sizes import Size
 from pt2kit._check.subject import EagerRun, Inputs, Subject
+from pt2kit._compare.policy import Criteria
 from pt2kit._eager.places import ROOT, CallId, Place
 from pt2kit._eager.snapshot import StateChange
 from pt2kit._torch.containers import flatten, unflatten
 
 
 class Case:
-    def __init__(self, subject: Subject, eager: EagerRun, shapes: Any, sizes: list[Size]) -> None:
+    def __init__(
+        self, subject: Subject, eager: EagerRun, shapes: Any, sizes: list[Size], criteria: Criteria
+    ) -> None:
+        self.criteria = criteria
         self.subject, self.eager, self.shapes, self.sizes = subject, eager, shapes, sizes
         self.more: list[EagerRun] = []
         self.opaque: set[type] = set()  # input and output classes that export can't take apart

@@ -13,6 +13,7 @@ from pt2kit._check.sizes import resolved
 from pt2kit._check.stages import Progress, Stages
 from pt2kit._check.subject import Inputs, Subject
 from pt2kit._check.verify.reload import needed_imports
+from pt2kit._compare.policy import Criteria
 from pt2kit._eager import places
 from pt2kit._eager.places import Place, address, is_installed
 from pt2kit._eager.process_state import quiet, young_garbage_only
@@ -31,6 +32,8 @@ def check(
     more_inputs: Iterable[Any] = (),
     strict: bool = False,
     decompose: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
     progress: Progress | None = None,
 ) -> CheckReport:
     """Find every reason why the model won't export, or would give a wrong program.
@@ -45,6 +48,9 @@ def check(
         more_inputs: Further `args` tuples that the program must get right.
         strict: Judge strict export.
         decompose: Also judge lowering to core ATen.
+        rtol: The relative tolerance of the comparison with the model. By default it follows the
+            dtype.
+        atol: The absolute one. By default it follows each output's size.
         progress: `progress(done, total, detail)` is called along the way.
 
     Returns:
@@ -68,6 +74,7 @@ def check(
         strict,
         decompose,
         progress,
+        criteria=Criteria(rtol=rtol, atol=atol),
     )
     return report
 
@@ -83,6 +90,7 @@ def examine(
     decompose: bool = False,
     progress: Progress | None = None,
     *,
+    criteria: Criteria,
     records_calls: bool = False,
 ) -> tuple[CheckReport, Evidence]:
     """`check`, and its evidence. `origin` is blamed for a fault in none of the model's lines."""
@@ -104,7 +112,7 @@ def examine(
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
             if not evidence.faults:
-                stages = Stages(subject, evidence, progress)
+                stages = Stages(subject, evidence, criteria, progress)
                 stages.run(example, shapes, more, strict=strict, decompose=decompose)
         except KeyboardInterrupt:
             interrupted = True

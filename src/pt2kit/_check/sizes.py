@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from pt2kit._check.subject import Inputs
-from pt2kit._eager.values import is_dense
+from pt2kit._check.subject import Inputs, Subject
+from pt2kit._compare.trial_inputs import stretched
 from pt2kit._errors import InputError, first_line
 from pt2kit._torch.containers import declared_sizes, flatten, named_leaves, unflatten
 
 _LARGEST = 2**31 - 2
+_MOST_TRIED_ALONE = 8  # More axes than this that are all equal are those of a cache.
 
 
 class Axis(Struct):
@@ -22,10 +23,7 @@ class Axis(Struct):
 
 
 class Size(Struct, eq=False):
-    """One dynamic size. `mode` is "named" for a `Dim("n")`, or "DYNAMIC" or "AUTO".
-
-    Unnamed sizes that are equal in the example are taken to vary together.
-    """
+    """One dynamic size. `mode` is "named" for a `Dim("n")`, or "DYNAMIC" or "AUTO"."""
 
     name: str
     mode: str
@@ -33,6 +31,10 @@ class Size(Struct, eq=False):
     low: int
     high: int
     axes: list[Axis]
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.high < _LARGEST
 
     def others(self, near: Iterable[int] = ()) -> list[int]:
         """Sizes in the range to try, nearest first. Tracing takes them to be at least 2."""
@@ -50,13 +52,15 @@ def resolved(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> Any:
     return shapes
 
 
-def declared(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> list[Size]:
+def declared(subject: Subject, inputs: Inputs, shapes: Any) -> list[Size]:
     """The dynamic sizes that `shapes` declares, each with all the axes that have it.
 
-    Named sizes are one by name. Unnamed ones are one if their mode and example are equal.
+    Named sizes are one by name. Unnamed ones are one if they are equal in the example, and the
+    model fails unless they stay so.
     """
     if not shapes:
         return []
+    model = subject.model
     leaves, structure = flatten((inputs.args, inputs.kwargs))
     leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     args, kwargs = unflatten(leaves, structure)
@@ -67,7 +71,7 @@ def declared(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> list[Size]:
             f"dynamic_shapes doesn't fit the inputs: {first_line(error)}",
             "Give one entry for each input, such as {'x': {0: Dim('batch')}, 'mask': None}.",
         ) from error
-    names, sizes = leaf_names(model, inputs), dict[object, Size]()
+    names, groups = leaf_names(model, inputs), dict[object, list[Size]]()
     for tensor, entry in pairs:
         leaf = next(index for index, other in enumerate(leaves) if other is tensor)
         for axis, dim in entry.items() if isinstance(entry, dict) else enumerate(entry or ()):
@@ -78,10 +82,43 @@ def declared(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> list[Size]:
                 )
             if size := _size(dim, f"{names[leaf]}.shape[{axis}]", tensor.shape[axis]):
                 key = size.name if size.mode == "named" else (size.mode, size.example)
-                known = sizes.setdefault(key, size)
-                known.low, known.high = max(known.low, size.low), min(known.high, size.high)
-                known.axes.append(Axis(leaf, axis, getattr(dim, "fn", lambda n: n)))
-    return list(sizes.values())
+                size.axes.append(Axis(leaf, axis, getattr(dim, "fn", lambda n: n)))
+                groups.setdefault(key, []).append(size)
+    return [_joined(part) for group in groups.values() for part in _apart(subject, inputs, group)]
+
+
+def _joined(sizes: list[Size]) -> Size:
+    return structs.replace(
+        sizes[0],
+        low=max(size.low for size in sizes),
+        high=min(size.high for size in sizes),
+        axes=[axis for size in sizes for axis in size.axes],
+    )
+
+
+def _apart(subject: Subject, inputs: Inputs, equal: list[Size]) -> list[list[Size]]:
+    """Equal axes, in the smallest parts that the model lets change alone.
+
+    Each axis is tried, and then all that have one place in their tensors, as a batch has.
+    """
+    if equal[0].mode == "named" or equal[0].example < 2:
+        return [equal]
+    places = dict.fromkeys(size.axes[0].axis for size in equal)
+    tries = [[size] for size in equal] if len(equal) <= _MOST_TRIED_ALONE else []
+    tries += [[size for size in equal if size.axes[0].axis == place] for place in places]
+    parts, rest = [], list(equal)
+    for part in tries:
+        part = [size for size in part if size in rest]
+        if not part or len(part) == len(rest):
+            continue
+        joined = _joined(part)
+        # A model may need a multiple of its stride, so the double is tried too.
+        values = dict.fromkeys([*joined.others()[:1], min(2 * joined.example, joined.high)])
+        others = [value for value in values if value != joined.example]
+        if any(subject.takes(resized(inputs, {joined: value})) for value in others):
+            parts.append(part)
+            rest = [size for size in rest if size not in part]
+    return sorted([*parts, rest], key=lambda part: equal.index(part[0]))
 
 
 def _size(dim: Any, name: str, length: int) -> Size | None:
@@ -107,38 +144,21 @@ def leaf_names(model: torch.nn.Module, inputs: Inputs) -> list[str]:
     return [name + path for name, value in arguments for path, _ in named_leaves(value)]
 
 
-def resized(inputs: Inputs, new: Mapping[Size, int]) -> Inputs:
-    """The inputs cut or repeated to other sizes, so that their values stay valid."""
-    leaves, structure = flatten((inputs.args, inputs.kwargs))
+def shapes_at(leaves: list[Any], new: Mapping[Size, int]) -> dict[int, tuple[int, ...]]:
+    """The shape of each flat input that has one of these sizes, by its position."""
+    shapes: dict[int, list[int]] = {}
     for size, value in new.items():
         for axis in size.axes:
-            tensor, length = leaves[axis.leaf], axis.length(value)
-            if tensor.shape[axis.axis]:
-                index = torch.arange(length, device=tensor.device) % tensor.shape[axis.axis]
-                other = tensor.detach().index_select(axis.axis, index)
-            else:
-                other = tensor.new_zeros(
-                    (*tensor.shape[: axis.axis], length, *tensor.shape[axis.axis :][1:])
-                )
-            leaves[axis.leaf] = other.requires_grad_(tensor.requires_grad)
+            shape = shapes.setdefault(axis.leaf, list(leaves[axis.leaf].shape))
+            shape[axis.axis] = axis.length(value)
+    return {place: tuple(shape) for place, shape in shapes.items()}
+
+
+def resized(inputs: Inputs, new: Mapping[Size, int]) -> Inputs:
+    """The inputs at sizes that a guard or an example calls for."""
+    leaves, structure = flatten((inputs.args, inputs.kwargs))
+    for place, shape in shapes_at(leaves, new).items():
+        leaves[place] = stretched(leaves[place], shape)
     when = " and ".join(f"{size.name} = {value}" for size, value in new.items())
     args, kwargs = unflatten(leaves, structure)
     return Inputs(args, kwargs, f"with {when}")
-
-
-def with_other_values(inputs: Inputs) -> Inputs:
-    """Each tensor's own values in another order, and floats a little smaller, so still valid."""
-    leaves, structure = flatten((inputs.args, inputs.kwargs))
-    generator = torch.Generator().manual_seed(0)
-
-    def vary(tensor: torch.Tensor) -> torch.Tensor:
-        order = torch.randperm(tensor.numel(), generator=generator, device="cpu")
-        values = tensor.detach().flatten()[order.to(tensor.device)].view(tensor.shape)
-        if values.is_floating_point() and not torch.equal(values, values.round()):
-            values = values * 0.75
-        other = torch.empty_like(tensor.detach()).copy_(values)
-        return other.requires_grad_(tensor.requires_grad)
-
-    varied = [vary(leaf) if is_dense(leaf) and not leaf.is_meta else leaf for leaf in leaves]
-    args, kwargs = unflatten(varied, structure)
-    return Inputs(args, kwargs, "on other values")

@@ -16,9 +16,9 @@ from pt2kit._check.evidence import Evidence
 from pt2kit._check.sizes import declared, resized
 from pt2kit._check.subject import EagerRun, Inputs, Subject
 from pt2kit._check.tracing.tracer import Tracer
-from pt2kit._check.verify.against_model import Verifier
+from pt2kit._check.verify.against_model import Verifier, narrowing_faults
 from pt2kit._check.verify.reload import reload_faults, round_trip
-from pt2kit._check.verify.trials import narrowing_faults
+from pt2kit._compare.policy import Criteria
 from pt2kit._eager.places import ROOT, address
 from pt2kit._errors import InputError
 from pt2kit._torch import tracing
@@ -28,7 +28,10 @@ _STAGES = ("running the model", "exporting", "saving and loading", "comparing wi
 
 
 class Stages:
-    def __init__(self, subject: Subject, evidence: Evidence, progress: Progress | None) -> None:
+    def __init__(
+        self, subject: Subject, evidence: Evidence, criteria: Criteria, progress: Progress | None
+    ) -> None:
+        self._criteria = criteria
         self._subject, self._evidence, self._progress = subject, evidence, progress
 
     def run(
@@ -91,7 +94,7 @@ class Stages:
         subject, evidence = self._subject, self._evidence
         eager = self._eager(example)
         evidence.called, evidence.order = set(eager.reached), list(eager.calls)
-        case = Case(subject, eager, shapes, declared(subject.model, example, shapes))
+        case = Case(subject, eager, shapes, declared(subject, example, shapes), self._criteria)
         case.more = [self._eager(inputs) for inputs in more]
         opaque = opaque_types(subject, eager)
         case.opaque = set(opaque)

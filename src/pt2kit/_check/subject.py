@@ -139,6 +139,17 @@ class Subject:
         self._has_run, self._first_calls = True, self._first_calls or run.calls
         return run
 
+    def takes(self, inputs: Inputs) -> bool:
+        """Whether the model runs on these inputs, which we made up."""
+        self.reset()
+        args, kwargs = inputs.copied()
+        try:
+            with self.running():
+                self.model(*args, **kwargs)
+        except Exception:  # noqa: BLE001
+            return False
+        return True
+
     def export(self, inputs: Inputs, shapes: Any = None, *, strict: bool = False) -> Any:
         """Stock export: its program, or its exception."""
         self.reset()

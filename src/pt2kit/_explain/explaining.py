@@ -7,7 +7,7 @@ from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._explain import gradients, parts
 from pt2kit._explain.grad_cam import NoLayerError, grad_cam
 from pt2kit._explain.lens import lens
-from pt2kit._explain.prediction import Prediction
+from pt2kit._explain.prediction import Prediction, is_same
 from pt2kit._explain.rollout import rollout
 from pt2kit._explain.sources import DataInput
 from pt2kit._explain.words import Words
@@ -73,7 +73,7 @@ def _answer(prediction: Prediction, source: DataInput, method: str, words: Words
 
 def _probabilities(scores: torch.Tensor, words: Words) -> torch.Tensor:
     """The scores may have been through a softmax already."""
-    if scores.min() >= 0 and abs(float(scores.sum()) - 1) < 1e-4:
+    if scores.min() >= 0 and is_same(scores.sum(), scores.new_ones(())):
         return scores
     return scores.sigmoid() if words.has_independent_labels else scores.softmax(0)
 

@@ -12,6 +12,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
 from pt2kit._observe.capture import capture
+from pt2kit._observe.metrics import Tolerance, measure
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.operators import first_used_draw
@@ -173,9 +174,7 @@ class Prediction:
 
 def is_same(scores: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether they differ by no more than another kernel would make them."""
-    share = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
-    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-    return scores.shape == expected.shape and torch.allclose(scores, expected, 0, share * largest)
+    return measure(expected, scores, Tolerance()).ok
 
 
 def _scores_output(program: Program, wanted: str | None) -> str:

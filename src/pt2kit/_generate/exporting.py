@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from pt2kit._analysis.precision import precision_of
 from pt2kit._bridge.recording import recorded_export, recorded_program
 from pt2kit._bridge.to_exported import as_exported
+from pt2kit._compare.policy import Criteria, policy_for
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._generate.loop import DECODER, ENCODER, encoded
 from pt2kit._generate.stepping import Stepper
@@ -24,6 +26,8 @@ from pt2kit._inputs.hub.description import with_description
 from pt2kit._inputs.hub.pretrained import HubOptions
 from pt2kit._inputs.hub.processors import extra
 from pt2kit._ir.program import Program
+from pt2kit._observe.metrics import measure
+from pt2kit._runtime.tensors import short_name
 from pt2kit._torch.serde import quiet_logs
 
 Tensors = dict[str, torch.Tensor]
@@ -122,15 +126,18 @@ def _named(cache: Any, prefix: str) -> Tensors:
     }
 
 
-def pretrained_with_cache(model: Any, source: str, options: HubOptions) -> dict[str, Program]:
+def pretrained_with_cache(
+    model: Any, source: str, options: HubOptions, criteria: Criteria
+) -> dict[str, Program]:
     """`cached_programs`, each with the tokenizer and the settings that `source` has."""
     description = describe(source, options.processor, options.task)
     return {
-        name: with_description(own, description) for name, own in cached_programs(model).items()
+        name: with_description(own, description)
+        for name, own in cached_programs(model, criteria).items()
     }
 
 
-def cached_programs(model: Any) -> dict[str, Program]:
+def cached_programs(model: Any, criteria: Criteria | None = None) -> dict[str, Program]:
     """The decoder, and the encoder if there is one. They share the model's weights."""
     calls = _Calls(model)
     try:
@@ -143,7 +150,7 @@ def cached_programs(model: Any) -> dict[str, Program]:
             f"can't export {type(model).__name__} with a cache: {first_line(error)}",
             "Leave out --cache: `pt2 generate` also drives a file with none.",
         ) from error
-    _verify(model, calls, programs)
+    _verify(model, calls, programs, criteria or Criteria())
     for program in programs.values():
         as_exported(program, None, trust=False, copy=False)  # Raises if stock torch won't load it.
     return programs
@@ -221,7 +228,7 @@ def _source(model: Any, length: int) -> Tensors:
     return {name: noise.to(model.dtype)}
 
 
-def _verify(model: Any, calls: _Calls, programs: dict[str, Program]) -> None:
+def _verify(model: Any, calls: _Calls, programs: dict[str, Program], criteria: Criteria) -> None:
     """Piece by piece with the cache, the programs must give what the model gives with none."""
     source = _source(model, 4) if calls.has_encoder else {}
     ids = _some_ids(sum(_TRIAL_PIECES))
@@ -229,14 +236,15 @@ def _verify(model: Any, calls: _Calls, programs: dict[str, Program]) -> None:
         expected = model.forward(**source, **{calls.ids: ids}, use_cache=False).logits[0].float()
     context = encoded(programs[ENCODER], source, None) if source else {}
     decoder = Decoder(Stepper(programs[DECODER], None), context)
-    allowed = max(1e-3, 16 * torch.finfo(model.dtype).eps) * float(expected.abs().max())
+    precision = precision_of(short_name(model.dtype))
+    tolerance = policy_for(precision, precision, criteria, engines=("eager", "program")).tolerance
     pieces: Sequence[torch.Tensor] = ids[0].split(_TRIAL_PIECES)
     length = 0
     for piece in pieces:
         length += len(piece)
-        error = float((decoder.read(piece.tolist())[0] - expected[length - 1]).abs().max())
-        if not error <= allowed:
+        errors = measure(expected[length - 1], decoder.read(piece.tolist())[0], tolerance)
+        if not errors.ok:
             raise InputError(
-                f"with a cache, the scores after {length} tokens are off by {error:.3g}",
+                f"with a cache, the scores after {length} tokens are off by {errors.max_abs:.3g}",
                 "Leave out --cache: `pt2 generate` also drives a file with none.",
             )

@@ -6,6 +6,7 @@ from pt2kit._bridge.recording import recorded_program
 from pt2kit._check.check import examine
 from pt2kit._check.stages import Progress
 from pt2kit._check.verify.reload import needed_imports
+from pt2kit._compare.policy import Criteria
 from pt2kit._eager.places import Place
 from pt2kit._edit.shipping import with_plain_outputs
 from pt2kit._errors import InputError
@@ -19,6 +20,7 @@ def export_report(
     origin: Place,
     given: ModelAndInputs,
     *,
+    criteria: Criteria,
     fix: bool | str = False,
     plain_outputs: bool = False,
     strict: bool = False,
@@ -43,6 +45,7 @@ def export_report(
         strict=strict,
         decompose=decompose,
         progress=progress,
+        criteria=criteria,
         records_calls=True,
     )
     if fix:

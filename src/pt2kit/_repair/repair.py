@@ -64,7 +64,10 @@ def repaired(
         fixes=fixes,
         patch=source.patch(outcome.attempt.plan.rewrites),
         verified=tuple(verdict.verified),
-        notes=tuple(f"The program refuses to run {when}." for when in verdict.refused),
+        notes=(
+            *(f"The program refuses to run {when}." for when in verdict.refused),
+            *verdict.notes,
+        ),
         exported=outcome.attempt.exported,
     )
 
@@ -125,7 +128,13 @@ def _fixes(outcome: JudgedAttempt, faults: list[Fault], origin: Place) -> tuple[
         add(file, line, follows, ", then ".join(own))
     for size in made.plan.at_least_two:
         add(origin.file, origin.line, "The range of a size was narrowed.", f"{size.name} >= 2")
-    if outcome.verdict.refused and not any(fix.condition for fix in fixes):
-        when, error = next(iter(outcome.verdict.refused.items()))
+    # Each refusal must have a guard in the report that explains it.
+    is_narrowed = made.plan.at_least_two or any(each.cut for each in outcome.guards)
+    refusals = [
+        (when, error)
+        for when, error in outcome.verdict.refused.items()
+        if not any(each.condition in error for each in outcome.guards)
+    ]
+    for when, error in refusals[: 0 if is_narrowed else 1]:
         add(origin.file, origin.line, follows, f"torch's own test passes, unlike {when} ({error})")
     return tuple(dict.fromkeys(fixes))

@@ -13,7 +13,7 @@ from pt2kit._repair.plan import FixPlan
 from pt2kit._repair.rewrites import SourceRewrite, candidates
 from pt2kit._repair.sites import AskingSite
 from pt2kit._repair.tracer import Assumption
-from pt2kit._repair.trial import RepairTrial, Verdict
+from pt2kit._repair.verdict import Verdict, other_arm_agrees, verdict_on
 
 _MOST_EXPORTS = 60
 _FARTHEST = 4100  # the largest size at which the model is asked whether it has the same limit
@@ -30,8 +30,7 @@ class JudgedAttempt(Struct):
 class FixSearch:
     def __init__(self, case: Case, faults: list[Fault], on_export: Callable[[str], object]) -> None:
         self._case, self._faults, self._on_export = case, faults, on_export
-        is_repeatable = not any(fault.kind == "baked-in-value" for fault in faults)
-        self._trial = RepairTrial(case, is_repeatable=is_repeatable)
+        self._is_repeatable = not any(fault.kind == "baked-in-value" for fault in faults)
         self._tried: set[SourceRewrite] = set()
         self._exports = 0
 
@@ -93,7 +92,7 @@ class FixSearch:
             return outcome if best.verdict.problem and not rewrite.is_branch else None
         if rewrite.is_branch:
             flipped = structs.replace(before, rewrites=(*before.rewrites, rewrite.negated()))
-            if not self._trial.other_arm_agrees(rewrite, self._attempt(flipped)):
+            if not other_arm_agrees(self._case, rewrite, self._attempt(flipped)):
                 return None
         return outcome
 
@@ -107,7 +106,8 @@ class FixSearch:
 
     def _judged(self, made: Attempt) -> JudgedAttempt:
         guards = [each for each in made.assumptions if self._is_guard(each)]
-        return JudgedAttempt(made, self._trial.verdict(made), guards)
+        verdict = verdict_on(self._case, made, is_repeatable=self._is_repeatable)
+        return JudgedAttempt(made, verdict, guards)
 
     def _is_guard(self, assumption: Assumption) -> bool:
         """An operator's limit on a size loses nothing if the model has that limit too."""
@@ -115,7 +115,7 @@ class FixSearch:
         if cut is None or cut.pins or not assumption.by_operator or cut.witnesses[0] > _FARTHEST:
             return not assumption.is_free
         inputs = resized(self._case.eager.inputs, {cut.size: cut.witnesses[0]})
-        return self._trial.model_takes(inputs)
+        return self._case.subject.takes(inputs)
 
 
 def _is_left(site: AskingSite, rewrite: SourceRewrite) -> bool:

@@ -1,10 +1,9 @@
 """The module calls at which a program departs from its model, by the judge's culprit search."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from pt2kit._bridge.from_exported import from_exported
 from pt2kit._check.subject import Inputs, Subject
+from pt2kit._check.verify.space import decoded
 from pt2kit._compare.culprits import Match
 from pt2kit._compare.judge import Judge
 from pt2kit._compare.sides.eager import EagerSide
@@ -12,9 +11,6 @@ from pt2kit._compare.sides.program import ProgramSide
 from pt2kit._eager.places import CallId
 from pt2kit._errors import Error
 from pt2kit._ir.addresses import Address
-from pt2kit._ir.program import Program
-
-_PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
 def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs) -> list[CallId]:
@@ -24,9 +20,7 @@ def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs)
     tensor of another shape. `visible` are the inputs as the program takes them.
     """
     try:
-        if exported not in _PROGRAMS:
-            _PROGRAMS[exported] = from_exported(exported)
-        program = ProgramSide(_PROGRAMS[exported], None, False)
+        program = ProgramSide(decoded(exported), None, False)
         call = visible.copied()
         sites = program.sites(call)  # The program has the model's own addresses.
         match = Match(program, EagerSide(subject.model, inputs.copied()), sites, sites)

@@ -10,8 +10,9 @@ import torch
 from pt2kit._check.advice import Fault
 from pt2kit._check.case import Case
 from pt2kit._check.diagnose.eager_faults import differs, partings
-from pt2kit._check.sizes import resized, with_other_values
-from pt2kit._check.subject import EagerRun, Subject
+from pt2kit._check.subject import EagerRun, Inputs, Subject
+from pt2kit._check.verify.space import DeclaredSpace
+from pt2kit._compare.trial_inputs import TrialMaker, Variations
 from pt2kit._eager.lines import LineLog
 from pt2kit._eager.places import ROOT, CallId, Place, is_installed, parsed
 from pt2kit._eager.snapshot import MISSING, Content, StateChange, apply, same
@@ -37,8 +38,10 @@ def state_faults(case: Case, kept_up: set[str], baked: Callable[[], list[Fault]]
         return []
     is_noisy = baked() and differs(eager, subject.run(eager.inputs))
     noisy = {fault.place.call[0] for fault in baked() if is_noisy}
-    others = [with_other_values(eager.inputs), *(run.inputs for run in case.more)]
-    others += [resized(eager.inputs, {size: n}) for size in case.sizes for n in size.others()[:1]]
+    space = DeclaredSpace(case, (eager.inputs.args, eager.inputs.kwargs))
+    trials = TrialMaker(space, Variations()).trials()
+    others = [Inputs(*trial.calls[0]) for trial in trials if not trial.is_large]
+    others += [run.inputs for run in case.more]
     baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
 
     def matters(changes: list[StateChange], inputs: list[EagerRun]) -> bool:

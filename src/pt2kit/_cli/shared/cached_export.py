@@ -16,12 +16,14 @@ def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) 
 
     if not is_pretrained(source):
         raise InputError("--cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
-    if checking != Checking(processor=checking.processor, task=checking.task, dtype=checking.dtype):
+    usable = ("processor", "task", "dtype", "rtol", "atol")
+    if checking != Checking(**{name: getattr(checking, name) for name in usable}):
         raise InputError(
-            "--cache makes its own example", "It goes with --processor, --task and --dtype."
+            "--cache makes its own example",
+            "It goes with --processor, --task, --dtype, --rtol and --atol.",
         )
     model = pretrained_model(source, checking.hub, note)
-    programs = pretrained_with_cache(model, source, checking.hub)
+    programs = pretrained_with_cache(model, source, checking.hub, checking.criteria)
     note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
     save(programs, out)
     weights = sum(parameter.nbytes for parameter in model.parameters())

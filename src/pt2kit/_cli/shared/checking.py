@@ -15,6 +15,7 @@ from pt2kit._errors import InputError
 if TYPE_CHECKING:
     import torch
 
+    from pt2kit._compare.policy import Criteria
     from pt2kit._eager.places import Place
     from pt2kit._inputs.factory import ModelAndInputs
     from pt2kit._inputs.hub.pretrained import HubOptions
@@ -31,6 +32,14 @@ class Checking(Struct):
     task: str | None = None
     dtype: str = "float32"
     ranges: dict[str, tuple[int, int]] = {}
+    rtol: float | None = None
+    atol: float | None = None
+
+    @property
+    def criteria(self) -> Criteria:
+        from pt2kit._compare.policy import Criteria
+
+        return Criteria(rtol=self.rtol, atol=self.atol)
 
     @property
     def hub(self) -> HubOptions:
@@ -54,6 +63,7 @@ class Checking(Struct):
                 more_inputs=given.more_inputs,
                 strict=self.strict,
                 decompose=self.decompose,
+                criteria=self.criteria,
                 progress=update,
             )
         _refuse_odd_paths(report)
@@ -72,6 +82,7 @@ class Checking(Struct):
                 plain_outputs=is_pretrained(source),
                 strict=self.strict,
                 decompose=self.decompose,
+                criteria=self.criteria,
                 progress=update,
             )
         _refuse_odd_paths(report)
@@ -136,6 +147,10 @@ checking = options.grouped(
     Checking,
     click.option("--strict", is_flag=True, help="Judge strict export, which uses dynamo."),
     click.option("--decompose", is_flag=True, help="Also judge lowering to core ATen."),
+    click.option(
+        "--rtol", type=float, help="The relative tolerance. By default it follows the dtype."
+    ),
+    click.option("--atol", type=float, help="The absolute one. By default it follows the values."),
     *feeding.PROCESSOR_OPTIONS,
     *hub_options.OPTIONS,
     options.import_option,

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 
 from pt2kit._archive.description import (
     Decoding,
@@ -30,6 +29,7 @@ from pt2kit._inputs.hub.tasks import model_class
 from pt2kit._inputs.sounds import Sound
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
+from pt2kit._observe.metrics import Tolerance, measure
 
 _TASKS: dict[str, Task] = {
     "TokenClassification": "tags",
@@ -198,5 +198,4 @@ def _sound(extractor: Any) -> SoundSettings | None:
     stored = StoredProcessor(Description(sound=settings))
     ((name, ours),) = stored.sound([Sound(wave=wave, rate=rate)]).items()
     theirs = extractor([wave], sampling_rate=rate, return_tensors="pt").get(name)
-    agrees = theirs is not None and theirs.shape == ours.shape
-    return settings if agrees and torch.allclose(ours, theirs, atol=1e-3) else None
+    return settings if theirs is not None and measure(theirs, ours, Tolerance()).ok else None
