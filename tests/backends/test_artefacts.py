@@ -77,3 +77,79 @@ def test_a_file_that_is_absent_or_damaged_is_bad_input(model, args, name, backen
     path.write_bytes(b"not a model at all")
     with pytest.raises(InputError, match=f"{backend} can't load"):
         pt2kit.compare(program, path)
+
+
+RUNTIMES = [("onnxruntime", ".onnx"), ("openvino", ".xml"), ("xnnpack", ".pte")]
+
+
+@pytest.mark.parametrize(("backend", "suffix"), RUNTIMES)
+def test_a_file_shows_its_own_precision(backend, suffix, tmp_path):
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+    program = exported(model, (torch.randn(2, 16),))
+    half, path = pt2kit.cast(program, torch.float16), tmp_path / f"half{suffix}"
+    assert pt2kit.lower(half, need(backend), out=path)
+    results = [pt2kit.compare(side, path) for side in (program, half)]
+    assert [(result.ok, result.is_lossy) for result in results] == [(True, True), (True, False)]
+
+
+@pytest.mark.parametrize(("backend", "suffix"), [RUNTIMES[0], RUNTIMES[2]])
+def test_an_int8_file_that_lower_passed_passes_against_either_archive(backend, suffix, tmp_path):
+    data, path = torch.rand(16, 16), tmp_path / f"int8{suffix}"
+    program = exported(nn.Sequential(nn.Linear(16, 16)), (data[:2].clone(),))
+    need("xnnpack")
+    small = pt2kit.quantize(program, data)
+    assert pt2kit.lower(small, need(backend), out=path)
+    assert all(pt2kit.compare(side, path) for side in (program, small))
+
+
+def test_two_files_can_be_compared(pt2):
+    sizes = ({0: torch.export.Dim("batch", max=8)},)
+    first, second = (
+        exported(nn.Linear(8, 4), (torch.randn(2, 8),), dynamic_shapes=sizes) for _ in "ab"
+    )
+    assert pt2kit.lower(first, need("onnxruntime"), out="a.onnx")
+    assert pt2kit.lower(second, "onnxruntime", out="b.onnx")
+    assert pt2kit.lower(first, need("xnnpack"), out="a.pte")
+    torch.save(torch.randn(3, 8), "x.pt")
+    assert pt2("compare", "a.pte", "a.pte", "--input", "x.pt", "--json")["ok"]
+    assert not pt2("compare", "a.onnx", "b.onnx", "--input", "x.pt", "--json", status=1)["ok"]
+    assert pt2kit.compare("a.onnx", "a.onnx", dataset=torch.randn(20, 8)).compared == 20
+    assert "an artefact has no sample inputs" in pt2("compare", "a.onnx", "b.onnx", status=2)
+
+
+def test_the_programs_of_an_archive_are_written_side_by_side(pt2):
+    x = torch.randn(2, 4)
+    programs = {
+        "model": exported(nn.Linear(4, 4), (x,)),
+        "encoder": exported(nn.Linear(4, 3), (x,)),
+    }
+    pt2kit.save(programs, "both.pt2")
+    report = pt2("lower", "both.pt2", "--backend", need("onnxruntime"), "-o", "m.onnx", "--json")
+    assert report["files"] == ["m.onnx", "m.encoder.onnx"] and pt2kit.compare("both.pt2", "m.onnx")
+    Path("m.encoder.onnx").unlink()
+    assert not pt2kit.compare("both.pt2", "m.onnx")
+
+
+def test_a_convolution_takes_its_whole_batch_on_executorch():
+    sizes = ({0: torch.export.Dim("batch", max=64)},)
+    program = exported(nn.Conv2d(3, 4, 3), (torch.randn(2, 3, 8, 8),), dynamic_shapes=sizes)
+    report = pt2kit.lower(program, need("xnnpack"))
+    assert report.ok and "with input:0 = 64" in report.verified
+
+
+def test_an_empty_row_of_attention_is_found_from_an_example_without_padding():
+    class Attention(nn.Module):
+        def forward(self, x, real):
+            allowed = real[:, None, :, None] & real[:, None, None, :]
+            return x + nn.functional.scaled_dot_product_attention(x, x, x, allowed)
+
+    program = exported(Attention(), (torch.randn(2, 4, 8, 8), torch.ones(2, 8, dtype=torch.bool)))
+    (finding,) = pt2kit.lower(program, need("onnxruntime")).findings
+    assert "attention" in finding.operator and "with padding" in finding.message
+
+
+@pytest.mark.slow
+def test_a_package_is_right_for_one_row():
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    report = pt2kit.lower(exported(nn.Tanh(), (torch.randn(2, 3),), dynamic_shapes=sizes), "aoti")
+    assert report.ok and "with input:0 = 1" in report.verified

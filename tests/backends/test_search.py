@@ -182,3 +182,25 @@ def test_bad_usage_is_no_finding(options, message):
 def test_the_archive_is_not_overwritten(convnet_file):
     with pytest.raises(InputError, match="also the input"):
         pt2kit.lower(convnet_file, "aoti", out=convnet_file)
+
+
+def test_the_verdict_comes_before_the_search_which_has_a_time_limit():
+    events = []
+
+    def backend(program):
+        events.append("conversion")
+        return altering(aten.sin.default, torch.neg)(program)
+
+    report = pt2kit.lower(layers(), backend, on_verdict=lambda result: events.append(result.ok))
+    assert events[:3] == ["conversion", False, "conversion"] and report.findings[0].operator
+    hurried = pt2kit.lower(layers(), backend, search_time=0)
+    assert (hurried.ok, hurried.conversions) == (False, 1)
+    assert "time ran out" in hurried.findings[0].message
+
+
+def test_reducing_takes_the_users_tolerance():
+    backend = altering(aten.sin.default, lambda y: y * (1 + 2e-5))
+    with pytest.raises(InputError, match="passes"):
+        pt2kit.reproduce(layers(), backend)
+    (node,) = pt2kit.reproduce(layers(), backend, rtol=1e-6).remaining
+    assert node.operator == "aten.sin.default"

@@ -119,6 +119,7 @@ class Backend:
         program = with_plain_containers(program) if self._worker else with_plain_outputs(program)
         suffix = self.built_in.suffix if self.built_in else ""
         path = path or self._folder / f"part{suffix}"
+        self._time_left()
         self.conversions += 1
         leftovers: Leftovers | None = self._ask(
             "convert", "convert", program, path, self._run_device, self._trust
@@ -167,9 +168,13 @@ class Backend:
             self._worker.stop()
             self._worker = None
 
-    def _ask(self, stage: str, method: str, *arguments: Any) -> Any:
+    def _time_left(self) -> float:
         if (left := self.deadline - time.monotonic()) <= 0:
             raise OutOfTime
+        return left
+
+    def _ask(self, stage: str, method: str, *arguments: Any) -> Any:
+        left = self._time_left()
         if self._worker:
             try:
                 return self._worker.request(stage, method, arguments, min(self._timeout, left))

@@ -151,7 +151,7 @@ class Measurements:
 
     def _batch_axis(self, pair: OutputPair, trial: Trial) -> int | None:
         program, name = self._by.program, self._name_in_graph(pair)
-        if trial.kind == "text" or trial.text:
+        if not trial.batched:  # One text, which may be repeated to fill a batch.
             return 0 if pair.reference.dim() else None
         if program is None or name is None:  # With no graph to follow, only the size can tell.
             rows = len(trial.columns[trial.batched[0]])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,15 @@ _XNNPACK_HEADER = re.compile(rb"\0\0\0\0XH00")
 
 
 def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
-    write(to_edge(exported), path)
+    with whole_ranges():
+        write(to_edge_transform_and_lower(exported), path)
 
 
-def to_edge(exported: ExportedProgram, *partitioners: Any) -> Any:
-    # Choosing a convolution's kernel asks if the batch is under 16, which would become its bound.
-    with torch.backends.nnpack.flags(enabled=False):
-        return to_edge_transform_and_lower(exported, partitioner=list(partitioners) or None)
+@contextmanager
+def whole_ranges() -> Iterator[None]:
+    """Picking a convolution's kernel asks if the batch is under 16, which would then bound it."""
+    with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
+        yield
 
 
 def write(edge: Any, path: Path) -> None:

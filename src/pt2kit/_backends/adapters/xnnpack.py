@@ -3,19 +3,21 @@
 from pathlib import Path
 
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
 from pt2kit._backends.adapters import Leftovers, Names
-from pt2kit._backends.adapters.portable import interface, load, to_edge, write
+from pt2kit._backends.adapters.portable import interface, load, whole_ranges, write
 
 __all__ = ["convert", "interface", "load"]
 
 _DELEGATE = "executorch_call_delegate"
 
 
+@whole_ranges()
 def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
-    edge = to_edge(exported, XnnpackPartitioner())
+    edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
     root = edge.exported_program().graph_module
     graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
