@@ -104,7 +104,7 @@ def test_what_one_verb_fails_all_fail(seed, fault):
 
 
 def test_only_the_judge_and_its_metric_decide_what_is_close():
-    """A tolerance with a number in it, or a library's own test of closeness, stands nowhere else."""
+    """No tolerance with a number in it, nor a library's test of closeness, stands elsewhere."""
     source, found = Path(pt2kit.__file__).parent, []
     for path in source.rglob("*.py"):
         place = path.relative_to(source).as_posix()

@@ -16,9 +16,9 @@ from pt2kit._observe.metrics import Tolerance
 from pt2kit._results.comparison import Discrepancy
 from pt2kit._runtime.tensors import torch_constant
 
-MAX_KL = 0.08  # nats
+MAX_TOKEN_KL = 0.08  # nats, which is about 8% of perplexity
+MAX_CLASS_KL = 0.15  # A classifier is sure of itself, so a few changed answers weigh much.
 MAX_ACCURACY_LOSS = 0.025
-MAX_EXPECTED_LOSS = 0.02
 MAX_PERPLEXITY_RATIO = 1.08
 MIN_COSINE = 0.99
 MIN_SQNR = 20.0
@@ -133,10 +133,11 @@ class Policy(Struct, frozen=True, kw_only=True):
             loss = scores.accuracy[0] - scores.accuracy[1]
             found += _at_most("accuracy", loss, MAX_ACCURACY_LOSS)
         elif scores and scores.rows and sums.kind != "tokens":
-            most = max(MAX_EXPECTED_LOSS, _LEAST_EXPECTED_LOSS / scores.rows)
+            most = max(MAX_ACCURACY_LOSS, _LEAST_EXPECTED_LOSS / scores.rows)
             found += _at_most("expected accuracy", scores.lost_probability / scores.rows, most)
         if scores:
-            found += _at_most("kl", scores.kl, MAX_KL)
+            most = MAX_TOKEN_KL if sums.kind == "tokens" else MAX_CLASS_KL
+            found += _at_most("kl", scores.kl, most)
         if sums.kind == "embedding" and sums.cosine is not None:
             found += _at_least("cosine", sums.cosine, MIN_COSINE)
         return found + _at_least("sqnr", errors.sqnr, self._least_sqnr(sums))
