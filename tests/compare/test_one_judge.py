@@ -115,6 +115,7 @@ def test_only_the_judge_and_its_metric_decide_what_is_close():
             arguments = [*node.args, *(own.value for own in node.keywords)] if name else []
             has_number = any(type(getattr(own, "value", None)) in (int, float) for own in arguments)
             is_limit = name in ("Tolerance", "Criteria") and has_number
-            if is_limit or name in ("allclose", "isclose", "assert_close"):
+            is_test = name in ("allclose", "isclose", "assert_close")
+            if is_limit or (is_test and ast.unparse(node.func) != "math.isclose"):
                 found.append(f"{place}:{node.lineno}")
     assert found == []

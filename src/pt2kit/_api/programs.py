@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from pt2kit._api.load import load_all
+from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError
@@ -11,12 +11,15 @@ from pt2kit._generate.loop import ENCODER
 from pt2kit._ir.program import Program
 from pt2kit._runtime.inputs import flat_inputs
 
-Programs: TypeAlias = "Loadable | Mapping[str, Program]"
+Programs: TypeAlias = "Loadable | Mapping[str, Loadable]"
 
 
 def programs_in(source: Programs, trust: bool) -> dict[str, Program]:
     """By name, with the main one first."""
-    programs = dict(source) if isinstance(source, Mapping) else load_all(source, trust=trust)
+    if isinstance(source, Mapping):
+        programs = {name: load(own, trust=trust) for name, own in source.items()}
+    else:
+        programs = load_all(source, trust=trust)
     return {name: programs[name] for name in sorted(programs, key=lambda n: n != DEFAULT_NAME)}
 
 
