@@ -1,6 +1,7 @@
 """The inputs that an export declares, for the judge to make its trials from."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from pt2kit._check.case import Case
 from pt2kit._check.sizes import Size, shapes_at
 from pt2kit._compare.input_space import Arm, DynamicSize, InputSpace, ProgramSpace, Shapes
 from pt2kit._compare.sides.protocol import Arguments
+from pt2kit._compare.trial_inputs import LARGE
 from pt2kit._errors import Error, InputError
 from pt2kit._inputs.conventions import Mask
 from pt2kit._ir.program import Program
@@ -40,7 +42,6 @@ class DeclaredSpace(InputSpace):
         super().__init__(call)
         self._example = case.eager.inputs.leaves()
         self.declared = {size.name: size for size in case.sizes if size.example > 1}
-        self.sizes = [_for_the_judge(size) for size in self.declared.values()]
         self.program: Program | None = None
         self._graph: InputSpace = InputSpace(call)
         if exported is not None:
@@ -49,6 +50,26 @@ class DeclaredSpace(InputSpace):
                 self._graph = ProgramSpace(program, self.leaves)
                 self._workload = Workload(program.flow)
                 self.program = program
+        self.sizes = [
+            DynamicSize(
+                name=size.name,
+                given=size.example,
+                low=max(size.low, 1),
+                high=self._highest(size),
+                is_batch=size.axes[0].axis == 0,
+            )
+            for size in self.declared.values()
+        ]
+
+    def _highest(self, size: Size) -> int | None:
+        """The declared bound, or for `Dim.AUTO` a lower one that torch found."""
+        high = size.high if size.is_bounded else None
+        if size.mode != "AUTO" or self.program is None:
+            return high
+        # In steps of the example, which keeps any multiple that the program needs.
+        values = range(size.example, max(size.example, high or LARGE) + 1, size.example)
+        taken = bisect_left(values, True, key=lambda n: self._symbols({size: n}) is None)
+        return values[taken] - 1 if 1 < taken < len(values) else high
 
     def shapes(self, values: Mapping[str, int]) -> Shapes | None:
         """With `Dim.AUTO`, the range is whatever torch found."""
@@ -96,13 +117,3 @@ class DeclaredSpace(InputSpace):
 
     def arms_taken(self, leaves: list[Any]) -> set[Arm]:
         return self._graph.arms_taken(leaves)
-
-
-def _for_the_judge(size: Size) -> DynamicSize:
-    return DynamicSize(
-        name=size.name,
-        given=size.example,
-        low=max(size.low, 1),
-        high=size.high if size.is_bounded else None,
-        is_batch=size.axes[0].axis == 0,
-    )
