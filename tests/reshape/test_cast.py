@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -138,6 +139,34 @@ def test_the_search_keeps_the_layer_that_matters_and_not_the_one_with_the_most_e
     assert "ranking the layers" in stages
     with pytest.raises(InputError, match="the target can't be met"):
         pt2kit.cast(program, "bfloat16", dataset=rows, min_sqnr=100)
+
+
+def test_an_underflow_stays_in_float32_by_default():
+    model, x = nn.Sequential(Lambda(lambda _, x: x * 1e-9 * 1e9), nn.Linear(16, 10)), randn(8, 16)
+    program = exported(model, x)
+    half = pt2kit.cast(program, "float16")
+    assert half.weights["1.weight"].spec.dtype == "float16"
+    assert decibels(model(x), stock(half)(x.half())) > 50
+    assert pt2kit.compare(program, half)
+
+
+def test_an_overflow_at_another_size_is_found():
+    model = Lambda(lambda _, x: x / x.pow(2).sum(1, keepdim=True).sqrt())
+    sizes = (({1: torch.export.Dim("length", max=4096)},),)
+    half = pt2kit.cast(exported(model, randn(1, 8, 4) * 5, dynamic=sizes), "float16")
+    x = randn(1, 4000, 4) * 5
+    assert decibels(model(x), stock(half)(x.half())) > 50
+
+
+def test_a_missed_target_exits_1_and_is_written_only_by_force(pt2, convnet_file):
+    command = ("edit", "cast", convnet_file, "--dtype", "bfloat16", "--max-kl", "0", "-o", "m.pt2")
+    assert "Wrote nothing" in pt2(*command, status=1)
+    report = pt2(*command, "--json", status=1)
+    assert (report["path"], report["check"]["ok"]) == ("", False)
+    assert report["check"]["comparison"]["discrepancies"][0]["kind"] == "kl"
+    assert not Path("m.pt2").exists()
+    pt2(*command, "--force", status=1)
+    assert pt2kit.load("m.pt2").weights["head.weight"].spec.dtype == "bfloat16"
 
 
 def test_the_command(pt2, convnet_file):

@@ -108,10 +108,10 @@ def test_a_norm_is_applied_exactly_once(case, dynamic):
 
 
 def test_a_fault_before_any_rounding_is_refused(monkeypatch):
-    monkeypatch.setattr(pt2e, "copy_inputs_of", lambda *_: None)
-    model = Lambda(beside_a_skip, conv=nn.Conv2d(4, 4, 1), norm=norm())
+    monkeypatch.setattr(pt2e, "hide_batch_norms", lambda _: None)
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), norm())
     with pytest.raises(pt2kit.Error, match="before any rounding"):
-        pt2kit.quantize(exported(model, randn(2, *IMAGE)), randn(16, *IMAGE))
+        pt2kit.quantize(exported(model, randn(2, *IMAGE)), randn(16, *IMAGE), keep="1")
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,35 @@ def test_the_search_and_compare_rank_by_the_effect_on_the_output():
     result = pt2kit.compare(model, pt2kit.quantize(program, rows), (unseen,), sensitivity=True)
     assert result.ranking[0] == "quiet"
     assert [effect.address for effect in result.sensitivity] == ["fragile", "plain", "quiet"]
+
+
+def test_by_default_layers_stay_in_float_until_compare_passes():
+    model, rows, unseen = with_outlier(), randn(256, 8), randn(16, 8, seed=2)
+    model.function = lambda m, x: m.fragile(x + 5000 * (torch.arange(8) == 0)) + m.plain(x)
+    program = exported(model, unseen)
+    small, check = checked(pt2kit.quantize, program, rows)
+    assert check.kept == ("fragile",)
+    assert decibels(model(unseen), stock(small)(unseen)) > 30
+    assert pt2kit.compare(program, small)
+    assert pt2kit.compare(program, small, dataset=rows)
+
+
+def test_a_ruined_model_is_refused_unless_forced():
+    model, rows = nn.Linear(16, 10, bias=False), randn(64, 16)
+    model.weight.data[:, 0], rows[:, 0] = 0, 5000
+    program = exported(model, rows[:8].clone())
+    with pytest.raises(InputError, match="the target can't be met"):
+        pt2kit.quantize(program, rows)
+    with pytest.warns(UserWarning, match="misses its target"):
+        forced = pt2kit.quantize(program, rows, force=True)
+    assert not pt2kit.compare(program, forced)
+
+
+def test_a_language_model_needs_no_dataset(language_file):
+    with pytest.warns(UserWarning, match="quantised dynamically"):
+        small, check = checked(pt2kit.quantize, language_file)
+    assert check.inputs == "text that the model wrote itself"
+    assert check.comparison.kl == pt2kit.compare(language_file, small).kl
 
 
 def test_the_command(pt2, convnet_file):

@@ -130,7 +130,7 @@ def test_a_length_is_freed_below_the_old_one(name):
 
 def test_a_length_is_refused_where_padding_would_show():
     model = Lambda(lambda _, x: x.softmax(1))
-    with pytest.raises(InputError, match="against padding, the output 'output' is off"):
+    with pytest.raises(InputError, match="short inputs and padded ones differ"):
         pt2kit.resize(exported(model, randn(1, 6, 4)), {"inputs_0:1": (2, 6)})
 
 
@@ -171,6 +171,14 @@ def test_a_range_is_narrowed_in_stock_too_and_never_widened(language_file):
 def test_a_size_that_makes_no_sense_is_refused(language_file, size):
     with pytest.raises(InputError, match="can't read the size"):
         pt2kit.resize(language_file, {"input_ids:0": size})
+
+
+@pytest.mark.parametrize(("is_dynamic", "size"), [(False, (1, 8)), (True, 3), (True, (2, 4))])
+def test_what_it_writes_passes_compare(is_dynamic, size):
+    sizes = ({0: Dim("rows", max=16)},) if is_dynamic else None
+    program = exported(nn.Linear(4, 3), randn(3, 4), dynamic=sizes)
+    result = pt2kit.compare(program, pt2kit.resize(program, {"input:0": size}))
+    assert result.ok, result.verdict
 
 
 def test_the_command(pt2, convnet_file):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 import pt2kit
 from pt2kit.errors import InputError, RunError
@@ -115,6 +116,45 @@ def test_a_tied_modules_name_gives_the_new_weight(language_file, replaced):
     for name in ("head.weight", "embed.weight"):
         assert torch.equal(program.weights[name].tensor(), model.get_parameter(name))
     torch.testing.assert_close(stock(program)(IDS), model(IDS))
+
+
+def counting():
+    calls = []
+    return lambda x: x * (calls.append(1) or len(calls))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.shape[0] == 1 else x + 0,
+        lambda x: x.squeeze(0).softmax(0).reshape_as(x),
+        lambda x: x.sin() if torch.compiler.is_exporting() else x.cos(),
+        lambda x: x.sin() if isinstance(x.shape[0], int) else x.cos(),
+        counting(),
+    ],
+)
+def test_a_replacement_that_differs_from_its_trace_is_refused(function):
+    model, rows = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), ({0: Dim("rows", min=1)},)
+    program, x = exported(model, randn(4, 8), dynamic=rows), randn(1, 8)
+    try:
+        edited = pt2kit.rewrite(program, "1", function)
+    except InputError as error:
+        assert "its trace differ" in error.message or "holds only if" in error.message
+    else:
+        torch.testing.assert_close(pt2kit.run(edited, x), function(model[0](x)))
+
+
+def test_a_branch_on_a_size_that_the_program_never_has_is_no_obstacle():
+    model, rows = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), ({0: Dim("rows", min=4)},)
+    program = exported(model, randn(4, 8), dynamic=rows)
+    edited = pt2kit.rewrite(program, "1", lambda x: x * 2 if x.shape[0] == 1 else x + 0)
+    torch.testing.assert_close(pt2kit.run(edited, randn(5, 8)), model[0](randn(5, 8)))
+
+
+def test_only_the_users_own_limit_fails_a_rewrite(language_file):
+    assert checked(pt2kit.rewrite, language_file, "op:gelu", torch.cos)[1].ok
+    with pytest.raises(InputError, match="the target can't be met"):
+        pt2kit.rewrite(language_file, "op:gelu", torch.cos, max_kl=1e-6)
 
 
 def test_the_command(pt2, convnet_file):

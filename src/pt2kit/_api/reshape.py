@@ -5,19 +5,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec import Struct, structs
 
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
+from pt2kit._api.programs import programs_in, taker
+from pt2kit._compare.policy import Criteria
+from pt2kit._compare.trial_sets import Data
+from pt2kit._compare.verdict import worst_output
 from pt2kit._dataset.files import Dataset
 from pt2kit._errors import InputError
+from pt2kit._generate.loop import ENCODER
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
 from pt2kit._ir.weights import bytes_in_use
 from pt2kit._notices import notify
+from pt2kit._render.written import shortfall
 from pt2kit._reshape import precision, rewriting
-from pt2kit._reshape.accuracy import Accuracy, Data, Yardstick, read_data
+from pt2kit._reshape.acceptance import Acceptance
 from pt2kit._reshape.resizing import Resizing
-from pt2kit._reshape.search import Choice, Goal
+from pt2kit._reshape.search import Choice
 from pt2kit._reshape.specs import with_inferred_specs
+from pt2kit._results.comparison import Comparison
 from pt2kit._results.written import EditCheck
 from pt2kit._runtime.tensors import short_name
 
@@ -31,6 +39,13 @@ def rewrite(
     function: Callable[..., Any],
     *,
     dataset: Dataset | None = None,
+    labels: str | int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    max_kl: float | None = None,
+    force: bool = False,
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
     report: Callable[[EditCheck], object] | None = None,
@@ -42,8 +57,16 @@ def rewrite(
         program: Anything that `load` takes, or `{name: program}`.
         select: The selectors of the operators, values or module calls.
         function: It is traced for each. For an operator it gets that operator's arguments, or just
-            the tensors if it takes no more. For a module call it gets the call's tensors.
+            the tensors if it takes no more. For a module call it gets the call's tensors. A module
+            is traced in eval mode, unless the program trains.
         dataset: Where to measure how far the outputs move. By default, on the sample inputs.
+        labels: As for `compare`.
+        rtol: A limit on how far they may move, as for `compare`. By default there is none.
+        atol: Likewise.
+        min_sqnr: Likewise.
+        min_agreement: Likewise.
+        max_kl: Likewise.
+        force: Return the result even if it misses a limit.
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset.
         report: Is called with how far the outputs moved.
@@ -54,45 +77,51 @@ def rewrite(
 
     Raises:
         NotFoundError: A selector picks nothing.
-        InputError: The function can't be traced, or it fixes a dynamic size.
+        InputError: The function can't be traced, differs from its trace, or fixes a dynamic size.
+            Or the result misses a limit.
         RunError: A later node can't take what the function returns.
 
     Example:
         fast = pt2kit.rewrite("model.pt2", "op:gelu", lambda x: x * torch.sigmoid(1.702 * x))
     """
-    return rewrite_each(
-        ProgramSet(program, name), [(select, function)], dataset, processor, max_samples, report
+    job = EditJob(
+        programs=ProgramSet(program, name),
+        criteria=Criteria(
+            rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+        ),
+        data=Data.of(dataset, labels=labels, processor=processor),
+        max_samples=max_samples,
+        force=force,
+        report=report,
     )
+    return rewrite_each(job, [(select, function)])
 
 
 def rewrite_each(
-    programs: ProgramSet,
-    replacements: Sequence[tuple[Selectors, Callable[..., Any]]],
-    dataset: Dataset | None,
-    processor: str | None,
-    max_samples: int,
-    report: Callable[[EditCheck], object] | None,
+    job: "EditJob", replacements: Sequence[tuple[Selectors, Callable[..., Any]]]
 ) -> OneOrMore:
     """Several rewrites in turn, measured as one."""
-    shares = [(programs.selectors(select), function) for select, function in replacements]
+    shares = [(job.programs.selectors(select), function) for select, function in replacements]
 
     def rewritten(program: Program) -> Program:
-        own = [(picks[program.name], function) for picks, function in shares]
-        if len(programs.picked) > 1 and not any(select for select, _ in own):
-            return program
-        data = read_data(program, dataset, processor, max_samples).as_one()
         edited, replaced = program, list[str]()
-        for select, function in own:
-            if select or len(programs.picked) == 1:
-                sites = rewriting.sites_of(edited, select)
+        for picks, function in shares:
+            if picks[program.name] or not any(picks.values()):
+                sites = rewriting.sites_of(edited, picks[program.name])
                 replaced += [site.address for site in sites]
                 edited = with_inferred_specs(rewriting.rewritten(edited, sites, function))
-        accuracy = Yardstick(program, data.checking)(edited)
-        if accuracy.sqnr == -math.inf and not report:
-            notify(f"after the rewrite, the output {accuracy.output!r} is not finite")
-        return _reported(program, edited, accuracy, data.source, report, replaced=tuple(replaced))
+        if not replaced:
+            return program
+        outcome = job.acceptance(program).measured(edited)
+        check = _check_of(program, edited, outcome.verdict, outcome.source)
+        if check.sqnr == -math.inf and not job.report:
+            notify(f"after the rewrite, the output {check.output!r} is not finite")
+        # A rewrite is meant to change the outputs, so only the user's own limit can fail it.
+        is_ok = check.ok or job.criteria.is_default
+        job.hand_over(structs.replace(check, ok=is_ok, replaced=tuple(replaced)))
+        return edited
 
-    return programs.edited(rewritten)
+    return job.programs.edited(rewritten)
 
 
 @typed_by_source
@@ -100,6 +129,9 @@ def resize(
     program: Loadables,
     dims: Mapping[str, int | tuple[int, int | None]],
     *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_sqnr: float | None = None,
     report: Callable[[EditCheck], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
@@ -109,6 +141,9 @@ def resize(
         program: Anything that `load` takes, or `{name: program}`.
         dims: For each `"input:axis"`, a size or a range `(low, high)`, both ends included. Inputs
             that share the size follow.
+        rtol: The tolerance of the check, as for `compare`.
+        atol: Likewise.
+        min_sqnr: Likewise.
         report: Is called with what the result was checked on.
         name: Which of several programs to edit. By default, all, and they come as a dict.
 
@@ -123,16 +158,20 @@ def resize(
     """
     if not isinstance(dims, Mapping) or not dims:
         raise InputError("give the sizes as a dict", "For example, {'x:0': (1, 64)}.")
-    programs = ProgramSet(program, name)
+    programs, criteria = (
+        ProgramSet(program, name),
+        Criteria(rtol=rtol, atol=atol, min_sqnr=min_sqnr),
+    )
     shares = programs.sizes(dims)
 
     def resized(own: Program) -> Program:
         if not shares[own.name]:
             return own
-        resizing = Resizing(own, shares[own.name])
+        resizing = Resizing(own, shares[own.name], criteria)
         edited = resizing.run()
-        accuracy = min(resizing.accuracies, key=lambda found: found.sqnr)
-        return _reported(own, edited, accuracy, ", and ".join(resizing.checks), report)
+        if report:
+            report(_check_of(own, edited, resizing.verdicts[-1], ", and ".join(resizing.checks)))
+        return edited
 
     return programs.edited(resized)
 
@@ -144,28 +183,39 @@ def cast(
     *,
     keep: Selectors = (),
     dataset: Dataset | None = None,
+    labels: str | int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
+    max_kl: float | None = None,
+    force: bool = False,
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
     progress: Callable[[int, int | None, str], None] | None = None,
     report: Callable[[EditCheck], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
-    """Convert a float32 program to half precision, less what the model upcasts or would overflow.
+    """Convert to half precision. Layers stay in float32 where the quality needs it.
 
     Args:
         program: Anything that `load` takes, or `{name: program}`.
         dtype: `torch.float16` or `torch.bfloat16`.
         keep: The selectors of what stays in float32.
-        dataset: Where to look for overflows, and to measure. By default, on the sample inputs.
-        min_sqnr: The least signal-to-noise ratio of every output, in decibels. Layers are kept in
-            float32 until it is met.
-        min_agreement: The same, for the share of rows with the same top class.
+        dataset: Where to look for overflows, and to measure. By default, on the sample inputs, or
+            on text that a language model writes itself.
+        labels: As for `compare`.
+        rtol: A limit, as for `compare`. Layers are kept in float32 until the limits are met.
+            Without any, the result must pass `compare` under its defaults.
+        atol: Likewise.
+        min_sqnr: Likewise: the least signal-to-noise ratio of every output, in decibels.
+        min_agreement: Likewise: the least share of rows with the same top class.
+        max_kl: Likewise: the most mean KL divergence of the scores, in nats.
+        force: If no choice of layers meets the target, return the edit with none of them kept.
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset. Every second one is held out.
         progress: Called as `progress(done, total, stage)`.
-        report: Is called with the accuracy, the sizes, and what was kept.
+        report: Is called with the verdict, the sizes, and what was kept, also on a miss.
         name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
@@ -180,17 +230,24 @@ def cast(
     narrow = short_name(dtype)
     if narrow not in ("float16", "bfloat16"):
         raise InputError(f"can't cast to {narrow}", "Choose float16 or bfloat16.")
-    target, programs = Goal(min_sqnr, min_agreement), ProgramSet(program, name)
-    kept, shared = programs.selectors(keep), programs.shared_state()
+    job = EditJob(
+        programs=ProgramSet(program, name),
+        criteria=Criteria(
+            rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+        ),
+        data=Data.of(dataset, labels=labels, processor=processor),
+        max_samples=max_samples,
+        force=force,
+        report=report,
+    )
+    kept, shared = job.programs.selectors(keep), job.programs.shared_state()
 
     def halved(own: Program) -> Program:
-        data = read_data(own, dataset, processor, max_samples)
-        found, overflowed = precision.cast(
-            own, narrow, kept[own.name], shared, data, target, progress or _silent
-        )
-        return _reported_search(own, found, data, report, overflowed)
+        acceptance = job.acceptance(own)
+        found = precision.cast(acceptance, narrow, kept[own.name], shared, progress or _silent)
+        return job.chosen(own, found)
 
-    return programs.edited(halved)
+    return job.programs.edited(halved)
 
 
 @typed_by_source
@@ -199,25 +256,36 @@ def quantize(
     dataset: Dataset | None = None,
     *,
     keep: Selectors = (),
+    dynamic: bool = False,
+    labels: str | int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
-    dynamic: bool = False,
+    max_kl: float | None = None,
+    force: bool = False,
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
     progress: Callable[[int, int | None, str], None] | None = None,
     report: Callable[[EditCheck], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
-    """Put linear layers and convolutions in int8, in the form that XNNPACK takes.
+    """Put linear layers and convolutions in int8. Layers stay in float where the quality needs it.
 
     Args:
         program: Anything that `load` takes, or `{name: program}`.
-        dataset: Any source that `record` takes. Half of it calibrates, and half checks.
+        dataset: Any source that `record` takes. Half of it calibrates, and half checks. Without
+            one, a language model is quantised dynamically, and judged on text that it writes.
         keep: The selectors of what stays in float.
-        min_sqnr: As for `cast`.
-        min_agreement: As for `cast`.
         dynamic: Scale the activations anew in each run. That needs no dataset, and leaves the
             convolutions in float.
+        labels: As for `compare`.
+        rtol: As for `cast`.
+        atol: As for `cast`.
+        min_sqnr: As for `cast`.
+        min_agreement: As for `cast`.
+        max_kl: As for `cast`.
+        force: As for `cast`.
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset.
         progress: As for `cast`.
@@ -225,7 +293,7 @@ def quantize(
         name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
-        A new `Program`, without the float weights that it no longer reads.
+        A new `Program`, in the form that XNNPACK takes, less the float weights that it replaced.
 
     Raises:
         InputError: The target can't be met, there is no dataset, or the extra isn't installed.
@@ -233,67 +301,98 @@ def quantize(
     Example:
         small = pt2kit.quantize("model.pt2", "samples.npz", min_agreement=0.99)
     """
-    if dataset is None and not dynamic:
-        raise InputError(
-            "static quantisation needs a dataset to calibrate on",
-            "Give some real samples, or quantise dynamically.",
-        )
-    target, programs = Goal(min_sqnr, min_agreement), ProgramSet(program, name)
-    kept = programs.selectors(keep)
+    job = EditJob(
+        programs=ProgramSet(program, name),
+        criteria=Criteria(
+            rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+        ),
+        data=Data.of(dataset, labels=labels, processor=processor),
+        max_samples=max_samples,
+        force=force,
+        report=report,
+    )
+    kept = job.programs.selectors(keep)
 
     def quantized(own: Program) -> Program:
-        data = read_data(own, dataset, processor, max_samples)
+        acceptance = job.acceptance(own)
+        if not (dynamic or acceptance.fitting):
+            if dataset is None and not acceptance.is_language_model and own.name != ENCODER:
+                raise InputError(
+                    "static quantisation needs a dataset to calibrate on",
+                    "Give some real samples, or quantise dynamically.",
+                )
+            notify(f"no dataset calibrates {own.name!r}, so it is quantised dynamically")
+        is_dynamic = dynamic or not acceptance.fitting
         found = precision.quantize(
-            own, kept[own.name], data, target, progress or _silent, dynamic=dynamic
+            acceptance, kept[own.name], progress or _silent, dynamic=is_dynamic
         )
-        return _reported_search(own, found, data, report)
+        return job.chosen(own, found)
 
-    return programs.edited(quantized)
+    return job.programs.edited(quantized)
+
+
+class EditJob(Struct, frozen=True, kw_only=True):
+    """The programs to edit, and how the results are judged and reported."""
+
+    programs: ProgramSet
+    criteria: Criteria
+    data: Data | None
+    max_samples: int
+    force: bool
+    report: Callable[[EditCheck], object] | None
+
+    def acceptance(self, program: Program) -> Acceptance:
+        """As in `compare`, one program takes the dataset, and the main one has the scores."""
+        picked = programs_in(self.programs.picked, trust=False)
+        is_main = program.name == next(iter(picked))
+        criteria = self.criteria if is_main else self.criteria.without_scores()
+        data = self.data if program.name == taker(picked, None, None) else None
+        return Acceptance(program, criteria, data, self.max_samples)
+
+    def chosen(self, original: Program, found: Choice) -> Program:
+        check = _check_of(original, found.program, found.outcome.verdict, found.outcome.source)
+        before = worst_output(found.before.verdict)
+        self.hand_over(
+            structs.replace(
+                check,
+                kept=tuple(found.layers),
+                overflowed=tuple(found.overflowed),
+                sqnr_without_kept=before.sqnr if found.layers and before is not None else None,
+                best=found.best.verdict if found.best else None,
+            )
+        )
+        return found.program
+
+    def hand_over(self, check: EditCheck) -> None:
+        """Report the check, and refuse a miss unless it is forced."""
+        if self.report:
+            self.report(check)
+        if not check.ok and not self.force:
+            raise InputError(
+                f"the target can't be met. {shortfall(check)}",
+                "Set another limit, such as max_kl or min_sqnr, or take it anyway with force=True.",
+            )
+        if not check.ok and not self.report:
+            notify(f"the edit misses its target. {shortfall(check)}")
 
 
 def _silent(done: int, total: int | None, stage: str) -> None:
     pass
 
 
-def _reported_search(
-    original: Program,
-    found: Choice,
-    data: Data,
-    report: Callable[[EditCheck], object] | None,
-    overflowed: Sequence[str] = (),
-) -> Program:
-    return _reported(
-        original,
-        found.program,
-        found.accuracy,
-        data.source,
-        report,
-        kept=tuple(found.layers),
-        overflowed=tuple(overflowed),
-        sqnr_without_kept=found.before.sqnr if found.layers else None,
-    )
-
-
-def _reported(
-    original: Program,
-    edited: Program,
-    accuracy: Accuracy,
-    inputs: str,
-    report: Callable[[EditCheck], object] | None,
-    **details: Any,
-) -> Program:
-    check = EditCheck(
+def _check_of(original: Program, edited: Program, verdict: Comparison, inputs: str) -> EditCheck:
+    outputs = [row for row in verdict.rows if row.kind == "output"]
+    worst = worst_output(verdict)
+    return EditCheck(
         program=original.name,
+        ok=verdict.ok,
+        comparison=verdict,
         inputs=inputs,
-        output=accuracy.output,
-        sqnr=None if math.isnan(accuracy.sqnr) else accuracy.sqnr,
-        max_abs=accuracy.max_abs,
-        agreement=accuracy.agreement,
-        reshaped=accuracy.reshaped,
+        output="" if worst is None else worst.address.removeprefix("output:"),
+        sqnr=None if worst is None else worst.sqnr,
+        max_abs=max((row.max_abs for row in outputs if not row.problem), default=0.0),
+        agreement=verdict.agreement,
+        reshaped=tuple(row.address.removeprefix("output:") for row in outputs if row.problem),
         bytes_before=bytes_in_use(original.weights.values()),
         bytes_after=bytes_in_use(edited.weights.values()),
-        **details,
     )
-    if report:
-        report(check)
-    return edited

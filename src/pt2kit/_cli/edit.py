@@ -1,6 +1,7 @@
 """pt2 edit"""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,32 +44,38 @@ def _finish(
     as_json: bool,
     moved: Mapping[str, dict[str, str]] | None = None,
     checks: Sequence[EditCheck] = (),
+    force: bool = False,
 ) -> None:
+    """A missed target exits 1. Nothing is written then, unless that is forced."""
     from pt2kit._api.save import save
 
     after = edited if isinstance(edited, dict) else {edited.name: edited}
-    is_lone = len(after) == 1
-    save(next(iter(after.values())) if is_lone else after, out)
+    is_lone, missed = len(after) == 1, [check.program for check in checks if not check.ok]
     changed = [name for name in after if after[name] is not before.all[name]] or [*before.picked]
+    is_written = force or not missed
+    if is_written:
+        save(next(iter(after.values())) if is_lone else after, out)
     reports = {
         name: Edited(
-            path=out,
+            path=out if is_written else "",
             nodes=len(after[name].flow.steps),
             inputs=after[name].inputs,
             outputs=after[name].outputs,
             moved=(moved or {}).get(name, {}),
             check=next((check for check in checks if check.program == name), None),
         )
-        for name in changed
+        for name in (changed if is_written else missed)
     }
     if is_lone:
         show(reports[changed[0]], as_json)
-        return
-    first, *others = (
-        EditedArchive(**structs.asdict(report), program=name) for name, report in reports.items()
-    )
-    unchanged = tuple(name for name in after if name not in changed)
-    show(structs.replace(first, others=tuple(others), unchanged=unchanged), as_json)
+    else:
+        first, *others = (
+            EditedArchive(**structs.asdict(own), program=name) for name, own in reports.items()
+        )
+        unchanged = tuple(name for name in after if name not in changed)
+        show(structs.replace(first, others=tuple(others), unchanged=unchanged), as_json)
+    if missed:
+        sys.exit(1)
 
 
 @options.verb("rename", group=command)
@@ -184,28 +191,20 @@ _data = options.together(
         help="The most samples to read.",
     ),
 )
-_accuracy = options.together(
-    click.option(
-        "--keep", multiple=True, metavar="SELECTOR", help="Leave it in float32. Repeatable."
-    ),
-    click.option(
-        "--min-sqnr",
-        type=float,
-        metavar="DB",
-        help="Leave layers in float32 until every output has this signal-to-noise ratio.",
-    ),
-    click.option(
-        "--min-agreement",
-        type=click.FloatRange(0, 1),
-        metavar="SHARE",
-        help="The same, for the share of rows with the original's top class.",
-    ),
+_target = options.together(
+    options.labels,
+    options.criteria,
+    click.option("--force", is_flag=True, help="Write the file even if it misses the target."),
+)
+_keep = click.option(
+    "--keep", multiple=True, metavar="SELECTOR", help="Leave it in float32. Repeatable."
 )
 
 
 @options.verb("rewrite", group=command)
 @_file
 @click.argument("replacements", nargs=-1, required=True, metavar="SELECTOR=FUNC...")
+@_target
 @_data
 @_output
 @options.opening
@@ -216,6 +215,7 @@ def rewrite(
     out: str,
     opening: options.Opening,
     as_json: bool,
+    force: bool,
     **choices: Any,
 ) -> None:
     """Replace operators or module calls with what a function or a module computes.
@@ -224,18 +224,28 @@ def rewrite(
     Example:
       pt2 edit rewrite model.pt2 op:gelu=fast.py:gelu -o fast.pt2
     """
-    from pt2kit._api.reshape import rewrite_each
+    from pt2kit._api.reshape import EditJob, rewrite_each
+    from pt2kit._compare.policy import Criteria
+    from pt2kit._compare.trial_sets import Data
 
     pairs = [text.rpartition("=")[::2] for text in replacements]
     if not all(selector for selector, _ in pairs):
         raise InputError("give each as SELECTOR=FUNC", "For example, op:gelu=script.py:func.")
     programs, checks = _opened(file, opening), list[EditCheck]()
     functions = [(selector, user_code.named(reference)) for selector, reference in pairs]
+    job = EditJob(
+        programs=programs,
+        data=Data.of(
+            reading.opened(), labels=choices.pop("labels"), processor=choices.pop("processor")
+        ),
+        max_samples=choices.pop("max_samples"),
+        criteria=Criteria(**choices),
+        force=True,
+        report=checks.append,
+    )
     with user_code.running("the replacement"):
-        edited = rewrite_each(
-            programs, functions, reading.opened(), report=checks.append, **choices
-        )
-    _finish(programs, edited, out, as_json, checks=checks)
+        edited = rewrite_each(job, functions)
+    _finish(programs, edited, out, as_json, checks=checks, force=force)
 
 
 def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, Any]:
@@ -262,16 +272,19 @@ def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, A
     callback=_ranges,
     help="A size, or a range such as 1..64 or 1... Repeatable.",
 )
+@click.option("--rtol", type=float, help="The relative tolerance of the check.")
+@click.option("--atol", type=float, help="The absolute tolerance of the check.")
+@click.option(
+    "--min-sqnr", type=float, metavar="DB", help="Check by signal-to-noise ratio instead."
+)
 @_output
 @options.opening
-def resize(
-    file: str, dims: dict[str, Any], out: str, opening: options.Opening, as_json: bool
-) -> None:
+def resize(file: str, out: str, opening: options.Opening, as_json: bool, **choices: Any) -> None:
     """Pin a dynamic size, narrow its range, or make a fixed batch or length dynamic."""
     from pt2kit._api.reshape import resize
 
     programs, checks = _opened(file, opening), list[EditCheck]()
-    edited = resize(programs.all, dims, name=opening.program, report=checks.append)
+    edited = resize(programs.all, name=opening.program, report=checks.append, **choices)
     _finish(programs, edited, out, as_json, checks=checks)
 
 
@@ -280,7 +293,8 @@ def resize(
 @click.option(
     "--dtype", type=click.Choice(["float16", "bfloat16"]), required=True, help="The new dtype."
 )
-@_accuracy
+@_keep
+@_target
 @_data
 @_output
 @options.opening
@@ -290,9 +304,14 @@ def cast(
     out: str,
     opening: options.Opening,
     as_json: bool,
+    force: bool,
     **choices: Any,
 ) -> None:
-    """Convert to half precision, less what the model upcasts or would overflow."""
+    """Convert to half precision.
+
+    Layers that would overflow stay in float32, and so do as many more as the quality needs. Exits 1
+    if the target can't be met. By default, that is to pass `pt2 compare`.
+    """
     from pt2kit._api.reshape import cast
 
     programs, checks = _opened(file, opening), list[EditCheck]()
@@ -303,15 +322,17 @@ def cast(
             dataset=reading.opened(),
             progress=update,
             report=checks.append,
+            force=True,  # A miss is reported, and not raised.
             **choices,
         )
-    _finish(programs, edited, out, as_json, checks=checks)
+    _finish(programs, edited, out, as_json, checks=checks, force=force)
 
 
 @options.verb("quantize", group=command)
 @_file
 @click.option("--dynamic", is_flag=True, help="Scale activations in each run. It needs no dataset.")
-@_accuracy
+@_keep
+@_target
 @_data
 @_output
 @options.opening
@@ -321,9 +342,14 @@ def quantize(
     out: str,
     opening: options.Opening,
     as_json: bool,
+    force: bool,
     **choices: Any,
 ) -> None:
-    """Put linear layers and convolutions in int8, in the form that XNNPACK takes."""
+    """Put linear layers and convolutions in int8.
+
+    As many layers stay in float as the quality needs. Exits 1 if the target can't be met. By
+    default, that is to pass `pt2 compare`.
+    """
     from pt2kit._api.reshape import quantize
 
     programs, checks = _opened(file, opening), list[EditCheck]()
@@ -334,6 +360,7 @@ def quantize(
             name=opening.program,
             progress=update,
             report=checks.append,
+            force=True,  # A miss is reported, and not raised.
             **choices,
         )
-    _finish(programs, edited, out, as_json, checks=checks)
+    _finish(programs, edited, out, as_json, checks=checks, force=force)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from pt2kit._errors import listing
+from pt2kit._render import verdict
 from pt2kit._render.terminal import join, number, plural, safe, size, style, table, wrapped
 from pt2kit._results.written import EditCheck, Edited, EditedArchive, Packed
 
@@ -14,6 +15,13 @@ _MOST_LAYERS = 24
 def lines(report: Packed | Edited | EditCheck) -> list[str]:
     if isinstance(report, EditCheck):
         return [line for sentence in _sentences(report) for line in wrapped(sentence, hanging="  ")]
+    if isinstance(report, Edited) and report.check is not None and not report.path:
+        name = f" of {report.program!r}" if isinstance(report, EditedArchive) else ""
+        return [
+            style(f"Wrote nothing, since the edit{name} misses its target.", "red"),
+            *lines(report.check),
+            "Set another limit, such as --max-kl or --min-sqnr, or write it anyway with --force.",
+        ]
     title = join("Wrote ", style(report.path, "bold"), ": ")
     if isinstance(report, Packed):
         change = f"{size(report.bytes_before)} to {size(report.bytes_after)}"
@@ -44,7 +52,7 @@ def lines(report: Packed | Edited | EditCheck) -> list[str]:
         *table(("",) * 3, shown, "  "),
         *rest,
         *moves,
-        *(lines(report.check) if report.check else ()),
+        *(lines(report.check) if report.check is not None else ()),
         *others,
     ]
 
@@ -55,10 +63,10 @@ def _sentences(check: EditCheck) -> Iterator[str]:
     if check.overflowed:
         yield f"Kept in float32, or they would overflow: {listing(check.overflowed, _MOST_LAYERS)}."
     if check.kept:
-        yield (
-            f"Kept in float to meet the target, up from {check.sqnr_without_kept:.1f} dB: "
-            f"{listing(check.kept, _MOST_LAYERS)}."
-        )
+        layers = plural(len(check.kept), "layer")
+        yield f"Kept {layers} in float to meet the target: {listing(check.kept, _MOST_LAYERS)}."
+    if not check.ok:
+        yield shortfall(check)
     if check.sqnr == math.inf:
         yield f"The outputs are the original's, exactly, on {check.inputs}."
     elif check.sqnr is not None:
@@ -66,9 +74,22 @@ def _sentences(check: EditCheck) -> Iterator[str]:
             f"The outputs are within {number(check.max_abs)} of the original's, on {check.inputs}. "
             f"The worst, {check.output!r}, has {check.sqnr:.1f} dB."
         )
-    if check.agreement is not None and check.sqnr != math.inf:
-        yield f"The top class agrees in {check.agreement:.2%} of the rows."
+    if check.comparison is not None:
+        if check.sqnr != math.inf and (quality := verdict.figures(check.comparison)):
+            yield quality
+        if check.comparison.ok and check.comparison.uncovered and not check.replaced:
+            yield f"Not covered: {'; '.join(check.comparison.uncovered)}."
     if check.reshaped:
         yield f"Not compared, since the shape has changed: {listing(check.reshaped)}."
     if check.bytes_after != check.bytes_before:
         yield f"The weights went from {size(check.bytes_before)} to {size(check.bytes_after)}."
+
+
+def shortfall(check: EditCheck) -> str:
+    """Why an edit misses its target."""
+    assert check.comparison is not None
+    where = check.comparison.failed_on or f"on {check.inputs}"
+    text = f"It falls short {where}: {verdict.reasons(check.comparison)}"
+    if check.best is not None and check.best is not check.comparison:
+        text += f" So it does with all but one layer in float: {verdict.reasons(check.best)}"
+    return text

@@ -11,13 +11,15 @@ import torch
 from msgspec import Struct
 
 from pt2kit._compare.sides.protocol import judging
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._edit.surgery import Surgery, reachable_steps
+from pt2kit._errors import Error
 from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import refs
 from pt2kit._ir.program import Program
-from pt2kit._reshape.accuracy import Samples
 from pt2kit._reshape.casting import WIDE, Dtypes
+from pt2kit._reshape.search import Progress
 from pt2kit._runtime.axes.rules import bare_name
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.inputs import checked_inputs
@@ -25,6 +27,7 @@ from pt2kit._runtime.plan import Builder, Options, Probes, compile_plan, memory_
 from pt2kit._runtime.runner import Runner
 
 _MASK = 1e38  # A mask's fill has its own conversion, and is no overflow.
+_HEADROOM = 2  # for inputs that are a little larger than any that were tried
 _FILLS = frozenset(
     "masked_fill where fill full full_like new_full scalar_tensor index_fill".split()
 )
@@ -52,7 +55,7 @@ class Ranges(Struct):
         self.largest[name] = max(most, self.largest.get(name, 0.0))
 
 
-def ranges_of(program: Program, batches: Iterable[Samples]) -> Ranges:
+def ranges_of(program: Program, trials: Iterable[Trial], progress: Progress) -> Ranges:
     flow, ranges, probes = program.flow, Ranges(), Probes()
 
     def watch(name: str, builder: Builder) -> None:
@@ -67,12 +70,35 @@ def ranges_of(program: Program, batches: Iterable[Samples]) -> Ranges:
     options = Options(choose_device(program, None))
     runner = Runner(program, compile_plan(program, options, probes), options)
     with judging():
-        for batch in batches:
-            runner.run(checked_inputs(program, batch.leaves, options.device))
+        for done, first_choice in enumerate(trials):
+            progress(done, None, "looking for overflows")
+            trial: Trial | None = first_choice
+            while trial is not None:
+                try:
+                    runner.run(checked_inputs(program, trial.leaves, options.device))
+                    break
+                except Error:  # The judge will say so, if these are real inputs.
+                    trial = trial.fallback
     return ranges
 
 
-def oversized_literals(step: Step, most: float) -> dict[str, float]:
+def too_large_values(program: Program, ranges: Ranges, most: float) -> tuple[set[str], set[int]]:
+    """The values that wouldn't fit, and the steps whose own numbers wouldn't."""
+    values, steps = set(), set()
+    for name, largest in ranges.largest.items():
+        if largest * (1 if name in program.weight_inputs else _HEADROOM) > most:
+            values.add(name)
+    for step in program.flow.steps:
+        is_listed = step.node.op == "lift_fresh_copy" and step.reads[0] in values
+        if is_listed or _oversized_literals(step, most):
+            steps.add(step.index)
+            # A mask puts its number in no value until an input has padding.
+            if not ranges.largest.get(step.name) or bare_name(step.node) not in ("mul", "div"):
+                values |= _carriers_of(program, step)
+    return values, steps
+
+
+def _oversized_literals(step: Step, most: float) -> dict[str, float]:
     """By argument. Infinity and float32's own extremes are left out, as they are converted."""
     is_float = step.defines and step.scope.graph.spec_of(refs(step.node.results)[0]).dtype == WIDE
     return {
@@ -83,7 +109,7 @@ def oversized_literals(step: Step, most: float) -> dict[str, float]:
     }
 
 
-def carriers_of(program: Program, step: Step) -> set[str]:
+def _carriers_of(program: Program, step: Step) -> set[str]:
     """The values that would hold a huge number which the step made."""
     flow, memory = program.flow, memory_of(program)
     found: set[str] = set()
@@ -99,21 +125,21 @@ def carriers_of(program: Program, step: Step) -> set[str]:
 def with_masks_fitted(program: Program, most: float) -> Program:
     """A fill such as -1e9 that only ever reaches a softmax becomes one that the dtype holds.
 
-    It is half of the lowest number, so that adding a score or a second mask doesn't overflow.
+    It is a quarter of the lowest number, so that adding a score or a second mask doesn't overflow.
     """
     surgery, flow, is_changed = Surgery(program), program.flow, False
     for step in reachable_steps(program):
-        fills = [name for name, value in oversized_literals(step, most).items() if value < 0]
+        fills = [name for name, value in _oversized_literals(step, most).items() if value < 0]
         if not fills or bare_name(step.node) not in _FILLS:
             continue
-        carriers = carriers_of(program, step)
+        carriers = _carriers_of(program, step)
         readers = (
             user for name in carriers for user in flow.users[name] if user.index > step.index
         )
         ends = {user.node.op for user in readers if user.defines and user.name not in carriers}
         if carriers.isdisjoint(flow.outputs) and ends.issubset(_ABSORBERS):
             for name in fills:
-                surgery.change(step, name, -most / 2)
+                surgery.change(step, name, -most / 4)
             is_changed = True
     return surgery.finish() if is_changed else program
 

@@ -13,6 +13,7 @@ from msgspec import structs
 from torch import fx
 
 from pt2kit._bridge.to_exported import as_exported
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._edit.surgery import Surgery
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.flow import Step
@@ -21,7 +22,6 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role
 from pt2kit._notices import notify
-from pt2kit._reshape.accuracy import Samples
 from pt2kit._reshape.search import Progress
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.plan import memory_of
@@ -40,7 +40,7 @@ class Quantizing:
         self,
         program: Program,
         kept: Collection[int],
-        batches: Sequence[Samples],
+        batches: Sequence[Trial],
         progress: Progress,
         *,
         dynamic: bool,
@@ -70,10 +70,9 @@ class Quantizing:
         )
         # The quantiser would fold a batch norm that our graph keeps. And it watches a tensor where
         # that is made, so it would miss a later write through a view.
+        pt2e.hide_batch_norms(module)
         writers = memory_of(program).writers
-        shielded = {step.name for step in layers if writers(step.reads[0])}
-        shielded |= {step.name for step in program.flow.root.steps if "batch_norm" in step.node.op}
-        pt2e.copy_inputs_of(module, shielded)
+        pt2e.copy_inputs_of(module, {step.name for step in layers if writers(step.reads[0])})
         self._module = pt2e.quantized_module(module, names, calibrate, dynamic=dynamic)
         self._nodes: dict[str, fx.Node] = {node.name: node for node in self._module.graph.nodes}
         known = (step for step in layers if step.name in self._nodes)

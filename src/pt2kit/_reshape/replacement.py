@@ -10,13 +10,22 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._bridge.from_exported import from_exported
+from pt2kit._compare.judge import Judge
+from pt2kit._compare.sides.eager import EagerSide
+from pt2kit._compare.sides.program import ProgramSide
+from pt2kit._compare.trial_sets import trial_set
 from pt2kit._errors import Error, InputError, first_line
+from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum, map_leaves, refs
 from pt2kit._ir.program import Program
+from pt2kit._ir.selection import Target
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.state import is_training
 from pt2kit._ir.symbolic import Expr, Symbol, Term, substitute, symbols
+from pt2kit._observe.part_inputs import values_at
+from pt2kit._render.verdict import reasons
 from pt2kit._runtime.axes.links import Links
+from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves
 from pt2kit._torch.serde import quiet_logs
@@ -87,8 +96,13 @@ class Replacement:
         self._known: dict[str, Program] = {}
         self._copies: dict[object, Any] = {}
 
-    def traced(self, address: str, operands: Operands, results: Sequence[str]) -> TracedFunction:
-        """`results` are the values that the function's results take the place of."""
+    def traced(
+        self, address: str, operands: Operands, results: Sequence[str], time: int
+    ) -> TracedFunction:
+        """`results` are the values that the function's results take the place of.
+
+        It is called after the step `time`.
+        """
         strides = (self._links.spec(name).strides for name in results)
         orders = [sorted(range(len(own)), key=lambda axis, own=own: -own[axis]) for own in strides]  # type: ignore[misc]
         operands = self._taken(address, operands)
@@ -96,9 +110,11 @@ class Replacement:
         spec = self._program.flow.spec
         key = repr(map_leaves(dict(operands), lambda v: spec(v.name) if type(v) is Ref else v))
         if (key := f"{key}{orders}") not in self._known:
-            self._known[key] = self._trace(
-                address, _Caller(self._function, operands, orders), values
-            )
+            caller = _Caller(self._function, operands, orders)
+            with self._in_programs_mode():
+                self._known[key] = traced = self._trace(address, caller, values)
+                if traced.user_outputs:
+                    self._require_same(address, caller, traced, values, time)
         return TracedFunction(self._known[key], values)
 
     def _taken(self, address: str, operands: Operands) -> Operands:
@@ -138,7 +154,7 @@ class Replacement:
                 examples.append(2 if symbols(example.value) else example.value)
                 dynamic.append(torch.export.Dim.AUTO if symbols(spec.value) else None)
         try:
-            with quiet_logs(), self._in_programs_mode():
+            with quiet_logs():
                 exported = torch.export.export(
                     caller, tuple(examples), dynamic_shapes=(tuple(dynamic),) if values else None
                 )
@@ -154,6 +170,36 @@ class Replacement:
         return dataclasses.replace(
             traced, weights={name: self._copy(weight) for name, weight in traced.weights.items()}
         )
+
+    def _require_same(
+        self, address: str, caller: _Caller, traced: Program, values: list[str], time: int
+    ) -> None:
+        """The function itself is the reference, on the operands that the samples give it.
+
+        Export takes a dynamic size to be at least 2, and bakes in whatever Python decides.
+        """
+        program = self._program
+        makers = {value: program.flow.values[value].step for value in values}
+        targets = [
+            Target(v, v, max(time, step.index if step else -1)) for v, step in makers.items()
+        ]
+        seen = values_at(program, targets, sample_inputs(program) or seeded_inputs(program))
+        ranges = {str(term): (low, high) for term, low, high in Constraints.of(program).ranges}
+        allowed = dict(traced.ranges)
+        for position, axis, own in Constraints.of(traced).dims:
+            spec = program.flow.spec(values[position])
+            size = spec.shape[axis] if spec.kind == "tensor" else spec.value
+            if isinstance(own, Symbol) and str(size) in ranges:
+                allowed[own.name] = ranges[str(size)]
+        judge = Judge(EagerSide(caller), ProgramSide(dataclasses.replace(traced, ranges=allowed)))
+        verdict = judge.verdict(trial_set(judge, (tuple(seen[value] for value in values), {})))
+        if verdict.comparable and not verdict.ok:
+            where = f" {verdict.failed_on}" if verdict.failed_on else ""
+            raise InputError(
+                f"the replacement for {address!r} and its trace differ{where}. {reasons(verdict)}",
+                "A trace can't follow a branch on a size of 1, or state that is kept in Python. "
+                "`pt2 check` names the line.",
+            )
 
     @contextmanager
     def _in_programs_mode(self) -> Iterator[None]:

@@ -5,19 +5,27 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from msgspec import structs
 
+from pt2kit._compare.judge import Judge
+from pt2kit._compare.policy import Criteria
+from pt2kit._compare.sides.program import ProgramSide
+from pt2kit._compare.sides.protocol import Side
 from pt2kit._compare.trial_inputs import stretched
-from pt2kit._errors import InputError, RunError, listing
+from pt2kit._compare.trial_sets import RESIZED, trial_set
+from pt2kit._errors import InputError, RunError
+from pt2kit._inputs.conventions import padding_masks
+from pt2kit._inputs.seeded import seeded_inputs
 from pt2kit._ir.graph import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
 from pt2kit._ir.symbolic import Symbol
-from pt2kit._observe.padding import MASK
+from pt2kit._render.verdict import reasons
 from pt2kit._reshape import freeing, pinning
-from pt2kit._reshape.accuracy import Accuracy, Samples, Yardstick, own_data
 from pt2kit._reshape.pinning import Bounds
+from pt2kit._reshape.references import FreedReference, Padded, RowByRow, masks_by_position
 from pt2kit._reshape.specs import with_inferred_specs
-from pt2kit._reshape.trials import Trial
+from pt2kit._results.comparison import Comparison
 from pt2kit._runtime.axes.literals import Folded, folded_sizes
 from pt2kit._runtime.axes.tracking import Tracked, track
 from pt2kit._runtime.batch_axes import step_text
@@ -26,17 +34,18 @@ from pt2kit._runtime.operators import first_used_draw
 from pt2kit._runtime.tensors import sample_of
 
 Key = tuple[str, int]
-_EXACT_ENOUGH = 80.0  # decibels. Other sizes may choose another kernel, but nothing else changes.
 
 
 class Resizing:
-    """`checks` says what has been compared so far, and `accuracies` how close that was."""
+    """`checks` says what has been compared so far, and `verdicts` how that went."""
 
-    def __init__(self, program: Program, dims: Mapping[Any, Any]) -> None:
+    def __init__(self, program: Program, dims: Mapping[Any, Any], criteria: Criteria) -> None:
         constraints = Constraints.of(program)
-        self.program = program
+        origin = structs.replace(program.origin, metadata={**program.origin.metadata, RESIZED: "1"})
+        self.program = dataclasses.replace(program, origin=origin)
+        self._criteria = criteria
         self.checks: list[str] = []
-        self.accuracies: list[Accuracy] = []
+        self.verdicts: list[Comparison] = []
         self._wanted = {constraints.key(key): _bounds(key, size) for key, size in dims.items()}
 
     def run(self) -> Program:
@@ -62,18 +71,28 @@ class Resizing:
             program = with_inferred_specs(pinning.pinned(program, fixed))
         self.program = _with_samples(program, before)
         if fixed or not self.checks:
-            self._check_unchanged(before)
+            self._check(ProgramSide(before), self.program, "the sample inputs, at the new sizes")
 
-    def _check_unchanged(self, before: Program) -> None:
-        data = own_data(self.program)
-        accuracy = Yardstick(before, [Samples(data.fitting[0].leaves)])(self.program)
-        if accuracy.reshaped or accuracy.sqnr < _EXACT_ENOUGH:
+    def _check(self, reference: Side, candidate: Program, inputs: str) -> None:
+        """The judge starts from the candidate's samples, and makes up its own padding."""
+        judge = Judge(reference, ProgramSide(candidate), self._criteria)
+        leaves = sample_inputs(candidate) or seeded_inputs(candidate)
+        for place, mask in masks_by_position(candidate).items():
+            if isinstance(reference, Padded) and leaves[place].dim() == 2:
+                real = torch.ones_like(leaves[place], dtype=torch.bool)
+                leaves[place] = mask.values(real, leaves[place].dtype)
+        verdict = judge.verdict(trial_set(judge, judge.as_call(leaves)))
+        if not verdict.ok:
             raise RunError(
-                f"the resized program gives another {accuracy.output!r} ({accuracy})",
-                "The original is unchanged. This is a fault in pt2kit: please report it.",
+                f"{inputs} differ {verdict.failed_on}".rstrip() + f". {reasons(verdict)}"
             )
-        self.checks.append(f"{data.source}, at the new sizes")
-        self.accuracies.append(accuracy)
+        if isinstance(reference, FreedReference):
+            names = [f"{candidate.inputs[at].name}:{axis}" for at, axis in reference.axes.items()]
+            tried = {size for name in names for size in verdict.sizes.get(name, ())}
+            if not tried - {reference.size}:
+                raise RunError("the original ran at no other size, so no result could be checked")
+        self.checks.append(inputs)
+        self.verdicts.append(verdict)
 
     def _free(self, key: Key, bounds: Bounds) -> None:
         """Try each reading of what the size stands for, and keep the first that holds."""
@@ -87,7 +106,7 @@ class Resizing:
         refusals = []
         for inputs in self._input_sets(key):
             try:
-                self.program = _with_samples(self._freed(inputs, bounds), program)
+                self.program = self._freed(inputs, bounds)
                 return
             except RunError as error:
                 refusals.append(error)
@@ -148,12 +167,12 @@ class Resizing:
                 _require_unfolded(program, folded_sizes(program, rows, size))
                 literals = freeing.batch_literals(program, tracked)
                 candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
-                trial = Trial(program, candidate, axes)
-                counts = trial.of_rows(tracked, bounds)
+                candidate = _with_samples(candidate, program)
+                reference = RowByRow(program, candidate, axes, tracked)
+                self._check(reference, candidate, "batches of unlike rows")
             except RunError as error:
                 failures.append(error)
                 continue
-            self._note(trial, f"batches of {listing(counts)} unlike rows")
             return candidate
         raise failures[0]
 
@@ -180,13 +199,9 @@ class Resizing:
         freed = {literal.step.index for literal in literals}
         _require_unfolded(program, folded_sizes(program, tracked, length, freed))
         candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
-        trial = Trial(program, candidate, axes)
-        self._note(trial, f"lengths of {listing(trial.of_lengths(bounds))}, against padded ones")
+        candidate = _with_samples(candidate, program)
+        self._check(Padded(program, candidate, axes), candidate, "short inputs and padded ones")
         return candidate
-
-    def _note(self, trial: Trial, check: str) -> None:
-        self.checks.append(check)
-        self.accuracies.append(Accuracy.of(trial.found))
 
 
 def _with_companions(
@@ -206,8 +221,8 @@ def _with_companions(
     }
     found = dict(wanted)
     for (name, axis), bounds in wanted.items():
-        own_mask = f"decoder_{MASK}" if name.startswith("decoder_") else MASK
-        for other in shapes.keys() & {own_mask} if only_masks else shapes:
+        masks = [mask.name for mask in padding_masks(program).values() if name in mask.covers]
+        for other in masks if only_masks else shapes:
             size = shapes[other][axis : axis + 1]
             is_alike = bool(size) and size == shapes[name][axis : axis + 1]
             if is_alike and isinstance(constraints.term((other, axis)), Symbol):

@@ -106,7 +106,9 @@ def rewritten(program: Program, sites: Sequence[Replaced], function: Callable[..
     _untie_weights(surgery, sites)
     weights: dict[tuple[str, str], Ref] = {}
     for site in sites:
-        traced = replacement.traced(site.address, site.operands, site.results)
+        traced = replacement.traced(
+            site.address, site.operands, site.results, site.steps[0].index - 1
+        )
         results = _inlined(surgery, site, traced, weights)
         _hand_over(surgery, site, results)
     return surgery.finish()

@@ -1,129 +1,107 @@
-"""Finds a small set of layers to leave in float, so that an edit meets a stated accuracy."""
+"""Finds a small set of layers to leave in float, so that the judge passes an edit."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from pt2kit._compare import verdict
-from pt2kit._compare.judge import Judge
 from pt2kit._compare.sensitivity import sensitivities
-from pt2kit._compare.sides.program import ProgramSide
-from pt2kit._errors import InputError
+from pt2kit._compare.trial_inputs import Trial
 from pt2kit._ir.program import Program
-from pt2kit._notices import notify
-from pt2kit._reshape.accuracy import Accuracy, Data, Yardstick, first_samples
-from pt2kit._runtime.containers import unflatten
+from pt2kit._reshape.acceptance import Acceptance, Gate, GateResult, first_samples
 
 Progress = Callable[[int, int | None, str], None]
 _RANKING_SAMPLES = 8
 _SEARCH_SAMPLES = 64
-_MOST_ROUNDS = 4
 
 
-class Goal(Struct, frozen=True):
-    min_sqnr: float | None = None
-    min_agreement: float | None = None
+class Choice(Struct, kw_only=True):
+    """`before` is the outcome with none of the `layers` left in float.
 
-    def __post_init__(self) -> None:
-        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
-            raise InputError(f"min_agreement is a share from 0 to 1, not {self.min_agreement!r}")
-
-    def is_met_by(self, accuracy: Accuracy) -> bool:
-        if self.min_agreement is not None:
-            if accuracy.agreement is None:
-                raise InputError(*verdict.NO_SCORES)
-            if accuracy.agreement < self.min_agreement:
-                return False
-        return self.min_sqnr is None or accuracy.sqnr >= self.min_sqnr
-
-
-class Choice(Struct):
-    """`before` is the accuracy with none of the `layers` left in float."""
+    If no choice passes, the program is that plain edit, and `best` is the last try's outcome.
+    """
 
     program: Program
-    layers: list[str]
-    accuracy: Accuracy
-    before: Accuracy
+    outcome: GateResult
+    before: GateResult
+    layers: Sequence[str] = ()
+    best: GateResult | None = None
+    overflowed: Sequence[str] = ()
 
 
 class LayerSearch:
-    """`build` makes the edit with some of the `layers`, given by address, left in float."""
+    """`build` makes the edit with some of the `layers`, given by address, left in float.
+
+    An edit that leaves all of the `weighty` layers as they were is none, so one is never kept.
+    """
 
     def __init__(
         self,
-        original: Program,
+        acceptance: Acceptance,
         build: Callable[[Collection[str]], Program],
         layers: Collection[str],
-        data: Data,
+        weighty: Collection[str],
         progress: Progress,
     ) -> None:
-        self._original = original
+        self._acceptance = acceptance
         self._build = build
         self._layers = layers
-        self._data = data
+        self._weighty = weighty
         self._progress = progress
-        self._on_search_rows = Yardstick(original, first_samples(data.fitting, _SEARCH_SAMPLES))
-        self._on_held_out = Yardstick(original, data.checking)
-        self._tried: dict[int, Accuracy] = {}
+        self._tries = 0
 
-    def to(self, target: Goal) -> Choice:
-        """The held-out rows choose no layer. If they fall short, the search aims higher."""
-        program = self._build(())
-        accuracy = before = self._on_held_out(program)
-        if target.is_met_by(accuracy):
-            return Choice(program, [], accuracy, before)
-        if not self._data.held_out:
-            notify("with no dataset, the result is checked on the very inputs that it was fit to")
-        ranked, aim, count = self._ranked(program), target, 0
-        for rounds_left in reversed(range(_MOST_ROUNDS)):
-            least = count + 1 if rounds_left else len(ranked)
-            count = self._fewest(ranked, aim, min(least, len(ranked)))
+    def choice(self, plain: Program, before: GateResult) -> Choice:
+        """The search runs on a few of the fitting samples, and then at any gate that fails it.
+
+        So the held-out samples choose no layer, and have a say in how many only if they fall short.
+        """
+        if before.verdict.ok:
+            return Choice(program=plain, outcome=before, before=before)
+        acceptance, outcome, count = self._acceptance, before, 0
+        rows = first_samples(acceptance.fitting, _SEARCH_SAMPLES)
+        is_on_data = before.gate.batches is not None and not before.verdict.failed_on
+        gate = Gate(batches=rows, makes_up=False) if is_on_data else before.gate
+        trials = first_samples(rows, _RANKING_SAMPLES) if is_on_data else [before.suspect]
+        ranked = self._ranked(plain, trials)
+        while count < len(ranked):
+            count = self._fewest(ranked, gate, count + 1)
             program = self._build(ranked[:count])
-            accuracy = self._on_held_out(program)
-            if target.is_met_by(accuracy):
-                return Choice(program, ranked[:count], accuracy, before)
-            if count == len(ranked):
-                break
-            reached = self._trial(ranked, count).sqnr
-            shortfall = target.min_sqnr - accuracy.sqnr if target.min_sqnr is not None else 0
-            aim = structs.replace(aim, min_sqnr=reached + (shortfall if shortfall > 0 else 3.0))
-        raise InputError(
-            f"the target can't be met: with {count} of {len(self._layers)} layers in float, "
-            f"{accuracy.output!r} has {accuracy} on {self._data.source}",
-            f"With none it has {before}. Lower the target.",
-        )
+            outcome = acceptance.outcome(program)
+            if outcome.verdict.ok:
+                layers = ranked[:count]
+                return Choice(program=program, outcome=outcome, before=before, layers=layers)
+            gate = outcome.gate
+        return Choice(program=plain, outcome=before, before=before, best=outcome)
 
-    def _ranked(self, edited: Program) -> list[str]:
-        """All but the least harmful, since an edit that leaves every layer as it was is none."""
-        original = self._original
-        sides = (ProgramSide(program, None, trust=False) for program in (original, edited))
-        batches = first_samples(self._data.fitting, _RANKING_SAMPLES)
+    def _ranked(self, edited: Program, trials: Sequence[Trial]) -> list[str]:
+        """The most harmful first. Those whose harm can't be measured alone come last."""
         effects = sensitivities(
-            Judge(next(sides), next(sides)),
-            [unflatten(original.in_tree, iter(batch.leaves)) for batch in batches],
+            self._acceptance.judge(edited),
+            [trial.calls[0] for trial in trials],
             self._layers,
             lambda done, total: self._progress(done, total, "ranking the layers"),
         )
-        return [effect.address for effect in effects][: len(self._layers) - 1]
+        ranked = list(dict.fromkeys([*(effect.address for effect in effects), *self._layers]))
+        least_harmful = [layer for layer in ranked if layer in self._weighty][-1:]
+        return [layer for layer in ranked if layer not in least_harmful]
 
-    def _fewest(self, ranked: Sequence[str], aim: Goal, least: int) -> int:
+    def _fewest(self, ranked: Sequence[str], gate: Gate, least: int) -> int:
         """How many of the first layers it takes: found by doubling, and then by halving."""
+
+        def passes(count: int) -> bool:
+            self._tries += 1
+            expected = max(self._tries, 2 * math.ceil(math.log2(len(ranked) + 1)))
+            self._progress(self._tries, expected, f"trying {count} in float")
+            program = self._build(ranked[:count])
+            return self._acceptance.at(gate, program).verdict.ok
+
         low, high = least - 1, least
-        while high < len(ranked) and not aim.is_met_by(self._trial(ranked, high)):
+        while high < len(ranked) and not passes(high):
             low, high = high, min(2 * high, len(ranked))
         while high - low > 1:
             middle = (low + high) // 2
-            if aim.is_met_by(self._trial(ranked, middle)):
+            if passes(middle):
                 high = middle
             else:
                 low = middle
         return high
-
-    def _trial(self, ranked: Sequence[str], count: int) -> Accuracy:
-        if count not in self._tried:
-            self._tried[count] = accuracy = self._on_search_rows(self._build(ranked[:count]))
-            expected = 2 * math.ceil(math.log2(len(ranked) + 1))
-            done = len(self._tried)
-            self._progress(done, max(done, expected), f"{count} in float: {accuracy}")
-        return self._tried[count]

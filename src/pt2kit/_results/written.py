@@ -1,6 +1,7 @@
 """What `pt2 pack` and `pt2 edit` wrote."""
 
 from pt2kit._ir.program import Port
+from pt2kit._results.comparison import Comparison
 from pt2kit._results.report import Report
 
 
@@ -15,15 +16,16 @@ class Packed(Report, frozen=True):
 
 
 class EditCheck(Report, frozen=True):
-    """How an edited program compares with the original, on `inputs`.
+    """How the edited `program` compares with the original, on `inputs`.
 
-    `sqnr` is that of the worst `output`, in decibels, and `agreement` the share of rows with the
-    same top class. An output with another shape is `reshaped`, and isn't measured. The bytes are
-    those of the weights.
+    `comparison` is the judge's verdict. The edit is `ok` if that is, or if it is a rewrite that was
+    given no limit. `sqnr` is that of the worst `output`, in decibels, and `agreement` the share of
+    rows with the same top class. An output with another shape is `reshaped`, and isn't measured.
+    The bytes are those of the weights.
 
     `replaced` has what a rewrite replaced. `overflowed` stays in float32 since half precision can't
     hold its values. `kept` stays in float to meet the target, and `sqnr_without_kept` is the
-    accuracy if it didn't.
+    accuracy if it didn't. If nothing meets the target, `best` is the verdict with the most kept.
     """
 
     inputs: str
@@ -39,10 +41,16 @@ class EditCheck(Report, frozen=True):
     kept: tuple[str, ...] = ()
     sqnr_without_kept: float | None = None
     program: str = ""
+    ok: bool = True
+    comparison: Comparison | None = None
+    best: Comparison | None = None
 
 
 class Edited(Report, frozen=True):
-    """`moved` has the names that had to make way, and what they are now."""
+    """`moved` has the names that had to make way, and what they are now.
+
+    `path` is "" if an edit missed its target, so that nothing was written.
+    """
 
     path: str
     nodes: int

@@ -43,6 +43,21 @@ def quantized_module(
         return convert_pt2e(prepared)
 
 
+def hide_batch_norms(module: Any) -> None:
+    """Call each through a plain function, which the quantiser neither folds nor looks at."""
+
+    def hidden(operator: Callable[..., Any]) -> Callable[..., Any]:
+        def norm(*args: Any, **kwargs: Any) -> Any:
+            return operator(*args, **kwargs)
+
+        return norm
+
+    for node in module.graph.nodes:
+        if node.op == "call_function" and "batch_norm" in str(node.target):
+            node.target = hidden(node.target)
+    module.recompile()
+
+
 def copy_inputs_of(module: Any, names: Collection[str]) -> None:
     """Give each of these nodes a copy of its first operand, made just before it runs."""
     for node in list(module.graph.nodes):

@@ -23,7 +23,7 @@ from pt2kit._ir.source import SourceLine, frames, innermost_frame
 from pt2kit._runtime.axes import rules
 from pt2kit._runtime.axes.position import Position
 from pt2kit._runtime.axes.rules import Effect
-from pt2kit._runtime.axes.source_lines import ARITHMETIC, INDEX, Basis, Line, LineReader, Term
+from pt2kit._runtime.axes.source_lines import ARITHMETIC, INDEX, Basis, LineReader, LineTerms, Term
 from pt2kit._runtime.axes.tracking import Tracked
 from pt2kit._runtime.plan import memory_of
 
@@ -131,7 +131,7 @@ class _Search:
             self._readers[owner.address] = LineReader(axes, tensors)
         return self._readers[owner.address]
 
-    def _dropped_slices(self, steps: Sequence[Step], line: Line) -> Iterator[Folded]:
+    def _dropped_slices(self, steps: Sequence[Step], line: LineTerms) -> Iterator[Folded]:
         """In an index of several parts, export leaves out a slice that happened to take all."""
         for step in steps:
             mark = self._tracked.marks.get(step.reads[0]) if step.reads else None
@@ -144,7 +144,7 @@ class _Search:
             if is_unseen or not line.bounded_axes.isdisjoint((axis, axis - rank)):
                 yield Folded(step, "a slice may take only the first rows")
 
-    def _fixed_reshapes(self, steps: Sequence[Step], line: Line) -> Iterator[Folded]:
+    def _fixed_reshapes(self, steps: Sequence[Step], line: LineTerms) -> Iterator[Folded]:
         """In the model, `x.view(1, -1)` puts further rows on the open axis, if they fit there."""
         for step in steps:
             mark = self._tracked.marks.get(step.name)
@@ -159,7 +159,7 @@ class _Search:
                 yield Folded(step, "further rows would run together")
 
     def _numbers_at_fault(
-        self, steps: Sequence[Step], line: Line, *, has_source: bool
+        self, steps: Sequence[Step], line: LineTerms, *, has_source: bool
     ) -> Iterator[Folded]:
         """Of the steps that one line made. Each term of the line accounts for one number."""
         unused = {operation: list(terms) for operation, terms in line.operands.items()}
@@ -424,7 +424,7 @@ def _function_of(step: Step) -> str:
     return step.node.metadata.get("torch_fn", "").rpartition(".")[2]
 
 
-def _operation_of(step: Step, line: Line) -> str:
+def _operation_of(step: Step, line: LineTerms) -> str:
     """The key of the line's terms that the step may have been given."""
     function, op = _function_of(step).removesuffix("_"), rules.bare_name(step.node)
     for name in (function, op):

@@ -58,7 +58,7 @@ class Term(Struct, frozen=True):
     value: float | None = None
 
 
-class Line(Struct, frozen=True):
+class LineTerms(Struct, frozen=True):
     """`operands` has what each operation is given, by ARITHMETIC, INDEX or the function's name.
 
     `operators` counts those that may have run on tensors, and `bounded_axes` are the axes that an
@@ -81,7 +81,7 @@ class LineReader:
         self._axes = axes
         self._tensors = tensors
 
-    def read(self, code: str) -> Line:
+    def read(self, code: str) -> LineTerms:
         operands: dict[str, list[Term]] = {}
         operators, tests_size = 0, False
         bounded_axes: set[int] = set()
@@ -95,7 +95,7 @@ class LineReader:
             if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple):
                 bounded_axes.update(self._bounded_axes(node.slice.elts))
             tests_size = tests_size or self._tests_size(node)
-        return Line(operands, operators, bounded_axes, tests_size)
+        return LineTerms(operands, operators, bounded_axes, tests_size)
 
     def _term(self, node: ast.expr) -> Term:
         match node:

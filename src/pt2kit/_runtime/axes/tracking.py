@@ -87,7 +87,7 @@ class _Tracker:
         self._memory = memory_of(program)
         places = {name: Position(at) if isinstance(at, int) else at for name, at in seeds.items()}
         self._marks = {name: Mark((at,)) for name, at in places.items()}
-        self._span = next(at.span(self._links.shape(name)) for name, at in places.items())
+        self._span = next((at.span(self._links.shape(name)) for name, at in places.items()), 1)
         self._implied: dict[str, Position] = {}
         self._claims: dict[tuple[str, Position], Effect] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)
