@@ -223,7 +223,13 @@ class ProgramSpace(InputSpace):
         return {name: found[name] for name in names.values() if name in found}
 
     def _equal_pairs(self) -> Iterator[tuple[str, str]]:
-        """Pairs of symbols for which a guard holds when both change, and not when one does."""
+        """A mask's symbols with its data's, and pairs that a guard lets move only together."""
+        shapes = {port.name: port.spec.shape for port in self.program.inputs}
+        for mask in self.masks().values() if len(self._given) > 1 else ():
+            for name in mask.covers[:1]:
+                for own, theirs in zip(shapes[mask.name][:2], shapes[name], strict=False):
+                    if self._given.get(str(own), -1) == self._given.get(str(theirs)):
+                        yield str(own), str(theirs)
         for guard in map(self._constraints.over_symbols, self._constraints.guards):
             pair = sorted(symbols(guard))
             if len(pair) == 2 and self._given.get(pair[0], -1) == self._given.get(pair[1]):

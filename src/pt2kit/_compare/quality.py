@@ -172,8 +172,8 @@ def score_sums(
             tokens = next_tokens[rows][known]
             total += ScoreSums(
                 tokens=len(known),
-                reference_surprise=-float(theirs[known, tokens].sum()),
-                candidate_surprise=-float(own[known, tokens].sum()),
+                reference_surprise=-float(theirs[known, tokens].double().sum()),
+                candidate_surprise=-float(own[known, tokens].double().sum()),
             )
     return total
 
@@ -185,7 +185,8 @@ def _are_probabilities(scores: torch.Tensor) -> bool:
 
 
 def _log_probabilities(scores: torch.Tensor, are_probabilities: bool) -> torch.Tensor:
-    scores = scores.detach().cpu().double()
+    # Over a whole vocabulary, float64 would take about as long as the model does.
+    scores = scores.detach().cpu().to(torch.float64 if scores.shape[1] < 4096 else torch.float32)
     if are_probabilities:  # A narrow dtype rounds a small one to 0, which isn't infinitely wrong.
         scores = scores.clamp_min(1e-12).log()
     return scores.log_softmax(1)

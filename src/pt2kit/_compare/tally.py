@@ -28,6 +28,7 @@ from pt2kit._ir.program import Program
 from pt2kit._observe.metrics import Sums, Tolerance, summed
 from pt2kit._observe.padding import MASK, output_axes
 from pt2kit._results.comparison import SampleError
+from pt2kit._torch.modes import is_plain_values
 
 _WORST_KEPT = 5
 _WITH_SCORES = ("tokens", "classes", "matrix")  # in the order in which one is picked to report
@@ -83,7 +84,10 @@ class Measurements:
         by_sample: list[list[tuple[OutputSums, Policy]]] = [[] for _ in trial.samples]
         for pair, kind in zip(pairs, kinds_of(pairs, vocabulary), strict=True):
             key, policy = output_key(pair.name, step), self._by.policy_of(pair)
-            parts = [self._sums(p, kind, policy, trial) for p in self._parts(pair, kind, trial)]
+            if trial.kind == "made up" and policy.expects_equality:  # No figure rests on it.
+                parts = [self._sums(_Part(pair=pair), "values", policy, trial)]
+            else:
+                parts = [self._sums(p, kind, policy, trial) for p in self._parts(pair, kind, trial)]
             total = sum(parts[1:], parts[0])
             self.add_pairs({key: total.errors})
             self.outputs[key] = self.outputs[key] + total if key in self.outputs else total
@@ -167,6 +171,8 @@ class Measurements:
             if not (torch.is_tensor(mask) and len(shape) == 3 and mask.shape == shape[:2]):
                 return None
             return (mask != 0).cpu()[:, :, None]
+        if not any(map(_may_hide_some, trial.columns.values())):
+            return None
         masks = masks_among(program, trial.columns).values()
         if all(mask.real(trial.columns[mask.name]).all() for mask in masks):
             return None
@@ -199,10 +205,16 @@ class Measurements:
         if pair.name in self._by.shape_only:
             return OutputSums(kind="values", errors=Sums(problem=errors.problem))
         sums = OutputSums(kind=kind, errors=errors)
-        is_needed = trial.kind != "made up" or not policy.expects_equality
-        if is_needed and kind in (*_WITH_SCORES, *_WITH_VECTORS) and not errors.problem:
+        if kind in (*_WITH_SCORES, *_WITH_VECTORS) and not errors.problem:
             return _with_quality(sums, part)
         return sums
+
+
+def _may_hide_some(column: object) -> bool:
+    """A mask with padding has a 0 and something else. This spares a look at the graph."""
+    if not is_plain_values(column) or column.dim() < 2:
+        return False
+    return 0 < int(column.count_nonzero()) < column.numel()
 
 
 def _with_quality(sums: OutputSums, part: _Part) -> OutputSums:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
+from pt2kit._analysis.diff import diff_programs
 from pt2kit._compare.input_space import InputSpace, ProgramSpace
 from pt2kit._compare.judge import Judge, TrialSet
 from pt2kit._compare.language_models import LanguageModel
@@ -93,6 +94,9 @@ def trial_set(
         if not policy.expects_equality:  # The samples are mostly random tokens.
             given = structs.replace(texts[0], kind="samples", text=(), label="")
 
+    if given and data is None and not is_quick and _are_the_same_program(judge):
+        return TrialSet(given=given)
+
     is_stateful = judge.reference.is_stateful or judge.candidate.is_stateful
     may_hide_state = is_quick and any(side.engine == "eager" for side in judge.sides)
     has_runtime = any(side.engine == "runtime" for side in judge.sides)
@@ -113,6 +117,15 @@ def steps_set(judge: Judge, calls: Sequence[Arguments]) -> TrialSet:
     spaces = [_space(judge, call) for call in calls]
     first = trial_of(spaces[0], spaces[0].leaves, "on the given steps")
     return TrialSet(given=structs.replace(first, calls=[own.call(own.leaves) for own in spaces]))
+
+
+def _are_the_same_program(judge: Judge) -> bool:
+    """Whether the graphs and weights prove that no other input can tell the two apart."""
+    if any(side.engine != "program" for side in judge.sides):
+        return False
+    old, new = judge.signatures
+    operators = [[step.node.target for step in own.flow.steps] for own in (old, new)]
+    return operators[0] == operators[1] and not diff_programs(old, new).changes
 
 
 def _peeked(data: Iterable[Trial]) -> tuple[Trial, Iterable[Trial]]:

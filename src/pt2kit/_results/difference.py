@@ -32,6 +32,3 @@ class Difference(Report, frozen=True):
 
     ok: bool
     changes: tuple[Change, ...]
-
-    def __bool__(self) -> bool:
-        return not self.ok
