@@ -108,7 +108,8 @@ def test_only_the_judge_and_its_metric_decide_what_is_close():
     source, found = Path(pt2kit.__file__).parent, []
     for path in source.rglob("*.py"):
         place = path.relative_to(source).as_posix()
-        if re.match(r"_compare/|.*/metrics\.py", place):
+        # The repair's tracer has a traceable form of `torch.allclose`, for models that call it.
+        if re.match(r"_compare/|.*/metrics\.py|.*repair/tracer\.py", place):
             continue
         for node in ast.walk(ast.parse(path.read_bytes())):
             name = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""

@@ -297,14 +297,14 @@ def to_exported(trial):
 
 
 def diff(trial):
-    trial.judge(not pt2kit.diff(trial.program, written(trial.program)), "a saved copy")
+    trial.judge(pt2kit.diff(trial.program, written(trial.program)).ok, "a saved copy")
     if changed := _with_changed_weight(trial):
         state = trial.exported.state_dict
         original = dict(state)
         state.update(changed.state_dict(keep_vars=True))
         data = saved(trial.exported)
         state.update(original)
-        trial.judge(bool(pt2kit.diff(trial.program, data)), "a changed weight")
+        trial.judge(not pt2kit.diff(trial.program, data).ok, "a changed weight")
 
 
 def _with_changed_weight(trial):

@@ -16,7 +16,7 @@ def diff(old: Loadables, new: Loadables, *, name: str | None = None) -> Differen
         name: Which of several programs to look at. By default, all, paired by name.
 
     Returns:
-        A `Difference`, which is true if there are any changes.
+        A `Difference`, with the `changes`. It is `ok`, and true, if there are none.
 
     Raises:
         ArchiveError: A file can't be read.

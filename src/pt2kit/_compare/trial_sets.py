@@ -136,7 +136,7 @@ def _peeked(data: Iterable[Trial]) -> tuple[Trial, Iterable[Trial]]:
 
 
 def _samples(judge: Judge) -> Arguments:
-    """Those of the first archive that has any, or else seeded inputs."""
+    """The first archive's that both sides take, or else seeded inputs."""
     program = judge.program
     if program is None or judge.program_side is None:
         if not any(side.can_run for side in judge.sides):
@@ -144,10 +144,20 @@ def _samples(judge: Judge) -> Arguments:
         is_file = any(side.engine == "runtime" for side in judge.sides)
         what = "an artefact" if is_file else "an eager model"
         raise InputError(f"{what} has no sample inputs", "Give some: args, or --input.")
-    for own in (program, *judge.signatures):
-        if (leaves := sample_inputs(own)) is not None and len(leaves) == len(program.inputs):
-            return judge.as_call(leaves)
-    return judge.as_call(seeded_inputs(program))
+    stored = [leaves for own in judge.signatures if (leaves := sample_inputs(own)) is not None]
+    shared = [leaves for leaves in stored if _all_take(judge, leaves)]
+    return judge.as_call(
+        next(iter(shared), None) or sample_inputs(program) or seeded_inputs(program)
+    )
+
+
+def _all_take(judge: Judge, leaves: list[Any]) -> bool:
+    try:
+        for program in judge.signatures:
+            checked_inputs(program, leaves, None, any_float=True)
+    except ValueError:  # That is an InputError, or another number of inputs.
+        return False
+    return True
 
 
 def _space(judge: Judge, call: Arguments, *, for_data: bool = False) -> InputSpace:
@@ -188,9 +198,7 @@ def own_texts(judge: Judge, model: LanguageModel, *, is_quick: bool) -> list[Tri
             return []
         seeds = range(_QUICK_TEXTS if is_quick and not model.has_cache else _OTHER_TEXTS)
         texts = [_text_trial(judge, model, model.own_text(seed)) for seed in seeds]
-        for program in judge.signatures:
-            checked_inputs(program, texts[0].leaves, None, any_float=True)
-        return texts
+        return texts if _all_take(judge, texts[0].leaves) else []
     except Error:
         return []
 
