@@ -1,27 +1,32 @@
-"""`python -m tests.differential FIRST LAST` tries those seeds. One seed also prints its model."""
+"""`python -m tests.differential FIRST LAST [--edits]` tries those seeds.
+
+With --edits it tries export and the edits, and else the other verbs.
+One seed also prints its model.
+"""
 
 import logging
 import sys
 import tempfile
 from pathlib import Path
 
+from tests.differential import edits
 from tests.differential.generator import generate
 from tests.differential.verbs import Tally, try_seed
 
 OUTCOMES = ("right", "marked", "refused", "unhinted", "wrong")
 
 
-def main(first, last):
+def main(first, last, for_edits):
     logging.disable(logging.CRITICAL)
     tally = Tally()
     for seed in range(first, last + 1):
         with tempfile.TemporaryDirectory() as folder:
             if first == last:
-                case = generate(seed, Path(folder))
+                case = generate(seed, Path(folder), for_edits=for_edits)
                 print(
                     case.source, f"# {case.mode}, shows its source: {case.shows_source}", sep="\n"
                 )
-            try_seed(seed, Path(folder), tally)
+            (edits.try_seed if for_edits else try_seed)(seed, Path(folder), tally)
     for verb, seed, what in sorted(tally.wrong):
         print(f"{verb}, seed {seed}: {what}")
     print(f"\n{'':14}" + "".join(f"{outcome:>10}" for outcome in OUTCOMES))
@@ -34,6 +39,7 @@ def main(first, last):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or not all(map(str.isdecimal, sys.argv[1:])):
+    seeds = [word for word in sys.argv[1:] if word != "--edits"]
+    if len(seeds) != 2 or not all(map(str.isdecimal, seeds)):
         sys.exit(__doc__)
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, seeds), for_edits="--edits" in sys.argv))

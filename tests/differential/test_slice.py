@@ -1,8 +1,10 @@
 import pytest
 
+from tests.differential import edits
 from tests.differential.verbs import VERBS, Tally, try_seed
 
 SEEDS = range(40)
+EDITED_SEEDS = range(12)
 
 
 @pytest.fixture(scope="module")
@@ -20,3 +22,17 @@ def test_no_result_is_wrong_without_a_mark(tally, verb):
     assert (
         tally.counts[verb, "right"] > tally.counts[verb, "marked"] + tally.counts[verb, "refused"]
     )
+
+
+@pytest.fixture(scope="module")
+def edits_tally(tmp_path_factory):
+    tally, folder = Tally(), tmp_path_factory.mktemp("edited")
+    for seed in EDITED_SEEDS:
+        edits.try_seed(seed, folder, tally)
+    return tally
+
+
+@pytest.mark.parametrize("verb", [verb.__name__ for verb in edits.VERBS])
+def test_no_export_or_edit_writes_a_wrong_program(edits_tally, verb):
+    assert [(seed, what) for own, seed, what in edits_tally.wrong if own == verb] == []
+    assert edits_tally.counts[verb, "right"]

@@ -266,8 +266,12 @@ class _Search:
             return number.value == 1
         if "float" not in self._links.spec(step.name).dtype:
             return False
-        if op == "add" and number.value == 0:  # `sum` starts from 0, and goes on adding.
-            return not any(rules.bare_name(user.node) == op for user in self._flow.users[step.name])
+        if op == "add" and number.value == 0:  # A sum starts from 0, and goes on adding tensors.
+            owners = self._program.calls.owners
+            users = [
+                u for u in self._flow.users[step.name] if owners[u.index] is owners[step.index]
+            ]
+            return not any(rules.bare_name(u.node) == op and len(u.reads) == 2 for u in users)
         is_sum = op in ("add", "sub", "rsub") and number.argument == "other"
         return is_sum or ("full" in op and number.value == 1)
 
