@@ -13,6 +13,7 @@ from torch.compiler import is_exporting
 
 import pt2kit
 from pt2kit.errors import ExportError
+from tests.files import needs_torch
 
 X = torch.linspace(0.1, 0.9, 12).view(4, 3)
 ROWS = ({0: torch.export.Dim("rows", max=4096)},)
@@ -90,6 +91,8 @@ def test_such_state_becomes_a_buffer(forward, kept):
 
 
 def test_state_is_not_forgotten_when_another_fault_on_its_line_is_fixed():
+    needs_torch("2.10", "export a forward that keeps a symbolic number")
+
     def forward(self, x):
         self.kept.append(int(x.max()))
         return x * max(self.kept)
@@ -112,6 +115,7 @@ def cached_by_size(self, x):
 
 @pytest.mark.parametrize("forward", [only_written, cached_by_size])
 def test_statistics_and_caches_are_no_faults(forward):
+    needs_torch("2.10", "export a forward that assigns a tensor to an attribute")
     assert not kinds(model_of(forward, kept=torch.tensor(5.0), seen=0))
 
 

@@ -64,6 +64,11 @@ MASKS = {
     ),
     "encoder": (lambda s, x, m: s.encoder(x, src_key_padding_mask=m), ~REAL, "pads"),
     "float encoder": (lambda s, x, m: s.encoder(x, src_key_padding_mask=m), ADDITIVE, "additive"),
+    "positions too": (
+        lambda s, x, m: (x + s.embed(m.cumsum(1) * m)) * m[..., None],
+        REAL.long(),
+        "keeps",
+    ),
     "counted": (lambda s, x, m: x / (~m).sum(1)[:, None, None], ~REAL, "pads"),
 }
 OTHERS = {

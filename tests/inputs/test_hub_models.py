@@ -59,6 +59,8 @@ def test_a_timm_model_keeps_its_classifier(pt2):
 
 
 def test_siglip_gets_texts_of_full_length(tmp_path):
+    if "siglip_text_model" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers can't load SigLIP's text model alone")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.SiglipTextConfig(
         vocab_size=12, max_position_embeddings=24, num_hidden_layers=1, **sizes

@@ -18,6 +18,7 @@ from pt2kit._eager.values import comparable, copy_inputs
 from pt2kit._eager.walker import SeenCall, Walker
 from pt2kit._torch.containers import flatten
 from pt2kit._torch.generators import GeneratorStates, seed_generators
+from pt2kit._torch.tracing import without_leftover_hooks
 
 SEED = 0x5EED
 
@@ -176,6 +177,7 @@ def try_export(
     model: Any, args: Any, kwargs: Any, shapes: Any = None, *, strict: bool = False
 ) -> Any:
     try:
-        return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=strict)
+        with without_leftover_hooks():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=strict)
     except Exception as error:  # noqa: BLE001
         return error

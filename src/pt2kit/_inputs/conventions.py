@@ -234,7 +234,10 @@ class _Follower:
         """Ids are no mask, though a model may find its padding by comparing them with 0."""
         indices = [step.node.argument("indices"), step.node.argument("index")]
         for name in step.scope.resolve(indices):
-            if self._table(name) is not None and "int" in self._flow.spec(name).dtype:
+            table = self._table(name)
+            if table is None or table.dtype == torch.bool:
+                continue
+            if (table == table[..., :1]).all():  # Positions may count on a mask, and are more.
                 return True
         return False
 

@@ -183,6 +183,18 @@ def load_cause(path: str) -> BaseException | None:
     return None
 
 
+@contextmanager
+def without_leftover_hooks() -> Iterator[None]:
+    """After a failed export, torch 2.9 leaves a hook that breaks the model's `register_buffer`."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - before:
+            del hooks[key]
+
+
 def is_about_new_attributes(error: object) -> bool:
     """Torch 2.9 refuses a `forward` that adds an attribute."""
     return isinstance(error, ValueError) and "following attrs were created" in str(error)
