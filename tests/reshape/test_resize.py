@@ -173,7 +173,9 @@ def test_a_size_that_makes_no_sense_is_refused(language_file, size):
         pt2kit.resize(language_file, {"input_ids:0": size})
 
 
-@pytest.mark.parametrize(("is_dynamic", "size"), [(False, (1, 8)), (True, 3), (True, (2, 4))])
+@pytest.mark.parametrize(
+    ("is_dynamic", "size"), [(False, (1, 8)), (True, 5), (True, (2, 4)), (True, (6, 9))]
+)
 def test_what_it_writes_passes_compare(is_dynamic, size):
     sizes = ({0: Dim("rows", max=16)},) if is_dynamic else None
     program = exported(nn.Linear(4, 3), randn(3, 4), dynamic=sizes)

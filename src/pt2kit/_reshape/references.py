@@ -21,7 +21,7 @@ _MOST_LANES = 5
 class FreedReference(Side):
     """It takes what `freed` does. `axes` gives the freed axis of each input, by its position."""
 
-    engine = "program"
+    engine = "eager"  # Its signature's graph isn't what it runs.
 
     def __init__(self, original: Program, freed: Program, axes: Mapping[int, int]) -> None:
         self.original, self._freed = ProgramSide(original), ProgramSide(freed)
