@@ -117,3 +117,15 @@ def test_state_that_the_programs_share_is_still_shared_after_a_cast():
     both = pt2kit.to_module(pt2kit.cast(programs, "float16"))
     both.write(x.half())
     assert_close(both.read(x.half()).float(), x + layer(x).sum(0), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("picked", [None, "encoder", "model"])
+def test_an_encoder_still_feeds_its_decoder_after_a_cast(picked):
+    encoder = Lambda(lambda m, x: {"input": m.layer(x).float()}, layer=nn.Linear(4, 4))
+    decoder, x = nn.Linear(4, 2), randn(2, 4)
+    models = {"encoder": encoder, "model": decoder}
+    programs = {name: torch.export.export(model, (x,)) for name, model in models.items()}
+    half = pt2kit.cast(programs, "float16", name=picked)
+    states = pt2kit.run(half["encoder"], x if picked == "model" else x.half())
+    actual = pt2kit.run(half["model"], (), states).float()
+    assert_close(actual, decoder(encoder(x)["input"]), atol=0.01, rtol=0)

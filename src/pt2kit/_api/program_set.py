@@ -1,6 +1,7 @@
 """Spreads a request over the programs of an archive."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
@@ -98,6 +99,11 @@ class ProgramSet:
         written = {p.weights[n].storage for p in self.all.values() for n in mutated_weights(p)}
         holders = [{weight.storage for weight in p.weights.values()} for p in self.all.values()]
         return {own for own in written if sum(own in held for held in holders) > 1}
+
+    def shared_ports(self) -> set[str]:
+        """The names that one program gives and another takes, such as an encoder's states."""
+        pairs = itertools.permutations(self.all.values(), 2)
+        return {name for a, b in pairs for name in a.user_outputs if name in b.user_inputs}
 
     def edited(self, edit: Callable[[Program], Program]) -> OneOrMore:
         """All the programs, with the picked ones edited. A lone program comes as itself."""

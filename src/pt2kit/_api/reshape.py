@@ -240,7 +240,8 @@ def cast(
         force=force,
         report=report,
     )
-    kept, shared = job.programs.selectors(keep), job.programs.shared_state()
+    kept = job.programs.selectors(keep)
+    shared = job.programs.shared_state() | job.programs.shared_ports()
 
     def halved(own: Program) -> Program:
         acceptance = job.acceptance(own)

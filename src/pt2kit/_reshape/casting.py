@@ -103,7 +103,7 @@ def _described(value: Any) -> Any:
 class Casting:
     """Makes the program for one set of kept steps after another. Weights are converted once.
 
-    The `shared` storages are state that other programs hold too, and stay as they are.
+    The `shared` storages and inputs tie it to other programs, and stay as they are.
     """
 
     def __init__(self, program: Program, dtype: str, shared: Collection[Hashable]) -> None:
@@ -146,9 +146,10 @@ class Casting:
         storages = [
             weight.storage for weight in {w.identity: w for w in program.weights.values()}.values()
         ]
+        handed_on = [ref for name, ref in program.user_inputs.items() if name in self._shared]
         for ref in refs(program.graph.inputs):
             value = flow.root.names[ref.name]
-            if flow.spec(value).dtype != WIDE:
+            if flow.spec(value).dtype != WIDE or ref in handed_on:
                 continue
             if ref.name in program.weight_inputs:
                 weight = program.weights[program.weight_inputs[ref.name]]

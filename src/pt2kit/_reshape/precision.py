@@ -34,7 +34,7 @@ def cast(
     shared: Collection[Hashable],
     progress: Progress,
 ) -> Choice:
-    """The `shared` storages are state that other programs hold too."""
+    """`shared` has the storages, inputs and outputs that tie it to other programs."""
     limits = torch.finfo(torch_constant(dtype))
     program = overflow.with_masks_fitted(acceptance.original, limits.max)
     casting, kept = Casting(program, dtype, shared), _picked_steps(program, keep)
@@ -43,6 +43,11 @@ def cast(
     unfit, wide_steps = overflow.too_large_values(program, ranges, limits.max)
     kept |= wide_steps
     overflowed: dict[str, None] = {}
+    handed_on = [
+        operand
+        for name, operand in program.user_outputs.items()
+        if name in shared and program.graph.spec_of(operand).dtype == WIDE
+    ]
 
     def build(layers: Collection[str]) -> Program:
         steps = kept | _own_steps(program, layers)
@@ -59,7 +64,7 @@ def cast(
                 kept.update(more)
                 steps |= more
         for place, operand in enumerate(program.graph.outputs):
-            if unfit.intersection(program.flow.root.resolve([operand])):
+            if operand in handed_on or unfit.intersection(program.flow.root.resolve([operand])):
                 dtypes.outputs[place] = WIDE
         return casting.program(dtypes)
 
