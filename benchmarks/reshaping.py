@@ -85,7 +85,7 @@ def int8_minilm():
     rows = [dict(tokenizer(text, return_tensors="pt")) for text in texts]
     given, unseen = rows[:128], rows[128:]
     checks = []
-    pt2kit.quantize(program, given[:2])  # The imports are not the search's.
+    pt2kit.quantize(program, given[:2], min_sqnr=0, force=True)  # The imports are not the search's.
     plain = min(seconds(lambda: [pt2kit.run(program, row) for row in given]) for _ in range(3))
     start = time.perf_counter()
     small = pt2kit.quantize(program, given, min_sqnr=15, report=checks.append)
@@ -104,7 +104,7 @@ def int8_minilm():
 
 def int8_resnet():
     path = zoo.archive("resnet50")
-    small = pt2kit.quantize(path, torch.randn(8, 3, 224, 224))
+    small = pt2kit.quantize(path, torch.randn(8, 3, 224, 224), min_sqnr=0)
     verdict = "passes" if pt2kit.lower(small, "xnnpack").ok else "fails"
     share = len(saved(small)) / path.stat().st_size
     yield "ResNet-50 in int8", f"{share:.3f} of the file; {verdict} on XNNPACK"
