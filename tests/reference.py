@@ -14,8 +14,11 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 INTRODUCTION = """\
 # Reference
 
-What is on this page, and the attributes that the other pages name, keep working in every later
-release. All else is private. Every error that pt2kit raises on purpose derives from `pt2kit.Error`.
+A program that follows a release's docs keeps working in later ones. It is broken only where users
+gain by it, and [the changelog](../CHANGELOG.md) then has the step to take. What a release stored
+opens, whole, in every later one. Anything that the docs don't name is private.
+
+Every error that pt2kit raises on purpose derives from `pt2kit.Error`.
 `pt2kit.Program` and `pt2kit.Trace` are the types under [Results](#results).
 
 ## Commands
