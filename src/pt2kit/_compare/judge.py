@@ -234,12 +234,12 @@ class Judge:
         kept = self.suspect, self.tally
         gaps: list[str] = []
         for first_choice in maker.trials():
-            trial, own = self._first_that_runs(first_choice)
+            trial, own = self.first_that_runs(first_choice)
             if own is None:
                 gaps += [] if trial.changes_sizes else [f"{trial.label}, where the reference fails"]
             elif own.ok:
                 result = verdict.with_trial(result, trial.label, [trial.sizes])
-            elif doubt := self._doubt(trial, own):
+            elif doubt := self.doubt(trial, own):
                 gaps.append(f"{trial.label}, where {doubt}")
             else:
                 return verdict.failing_after(result, own)
@@ -247,7 +247,8 @@ class Judge:
         gaps = [f"a run {gap}" for gap in gaps] + maker.gaps(result.sizes)
         return structs.replace(result, uncovered=(*result.uncovered, *gaps))
 
-    def _first_that_runs(self, trial: Trial) -> tuple[Trial, Comparison | None]:
+    def first_that_runs(self, trial: Trial) -> tuple[Trial, Comparison | None]:
+        """The trial or a fallback of it, and the verdict. None if the reference takes none."""
         while True:
             try:
                 return trial, self.on_trial(trial, False)
@@ -256,7 +257,7 @@ class Judge:
                     return trial, None
                 trial = trial.fallback
 
-    def _doubt(self, trial: Trial, failure: Comparison) -> str:
+    def doubt(self, trial: Trial, failure: Comparison) -> str:
         """Why made-up inputs may be no fair test: no two kernels agree where a model is chaotic."""
         if any(own.kind in ("refused", "mismatch") for own in failure.discrepancies):
             return ""

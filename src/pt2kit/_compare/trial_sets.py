@@ -146,9 +146,9 @@ def _samples(judge: Judge) -> Arguments:
         raise InputError(f"{what} has no sample inputs", "Give some: args, or --input.")
     stored = [leaves for own in judge.signatures if (leaves := sample_inputs(own)) is not None]
     shared = [leaves for leaves in stored if _all_take(judge, leaves)]
-    return judge.as_call(
-        next(iter(shared), None) or sample_inputs(program) or seeded_inputs(program)
-    )
+    if shared:
+        return judge.as_call(shared[0])
+    return judge.as_call(sample_inputs(program) or seeded_inputs(program))
 
 
 def _all_take(judge: Judge, leaves: list[Any]) -> bool:

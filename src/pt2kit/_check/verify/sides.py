@@ -181,12 +181,12 @@ class ExportJudge(Judge):
 
     def finish(self, wanted: Trial) -> Finish | None:
         with judging():
-            trial, result = self._first_that_runs(wanted)
+            trial, result = self.first_that_runs(wanted)
             if result is None:
                 if not trial.changes_sizes:
                     self._gaps.append(f"a run {trial.label}, where the model itself fails")
                 return None
-            if not result.ok and trial.kind == "made up" and (doubt := self._doubt(trial, result)):
+            if not result.ok and trial.kind == "made up" and (doubt := self.doubt(trial, result)):
                 self._gaps.append(f"a run {trial.label}, where {doubt}")
                 return None
         for name, value in trial.sizes.items():
