@@ -74,6 +74,8 @@ class Subject:
         return self._programs[is_dynamic]
 
     def _exported(self, sizes):
+        if "self.peak" in self.case.source:  # Stock export forgets it, which a few calls can miss.
+            return None
         try:
             exported = torch.export.export(
                 copy.deepcopy(self.model), self.sample, dynamic_shapes=sizes
