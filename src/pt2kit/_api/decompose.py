@@ -1,7 +1,7 @@
 """pt2kit.decompose"""
 
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
-from pt2kit._bridge import decompose as bridge
+from pt2kit._bridge import decompose as decomposing
 
 
 @typed_by_source

@@ -1,7 +1,7 @@
 """pt2kit.expose"""
 
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
-from pt2kit._edit import expose as edit
+from pt2kit._edit import expose as exposing
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
 
@@ -35,6 +35,6 @@ def expose(
     def exposed(own: Program) -> Program:
         if any(picks.values()) and not picks[own.name]:
             return own
-        return edit.expose(own, picks[own.name], skip=skips[own.name])
+        return exposing.expose(own, picks[own.name], skip=skips[own.name])
 
     return programs.edited(exposed)

@@ -9,7 +9,9 @@ from pt2kit._api.capture import Replacement
 from pt2kit._api.load import load, load_all
 from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError, listing
-from pt2kit._generate.loop import DECODER, ENCODER, Sampling, continuation
+from pt2kit._inputs.decoder import DECODER
+from pt2kit._inputs.decoder import ENCODER
+from pt2kit._generate.loop import Sampling, continuation
 from pt2kit._generate.prompting import Prompt, prompted
 from pt2kit._generate.stepping import Stepper
 from pt2kit._inputs.decoder import Decoder

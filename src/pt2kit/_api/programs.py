@@ -7,7 +7,7 @@ from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._bridge.sources import Loadable
 from pt2kit._errors import InputError
-from pt2kit._generate.loop import ENCODER
+from pt2kit._inputs.decoder import ENCODER
 from pt2kit._ir.program import Program
 from pt2kit._runtime.inputs import flat_inputs
 

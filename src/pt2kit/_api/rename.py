@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
-from pt2kit._edit import rename as edit
+from pt2kit._edit import rename as renaming
 from pt2kit._edit.naming import report_moves
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
@@ -44,16 +44,16 @@ def rename_all(
     """Each program also takes the input names of its namesake in `like`, or of the only one."""
     if not isinstance(names, Mapping):
         raise InputError("names must be a dict of old names to new ones")
-    shares = programs.shares(names, lambda own, old: edit.meaning_of(own, str(old)))
+    shares = programs.shares(names, lambda own, old: renaming.meaning_of(own, str(old)))
 
     def renamed(own: Program) -> Program:
         wanted = {old: names[old] for old in shares[own.name]}
         if like is not None:
             pattern = like.all.get(own.name) or next(iter(like.all.values()))
-            wanted = edit.names_like(own, pattern) | wanted
+            wanted = renaming.names_like(own, pattern) | wanted
         if not wanted:
             return own
-        result, moves = edit.rename_with_moves(own, wanted)
+        result, moves = renaming.rename_with_moves(own, wanted)
         on_moves(own.name, moves)
         return result
 

@@ -14,7 +14,7 @@ from pt2kit._compare.trial_sets import Data
 from pt2kit._compare.verdict import worst_output
 from pt2kit._dataset.files import Dataset
 from pt2kit._errors import InputError
-from pt2kit._generate.loop import ENCODER
+from pt2kit._inputs.decoder import ENCODER
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Selectors
 from pt2kit._ir.weights import bytes_in_use

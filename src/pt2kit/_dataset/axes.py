@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._dataset.rows import Batching, Rows
-from pt2kit._dataset.settings import SettingError
+from pt2kit._dataset.rows import SettingError
 from pt2kit._inputs.conventions import Mask, padding_masks
 from pt2kit._ir.program import Program
 from pt2kit._ir.selection import Target

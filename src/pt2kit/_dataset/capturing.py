@@ -7,7 +7,8 @@ import torch
 from msgspec import Struct
 
 from pt2kit._dataset.rows import Batching, Rows
-from pt2kit._dataset.settings import Settings, call_user
+from pt2kit._dataset.rows import call_user
+from pt2kit._dataset.settings import Settings
 from pt2kit._errors import InputError
 from pt2kit._observe.capture import capture
 from pt2kit._runtime.containers import unflatten

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from pt2kit._dataset.rows import Bad, Rows
-from pt2kit._dataset.settings import call_user
+from pt2kit._dataset.rows import call_user
 from pt2kit._errors import InputError
 
 Items = Iterator[Rows | Bad]

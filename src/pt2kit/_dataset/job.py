@@ -17,7 +17,8 @@ from pt2kit._dataset.objective import RowObjective
 from pt2kit._dataset.reducer import Reduced, Reducer
 from pt2kit._dataset.replay import check_replay
 from pt2kit._dataset.rows import Bad, Batching, Rows
-from pt2kit._dataset.settings import SettingError, Settings
+from pt2kit._dataset.rows import SettingError
+from pt2kit._dataset.settings import Settings
 from pt2kit._dataset.shards import OpenShard, background_writer
 from pt2kit._dataset.uneven import PaddedShard, token_inputs
 from pt2kit._errors import InputError, RunError, listing

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from msgspec import Struct
 
-from pt2kit._dataset.settings import SettingError
+from pt2kit._dataset.rows import SettingError
 from pt2kit._errors import Error, InputError
 from pt2kit._inputs.conventions import Mask
 from pt2kit._ir.spec import shape_text

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from pt2kit._dataset.settings import SettingError
+from pt2kit._dataset.rows import SettingError
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.processors import longest_text, processor_for, program_inputs

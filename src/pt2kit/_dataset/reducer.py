@@ -11,7 +11,9 @@ from pt2kit._dataset import pooling
 from pt2kit._dataset.axes import ALONE_REMARK, MIXED_REMARK, BatchAxis, Found, TokenAxis, Tokens
 from pt2kit._dataset.capturing import BatchCapturer, Traced
 from pt2kit._dataset.rows import Batching, Rows
-from pt2kit._dataset.settings import SettingError, Settings, call_user
+from pt2kit._dataset.rows import call_user
+from pt2kit._dataset.rows import SettingError
+from pt2kit._dataset.settings import Settings
 from pt2kit._errors import Error, InputError, did_you_mean, listing
 from pt2kit._inputs.conventions import Mask, masks_among
 from pt2kit._ir.addresses import Address

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from collections.abc import Callable
+from pt2kit._errors import first_line
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import Constraints
@@ -124,3 +126,17 @@ class Batching:
 def raw_bytes(tensor: torch.Tensor) -> Any:
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+class SettingError(InputError):
+    """An option that doesn't suit the program. No sample is to blame, so none is skipped for it."""
+
+
+def call_user(what: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Whatever the user's code raises counts against the samples that it was given."""
+    try:
+        return function(*args)
+    except (Error, MemoryError, StopIteration):
+        raise
+    except Exception as error:
+        raise InputError(f"{what} raised {type(error).__name__}: {first_line(error)}") from error

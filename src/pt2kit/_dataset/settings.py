@@ -8,10 +8,6 @@ from msgspec import Struct
 from pt2kit._errors import Error, InputError, first_line
 
 
-class SettingError(InputError):
-    """An option that doesn't suit the program. No sample is to blame, so none is skipped for it."""
-
-
 class Settings(Struct, frozen=True, kw_only=True):
     """The options of `record`, which describes them."""
 
@@ -51,11 +47,3 @@ class Settings(Struct, frozen=True, kw_only=True):
             )
 
 
-def call_user(what: str, function: Callable[..., Any], *args: Any) -> Any:
-    """Whatever the user's code raises counts against the samples that it was given."""
-    try:
-        return function(*args)
-    except (Error, MemoryError, StopIteration):
-        raise
-    except Exception as error:
-        raise InputError(f"{what} raised {type(error).__name__}: {first_line(error)}") from error

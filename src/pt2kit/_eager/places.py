@@ -11,6 +11,8 @@ from functools import cache
 from types import FrameType
 
 import torch
+
+import pt2kit
 from msgspec import Struct
 
 from pt2kit._ir.addresses import Address
@@ -19,7 +21,7 @@ CallId = tuple[str, int]  # A module's path, and how many calls of it came befor
 Frame = tuple[FrameType, int]
 ROOT: CallId = ("", 0)
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = os.path.dirname(pt2kit.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = (

@@ -18,7 +18,9 @@ from pt2kit._bridge.recording import recorded_export, recorded_program
 from pt2kit._bridge.to_exported import as_exported
 from pt2kit._compare.policy import Criteria, policy_for
 from pt2kit._errors import Error, InputError, first_line
-from pt2kit._generate.loop import DECODER, ENCODER, encoded
+from pt2kit._inputs.decoder import DECODER
+from pt2kit._inputs.decoder import ENCODER
+from pt2kit._inputs.decoder import encoded
 from pt2kit._generate.stepping import Stepper
 from pt2kit._inputs.decoder import Decoder
 from pt2kit._inputs.hub.describing import describe

@@ -14,8 +14,6 @@ from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike
 
-DECODER = "model"  # The name that `torch.export.load` looks for.
-ENCODER = "encoder"
 Reason = Literal["stop token", "max_new_tokens", "full"]
 
 
@@ -46,12 +44,6 @@ class Sampling(Struct, frozen=True):
             chances, order = scores.softmax(0).sort(descending=True)
             scores[order[chances.cumsum(0) - chances >= self.top_p]] = -torch.inf
         return int(torch.multinomial(scores.softmax(0), 1, generator=generator))
-
-
-def encoded(encoder: Program, inputs: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
-    """The encoder's results, under the names by which the decoder takes them."""
-    outputs, _ = Stepper(encoder, device)([inputs[name] for name in encoder.user_inputs])
-    return dict(zip(encoder.user_outputs, outputs, strict=True))
 
 
 def continuation(

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from pt2kit._archive.description import Decoding, Description
 from pt2kit._errors import InputError, listing
-from pt2kit._generate.loop import encoded
+from pt2kit._inputs.decoder import encoded
 from pt2kit._inputs.conventions import masks_for
 from pt2kit._inputs.hub.description import description_of
 from pt2kit._inputs.hub.stored import StoredProcessor

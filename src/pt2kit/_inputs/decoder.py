@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from pt2kit._generate.stepping import Stepper
+from pt2kit._runtime.devices import DeviceLike
 from pt2kit._errors import InputError, listing
 from pt2kit._inputs.caches import CACHE_RANK, empty_cache
 from pt2kit._inputs.conventions import padding_masks
@@ -14,6 +16,8 @@ from pt2kit._ir.state import mutated_weights
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.tensors import torch_constant
 
+DECODER = "model"  # The name that `torch.export.load` looks for.
+ENCODER = "encoder"
 COUNTERS = ("cache_position", "position_ids")
 
 
@@ -158,3 +162,9 @@ def _dtype(port: Port) -> torch.dtype:
 def _sample_of(program: Program, name: str) -> Any:
     """What a setting such as `use_cache` was at export."""
     return dict(zip(program.user_inputs, sample_inputs(program) or (), strict=False)).get(name)
+
+
+def encoded(encoder: Program, inputs: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
+    """The encoder's results, under the names by which the decoder takes them."""
+    outputs, _ = Stepper(encoder, device)([inputs[name] for name in encoder.user_inputs])
+    return dict(zip(encoder.user_outputs, outputs, strict=True))

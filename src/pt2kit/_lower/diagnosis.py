@@ -168,7 +168,7 @@ def _finding(
     trials: Trials, program: Program, faults: list[BackendFault], checked: Checked
 ) -> BackendFinding:
     name = trials.backend.name
-    return findings.finding_of(program, faults, name, checked.given, was_fixing=False)
+    return findings.finding_of(program, faults, name, checked.given)
 
 
 def _refusal(trials: Trials, program: Program, checked: Checked, whole: Outcome) -> RunError:

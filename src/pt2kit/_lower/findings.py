@@ -14,7 +14,6 @@ from pt2kit._ir.calls import Call
 from pt2kit._ir.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.source import SourceLine, source_line
-from pt2kit._lower.forms import forms_of
 from pt2kit._lower.search import MOST_TOGETHER, BackendFault
 from pt2kit._lower.trial import WRONG, Outcome
 from pt2kit._results.lowering import BackendFinding
@@ -39,8 +38,10 @@ def finding_of(
     backend: str,
     given: Trial,
     *,
-    was_fixing: bool,
+    was_fixing: bool = False,
+    has_form: bool = False,
 ) -> BackendFinding:
+    """`has_form` says that pt2kit knows another way to write one of the nodes."""
     steps, outcome = faults[0].steps, faults[0].outcome
     calls = [_holder(program, fault.steps) for fault in faults]
     source = source_line(steps[-1].node) or SourceLine("", 0)
@@ -56,7 +57,7 @@ def finding_of(
         line=source.line,
         code=source.code,
         message=_message(backend, len(steps), outcome, given),
-        hint=_hint(backend, steps, outcome, was_fixing),
+        hint=_hint(backend, steps, outcome, was_fixing, has_form),
         places=tuple(dict.fromkeys(call.address for call in calls)),
         error=outcome.detail,
         operator=operator,
@@ -101,7 +102,7 @@ def state_finding(
     """For an artefact that is right on its first call, and wrong on the second."""
     faults = [BackendFault(steps=(step,), outcome=outcome) for step in writers]
     return structs.replace(
-        finding_of(program, faults, backend, Trial(label="", calls=()), was_fixing=False),
+        finding_of(program, faults, backend, Trial(label="", calls=())),
         message=f"{backend} doesn't keep what the program writes to its buffers. On a second call, "
         f"{outcome.reason}.",
         hint="Pass the state as an input and return its new value, then export again.",
@@ -164,7 +165,7 @@ def _when(outcome: Outcome, given: Trial) -> str:
     return f" {outcome.case.label}" if outcome.case and is_other else ""
 
 
-def _hint(backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: bool) -> str:
+def _hint(backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: bool, has_form: bool) -> str:
     if len(steps) > MOST_TOGETHER:
         return "If this error is acceptable, judge with --rtol, --atol or --min-sqnr."
     if outcome.kind == REFUSED and not all(
@@ -175,7 +176,7 @@ def _hint(backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: boo
         advice = "`pt2 edit decompose` gives the same program without writes in place."
     elif was_fixing:
         advice = "No equivalent form that pt2kit knows passes, so write it with other operators."
-    elif any(forms_of(step.node.target) for step in steps):
+    elif has_form:
         advice = "--fix tries an equivalent form in its place."
     else:
         advice = "Write it with other operators, and export again."

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from pt2kit._lower.forms import forms_of
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._backends.adapters import Leftovers
@@ -163,7 +164,8 @@ class _Lowering:
         self, program: Program, faults: list[BackendFault], checked: Checked, was_fixing: bool
     ) -> BackendFinding:
         name = self._backend.name
-        return findings.finding_of(program, faults, name, checked.given, was_fixing=was_fixing)
+        has_form = any(forms_of(step.node.target) for step in faults[0].steps)
+        return findings.finding_of(program, faults, name, checked.given, was_fixing=was_fixing, has_form=has_form)
 
     def _notes(self, result: Comparison) -> list[str]:
         notes, names = [], size_names(self._original)

@@ -7,7 +7,7 @@ from pt2kit._errors import InputError
 from pt2kit._observe.summaries import real_values
 from pt2kit._render.page.data import Photo
 
-_LONGEST_SIDE = 224
+_PHOTO_SIDE = 224
 
 
 def colours_of(image: torch.Tensor) -> torch.Tensor:
@@ -24,7 +24,7 @@ def colours_of(image: torch.Tensor) -> torch.Tensor:
 def photo_of(image: torch.Tensor) -> Photo:
     """The image, small enough for a page's side panel."""
     colours = colours_of(image)
-    scale = min(1, _LONGEST_SIDE / max(colours.shape[1:]))
+    scale = min(1, _PHOTO_SIDE / max(colours.shape[1:]))
     height, width = (max(1, round(side * scale)) for side in colours.shape[1:])
     levels = adaptive_avg_pool2d(colours, (height, width)).round().to(torch.uint8)
     return Photo(height=height, width=width, pixels=levels.permute(1, 2, 0).numpy().tobytes())

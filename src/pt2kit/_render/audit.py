@@ -13,7 +13,13 @@ _SECTIONS = {
 _MOST_ITEMS = 5
 
 
-def lines(report: Audit) -> list[str]:
+def lines(report: Audit | Difference) -> list[str]:
+    if isinstance(report, Audit):
+        return _audit_lines(report)
+    return _difference_lines(report)
+
+
+def _audit_lines(report: Audit) -> list[str]:
     kinds = {finding.kind for finding in report.findings}
     verdict = style("no danger and no damage", "green")
     if report.unvouched:

@@ -9,7 +9,7 @@ _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "ye
 _MOST_CHANGES = 200
 
 
-def lines(difference: Difference) -> list[str]:
+def _difference_lines(difference: Difference) -> list[str]:
     if difference.ok:
         return [style("No differences.", "green")]
     groups: dict[str, list[Change]] = {}
@@ -23,14 +23,14 @@ def lines(difference: Difference) -> list[str]:
     counts = Counter(change.what for change in difference.changes)
     text: list[str] = [", ".join(plural(count, f"{what} change") for what, count in counts.items())]
     for title, changes in groups.items():
-        text += ["", style(title, "bold"), *(line for change in changes for line in _lines(change))]
+        text += ["", style(title, "bold"), *(line for change in changes for line in _change_lines(change))]
     rest = len(difference.changes) - _MOST_CHANGES
     if rest > 0:
         text += ["", f"and {rest} more (--json)"]
     return text
 
 
-def _lines(change: Change) -> list[str]:
+def _change_lines(change: Change) -> list[str]:
     def line(kind: str, text: str) -> str:
         return join("  ", style(*_SIGNS[kind]), " ", text)
 

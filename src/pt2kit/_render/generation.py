@@ -4,7 +4,7 @@ from pt2kit._render.terminal import safe
 from pt2kit._results.generation import Generation
 
 
-def lines(report: Generation) -> list[str]:
+def _generation_lines(report: Generation) -> list[str]:
     if report.text is None:
         return [" ".join(map(str, report.ids))]
     return [safe(line) for line in report.text.split("\n")]

@@ -5,7 +5,7 @@ from pt2kit._render.terminal import safe, style, wrapped
 from pt2kit._results.nan_origin import NanOrigin
 
 
-def lines(origin: NanOrigin) -> list[str]:
+def _nan_origin_lines(origin: NanOrigin) -> list[str]:
     if origin.ok:
         where = "an output or a gradient" if origin.phase == "backward" else "an output"
         return [style(f"No NaN or infinity reaches {where}.", "green")]

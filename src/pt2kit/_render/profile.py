@@ -9,7 +9,7 @@ from pt2kit._results.profile import Cost, Profile
 _MOST_ROWS = 10
 
 
-def lines(profile: Profile) -> list[str]:
+def _profile_lines(profile: Profile) -> list[str]:
     intro = wrapped(
         f"Ran on {profile.inputs} in {profile.milliseconds:.3g} ms "
         f"(median of {profile.runs} runs), with at most {size(profile.peak_bytes)} of activations."

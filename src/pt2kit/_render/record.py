@@ -6,7 +6,7 @@ from pt2kit._render.terminal import number, plural, size, table, wrapped
 from pt2kit._results.record import RecordReport
 
 
-def lines(report: RecordReport) -> list[str]:
+def _record_lines(report: RecordReport) -> list[str]:
     amount = f"{plural(report.rows, 'row')} in {plural(report.shards, 'shard')}"
     intro = f"{report.path} holds {amount}, {size(report.nbytes)}."
     if not report.complete:

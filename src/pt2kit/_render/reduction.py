@@ -2,7 +2,6 @@
 
 import os
 
-from pt2kit._render import written
 from pt2kit._render.terminal import join, style, table, wrapped
 from pt2kit._results.reduction import Reduction, RemainingNode
 
@@ -14,8 +13,8 @@ _CHECKS = {
 }
 
 
-def lines(report: Reduction) -> list[str]:
-    result = written.lines(report) if report.path else []
+def _reduction_lines(report: Reduction) -> list[str]:
+    result = _written_lines(report) if report.path else []
     result += table(("operator", "module", "line"), map(_row, report.remaining[:_MOST_NODES]))
     if len(report.remaining) > _MOST_NODES:
         result.append(f"and {len(report.remaining) - _MOST_NODES} more")

@@ -5,16 +5,16 @@ from pt2kit._render.terminal import number, table, wrapped
 from pt2kit._results.shapes import ShapesReport
 
 
-def lines(report: ShapesReport) -> list[str]:
+def _shapes_lines(report: ShapesReport) -> list[str]:
     header = ("address", "shape", "dtype", "stride", "format", "grad", "device", "quantisation")
-    rows = ([address, *_cells(spec)] for address, spec in report.specs.items())
+    rows = ([address, *_spec_cells(spec)] for address, spec in report.specs.items())
     result = [*wrapped(f"From {report.source}."), "", *table(header, rows)]
     for name, other in report.others.items():
         result += ["", *wrapped(f"The program {name!r}:"), *lines(other)]
     return result
 
 
-def _cells(spec: Spec) -> list[str]:
+def _spec_cells(spec: Spec) -> list[str]:
     if spec.kind != "tensor":
         return ["" if spec.value is None else f"= {spec.value}", spec.kind, *[""] * 5]
     layout = spec.memory_format or ("" if spec.layout == "strided" else spec.layout)

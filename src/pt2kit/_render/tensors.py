@@ -6,7 +6,21 @@ from pt2kit._render.terminal import join, number, style, table, wrapped
 from pt2kit._results.tensors import CaptureReport, RunReport, TensorRow
 
 
-def lines(report: RunReport | CaptureReport) -> list[str]:
+def lines(report: RunReport | CaptureReport | Generation | NanOrigin | Profile | RecordReport | ShapesReport) -> list[str]:
+    if isinstance(report, RunReport | CaptureReport):
+        return _tensors_lines(report)
+    if isinstance(report, Generation):
+        return _generation_lines(report)
+    if isinstance(report, NanOrigin):
+        return _nan_origin_lines(report)
+    if isinstance(report, Profile):
+        return _profile_lines(report)
+    if isinstance(report, RecordReport):
+        return _record_lines(report)
+    return _shapes_lines(report)
+
+
+def _tensors_lines(report: RunReport | CaptureReport) -> list[str]:
     intro = wrapped(f"Ran on {report.inputs}.")
     if isinstance(report, RunReport):
         outputs = tensor_table("output", report.outputs, False)

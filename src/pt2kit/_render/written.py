@@ -13,6 +13,12 @@ _MOST_LAYERS = 24
 
 
 def lines(report: Packed | Edited | EditCheck) -> list[str]:
+    if isinstance(report, Reduction):
+        return _reduction_lines(report)
+    return _written_lines(report)
+
+
+def _written_lines(report: Packed | Edited | EditCheck) -> list[str]:
     if isinstance(report, EditCheck):
         return [line for sentence in _sentences(report) for line in wrapped(sentence, hanging="  ")]
     if isinstance(report, Edited) and report.check is not None and not report.path:

@@ -18,7 +18,7 @@ from pt2kit._repair.attempt import Attempt
 from pt2kit._repair.plain import plain, restored
 from pt2kit._repair.rewrites import SourceRewrite
 
-_FARTHEST = 600  # the largest size tried only because a guard names it
+_FARTHEST_TRIED = 600  # the largest size tried only because a guard names it
 
 
 class Verdict(Struct):
@@ -94,5 +94,5 @@ def _judge(case: Case, program: Any, given: list[Trial], graph: Any = None) -> E
 def _at_guards(case: Case, attempt: Attempt) -> list[Trial]:
     """The sizes just beyond those that the trace assumed."""
     cuts = [each.cut for each in attempt.assumptions if each.cut]
-    sizes = {(cut.size, cut.witnesses[0]): None for cut in cuts if cut.witnesses[0] < _FARTHEST}
+    sizes = {(cut.size, cut.witnesses[0]): None for cut in cuts if cut.witnesses[0] < _FARTHEST_TRIED}
     return [given_trial(resized(case.eager.inputs, {size: n}), plain) for size, n in sizes]

@@ -1,7 +1,7 @@
 """Keeps autograd's history short in a run that nobody will differentiate.
 
-Autograd stays on there, because some kernels are chosen by `requires_grad`. Its records are small,
-but they lie between large blocks that the allocator then can't reuse.
+Autograd stays on there, because some kernels are chosen by `requires_grad`. Its records are
+small, but they lie between large blocks that the allocator then can't reuse.
 """
 
 from typing import Any

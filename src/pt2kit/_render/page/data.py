@@ -1,5 +1,6 @@
 """What a page carries. `web/src/data.ts` has the same types; a float that isn't finite is null."""
 
+import math
 from __future__ import annotations
 
 from msgspec import Struct
@@ -144,3 +145,13 @@ class Page(Struct):
     notes: list[Note] = []
     steps: list[GenerationStep] = []
     photo: Photo | None = None
+
+
+def add_figure(item: Item, name: str, value: float, *, is_own: bool) -> None:
+    """Keep the worst figure. One of an input, a weight or a second output isn't the item's own."""
+    known = item.metrics.get(name)
+    if known is None or math.isnan(value) or value > known or (value == known and is_own):
+        item.metrics[name] = value
+        item.largest = [other for other in item.largest if other != name]
+        if not is_own:
+            item.largest.append(name)

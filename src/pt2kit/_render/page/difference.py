@@ -5,7 +5,8 @@ from collections import Counter
 from pt2kit._ir.addresses import escape
 from pt2kit._render.page.data import Item, Note
 from pt2kit._render.page.outline import Outline
-from pt2kit._render.page.overlays import add_figure, located
+from pt2kit._render.page.data import add_figure
+from pt2kit._render.page.overlays import located
 from pt2kit._results.difference import Change, Difference
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from pt2kit._render.page.data import Item
 from pt2kit._render.page.outline import Outline
-from pt2kit._render.page.overlays import add_figure
+from pt2kit._render.page.data import add_figure
 
 # Laying out one box's children takes more than linear time, and has to feel instant.
 MOST_CHILDREN = 48

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from pt2kit._render.page.data import add_figure
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.addresses import escape
 from pt2kit._render.page.data import GenerationStep, Item, Note, Preview, SourceText
@@ -54,16 +55,6 @@ def _keyed(outline: Outline, previews: Sequence[Preview]) -> list[tuple[str, Pre
                 page.ok, page.focus = False, item.key
                 page.verdict += f"; the first with a NaN is {preview.summary.address}"
     return [(item.key, preview) for item, preview in zip(items, previews, strict=True)]
-
-
-def add_figure(item: Item, name: str, value: float, *, is_own: bool) -> None:
-    """Keep the worst figure. One of an input, a weight or a second output isn't the item's own."""
-    known = item.metrics.get(name)
-    if known is None or math.isnan(value) or value > known or (value == known and is_own):
-        item.metrics[name] = value
-        item.largest = [other for other in item.largest if other != name]
-        if not is_own:
-            item.largest.append(name)
 
 
 def add_profile(outline: Outline, profile: Profile) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from pt2kit._observe.metrics import Tolerance, measure
 from pt2kit._ir.flow import Step
 from pt2kit._ir.graph import Device, Operand, Ref, TorchEnum, map_leaves
 from pt2kit._ir.spec import Spec
@@ -93,7 +94,4 @@ def _outcome(first: Any, second: Any, both: Any, span: int) -> Outcome:
 
 
 def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not (a.is_floating_point() or a.is_complex()):
-        return torch.equal(a, b)
-    tolerance = max(1e-4, 4 * torch.finfo(a.dtype).eps)
-    return torch.allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return measure(a, b, Tolerance()).ok
