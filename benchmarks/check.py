@@ -27,7 +27,7 @@ import pt2kit
 from benchmarks.timing import in_turns, markdown, ratio, seconds, seconds_alone
 from tests import zoo
 from tests.cases import export_faults
-from tests.check import marks, planted
+from tests.export.check import marks, planted
 
 ROUNDS = 5
 _LINE = re.compile(r'export_faults\.py(?:", line |, line(?:no)? |:)(\d+)')

@@ -13,7 +13,7 @@ import pt2kit
 from benchmarks.hub import CHAT, SENTIMENT, archive
 from benchmarks.timing import markdown
 
-TEXTS = Path(__file__).resolve().parent.parent / "tests" / "data" / "texts"
+TEXTS = Path(__file__).resolve().parent.parent / "tests" / "samples" / "texts"
 REVIEWS = {"dataset": TEXTS / "reviews.csv", "labels": "label"}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 

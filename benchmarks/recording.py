@@ -11,7 +11,7 @@ import transformers
 import pt2kit
 from benchmarks.timing import in_turns, markdown, ratio
 from tests import zoo
-from tests.repair.hooked import tally
+from tests.export.repair.hooked import tally
 
 _TEXT = """
     bert roberta albert electra mpnet deberta-v2 llama qwen3 gemma2 phi gpt_neox opt bloom falcon

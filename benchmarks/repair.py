@@ -13,7 +13,7 @@ import torch
 
 import pt2kit
 from benchmarks.timing import markdown
-from tests.repair import stock
+from tests.export.repair import stock
 
 COLUMNS = ("exact", "guarded", "wrong", "no program")
 

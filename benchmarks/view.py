@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pt2kit
 from tests import zoo
-from tests.view import pages
+from tests.report.page import pages
 
 NODES = 50_000
 LOADS = 3

@@ -13,7 +13,7 @@ import torch
 
 import pt2kit
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "samples"
 ARCHIVES = DATA / "archives"
 REFUSED = ("torch-2.1/cnn.pt2", "torch-2.5/cond.pt2")
 READABLE = sorted(

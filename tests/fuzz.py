@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-ARCHIVES = Path(__file__).parent / "data" / "archives"
+ARCHIVES = Path(__file__).parent / "samples" / "archives"
 
 
 def tolerant(function):
@@ -22,8 +22,8 @@ def tolerant(function):
 
 def explore(program):
     import pt2kit
-    from pt2kit._ir.selection import select
-    from pt2kit._ir.sizes import Constraints
+    from pt2kit._ir.select.selection import select
+    from pt2kit._ir.sizes.constraints import Constraints
 
     repr(program), program.signature
     select(program, ["**#*", "%*"])
@@ -78,8 +78,8 @@ def pickled(data):
 
 @tolerant
 def expression(data):
-    from pt2kit._ir.expressions import parse
-    from pt2kit._ir.symbolic import substitute
+    from pt2kit._ir.sizes.expressions import parse
+    from pt2kit._ir.sizes.symbolic import substitute
 
     term = parse(data.decode(errors="replace"))
     str(term), substitute(term, lambda _: 7)
@@ -87,8 +87,8 @@ def expression(data):
 
 @tolerant
 def selector(data):
-    from pt2kit._ir.addresses import canonical
-    from pt2kit._ir.selector import parse_selector
+    from pt2kit._ir.select.addresses import canonical
+    from pt2kit._ir.select.selector import parse_selector
 
     parse_selector(canonical(data.decode(errors="replace"))).matches("layers.0.attn")
 

@@ -13,7 +13,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-ARCHIVE = ROOT / "tests" / "data" / "archives" / "torch-2.13" / "cnn.pt2"
+ARCHIVE = ROOT / "tests" / "samples" / "archives" / "torch-2.13" / "cnn.pt2"
 SAMPLES = """
 import numpy, pt2kit
 (port,) = pt2kit.load("cnn.pt2").inputs

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests import reference
-from tests.compare.test_compare import faulty
+from tests.judge.test_compare import faulty
 from tests.files import in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -2,7 +2,7 @@
 import { readFileSync, writeFileSync } from "node:fs";
 import { buildSync } from "esbuild";
 
-const folder = "../src/pt2kit/_render/page";
+const folder = "../src/pt2kit/_report/page";
 
 buildSync({
   entryPoints: [

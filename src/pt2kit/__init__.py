@@ -10,41 +10,41 @@ if TYPE_CHECKING:
     from pt2kit import fx as fx
     from pt2kit import results as results
     from pt2kit import testing as testing
-    from pt2kit._analysis.audit import audit
+    from pt2kit._report.analysis.audit import audit
     from pt2kit._api.capture import capture, save_trace
     from pt2kit._api.compare import compare
     from pt2kit._api.compare_generation import compare_generation
-    from pt2kit._api.decompose import decompose
+    from pt2kit._api.part_api_decompose import decompose
     from pt2kit._api.diff import diff
     from pt2kit._api.explain import explain, save_explanation
     from pt2kit._api.export import export
-    from pt2kit._api.expose import expose
-    from pt2kit._api.extract import extract
-    from pt2kit._api.find_nan import find_nan
+    from pt2kit._api.part_api_expose import expose
+    from pt2kit._api.edit import extract
+    from pt2kit._api.part_api_find_nan import find_nan
     from pt2kit._api.generate import generate
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
     from pt2kit._api.lower import lower
-    from pt2kit._api.nodes import nodes
-    from pt2kit._api.profile import profile
+    from pt2kit._api.part_api_nodes import nodes
+    from pt2kit._api.diagnostics import profile
     from pt2kit._api.record import record
     from pt2kit._api.reduce import reduce
-    from pt2kit._api.rename import rename
-    from pt2kit._api.reproduce import reproduce
+    from pt2kit._api.part_api_rename import rename
+    from pt2kit._api.part_api_reproduce import reproduce
     from pt2kit._api.reshape import cast, quantize, resize, rewrite
     from pt2kit._api.run import run
     from pt2kit._api.save import save
-    from pt2kit._api.seeded_inputs import seeded_inputs
+    from pt2kit._api.part_api_seeded_inputs import seeded_inputs
     from pt2kit._api.shapes import shapes
-    from pt2kit._api.to_exported import to_exported
-    from pt2kit._api.to_module import to_module
+    from pt2kit._api.convert import to_exported
+    from pt2kit._api.part_api_to_module import to_module
     from pt2kit._api.view import view
     from pt2kit._api.weights import save_weights, with_weights
-    from pt2kit._check.check import check
-    from pt2kit._dataset.store import open_store
+    from pt2kit._export.check.check import check
+    from pt2kit._interpret.record.store import open_store
     from pt2kit._errors import Error
     from pt2kit._ir.program import Program
-    from pt2kit._runtime.trace import Trace
+    from pt2kit._runtime.probes.part_runtime_trace import Trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -96,44 +96,44 @@ __all__ = [
 _HOMES = {
     "Error": "_errors",
     "Program": "_ir.program",
-    "Trace": "_runtime.trace",
-    "audit": "_analysis.audit",
+    "Trace": "_runtime.probes.part_runtime_trace",
+    "audit": "_report.analysis.audit",
     "capture": "_api.capture",
     "cast": "_api.reshape",
-    "check": "_check.check",
+    "check": "_export.check.check",
     "compare": "_api.compare",
     "compare_generation": "_api.compare_generation",
-    "decompose": "_api.decompose",
+    "decompose": "_api.part_api_decompose",
     "diff": "_api.diff",
     "explain": "_api.explain",
     "export": "_api.export",
-    "expose": "_api.expose",
-    "extract": "_api.extract",
-    "find_nan": "_api.find_nan",
+    "expose": "_api.part_api_expose",
+    "extract": "_api.edit",
+    "find_nan": "_api.part_api_find_nan",
     "generate": "_api.generate",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
     "lower": "_api.lower",
-    "nodes": "_api.nodes",
-    "open_store": "_dataset.store",
-    "profile": "_api.profile",
+    "nodes": "_api.part_api_nodes",
+    "open_store": "_interpret.record.store",
+    "profile": "_api.diagnostics",
     "quantize": "_api.reshape",
     "record": "_api.record",
     "reduce": "_api.reduce",
-    "rename": "_api.rename",
+    "rename": "_api.part_api_rename",
     "resize": "_api.reshape",
     "rewrite": "_api.reshape",
-    "reproduce": "_api.reproduce",
+    "reproduce": "_api.part_api_reproduce",
     "run": "_api.run",
     "save": "_api.save",
     "save_explanation": "_api.explain",
     "save_trace": "_api.capture",
     "save_weights": "_api.weights",
-    "seeded_inputs": "_api.seeded_inputs",
+    "seeded_inputs": "_api.part_api_seeded_inputs",
     "shapes": "_api.shapes",
-    "to_exported": "_api.to_exported",
-    "to_module": "_api.to_module",
+    "to_exported": "_api.convert",
+    "to_module": "_api.part_api_to_module",
     "view": "_api.view",
     "with_weights": "_api.weights",
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pt2kit._results.check import CheckReport
+    from pt2kit._report.results.check import CheckReport
 
 _DAMAGED = "the archive is damaged: "
 

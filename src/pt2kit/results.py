@@ -4,49 +4,58 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pt2kit._dataset.store import Series, Store
+    from pt2kit._interpret.record.store import Series
+    from pt2kit._interpret.record.store import Store
     from pt2kit._ir.program import Port, Program, Signature
     from pt2kit._ir.spec import Quantization, Spec
-    from pt2kit._ir.symbolic import Expr, InputProperty, Symbol
+    from pt2kit._ir.sizes.symbolic import Expr
+    from pt2kit._ir.sizes.symbolic import InputProperty
+    from pt2kit._ir.sizes.symbolic import Symbol
     from pt2kit._ir.weights import Role, Weight
-    from pt2kit._render.page.document import View
-    from pt2kit._results.audit import Audit, AuditFinding
-    from pt2kit._results.check import CheckReport, Finding, Fix
-    from pt2kit._results.comparison import (
-        Comparison,
-        Diagnosis,
-        Discrepancy,
-        Errors,
-        Row,
-        SampleError,
-        Sensitivity,
-    )
-    from pt2kit._results.difference import Change, Difference
-    from pt2kit._results.explanation import Explanation, InputPart, LensStep, Removal
-    from pt2kit._results.generation import Generation
-    from pt2kit._results.lowering import (
-        BackendFinding,
-        LowerReport,
-        Rewrite,
-        Undelegated,
-    )
-    from pt2kit._results.nan_origin import NanOrigin
-    from pt2kit._results.nodes import NodeInfo, NodeValue
-    from pt2kit._results.profile import Cost, Profile, Span
-    from pt2kit._results.record import RecordReport, StoredTensor
-    from pt2kit._results.reduction import Reduction, RemainingNode
-    from pt2kit._results.summary import (
-        CodeLine,
-        ModuleSummary,
-        OperatorSummary,
-        SizeRange,
-        Summary,
-        WeightSummary,
-    )
-    from pt2kit._results.tensors import TensorRow
-    from pt2kit._results.written import EditCheck
-    from pt2kit._runtime.trace import Trace
-    from pt2kit._store.statistics import Statistics
+    from pt2kit._report.page.document import View
+    from pt2kit._report.results.archives import Audit
+    from pt2kit._report.results.archives import AuditFinding
+    from pt2kit._report.results.check import CheckReport
+    from pt2kit._report.results.check import Finding
+    from pt2kit._report.results.check import Fix
+    from pt2kit._report.results.comparison import Comparison
+    from pt2kit._report.results.comparison import Diagnosis
+    from pt2kit._report.results.comparison import Discrepancy
+    from pt2kit._report.results.comparison import Errors
+    from pt2kit._report.results.comparison import Row
+    from pt2kit._report.results.comparison import SampleError
+    from pt2kit._report.results.comparison import Sensitivity
+    from pt2kit._report.results.part_results_difference import Change
+    from pt2kit._report.results.part_results_difference import Difference
+    from pt2kit._report.results.explanation import Explanation
+    from pt2kit._report.results.explanation import InputPart
+    from pt2kit._report.results.explanation import LensStep
+    from pt2kit._report.results.explanation import Removal
+    from pt2kit._report.results.part_results_generation import Generation
+    from pt2kit._report.results.lowering import BackendFinding
+    from pt2kit._report.results.lowering import LowerReport
+    from pt2kit._report.results.lowering import Rewrite
+    from pt2kit._report.results.lowering import Undelegated
+    from pt2kit._report.results.part_results_nan_origin import NanOrigin
+    from pt2kit._report.results.part_results_nodes import NodeInfo
+    from pt2kit._report.results.part_results_nodes import NodeValue
+    from pt2kit._report.results.part_results_profile import Cost
+    from pt2kit._report.results.part_results_profile import Profile
+    from pt2kit._report.results.part_results_profile import Span
+    from pt2kit._report.results.part_results_record import RecordReport
+    from pt2kit._report.results.part_results_record import StoredTensor
+    from pt2kit._report.results.part_results_reduction import Reduction
+    from pt2kit._report.results.part_results_reduction import RemainingNode
+    from pt2kit._report.results.summary import CodeLine
+    from pt2kit._report.results.summary import ModuleSummary
+    from pt2kit._report.results.summary import OperatorSummary
+    from pt2kit._report.results.summary import SizeRange
+    from pt2kit._report.results.summary import Summary
+    from pt2kit._report.results.summary import WeightSummary
+    from pt2kit._report.results.runs import TensorRow
+    from pt2kit._report.results.edits import EditCheck
+    from pt2kit._runtime.probes.part_runtime_trace import Trace
+    from pt2kit._interpret.record.statistics import Statistics
 
 __all__ = [
     "Audit",
@@ -108,62 +117,62 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Audit": "_results.audit",
-    "AuditFinding": "_results.audit",
-    "BackendFinding": "_results.lowering",
-    "Change": "_results.difference",
-    "CheckReport": "_results.check",
-    "CodeLine": "_results.summary",
-    "Comparison": "_results.comparison",
-    "Cost": "_results.profile",
-    "Diagnosis": "_results.comparison",
-    "Difference": "_results.difference",
-    "Discrepancy": "_results.comparison",
-    "EditCheck": "_results.written",
-    "Errors": "_results.comparison",
-    "Explanation": "_results.explanation",
-    "Expr": "_ir.symbolic",
-    "Finding": "_results.check",
-    "InputPart": "_results.explanation",
-    "Fix": "_results.check",
-    "InputProperty": "_ir.symbolic",
-    "LowerReport": "_results.lowering",
-    "LensStep": "_results.explanation",
-    "ModuleSummary": "_results.summary",
-    "NanOrigin": "_results.nan_origin",
-    "NodeInfo": "_results.nodes",
-    "NodeValue": "_results.nodes",
-    "OperatorSummary": "_results.summary",
+    "Audit": "_report.results.archives",
+    "AuditFinding": "_report.results.archives",
+    "BackendFinding": "_report.results.lowering",
+    "Change": "_report.results.part_results_difference",
+    "CheckReport": "_report.results.check",
+    "CodeLine": "_report.results.summary",
+    "Comparison": "_report.results.comparison",
+    "Cost": "_report.results.part_results_profile",
+    "Diagnosis": "_report.results.comparison",
+    "Difference": "_report.results.part_results_difference",
+    "Discrepancy": "_report.results.comparison",
+    "EditCheck": "_report.results.edits",
+    "Errors": "_report.results.comparison",
+    "Explanation": "_report.results.explanation",
+    "Expr": "_ir.sizes.symbolic",
+    "Finding": "_report.results.check",
+    "InputPart": "_report.results.explanation",
+    "Fix": "_report.results.check",
+    "InputProperty": "_ir.sizes.symbolic",
+    "LowerReport": "_report.results.lowering",
+    "LensStep": "_report.results.explanation",
+    "ModuleSummary": "_report.results.summary",
+    "NanOrigin": "_report.results.part_results_nan_origin",
+    "NodeInfo": "_report.results.part_results_nodes",
+    "NodeValue": "_report.results.part_results_nodes",
+    "OperatorSummary": "_report.results.summary",
     "Port": "_ir.program",
-    "Profile": "_results.profile",
+    "Profile": "_report.results.part_results_profile",
     "Program": "_ir.program",
     "Quantization": "_ir.spec",
-    "RecordReport": "_results.record",
-    "Reduction": "_results.reduction",
-    "RemainingNode": "_results.reduction",
-    "Rewrite": "_results.lowering",
-    "Removal": "_results.explanation",
+    "RecordReport": "_report.results.part_results_record",
+    "Reduction": "_report.results.part_results_reduction",
+    "RemainingNode": "_report.results.part_results_reduction",
+    "Rewrite": "_report.results.lowering",
+    "Removal": "_report.results.explanation",
     "Role": "_ir.weights",
-    "Row": "_results.comparison",
-    "SampleError": "_results.comparison",
-    "Sensitivity": "_results.comparison",
-    "Series": "_dataset.store",
+    "Row": "_report.results.comparison",
+    "SampleError": "_report.results.comparison",
+    "Sensitivity": "_report.results.comparison",
+    "Series": "_interpret.record.store",
     "Signature": "_ir.program",
-    "SizeRange": "_results.summary",
-    "Span": "_results.profile",
+    "SizeRange": "_report.results.summary",
+    "Span": "_report.results.part_results_profile",
     "Spec": "_ir.spec",
-    "Statistics": "_store.statistics",
-    "Store": "_dataset.store",
-    "StoredTensor": "_results.record",
-    "Summary": "_results.summary",
-    "Symbol": "_ir.symbolic",
-    "Generation": "_results.generation",
-    "TensorRow": "_results.tensors",
-    "Trace": "_runtime.trace",
-    "Undelegated": "_results.lowering",
-    "View": "_render.page.document",
+    "Statistics": "_interpret.record.statistics",
+    "Store": "_interpret.record.store",
+    "StoredTensor": "_report.results.part_results_record",
+    "Summary": "_report.results.summary",
+    "Symbol": "_ir.sizes.symbolic",
+    "Generation": "_report.results.part_results_generation",
+    "TensorRow": "_report.results.runs",
+    "Trace": "_runtime.probes.part_runtime_trace",
+    "Undelegated": "_report.results.lowering",
+    "View": "_report.page.document",
     "Weight": "_ir.weights",
-    "WeightSummary": "_results.summary",
+    "WeightSummary": "_report.results.summary",
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.

@@ -11,7 +11,7 @@ from torch import nn
 import pt2kit
 from pt2kit.errors import ArchiveError, InputError, NotFoundError, RunError
 from tests import models
-from tests.dataset.cases import contents, images
+from tests.interpret.record.cases import contents, images
 from tests.files import in_new_process, in_stock, program_of
 from tests.models import Lambda, assert_identical, randn
 

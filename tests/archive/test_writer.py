@@ -306,7 +306,7 @@ print("torch" in sys.modules)
 
 
 def test_weights_out_and_in(pt2):
-    from tests.data.archives.make_archives import build
+    from tests.samples.archives.make_archives import build
 
     model, args, _, _ = build("tied")
     pt2("pack", ARCHIVES / "torch-2.13/tied.pt2", "--save-weights", "w.safetensors")

@@ -72,7 +72,7 @@ def test_input_that_would_be_misread_is_refused(pt2, language_file, content, mes
 
 def test_a_cast_gets_a_note_unless_it_overflows(convnet_file):
     import pt2kit
-    from pt2kit._inputs.fitting import fitted
+    from pt2kit._data.loose_inputs import fitted
 
     spec, notes = pt2kit.load(convnet_file).inputs[0].spec, []
     assert fitted("x", np.ones(2), spec, notes.append).dtype == torch.float32

@@ -92,7 +92,7 @@ def test_last_is_each_rows_last_real_token(run):
 
 @pytest.mark.filterwarnings("error:.*picks padding")
 def test_an_index_that_lands_on_padding_is_warned_of():
-    from pt2kit._inputs.objective import parse_objective
+    from pt2kit._data.objective import parse_objective
 
     model, mask = Placed(), torch.tensor([[1, 1, 1, 0], [1, 1, 1, 1]])
     inputs = {"input_ids": LONG.repeat(2, 1), "attention_mask": mask}

@@ -10,12 +10,12 @@ from torch import nn
 from torch.export import Dim
 
 import pt2kit
-from pt2kit._ir.core_aten import CORE_ATEN
-from pt2kit._ir.source import source_line
+from pt2kit._report.analysis.part_ir_core_aten import CORE_ATEN
+from pt2kit._ir.graph.source import source_line
 from tests import models
 from tests.files import ARCHIVES, in_stock, on_samples, program_of, recorded, written
 from tests.models import Lambda, assert_identical, randn, tree_leaves
-from tests.observe.test_capture import Branches, blocks_model
+from tests.runtime.probes.test_capture import Branches, blocks_model
 
 DYNAMIC = ARCHIVES / "torch-2.13/dynamic.pt2"
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pt2kit
 from pt2kit.errors import NotFoundError
-from tests.backends.setups import need
+from tests.judge.backends.setups import need
 from tests.models import Lambda, randn
 
 WIDTH = 128

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.utils._sympy import functions
 
 import pt2kit
-from pt2kit._ir.expressions import parse
-from pt2kit._ir.symbolic import evaluate
+from pt2kit._ir.sizes.expressions import parse
+from pt2kit._ir.sizes.symbolic import evaluate
 
 SYMBOLS = sympy.symbols("s0 s1", positive=True, integer=True)
 POSITIVE = st.recursive(

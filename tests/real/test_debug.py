@@ -7,7 +7,7 @@ from captum.attr import LayerGradCam, LayerIntegratedGradients
 
 import pt2kit
 from tests import zoo
-from tests.debug.test_reduce import has_chain
+from tests.judge.test_reduce import has_chain
 from tests.files import program_of
 
 

@@ -5,8 +5,8 @@ import torch
 
 import pt2kit
 from tests import zoo
-from tests.explain import peers
-from tests.explain.peers import assert_same_map
+from tests.interpret.explain import peers
+from tests.interpret.explain.peers import assert_same_map
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(converged|Captum|hooks|gradients)")
 STEPS = 4

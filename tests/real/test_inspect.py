@@ -3,8 +3,8 @@ from msgspec import structs
 
 import pt2kit
 from tests import zoo
-from tests.analysis.test_inspect import counted_flops
-from tests.analysis.test_shapes import assert_agrees_with_shape_prop, assert_three_ways_agree
+from tests.report.analysis.test_inspect import counted_flops
+from tests.report.analysis.test_shapes import assert_agrees_with_shape_prop, assert_three_ways_agree
 
 
 def test_parameters_and_flops_are_torchs(real):

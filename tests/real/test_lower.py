@@ -11,7 +11,7 @@ import torch
 
 import pt2kit
 from tests import zoo
-from tests.backends.setups import need
+from tests.judge.backends.setups import need
 
 pytestmark = pytest.mark.download
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -86,7 +86,7 @@ def test_the_runtime_alone_gives_what_eager_does(name, backend, tmp_path):
 def test_a_spoilt_weight_in_a_finished_resnet_is_traced(tmp_path):
     need("onnxruntime")
     if os.environ.get("CI"):
-        pytest.skip("the small models of tests/backends stand for it")
+        pytest.skip("the small models of tests/judge/backends stand for it")
     import onnx
 
     model, program, inputs = case("resnet50")

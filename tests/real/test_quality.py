@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import pt2kit
 from tests import zoo
-from tests.compare.test_quality import kl, noisy
+from tests.judge.test_quality import kl, noisy
 from tests.files import DATA
 
 TEXTS = DATA / "texts"

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import pt2kit
-from pt2kit._runtime.batch_axes import rows_alone
+from pt2kit._runtime.batch.batch_axes import rows_alone
 from tests.files import needs_torch, program_of
 from tests.models import Lambda, hooked, randn, tree_leaves
 

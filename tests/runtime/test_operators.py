@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.testing._internal.two_tensor import TwoTensor
 
 import pt2kit
-from pt2kit._runtime.torchao_kernels import KERNELS
+from pt2kit._runtime.executor.torchao_kernels import KERNELS
 from tests.files import ARCHIVES, in_new_process, needs_torch, program_of, saved
 from tests.models import Lambda, assert_identical, randn
 

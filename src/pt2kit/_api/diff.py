@@ -1,8 +1,8 @@
 """pt2kit.diff"""
 
-from pt2kit._analysis.diff import diff_archives
+from pt2kit._report.analysis.diff import diff_archives
 from pt2kit._api.program_set import Loadables, ProgramSet
-from pt2kit._results.difference import Difference
+from pt2kit._report.results.part_results_difference import Difference
 
 
 def diff(old: Loadables, new: Loadables, *, name: str | None = None) -> Difference:

@@ -7,23 +7,25 @@ import torch
 
 from pt2kit._api.capture import Replacement
 from pt2kit._api.load import load, load_all
-from pt2kit._bridge.sources import Loadable
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._errors import InputError, listing
-from pt2kit._inputs.decoder import DECODER
-from pt2kit._inputs.decoder import ENCODER
-from pt2kit._generate.loop import Sampling, continuation
-from pt2kit._generate.prompting import Prompt, prompted
-from pt2kit._generate.stepping import Stepper
-from pt2kit._inputs.decoder import Decoder
-from pt2kit._inputs.hub.stored import StoredProcessor
-from pt2kit._ir import selection
-from pt2kit._ir.addresses import ByAddress
+from pt2kit._data.decoder import DECODER
+from pt2kit._data.decoder import ENCODER
+from pt2kit._interpret.generate import Sampling
+from pt2kit._interpret.generate import continuation
+from pt2kit._interpret.part_generate_prompting import Prompt
+from pt2kit._interpret.part_generate_prompting import prompted
+from pt2kit._runtime.stepper import Stepper
+from pt2kit._data.decoder import Decoder
+from pt2kit._data.processors.stored import StoredProcessor
+from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import ByAddress
 from pt2kit._ir.program import Program
-from pt2kit._ir.selection import Selectors
+from pt2kit._ir.select.selection import Selectors
 from pt2kit._notices import notify
-from pt2kit._results.generation import Generation
+from pt2kit._report.results.part_results_generation import Generation
 from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.trace import Trace
+from pt2kit._runtime.probes.part_runtime_trace import Trace
 
 
 def generate(

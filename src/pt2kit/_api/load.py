@@ -4,7 +4,8 @@ from typing import cast
 
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
 from pt2kit._archive.source import Readable
-from pt2kit._bridge.sources import Loadable, is_exported
+from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.bridge.sources import is_exported
 from pt2kit._ir.program import Program
 
 
@@ -30,7 +31,7 @@ def load(source: Loadable, *, name: str | None = None, trust: bool = False) -> P
     if isinstance(source, Program):
         return source
     if is_exported(source):
-        from pt2kit._bridge.from_exported import from_exported
+        from pt2kit._runtime.bridge.from_exported import from_exported
 
         return from_exported(source, name or DEFAULT_NAME)
     return Archive(cast(Readable, source)).program(name, trust=trust)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from pt2kit._api.load import load
-from pt2kit._bridge.sources import Loadable
-from pt2kit._debug import reduce as debug
+from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._judge import reduce as debug
 from pt2kit._ir.program import Program
 
 

@@ -7,28 +7,31 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pt2kit._api.load import load
-from pt2kit._bridge.sources import Loadable
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._ir.selector import parse_selector
-from pt2kit._render.page import overlays
-from pt2kit._render.page.difference import add_difference
-from pt2kit._render.page.document import View
-from pt2kit._render.page.folding import fold
-from pt2kit._render.page.lowering import add_lowering
-from pt2kit._render.page.outline import Outline, ProgramOutline, modules_outline
-from pt2kit._results.check import CheckReport
-from pt2kit._results.comparison import Comparison
-from pt2kit._results.difference import Difference
-from pt2kit._results.generation import Generation
-from pt2kit._results.lowering import LowerReport, RuntimeTable
-from pt2kit._results.nan_origin import NanOrigin
-from pt2kit._results.profile import Profile
+from pt2kit._ir.select.selector import parse_selector
+from pt2kit._report.page import overlays
+from pt2kit._report.page.part_render_page_difference import add_difference
+from pt2kit._report.page.document import View
+from pt2kit._report.page.part_render_page_folding import fold
+from pt2kit._report.page.part_render_page_lowering import add_lowering
+from pt2kit._report.page.outline import Outline
+from pt2kit._report.page.outline import ProgramOutline
+from pt2kit._report.page.outline import modules_outline
+from pt2kit._report.results.check import CheckReport
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._report.results.part_results_difference import Difference
+from pt2kit._report.results.part_results_generation import Generation
+from pt2kit._report.results.lowering import LowerReport
+from pt2kit._report.results.lowering import RuntimeTable
+from pt2kit._report.results.part_results_nan_origin import NanOrigin
+from pt2kit._report.results.part_results_profile import Profile
 
 if TYPE_CHECKING:
     import torch
 
-    from pt2kit._runtime.trace import Trace
+    from pt2kit._runtime.probes.part_runtime_trace import Trace
 
 _Report = Profile | NanOrigin | Comparison | Difference | CheckReport | LowerReport | RuntimeTable
 _MODULE_ADDRESS = re.compile(r"(?!%|[a-z]+:)(?:\\.|[^\\@#])+", re.DOTALL)
@@ -92,12 +95,12 @@ def view(
     elif isinstance(result, NanOrigin):
         overlays.add_nan_origin(outline, result)
     elif isinstance(result, Generation):
-        from pt2kit._explain.traces import add_steps
+        from pt2kit._interpret.trace_page import add_steps
 
         add_steps(outline, cast(ProgramOutline, outline).program, result, tokens)
-    elif _is_a(result, "pt2kit._runtime.trace", "Trace"):
-        from pt2kit._explain.traces import add_trace
-        from pt2kit._observe.photos import photo_of
+    elif _is_a(result, "pt2kit._runtime.probes.part_runtime_trace", "Trace"):
+        from pt2kit._interpret.trace_page import add_trace
+        from pt2kit._interpret.part_observe_photos import photo_of
 
         add_trace(outline, cast(ProgramOutline, outline).program, cast("Trace", result), tokens)
         outline.page.photo = None if image is None else photo_of(image)
@@ -130,7 +133,7 @@ def _outline(program: Any, result: Any, name: str | None) -> Outline:
             "Pass torch.export.export(model, args), or pt2kit.check(model, args) if that fails.",
         )
     if isinstance(program, Difference | Profile | NanOrigin | Generation) or _is_a(
-        program, "pt2kit._runtime.trace", "Trace"
+        program, "pt2kit._runtime.probes.part_runtime_trace", "Trace"
     ):
         raise InputError(
             f"a {type(program).__name__} is shown over its program",

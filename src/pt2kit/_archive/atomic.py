@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pt2kit._archive.signals import unwinding_on_signals
+from pt2kit._archive.part_archive_signals import unwinding_on_signals
 from pt2kit._archive.source import release
 from pt2kit._errors import Error, InputError
 

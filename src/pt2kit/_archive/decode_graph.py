@@ -6,27 +6,23 @@ from typing import Any
 from msgspec import Raw
 
 from pt2kit._archive import limits, wire
-from pt2kit._archive.decode_values import (
-    Metadata,
-    Specs,
-    decode_float,
-    device_name,
-    enum_name,
-    literal_number,
-)
+from pt2kit._archive.part_archive_decode_values import Metadata
+from pt2kit._archive.part_archive_decode_values import Specs
+from pt2kit._archive.part_archive_decode_values import decode_float
+from pt2kit._archive.part_archive_decode_values import device_name
+from pt2kit._archive.part_archive_decode_values import enum_name
+from pt2kit._archive.part_archive_decode_values import literal_number
 from pt2kit._errors import damaged
-from pt2kit._ir.graph import (
-    Argument,
-    Device,
-    Graph,
-    Node,
-    Operand,
-    Operator,
-    Ref,
-    Subgraph,
-    TorchEnum,
-    refs,
-)
+from pt2kit._ir.graph.nodes import Argument
+from pt2kit._ir.graph.nodes import Device
+from pt2kit._ir.graph.nodes import Graph
+from pt2kit._ir.graph.nodes import Node
+from pt2kit._ir.graph.nodes import Operand
+from pt2kit._ir.graph.nodes import Operator
+from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.nodes import Subgraph
+from pt2kit._ir.graph.nodes import TorchEnum
+from pt2kit._ir.graph.nodes import refs
 
 OPS_PREFIX = "torch.ops."
 _POSITIONAL = {1: True, 2: False}

@@ -9,13 +9,15 @@ from msgspec import structs
 from pt2kit._archive import wire
 from pt2kit._archive.decode_graph import GraphDecoder
 from pt2kit._archive.trees import decode_tree
-from pt2kit._archive.upgrade import read_document
+from pt2kit._archive.part_archive_upgrade import read_document
 from pt2kit._errors import damaged
 from pt2kit._ir.allocation import paused_collection
-from pt2kit._ir.graph import Graph, Operand, Ref
+from pt2kit._ir.graph.nodes import Graph
+from pt2kit._ir.graph.nodes import Operand
+from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Binding, ModuleSignature, Origin, Program
 from pt2kit._ir.tree import Tree
-from pt2kit._ir.validate import validate
+from pt2kit._ir.graph.validate import validate
 from pt2kit._ir.weights import WEIGHT_ROLES, Role, Weight
 
 # Each kind of spec: its role, and the field that names what it stands for.

@@ -9,18 +9,21 @@ from typing import Any
 
 from msgspec import structs
 
-from pt2kit._archive import identify, limits, manifest, wire
+from pt2kit._archive import part_archive_identify as identify
+from pt2kit._archive import limits
+from pt2kit._archive import manifest
+from pt2kit._archive import wire
 from pt2kit._archive.container import Member, is_zip, read_members
 from pt2kit._archive.decode_program import decode_program
-from pt2kit._archive.decode_values import decode_spec
+from pt2kit._archive.part_archive_decode_values import decode_spec
 from pt2kit._archive.manifest import Notes, read_manifest
 from pt2kit._archive.source import Readable, Source
 from pt2kit._errors import ArchiveError, NotFoundError, damaged, did_you_mean, listing
-from pt2kit._ir import call_records
+from pt2kit._ir.calls import call_records
 from pt2kit._ir.program import Origin, Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import Tree
-from pt2kit._ir.validate import check_geometry
+from pt2kit._ir.graph.validate import check_geometry
 from pt2kit._ir.weights import BytesStorage, Pickled, Role, Storage, Weight
 
 DEFAULT_NAME = "model"

@@ -12,11 +12,12 @@ from pt2kit._archive import manifest
 from pt2kit._archive.encode_graph import GraphEncoder
 from pt2kit._archive.encode_program import encode_program, original
 from pt2kit._archive.packing import Packing, Placement
-from pt2kit._archive.sample_writer import placeholders, samples_file
+from pt2kit._archive.part_archive_sample_writer import placeholders
+from pt2kit._archive.part_archive_sample_writer import samples_file
 from pt2kit._archive.unknown_fields import keep_unknown
 from pt2kit._archive.zip_writer import ZipWriter
 from pt2kit._errors import InputError
-from pt2kit._ir import call_records
+from pt2kit._ir.calls import call_records
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Role, Storage, Weight
 from pt2kit._notices import notify

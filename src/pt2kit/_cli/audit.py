@@ -15,7 +15,7 @@ def command(file: str, as_json: bool) -> None:
 
     Nothing in the file is run. Exits 1 if stock torch would run code from it, or if it is damaged.
     """
-    from pt2kit._analysis.audit import audit
+    from pt2kit._report.analysis.audit import audit
 
     report = audit(file)
     show(report, as_json)

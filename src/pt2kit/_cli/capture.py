@@ -5,10 +5,13 @@ import click
 from pt2kit._cli import dataset, view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.feeding import Feeding, feeding
-from pt2kit._cli.shared.reading import Reading, reading
-from pt2kit._cli.shared.shown_inputs import hide_input, shown_inputs
-from pt2kit._cli.shared.startup import import_torch
+from pt2kit._cli.shared.inputs import Feeding
+from pt2kit._cli.shared.inputs import feeding
+from pt2kit._cli.shared.part_cli_shared_reading import Reading
+from pt2kit._cli.shared.part_cli_shared_reading import reading
+from pt2kit._cli.part_cli_shared_shown_inputs import hide_input
+from pt2kit._cli.part_cli_shared_shown_inputs import shown_inputs
+from pt2kit._cli.shared.part_cli_shared_startup import import_torch
 
 
 @options.verb("capture")
@@ -59,7 +62,7 @@ def command(
     Example:
       pt2 capture model.pt2 --select 'encoder.layer.*' --grad 'logits[:,argmax]'
     """
-    from pt2kit._ir import selection
+    from pt2kit._ir.select import selection
 
     for_one_run = {"--input": feeding.inputs, "--dim": feeding.dims, "--patch": patches}
     if recording.is_wanted(
@@ -96,7 +99,7 @@ def command(
 
     from pt2kit._api.capture import capture, save_trace
     from pt2kit._cli.shared.patches import replacements
-    from pt2kit._observe.summaries import capture_report
+    from pt2kit._runtime.probes.summaries import capture_report
 
     grad_of = objectives.objective(program, grad)
     fed = feeding.feed(program)

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import Struct
 
-from pt2kit._cli.shared import options, user_code
+from pt2kit._cli.shared import options
+from pt2kit._data import user_code
 from pt2kit._cli.shared.console import note, progress, show
-from pt2kit._cli.shared.reading import Reading
+from pt2kit._cli.shared.part_cli_shared_reading import Reading
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
-    from pt2kit._dataset.batches import Progress
-    from pt2kit._dataset.job import Job
+    from pt2kit._data.datasets.batches import Progress
+    from pt2kit._interpret.record.job import Job
     from pt2kit._runtime.devices import DeviceLike
 
 _LOG_SECONDS = 30
@@ -123,9 +124,10 @@ def record_dataset(request: RecordRequest, as_json: bool) -> None:
     if request.out is None:
         raise InputError("--dataset needs a folder to write to", "Add -o DIR.")
 
-    from pt2kit._dataset.ranks import own_rank
-    from pt2kit._dataset.recording import driver_device, run_job
-    from pt2kit._dataset.store import open_store
+    from pt2kit._interpret.record.part_dataset_ranks import own_rank
+    from pt2kit._interpret.record.launch import driver_device
+    from pt2kit._interpret.record.launch import run_job
+    from pt2kit._interpret.record.store import open_store
 
     speaks = own_rank().index == 0
     ray, workers = recording.ray, recording.workers
@@ -141,9 +143,9 @@ def record_dataset(request: RecordRequest, as_json: bool) -> None:
 
 def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = False) -> Job:
     """Each Ray actor does this too, since it must import the user's scripts for itself."""
-    from pt2kit._dataset.objective import RowObjective
-    from pt2kit._dataset.recording import open_job
-    from pt2kit._dataset.settings import Settings
+    from pt2kit._interpret.record.part_dataset_objective import RowObjective
+    from pt2kit._interpret.record.launch import open_job
+    from pt2kit._interpret.record.settings import Settings
 
     def resolved(text: str | None) -> Any:
         is_code = text and user_code.is_reference(text) and not text.startswith("output:")

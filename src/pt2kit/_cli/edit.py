@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import structs
 
-from pt2kit._cli.shared import options, user_code
+from pt2kit._cli.shared import options
+from pt2kit._data import user_code
 from pt2kit._cli.shared.console import progress, show
-from pt2kit._cli.shared.feeding import Feeding, feeding
-from pt2kit._cli.shared.reading import Reading, reading
+from pt2kit._cli.shared.inputs import Feeding
+from pt2kit._cli.shared.inputs import feeding
+from pt2kit._cli.shared.part_cli_shared_reading import Reading
+from pt2kit._cli.shared.part_cli_shared_reading import reading
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._results.written import EditCheck, Edited, EditedArchive
+from pt2kit._report.results.edits import EditCheck
+from pt2kit._report.results.edits import Edited
+from pt2kit._report.results.edits import EditedArchive
 
 if TYPE_CHECKING:
     from pt2kit._api.program_set import OneOrMore, ProgramSet
@@ -97,7 +102,7 @@ def rename(
     'input:', 'output:' or '%' before an old name says which is meant.
     """
     from pt2kit._api.program_set import ProgramSet
-    from pt2kit._api.rename import rename_all
+    from pt2kit._api.part_api_rename import rename_all
 
     if not (names or like) or not all("=" in text for text in names):
         raise InputError("give the names as OLD=NEW, or use --like", "For example, x=image.")
@@ -132,7 +137,7 @@ def extract(
     as_json: bool,
 ) -> None:
     """Cut out one module call, or all between two addresses."""
-    from pt2kit._api.extract import extract_all
+    from pt2kit._api.edit import extract_all
 
     def inputs_for(program: Program) -> tuple[object, Mapping[str, object] | None]:
         if not (feeding.is_given or feeding.dims):
@@ -160,7 +165,7 @@ def expose(
     as_json: bool,
 ) -> None:
     """Make inner tensors outputs: the result is (output, {address: tensor})."""
-    from pt2kit._api.expose import expose
+    from pt2kit._api.part_api_expose import expose
 
     programs = _opened(file, opening)
     exposed = expose(programs.all, (*selectors, *select), skip=skip, name=opening.program)
@@ -173,7 +178,7 @@ def expose(
 @options.opening
 def decompose(file: str, out: str, opening: options.Opening, as_json: bool) -> None:
     """Lower to Core ATen, keeping each node's module and source line."""
-    from pt2kit._api.decompose import decompose
+    from pt2kit._api.part_api_decompose import decompose
 
     programs = _opened(file, opening)
     _finish(programs, decompose(programs.all, name=opening.program), out, as_json)
@@ -225,8 +230,8 @@ def rewrite(
       pt2 edit rewrite model.pt2 op:gelu=fast.py:gelu -o fast.pt2
     """
     from pt2kit._api.reshape import EditJob, rewrite_each
-    from pt2kit._compare.policy import Criteria
-    from pt2kit._compare.trial_sets import Data
+    from pt2kit._judge.policy import Criteria
+    from pt2kit._judge.trial_sets import Data
 
     pairs = [text.rpartition("=")[::2] for text in replacements]
     if not all(selector for selector, _ in pairs):

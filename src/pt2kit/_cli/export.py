@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 
 from pt2kit._cli.shared import options
-from pt2kit._cli.shared.cached_export import export_with_cache
+from pt2kit._cli.part_cli_shared_cached_export import export_with_cache
 from pt2kit._cli.shared.checking import Checking, checking
 from pt2kit._cli.shared.console import INTERRUPTED, note, show
-from pt2kit._render.terminal import size
+from pt2kit._report.text.terminal import size
 
 
 @options.verb("export")
@@ -68,9 +68,9 @@ def command(
         sys.exit(1)
 
     import pt2kit
-    from pt2kit._inputs.hub.describing import described
-    from pt2kit._inputs.hub.processors import is_pretrained
-    from pt2kit._repair.exporting import program_of
+    from pt2kit._data.processors.describe import described
+    from pt2kit._data.processors.hugging_face import is_pretrained
+    from pt2kit._export.repair.part_repair_exporting import program_of
 
     program = program_of(report, plain_outputs=is_pretrained(source))
     pt2kit.save(described(program, source, checking.processor, checking.task), out)

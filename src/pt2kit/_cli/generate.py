@@ -7,8 +7,8 @@ import click
 from pt2kit._cli import view
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.startup import import_torch
-from pt2kit._render.terminal import safe
+from pt2kit._cli.shared.part_cli_shared_startup import import_torch
+from pt2kit._report.text.terminal import safe
 
 
 @options.verb("generate")
@@ -63,9 +63,9 @@ def command(
     import_torch()
 
     from pt2kit._api.generate import decoder_and_encoder, generate
-    from pt2kit._cli.shared.allocator import keep_freed_memory
+    from pt2kit._cli.shared.part_cli_shared_allocator import keep_freed_memory
     from pt2kit._cli.shared.patches import replacements
-    from pt2kit._inputs.tensor_files import write_tensors
+    from pt2kit._data.tensor_files import write_tensors
 
     keep_freed_memory()
     report = generate(

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pt2kit._backends.backend import DEFAULT_TIMEOUT, start_early
+from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT
+from pt2kit._judge.backends.backend import start_early
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, progress, show
-from pt2kit._cli.shared.feeding import Fed, Feeding, feeding
-from pt2kit._debug.command_test import CommandTest
+from pt2kit._cli.shared.inputs import Fed
+from pt2kit._cli.shared.inputs import Feeding
+from pt2kit._cli.shared.inputs import feeding
+from pt2kit._judge.command_test import CommandTest
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
@@ -71,8 +74,8 @@ def command(
     if backend is not None:
         start_early(backend, opening.imports)
 
-    from pt2kit._api import reproduce as api
-    from pt2kit._archive.signals import unwinding_on_signals
+    from pt2kit._api import part_api_reproduce as api
+    from pt2kit._archive.part_archive_signals import unwinding_on_signals
 
     programs = opening.load_all(file) if backend else {"": opening.load(file)}
     program, fed = next(iter(programs.values())), feeding.for_judging(programs)
@@ -119,7 +122,7 @@ def _reduced_by(
     advance: Callable[[Program, int], None],
 ) -> Program:
     from pt2kit._api.save import save
-    from pt2kit._debug.reduce import reduce
+    from pt2kit._judge.reduce import reduce
 
     saved = None
 

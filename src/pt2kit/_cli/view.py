@@ -11,7 +11,7 @@ import click
 
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note
-from pt2kit._render.terminal import safe
+from pt2kit._report.text.terminal import safe
 
 html = click.option(
     "--html",
@@ -33,7 +33,7 @@ def save_steps(path: str | None, program: Any, generation: Any, processor: str |
     """The same for a generation, whose tokens the processor names if there is one."""
     tokens = []
     if path is not None and processor:
-        from pt2kit._explain.words import Words
+        from pt2kit._interpret.part_explain_words import Words
 
         words = Words(program, processor)
         tokens = [words.token(number) for number in (*generation.prompt_ids, *generation.ids)]

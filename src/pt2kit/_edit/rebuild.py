@@ -12,12 +12,19 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from pt2kit._edit.mapping import map_operands
-from pt2kit._edit.naming import free_name
+from pt2kit._edit.part_edit_mapping import map_operands
+from pt2kit._edit.part_edit_naming import free_name
 from pt2kit._errors import InputError
-from pt2kit._ir import control
-from pt2kit._ir.flow import Scope, Step
-from pt2kit._ir.graph import Argument, Graph, Node, Operand, Ref, Subgraph, refs
+from pt2kit._ir.graph import control
+from pt2kit._ir.graph.flow import Scope
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Argument
+from pt2kit._ir.graph.nodes import Graph
+from pt2kit._ir.graph.nodes import Node
+from pt2kit._ir.graph.nodes import Operand
+from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.nodes import Subgraph
+from pt2kit._ir.graph.nodes import refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 

@@ -12,14 +12,16 @@ from msgspec import Struct
 
 from pt2kit._errors import InputError
 from pt2kit._ir.allocation import paused_collection
-from pt2kit._ir.flow import Flow
-from pt2kit._ir.graph import Graph, Operand, Ref
+from pt2kit._ir.graph.flow import Flow
+from pt2kit._ir.graph.nodes import Graph
+from pt2kit._ir.graph.nodes import Operand
+from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import Key, Tree
 from pt2kit._ir.weights import RESULT_ROLES, WEIGHT_ROLES, Role, Storage, Weight
 
 if TYPE_CHECKING:
-    from pt2kit._ir.calls import Calls
+    from pt2kit._ir.calls.call_tree import Calls
 
 T = TypeVar("T")
 _MEMO_SIZE = 64
@@ -100,7 +102,7 @@ class Program:
     @cached_property
     def signature(self) -> Signature:
         """Every input and output of the graph, with weights, mutations and gradients."""
-        from pt2kit._ir.responsibility import responsible_module
+        from pt2kit._ir.calls.part_ir_responsibility import responsible_module
 
         spec_of = self.graph.spec_of
         user_names = iter(self.user_inputs)
@@ -195,7 +197,7 @@ class Program:
 
     @cached_property
     def calls(self) -> Calls:
-        from pt2kit._ir.calls import Calls
+        from pt2kit._ir.calls.call_tree import Calls
 
         with paused_collection():
             return Calls(self)
@@ -222,7 +224,8 @@ class Program:
 
     def __reduce__(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
         """A pickle holds the weights' bytes, so it needs neither the file nor this process."""
-        from pt2kit._ir.portable import portable_fields, restored
+        from pt2kit._ir.part_ir_portable import portable_fields
+        from pt2kit._ir.part_ir_portable import restored
 
         return restored, (portable_fields(self),)
 

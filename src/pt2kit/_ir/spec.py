@@ -8,8 +8,10 @@ from typing import Any, cast
 
 from msgspec import Struct, structs
 
-from pt2kit._ir.dtypes import ITEM_SIZES
-from pt2kit._ir.symbolic import Number, Term, evaluate
+from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
+from pt2kit._ir.sizes.symbolic import Number
+from pt2kit._ir.sizes.symbolic import Term
+from pt2kit._ir.sizes.symbolic import evaluate
 
 
 class Quantization(Struct, frozen=True):

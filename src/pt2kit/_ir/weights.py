@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 from pt2kit._errors import InputError, RunError, listing
-from pt2kit._ir.dtypes import ITEM_SIZES
+from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
 from pt2kit._ir.spec import Spec
 
 if TYPE_CHECKING:

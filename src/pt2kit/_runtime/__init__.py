@@ -1,1 +1,1 @@
-"""The one executor: a program and tensors in, tensors out."""
+"""Runs a program, and measures how far two tensors are apart."""

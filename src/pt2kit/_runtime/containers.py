@@ -9,8 +9,8 @@ from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
 from pt2kit._ir.tree import EnumKey, Key, Tree
-from pt2kit._runtime import contexts
-from pt2kit._runtime.forms import given_call
+from pt2kit._runtime import part_runtime_contexts as contexts
+from pt2kit._runtime.part_runtime_forms import given_call
 from pt2kit._torch import pytree
 
 

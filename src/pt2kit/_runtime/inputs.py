@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from pt2kit._errors import InputError
-from pt2kit._ir.graph import Ref
+from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
 from pt2kit._runtime.containers import flatten_arguments

@@ -8,9 +8,10 @@ import torch
 from pt2kit._ir.program import Program
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.plan import Options
-from pt2kit._runtime.runner import Runner, structured
-from pt2kit._runtime.warm.plans import WarmPlans
+from pt2kit._runtime.executor.plan import Options
+from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.executor.runner import structured
+from pt2kit._runtime.part_runtime_warm_plans import WarmPlans
 
 
 def run(
@@ -28,7 +29,7 @@ def run(
     options = Options(choose_device(program, device), backward)
     plans = program.memo(options, lambda: WarmPlans(program, options))
     if any_batch:
-        from pt2kit._runtime.batching import run_any
+        from pt2kit._runtime.batch.any_batch import run_any
 
         runner = Runner(program, plans.general, options, trust)
         outputs, _ = run_any(runner, leaves, lambda: None)

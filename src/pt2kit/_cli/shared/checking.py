@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING
 import click
 from msgspec import Struct
 
-from pt2kit._cli.shared import feeding, hub_options, options, user_code
+from pt2kit._cli.shared import inputs as feeding
+from pt2kit._cli.shared import part_cli_shared_hub_options as hub_options
+from pt2kit._cli.shared import options
+from pt2kit._data import user_code
 from pt2kit._cli.shared.console import note, progress
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-    from pt2kit._compare.policy import Criteria
-    from pt2kit._eager.places import Place
-    from pt2kit._inputs.factory import ModelAndInputs
-    from pt2kit._inputs.hub.pretrained import HubOptions
-    from pt2kit._results.check import CheckReport
+    from pt2kit._judge.policy import Criteria
+    from pt2kit._runtime.bridge.frames import Place
+    from pt2kit._data.model_factory import ModelAndInputs
+    from pt2kit._export.pretrained import HubOptions
+    from pt2kit._report.results.check import CheckReport
 
 
 class Checking(Struct):
@@ -37,13 +40,13 @@ class Checking(Struct):
 
     @property
     def criteria(self) -> Criteria:
-        from pt2kit._compare.policy import Criteria
+        from pt2kit._judge.policy import Criteria
 
         return Criteria(rtol=self.rtol, atol=self.atol)
 
     @property
     def hub(self) -> HubOptions:
-        from pt2kit._inputs.hub.pretrained import HubOptions
+        from pt2kit._export.pretrained import HubOptions
 
         return HubOptions(
             task=self.task, dtype=self.dtype, dims=self.ranges, processor=self.processor
@@ -51,7 +54,7 @@ class Checking(Struct):
 
     def check(self, source: str) -> CheckReport:
         origin, given = self._model(source)
-        from pt2kit._check.check import examine
+        from pt2kit._export.check.check import examine
 
         with progress("checking") as update:
             report, _ = examine(
@@ -71,8 +74,8 @@ class Checking(Struct):
 
     def export(self, source: str, *, fix: bool | str) -> CheckReport:
         origin, given = self._model(source)
-        from pt2kit._inputs.hub.processors import is_pretrained
-        from pt2kit._repair.exporting import export_report
+        from pt2kit._data.processors.hugging_face import is_pretrained
+        from pt2kit._export.repair.part_repair_exporting import export_report
 
         with progress("exporting") as update:
             report = export_report(
@@ -90,7 +93,7 @@ class Checking(Struct):
 
     def _model(self, source: str) -> tuple[Place, ModelAndInputs]:
         """A model and inputs from `script.py:func`, `hf:ID` or a folder, and where it was made."""
-        from pt2kit._inputs.hub.processors import is_pretrained
+        from pt2kit._data.processors.hugging_face import is_pretrained
 
         if not is_pretrained(source) and not user_code.is_reference(source):
             is_archive = source.endswith(".pt2")
@@ -98,13 +101,15 @@ class Checking(Struct):
                 f"{source!r} is {'exported already' if is_archive else 'not a model source'}",
                 "Write script.py:func, hf:OWNER/NAME, or the path of a model's folder.",
             )
-        from pt2kit._eager.places import ROOT, Place, definition
-        from pt2kit._inputs.factory import model_and_inputs
+        from pt2kit._runtime.bridge.frames import ROOT
+        from pt2kit._runtime.bridge.frames import Place
+        from pt2kit._runtime.bridge.frames import definition
+        from pt2kit._data.model_factory import model_and_inputs
 
         options.Opening(imports=self.imports).import_modules()
         origin = Place(ROOT, "", 0)
         if is_pretrained(source):
-            from pt2kit._inputs.hub.pretrained import pretrained_model
+            from pt2kit._export.pretrained import pretrained_model
 
             model = pretrained_model(source, self.hub, note)
             given = self._processed(model, self.processor or source)
@@ -121,7 +126,7 @@ class Checking(Struct):
         return origin, given
 
     def _processed(self, model: torch.nn.Module, processor: str) -> ModelAndInputs:
-        from pt2kit._inputs.hub.pretrained import with_example
+        from pt2kit._export.pretrained import with_example
 
         given = with_example(model, processor, self.ranges, self.texts, self.images)
         inputs = given.kwargs or {}

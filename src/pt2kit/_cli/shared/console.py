@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import click
 
 from pt2kit._errors import Error
-from pt2kit._render.terminal import safe, style
-from pt2kit._results.comparison import Comparison
-from pt2kit._results.report import Report
+from pt2kit._report.text.terminal import safe
+from pt2kit._report.text.terminal import style
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._report.results.report import Report
 
 # The statuses that a shell gives for SIGINT and SIGPIPE.
 INTERRUPTED = 130
@@ -23,11 +24,11 @@ def _echo(text: str, *, err: bool = False) -> None:
 
 def show(report: Report, as_json: bool) -> None:
     if as_json:
-        from pt2kit._render.json import to_json
+        from pt2kit._report.text.part_render_json import to_json
 
         click.echo(to_json(report))
     else:
-        from pt2kit._render.text import coloured_text
+        from pt2kit._report.text.render import coloured_text
 
         _echo(coloured_text(report))
 
@@ -38,7 +39,7 @@ def note(message: str) -> None:
 
 def announce(result: Comparison) -> None:
     """A failure is said at once, since the search for its cause can take minutes."""
-    from pt2kit._render.verdict import reasons
+    from pt2kit._report.text.part_render_verdict import reasons
 
     if not result.ok and result.comparable:
         where = f" {result.failed_on}" if result.failed_on else ""

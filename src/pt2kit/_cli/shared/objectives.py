@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pt2kit._cli.shared import user_code
+from pt2kit._data import user_code
 
 if TYPE_CHECKING:
-    from pt2kit._cli.shared.feeding import Fed
+    from pt2kit._cli.shared.inputs import Fed
     from pt2kit._ir.program import Program
 
 grad = click.option(
@@ -23,7 +23,7 @@ grad = click.option(
 
 
 def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
-    from pt2kit._inputs.objective import parse_objective
+    from pt2kit._data.objective import parse_objective
 
     if text is None:
         return None
@@ -34,7 +34,7 @@ def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
 
 def on_inputs(grad_of: Callable[..., Any] | None, fed: Fed | None) -> Callable[..., Any] | None:
     """The objective, aware of where these inputs have padding."""
-    from pt2kit._inputs.objective import Objective
+    from pt2kit._data.objective import Objective
 
     if isinstance(grad_of, Objective) and fed is not None:
         return functools.partial(grad_of, columns=fed.columns)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import Struct
 
-from pt2kit._cli.shared.outputs import check_outputs
+from pt2kit._cli.shared.part_cli_shared_outputs import check_outputs
 
 if TYPE_CHECKING:
     from pt2kit._ir.program import Program
@@ -93,7 +93,7 @@ class Opening(Struct):
 
     def import_modules(self) -> None:
         if self.imports:
-            from pt2kit._cli.shared.user_code import import_module
+            from pt2kit._data.user_code import import_module
 
             for name in self.imports:
                 import_module(name)

@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping
 
-from pt2kit._ir import policy
-from pt2kit._ir.aliasing import PASS_THROUGH, VIEWS
-from pt2kit._ir.flow import Step
-from pt2kit._ir.graph import Ref
+from pt2kit._ir.graph import policy
+from pt2kit._ir.graph.aliasing import PASS_THROUGH
+from pt2kit._ir.graph.aliasing import VIEWS
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.sizes import Constraints
+from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.symbolic import Number, symbols
+from pt2kit._ir.sizes.symbolic import Number
+from pt2kit._ir.sizes.symbolic import symbols
 from pt2kit._runtime.axes import rules
-from pt2kit._runtime.axes.position import Position, Shape, after_reshape
+from pt2kit._runtime.axes.part_runtime_axes_position import Position
+from pt2kit._runtime.axes.part_runtime_axes_position import Shape
+from pt2kit._runtime.axes.part_runtime_axes_position import after_reshape
 from pt2kit._runtime.axes.rules import Effect, Question, Use
-from pt2kit._runtime.machine import KERNEL_ERRORS
-from pt2kit._runtime.operators import kernels
+from pt2kit._runtime.executor.machine import KERNEL_ERRORS
+from pt2kit._runtime.executor.operators import kernels
 
 # Stands in for a size that depends on data. A prime divides no other size by chance.
 _UNKNOWN_SIZE = 31

@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from pt2kit._ir.graph import Node
-from pt2kit._ir.source import source_line
-from pt2kit._runtime.axes.position import Shape
+from pt2kit._ir.graph.nodes import Node
+from pt2kit._ir.graph.source import source_line
+from pt2kit._runtime.axes.part_runtime_axes_position import Shape
 from pt2kit._runtime.axes.source_lines import INDEX, Basis, LineReader, Term
 
 

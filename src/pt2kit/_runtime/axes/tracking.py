@@ -13,17 +13,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from pt2kit._ir import control
-from pt2kit._ir.flow import Scope, Step
-from pt2kit._ir.graph import Operand
+from pt2kit._ir.graph import control
+from pt2kit._ir.graph.flow import Scope
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Operand
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes import rules
 from pt2kit._runtime.axes.links import Links
-from pt2kit._runtime.axes.position import Position
+from pt2kit._runtime.axes.part_runtime_axes_position import Position
 from pt2kit._runtime.axes.rules import Effect, Use
-from pt2kit._runtime.axes.trial import try_out
-from pt2kit._runtime.operators import kernels
-from pt2kit._runtime.plan import memory_of
+from pt2kit._runtime.axes.part_runtime_axes_trial import try_out
+from pt2kit._runtime.executor.operators import kernels
+from pt2kit._runtime.executor.plan import memory_of
 
 
 class Mark(Struct, frozen=True):

@@ -1,1 +1,0 @@
-"""Facts about a program that need no run."""

@@ -1,0 +1,104 @@
+"""pt2kit.extract"""
+
+from collections.abc import Callable, Mapping
+
+from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
+from pt2kit._edit.extract import extract_between, extract_call
+from pt2kit._errors import InputError, listing
+from pt2kit._ir.select import selection
+from pt2kit._ir.calls.call_tree import Call
+from pt2kit._ir.calls.ambiguity import output_doubt
+from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Selectors
+from pt2kit._ir.select.selector import parse_selector
+
+
+@typed_by_source
+def extract(
+    program: Loadables,
+    module: str | None = None,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    start: Selectors = (),
+    end: Selectors = (),
+    name: str | None = None,
+) -> OneOrMore:
+    """Cut out one module call, or all between two sets of addresses.
+
+    Args:
+        program: Anything that `load` takes, or `{name: program}`.
+        module: The selector of one module call. Give this, or else `start` and `end`.
+        args: Inputs for the whole program. By default, its own samples.
+        kwargs: As for `run`.
+        start: The addresses to begin at. By default, the program's inputs.
+        end: The addresses to end at. By default, the program's outputs.
+        name: Which of several programs to cut. By default, all that have the part.
+
+    Returns:
+        The part as a `Program`. Its sample inputs are what it was given when the whole ran.
+        Several programs come as a dict, in which those without the part are unchanged.
+
+    Raises:
+        NotFoundError: A selector picks nothing.
+        InputError: `module` picks several modules, or the part can't stand alone.
+
+    Example:
+        block = pt2kit.extract("model.pt2", "layers.1")
+    """
+    return extract_all(ProgramSet(program, name), module, start, end, lambda _: (args, kwargs))
+
+
+def extract_all(
+    programs: ProgramSet,
+    module: str | None,
+    start: Selectors,
+    end: Selectors,
+    inputs_for: Callable[[Program], tuple[object, Mapping[str, object] | None]],
+) -> OneOrMore:
+    if (module is None) == (not start and not end):
+        raise InputError("give either a module, or the addresses to start and end at")
+    wanted = [module] if module else [*selection.as_tuple(start), *selection.as_tuple(end)]
+    shares = programs.selectors(wanted)
+
+    def part_of(own: Program) -> Program:
+        return _part(own, module, start, end, *inputs_for(own)) if shares[own.name] else own
+
+    return programs.edited(part_of)
+
+
+def _part(
+    program: Program,
+    module: str | None,
+    start: Selectors,
+    end: Selectors,
+    args: object,
+    kwargs: Mapping[str, object] | None,
+) -> Program:
+    if module is None:
+        ends = selection.select(program, end or "output:*")
+        starts = selection.select(program, start)
+        notify_of_guesses("cutting at", ((t.address, t.doubt) for t in (*starts, *ends)))
+        part = extract_between(program, starts, ends)
+    else:
+        call = _one_call(program, module)
+        notify_of_guesses("extracting", [(call.address, output_doubt(program, call))])
+        part = extract_call(program, call)
+    has_inputs = args is not None or kwargs is not None or program.read_samples() is not None
+    if not has_inputs or not all(weight.has_data for weight in program.weights.values()):
+        return part.program
+    from pt2kit._runtime.probes.part_inputs import with_samples
+
+    return with_samples(program, part, args, kwargs)
+
+
+def _one_call(program: Program, module: str) -> Call:
+    selector = parse_selector(module)
+    if selector.kind not in selection.CALL_KINDS or "#" in module.replace("\\#", ""):
+        raise InputError(f"{module!r} is not a module call", "For values, give the start and end.")
+    calls = selection.select_calls(program, selector)
+    if len({call.path for call in calls}) != 1:
+        addresses = listing(call.address for call in calls)
+        raise InputError(f"{module!r} picks {len(calls)} calls, not one", f"They are {addresses}.")
+    return calls[0]

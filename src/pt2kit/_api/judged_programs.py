@@ -1,0 +1,38 @@
+"""The programs of an archive, for a verb that judges all of them."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from pt2kit._api.load import load, load_all
+from pt2kit._archive.reader import DEFAULT_NAME
+from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._errors import InputError
+from pt2kit._data.decoder import ENCODER
+from pt2kit._ir.program import Program
+from pt2kit._runtime.inputs import flat_inputs
+
+Programs: TypeAlias = "Loadable | Mapping[str, Loadable]"
+
+
+def programs_in(source: Programs, trust: bool) -> dict[str, Program]:
+    """By name, with the main one first."""
+    if isinstance(source, Mapping):
+        programs = {name: load(own, trust=trust) for name, own in source.items()}
+    else:
+        programs = load_all(source, trust=trust)
+    return {name: programs[name] for name in sorted(programs, key=lambda n: n != DEFAULT_NAME)}
+
+
+def taker(
+    programs: Mapping[str, Program], args: object, kwargs: Mapping[str, object] | None
+) -> str:
+    """The program that the user's inputs or dataset are for. The others run on their samples."""
+    if args is None and kwargs is None:
+        return ENCODER if ENCODER in programs else next(iter(programs))
+    for name, program in programs.items():
+        try:
+            flat_inputs(program, args, kwargs)
+        except InputError:
+            continue
+        return name
+    return next(iter(programs))  # Its error says what doesn't fit.

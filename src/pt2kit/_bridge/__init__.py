@@ -1,1 +1,0 @@
-"""ExportedProgram and FX, to and from Program."""

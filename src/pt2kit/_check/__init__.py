@@ -1,1 +1,0 @@
-"""An nn.Module to an exported program, or every reason why it won't export."""

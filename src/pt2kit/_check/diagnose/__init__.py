@@ -1,1 +1,0 @@
-"""From a symptom to its cause, module and line."""

@@ -1,1 +1,0 @@
-"""An export that notes each fault and carries on."""

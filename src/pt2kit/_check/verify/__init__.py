@@ -1,1 +1,0 @@
-"""Runs a finished program beside its model."""

@@ -1,0 +1,184 @@
+"""Where a verb's inputs come from: files, the user's code, a processor, the samples, or a seed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import Struct
+
+from pt2kit._cli.shared import options
+from pt2kit._data import user_code
+from pt2kit._cli.shared.console import note
+from pt2kit._errors import InputError
+
+if TYPE_CHECKING:
+    from pt2kit._ir.program import Program
+
+
+class Fed(Struct):
+    """A program's flat inputs, the same as `args` and `kwargs`, and a phrase for their source.
+
+    `columns` has them by name, and the mask of any padding even if the program doesn't take it.
+    """
+
+    leaves: list[Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    source: str
+    columns: dict[str, Any]
+
+
+class Feeding(Struct):
+    inputs: tuple[str, ...] = ()
+    seed: int = 0
+    dims: dict[str, int] = {}
+    texts: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    processor: str | None = None
+    sounds: tuple[str, ...] = ()
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the user supplied data."""
+        return bool(self.inputs or self.texts or self.images or self.sounds)
+
+    def for_judging(self, programs: Mapping[str, Program]) -> Fed | None:
+        """The inputs for the first program that takes them. None leaves the choice to the judge."""
+        if not (self.is_given or self.dims or self.seed or self.processor):
+            return None
+        *others, last = programs.values()
+        for program in others:
+            with suppress(InputError):
+                return self.feed(program)
+        return self.feed(last)
+
+    def unfitted(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the files hold, for sides that have no signature to fit it to."""
+        from pt2kit._data.loose_inputs import as_tensor
+        from pt2kit._runtime.part_runtime_forms import as_call
+
+        if self.texts or self.images or self.sounds or self.dims:
+            raise InputError("--text, --image, --audio and --dim need an archive on one side")
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for content, _, name in map(_content, self.inputs):
+            content = as_tensor(name or "", content) if isinstance(content, list) else content
+            own_args, own_kwargs = ((), {name: content}) if name else as_call(content)
+            args += own_args
+            kwargs |= {
+                k: as_tensor(k, v) if isinstance(v, list) else v for k, v in own_kwargs.items()
+            }
+        return tuple(args), kwargs
+
+    def feed(self, program: Program) -> Fed:
+        import torch
+
+        from pt2kit._runtime.containers import unflatten
+
+        extras: dict[str, Any] = {}
+        leaves, source = self._leaves(program, extras)
+        torch.manual_seed(self.seed)
+        args, kwargs = unflatten(program.in_tree, iter(leaves))
+        columns = dict(zip(program.user_inputs, leaves, strict=True)) | extras
+        return Fed(leaves=leaves, args=args, kwargs=kwargs, source=source, columns=columns)
+
+    def _leaves(self, program: Program, extras: dict[str, Any]) -> tuple[list[Any], str]:
+        from pt2kit._runtime.seeded_inputs import seeded_inputs
+        from pt2kit._runtime.inputs import sample_inputs
+
+        if self.is_given:
+            if self.dims:
+                raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
+            sources = (*self.inputs, *self.images, *self.sounds, *map(repr, self.texts))
+            return self._read(program, extras), f"inputs from {', '.join(sources)}"
+        if self.processor:
+            raise InputError("--processor has nothing to process", "Add --text or --image.")
+        if not self.dims and (samples := sample_inputs(program)) is not None:
+            return samples, "the archive's sample inputs"
+        return seeded_inputs(
+            program, self.seed, self.dims
+        ), f"seeded random inputs (seed {self.seed})"
+
+    def _read(self, program: Program, extras: dict[str, Any]) -> list[Any]:
+        """The given inputs. A mask that the program doesn't take goes to `extras`."""
+        from pt2kit._data.loose_inputs import LooseInputs
+
+        # The user's scripts run first, so that what they import is theirs and not a processor's.
+        given = [_content(text) for text in self.inputs]
+        loose = LooseInputs(program, note)
+        if self.texts or self.images or self.sounds:
+            from pt2kit._data.processors.hugging_face import processor_for
+            from pt2kit._data.processors.hugging_face import program_inputs
+
+            source = self.processor or "the archive's processor"
+            processor = processor_for(program, self.processor)
+            made = program_inputs(program, processor, self.texts, self.images, self.sounds)
+            extras |= {name: made.pop(name) for name in made.keys() - program.user_inputs.keys()}
+            loose.add(made, source)
+        for content, place, name in given:
+            loose.add(content, place, name)
+        leaves = loose.leaves()
+        for mask in extras.values():
+            from pt2kit._data.processors.padding import require_harmless_padding
+
+            require_harmless_padding(program, leaves, mask)
+        return leaves
+
+
+def _content(text: str) -> tuple[Any, str, str | None]:
+    """What one --input holds, a phrase for its source, and the name that it was given."""
+    from pt2kit._data.tensor_files import read_tensors
+
+    name, equals, place = text.partition("=")
+    if not equals or Path(text).exists():
+        name, place = "", text
+    is_code = user_code.is_reference(place)
+    content = user_code.function(place)() if is_code else read_tensors(place)
+    if is_code and isinstance(content, list):
+        content = tuple(content)
+    return content, repr(place), name or None
+
+
+def named_processor(processor: str | None) -> str:
+    if processor is None:
+        raise InputError("--text and --image need a processor", "Add --processor hf:OWNER/NAME.")
+    return processor
+
+
+PROCESSOR_OPTIONS = (
+    click.option("--text", "texts", multiple=True, help="Text to tokenize. Repeat it for a batch."),
+    click.option(
+        "--image", "images", multiple=True, metavar="FILE", help="An image. Repeat it for a batch."
+    ),
+    click.option(
+        "--processor", metavar="hf:ID", help="The model whose processor reads --text and --image."
+    ),
+)
+feeding = options.grouped(
+    "feeding",
+    Feeding,
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="[NAME=]FILE",
+        help="A .safetensors, .npz, .npy, .pt or .json file, or script.py:func. Repeatable. "
+        "Without it, the archive's sample inputs are used, or else seeded ones.",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**63 - 1),
+        default=0,
+        metavar="N",
+        help="The seed for made-up inputs and random operators.",
+    ),
+    options.dims,
+    *PROCESSOR_OPTIONS,
+    click.option(
+        "--audio", "sounds", multiple=True, metavar="FILE", help="A WAV file. Repeatable."
+    ),
+)

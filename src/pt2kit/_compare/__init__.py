@@ -1,1 +1,0 @@
-"""The judge: runs two sides, measures how far apart they are, and finds the culprits."""

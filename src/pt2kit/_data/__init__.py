@@ -1,0 +1,1 @@
+"""Files, text, images, sounds and seeds to a program's inputs."""

@@ -1,0 +1,1 @@
+"""Any source of samples, as batches that a program can take."""

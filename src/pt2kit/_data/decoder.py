@@ -1,0 +1,171 @@
+"""A language model's program, fed so that it gives the scores of the next token."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from pt2kit._runtime.stepper import Stepper
+from pt2kit._runtime.devices import DeviceLike
+from pt2kit._errors import InputError, listing
+from pt2kit._data.processors.part_inputs_caches import CACHE_RANK
+from pt2kit._data.processors.part_inputs_caches import empty_cache
+from pt2kit._runtime.masks import padding_masks
+from pt2kit._data.processors.hugging_face import largest
+from pt2kit._ir.program import Port, Program
+from pt2kit._ir.graph.state import mutated_weights
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.tensors import torch_constant
+
+DECODER = "model"  # The name that `torch.export.load` looks for.
+ENCODER = "encoder"
+COUNTERS = ("cache_position", "position_ids")
+
+
+class Caller(Protocol):
+    """Makes one call after another. Each gives the flat results, and what was captured."""
+
+    program: Program
+
+    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]: ...
+
+
+class Decoder:
+    """The program's signature shows where it keeps the past.
+
+    1. In tensors that it takes and returns, longer each time, as with a `DynamicCache`.
+    2. In buffers that it writes at `cache_position`, as with a static cache.
+    3. Nowhere, so that it must read the whole text again for each token.
+
+    `context` has the inputs that stay the same at each step, such as an encoder's results.
+    `on_call` is shown the flat inputs of each call. `ids` names the input that takes the tokens.
+    """
+
+    def __init__(
+        self,
+        stepper: Caller,
+        context: Mapping[str, Any],
+        on_call: Callable[[list[Any]], object] = lambda _: None,
+        *,
+        ids: str | None = None,
+    ) -> None:
+        self._on_call = on_call
+        self._stepper = stepper
+        program = stepper.program
+        self._ports = {port.name: port for port in program.inputs}
+        usual = "decoder_input_ids" if "decoder_input_ids" in self._ports else "input_ids"
+        self._ids = ids or usual
+        if self._ids not in self._ports:
+            raise InputError(
+                f"the program takes {listing(self._ports, 4)}, so it is no language model",
+                "Export one with `pt2 export hf:OWNER/NAME --cache`.",
+            )
+        self._context = dict(context)
+        self._masks = [
+            mask
+            for name, mask in padding_masks(program).items()
+            if name not in context and len(self._ports[name].spec.shape) == 2
+        ]
+        made = (self._ids, *COUNTERS, *context, *(mask.name for mask in self._masks))
+        free = [port for port in program.inputs if port.name not in made]
+        self._past = {p.name: empty_cache(p) for p in free if len(p.spec.shape) == CACHE_RANK}
+        for port in free:
+            if port.name in self._past:
+                continue
+            if port.spec.shape:
+                raise InputError(f"can't make the input {port.name!r} for a step of generation")
+            self._context[port.name] = _sample_of(program, port.name)
+        self._state = [program.weights[name] for name in mutated_weights(program)]
+        self._is_static = bool(self._state) and "cache_position" in self._ports
+        self.has_cache = bool(self._past) or self._is_static
+        if self._state and not self._is_static:
+            raise InputError("the program keeps state, but takes no cache_position")
+        self.width = self._most(self._ids, 1)
+        self._tokens: list[int] = []
+
+    def _most(self, name: str, axis: int) -> int | None:
+        """The largest size that an axis takes, if it has a limit."""
+        return largest(self._stepper.program, self._ports[name].spec.shape[axis])
+
+    @property
+    def capacity(self) -> int | None:
+        """How many tokens the program can read in all, if it says."""
+        if self._past:
+            most = self._most(next(iter(self._past)), 2)
+            return most and most + 1
+        if not self._is_static:
+            return self.width
+        shapes = (weight.spec.shape for weight in self._state)
+        lengths = (shape[2] for shape in shapes if len(shape) == CACHE_RANK)
+        return max((length for length in lengths if isinstance(length, int)), default=None)
+
+    def read(self, tokens: Sequence[int]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The scores of the token that follows these, and what the last call captured."""
+        if not self.has_cache:
+            self._tokens += tokens
+            return self._call(self._tokens, 0)
+        width = self.width or len(tokens)
+        for start in range(0, len(tokens), width):
+            piece = tokens[start : start + width]
+            result = self._call(piece, len(self._tokens))
+            self._tokens += piece
+        return result
+
+    def inputs(self, ids: Sequence[int], start: int = 0) -> list[Any]:
+        """The flat inputs of one call that reads these tokens, after `start` earlier ones."""
+        port = self._ports[self._ids]
+        rows = port.spec.shape[0] if isinstance(port.spec.shape[0], int) else 1
+        filling = self._filling(ids)
+        positions = torch.arange(start, start + len(ids) + filling)
+        real = (torch.arange(start + len(positions)) < start + len(ids)).repeat(rows, 1)
+        made = {
+            self._ids: torch.tensor([[*ids, *[0] * filling]] * rows).to(_dtype(port)),
+            "cache_position": positions,
+            "position_ids": positions.repeat(rows, 1),
+        }
+        for mask in self._masks:
+            made[mask.name] = mask.values(real, _dtype(self._ports[mask.name]))
+        given = made | self._context | self._past
+        return [given[name] for name in self._ports]
+
+    def _filling(self, ids: Sequence[int]) -> int:
+        """A fixed length is filled on the right, which no earlier token of a causal model sees."""
+        width = self._ports[self._ids].spec.shape[1]
+        return width - len(ids) if isinstance(width, int) and not self.has_cache else 0
+
+    def _call(self, ids: Sequence[int], start: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        leaves = self.inputs(ids, start)
+        self._on_call(leaves)
+        outputs, captured = self._stepper(leaves)
+        tensors = [value for value in outputs if isinstance(value, torch.Tensor)]
+        named = dict(zip(self._stepper.program.user_outputs, outputs, strict=True))
+        scores = named.get("logits", tensors[0])
+        if scores.ndim != 3 or "last_hidden_state" in named:
+            raise InputError(
+                "the program gives no scores for each token, so it is no language model",
+                "Export one with `pt2 export hf:OWNER/NAME --cache`.",
+            )
+        if self._past:
+            present = [tensor for tensor in tensors if tensor.ndim == CACHE_RANK]
+            if len(present) != len(self._past):
+                raise InputError(
+                    f"the program takes {len(self._past)} cache tensors, but gives {len(present)}"
+                )
+            self._past = dict(zip(self._past, present, strict=True))
+        return scores[0, -1 - self._filling(ids)].float().cpu(), captured
+
+
+def _dtype(port: Port) -> torch.dtype:
+    dtype: torch.dtype = torch_constant(port.spec.dtype)
+    return dtype
+
+
+def _sample_of(program: Program, name: str) -> Any:
+    """What a setting such as `use_cache` was at export."""
+    return dict(zip(program.user_inputs, sample_inputs(program) or (), strict=False)).get(name)
+
+
+def encoded(encoder: Program, inputs: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
+    """The encoder's results, under the names by which the decoder takes them."""
+    outputs, _ = Stepper(encoder, device)([inputs[name] for name in encoder.user_inputs])
+    return dict(zip(encoder.user_outputs, outputs, strict=True))

@@ -1,0 +1,1 @@
+"""Hugging Face's processors, stored as data and applied without transformers."""

@@ -1,1 +1,0 @@
-"""Many batches to a store, on one machine or many."""

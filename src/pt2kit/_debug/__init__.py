@@ -1,1 +1,0 @@
-"""Finds where a NaN was born, and shrinks a failing program."""

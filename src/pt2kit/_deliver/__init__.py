@@ -1,0 +1,1 @@
+"""A program to another, or to a runtime's file: resize, cast, quantize, rewrite and lower."""

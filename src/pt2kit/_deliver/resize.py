@@ -1,0 +1,285 @@
+"""Pins, narrows or frees each size that was asked for, and has the result checked."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from pt2kit._judge.judge import Judge
+from pt2kit._judge.policy import Criteria
+from pt2kit._judge.sides.program import ProgramSide
+from pt2kit._judge.sides.protocol import Side
+from pt2kit._judge.trial_inputs import stretched
+from pt2kit._judge.trial_sets import RESIZED
+from pt2kit._judge.trial_sets import trial_set
+from pt2kit._errors import InputError, RunError
+from pt2kit._runtime.masks import padding_masks
+from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Symbol
+from pt2kit._report.text.part_render_verdict import reasons
+from pt2kit._runtime.axes import dynamic_size as freeing
+from pt2kit._runtime.axes import fixed_size as pinning
+from pt2kit._runtime.axes.fixed_size import Bounds
+from pt2kit._deliver.references import FreedReference
+from pt2kit._deliver.references import Padded
+from pt2kit._deliver.references import RowByRow
+from pt2kit._deliver.references import masks_by_position
+from pt2kit._runtime.spec_inference import with_inferred_specs
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._runtime.axes.literals import Folded, folded_sizes
+from pt2kit._runtime.axes.tracking import Tracked, track
+from pt2kit._runtime.batch.batch_axes import step_text
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.executor.operators import first_used_draw
+from pt2kit._runtime.tensors import sample_of
+
+Key = tuple[str, int]
+
+
+class Resizing:
+    """`checks` says what has been compared so far, and `verdicts` how that went."""
+
+    def __init__(self, program: Program, dims: Mapping[Any, Any], criteria: Criteria) -> None:
+        constraints = Constraints.of(program)
+        origin = structs.replace(program.origin, metadata={**program.origin.metadata, RESIZED: "1"})
+        self.program = dataclasses.replace(program, origin=origin)
+        self._criteria = criteria
+        self.checks: list[str] = []
+        self.verdicts: list[Comparison] = []
+        self._wanted = {constraints.key(key): _bounds(key, size) for key, size in dims.items()}
+
+    def run(self) -> Program:
+        for key, (low, high) in self._wanted.items():
+            size = Constraints.of(self.program).term(key)
+            if isinstance(size, int) and not size == low == high:
+                self._free(
+                    key, (min(low, size), high and max(high, size)) if low == high else (low, high)
+                )
+        before = self.program
+        try:
+            self._restrict(before, _with_companions(before, self._wanted, only_masks=True))
+        except RunError:
+            self._restrict(before, _with_companions(before, self._wanted, only_masks=False))
+        return self.program
+
+    def _restrict(self, before: Program, wanted: Mapping[Key, Bounds]) -> None:
+        program = before
+        for key, (low, high) in wanted.items():
+            if low != high:
+                program = pinning.narrowed(program, key, (low, high))
+        if fixed := {key: low for key, (low, high) in wanted.items() if low == high}:
+            program = with_inferred_specs(pinning.pinned(program, fixed))
+        self.program = _with_samples(program, before)
+        if fixed or not self.checks:
+            self._check(ProgramSide(before), self.program, "the sample inputs, at the new sizes")
+
+    def _check(self, reference: Side, candidate: Program, inputs: str) -> None:
+        """The judge starts from the candidate's samples, and makes up its own padding."""
+        judge = Judge(reference, ProgramSide(candidate), self._criteria)
+        leaves = sample_inputs(candidate) or seeded_inputs(candidate)
+        for place, mask in masks_by_position(candidate).items():
+            if isinstance(reference, Padded) and leaves[place].dim() == 2:
+                real = torch.ones_like(leaves[place], dtype=torch.bool)
+                leaves[place] = mask.values(real, leaves[place].dtype)
+        verdict = judge.verdict(trial_set(judge, judge.as_call(leaves)))
+        if not verdict.ok:
+            raise RunError(
+                f"{inputs} differ {verdict.failed_on}".rstrip() + f". {reasons(verdict)}"
+            )
+        if isinstance(reference, FreedReference):
+            names = [f"{candidate.inputs[at].name}:{axis}" for at, axis in reference.axes.items()]
+            tried = {size for name in names for size in verdict.sizes.get(name, ())}
+            if not tried - {reference.size}:
+                raise RunError("the original ran at no other size, so no result could be checked")
+        self.checks.append(inputs)
+        self.verdicts.append(verdict)
+
+    def _free(self, key: Key, bounds: Bounds) -> None:
+        """Try each reading of what the size stands for, and keep the first that holds."""
+        program, place = self.program, f"{key[0]}:{key[1]}"
+        if source := first_used_draw(program):
+            raise InputError(
+                f"can't free {place}: {step_text(program, source)} draws random numbers, so no "
+                "result could be checked",
+                "Export the model in eval mode, or with dynamic_shapes.",
+            )
+        refusals = []
+        for inputs in self._input_sets(key):
+            try:
+                self.program = self._freed(inputs, bounds)
+                return
+            except RunError as error:
+                refusals.append(error)
+        raise InputError(
+            f"can't free {place}: {refusals[0].message}", "Export it again with dynamic_shapes."
+        ) from refusals[0]
+
+    def _input_sets(self, key: Key) -> Iterator[dict[str, int]]:
+        """The inputs that may share the size: all that look so, or those that are seen to."""
+        program, (name, axis) = self.program, key
+        specs = {port.name: port.spec for port in program.inputs}
+        size = specs[name].shape[axis]
+
+        def is_alike(other: str) -> bool:
+            wish = self._wanted.get((other, axis), self._wanted[key])
+            return specs[other].shape[axis : axis + 1] == (size,) and wish == self._wanted[key]
+
+        values = {
+            other: value.name
+            for other, value in program.user_inputs.items()
+            if isinstance(value, Ref) and is_alike(other)
+        }
+        own = {values[name]: axis}
+        own |= {value: axis for other, value in values.items() if (other, axis) in self._wanted}
+        implied = track(program, own).implied
+        seen = own | {value: axis for value in values.values() if value in implied}
+        every = seen | dict.fromkeys(values.values(), axis)
+        yield every
+        if seen != every:
+            yield seen
+
+    def _freed(self, inputs: dict[str, int], bounds: Bounds) -> Program:
+        program = self.program
+        names = [
+            value.name if isinstance(value, Ref) else "" for value in program.user_inputs.values()
+        ]
+        axes = {names.index(value): axis for value, axis in inputs.items()}
+        try:
+            return self._freed_batch(inputs, axes, bounds)
+        except RunError:
+            if 0 in axes.values():
+                raise
+        return self._freed_length(inputs, axes, bounds)
+
+    def _freed_batch(self, inputs: dict[str, int], axes: dict[int, int], bounds: Bounds) -> Program:
+        program, failures = self.program, []
+        value, axis = next(iter(inputs.items()))
+        rows = track(program, inputs)
+        size = rows.links.shape(value)[axis]
+        readings = [freeing.with_constants(program, inputs, all_of_them=on) for on in (True, False)]
+        # A constant of one row fits any batch, so one that is returned has to stay as it is.
+        grown = readings[0].marks.keys() - readings[1].marks.keys()
+        if size == 1 and grown.intersection(program.flow.outputs):
+            del readings[0]
+        for tracked in readings:
+            try:
+                _require_apart(program, tracked)
+                _require_unfolded(program, folded_sizes(program, rows, size))
+                literals = freeing.batch_literals(program, tracked)
+                candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
+                candidate = _with_samples(candidate, program)
+                reference = RowByRow(program, candidate, axes, tracked)
+                self._check(reference, candidate, "batches of unlike rows")
+            except RunError as error:
+                failures.append(error)
+                continue
+            return candidate
+        raise failures[0]
+
+    def _freed_length(
+        self, inputs: dict[str, int], axes: dict[int, int], bounds: Bounds
+    ) -> Program:
+        program = self.program
+        value, axis = next(iter(inputs.items()))
+        shape = program.flow.spec(value).shape
+        length = shape[axis]
+        assert isinstance(length, int)
+        if len(shape) > 3 and axis > 1:
+            raise RunError(
+                "the file doesn't say what the model gives for an image of another size, so no "
+                "result could be checked"
+            )
+        if bounds[1] is None or bounds[1] > length:
+            raise RunError(
+                f"a length is checked against the original on padded inputs, so it can be at most "
+                f"{length}"
+            )
+        tracked = track(program, inputs)
+        literals = freeing.length_literals(program, tracked, length)
+        freed = {literal.step.index for literal in literals}
+        _require_unfolded(program, folded_sizes(program, tracked, length, freed))
+        candidate = with_inferred_specs(freeing.freed(program, inputs, literals, bounds))
+        candidate = _with_samples(candidate, program)
+        self._check(Padded(program, candidate, axes), candidate, "short inputs and padded ones")
+        return candidate
+
+
+def _with_companions(
+    program: Program, wanted: Mapping[Key, Bounds], *, only_masks: bool
+) -> dict[Key, Bounds]:
+    """With the same wish for other inputs that had the same size on that axis at export.
+
+    Export may give each input a symbol of its own and no guard, though the graph needs them equal.
+    An input's mask always follows it. The others do if the original fails without that.
+    """
+    constraints = Constraints.of(program)
+    shapes = {
+        name: spec.shape
+        for name, spec in zip(
+            constraints.names, constraints.specs_at(constraints.example_sizes()), strict=True
+        )
+    }
+    found = dict(wanted)
+    for (name, axis), bounds in wanted.items():
+        masks = [mask.name for mask in padding_masks(program).values() if name in mask.covers]
+        for other in masks if only_masks else shapes:
+            size = shapes[other][axis : axis + 1]
+            is_alike = bool(size) and size == shapes[name][axis : axis + 1]
+            if is_alike and isinstance(constraints.term((other, axis)), Symbol):
+                found.setdefault((other, axis), bounds)
+    return found
+
+
+def _bounds(key: object, size: Any) -> Bounds:
+    match size:
+        case int() if type(size) is int and size > 0:
+            return size, size
+        case [int(low), None] if low >= 0:
+            return low, None
+        case [int(low), int(high)] if 0 <= low <= high and high > 0:
+            return low, high
+    raise InputError(
+        f"can't read the size {size!r} of {key!r}",
+        "Give a whole number from 1, or a range such as (1, 64). None leaves its top open.",
+    )
+
+
+def _require_unfolded(program: Program, folded: Mapping[str, Folded]) -> None:
+    flow = program.flow
+    kept = [name for name, value in flow.values.items() if value.step is None]
+    for value in (*flow.outputs, *kept):
+        if fault := folded.get(value):
+            raise RunError(f"{fault.problem} in {step_text(program, fault.step)}")
+
+
+def _require_apart(program: Program, tracked: Tracked) -> None:
+    for value, name in program.weight_inputs.items():
+        if value in tracked.marks:
+            raise RunError(f"the program writes its rows to {name!r}, whose size is fixed")
+    for value in program.flow.outputs:
+        if (mark := tracked.marks.get(value)) and mark.mixed:
+            step = mark.mixed
+            is_baked = len({name in tracked.marks for name in step.reads}) > 1 and any(
+                name in tracked.implied and name not in tracked.marks for name in step.reads
+            )
+            cause = "a constant was made for one size" if is_baked else "the rows affect each other"
+            raise RunError(f"{cause} in {step_text(program, step)}")
+
+
+def _with_samples(program: Program, before: Program) -> Program:
+    """With the old samples, stretched to the sizes that it has as its example."""
+    samples = sample_inputs(before)
+    if samples is None:
+        return program
+    constraints = Constraints.of(program)
+    specs = constraints.specs_at(constraints.example_sizes())
+    leaves = tuple(
+        sample_of(stretched(leaf, spec.sizes) if isinstance(leaf, torch.Tensor) else spec.value)
+        for leaf, spec in zip(samples, specs, strict=True)
+    )
+    return dataclasses.replace(program, read_samples=lambda: leaves)

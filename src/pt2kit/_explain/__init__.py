@@ -1,1 +1,0 @@
-"""Which parts of an input made a program answer as it did."""

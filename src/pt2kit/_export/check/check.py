@@ -1,0 +1,209 @@
+"""Every reason why a model won't export, or exports wrongly, in one run."""
+
+import linecache
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from pt2kit._export.check import part_check_libraries as libraries
+from pt2kit._export.check.advice import Fault
+from pt2kit._export.check.advice import describe
+from pt2kit._export.check.advice import known_fix
+from pt2kit._export.check.part_check_evidence import Evidence
+from pt2kit._export.check.sizes import resolved
+from pt2kit._export.check.stages import Progress
+from pt2kit._export.check.stages import Stages
+from pt2kit._export.check.subject import Inputs
+from pt2kit._export.check.subject import Subject
+from pt2kit._export.check.reload import needed_imports
+from pt2kit._judge.policy import Criteria
+from pt2kit._runtime.bridge import frames as places
+from pt2kit._runtime.bridge.frames import Place
+from pt2kit._runtime.bridge.frames import address
+from pt2kit._runtime.bridge.frames import is_installed
+from pt2kit._export.eager.process_state import quiet
+from pt2kit._export.eager.process_state import young_garbage_only
+from pt2kit._errors import Error, InputError
+from pt2kit._report.results import check as results
+from pt2kit._report.results.check import CheckReport
+from pt2kit._report.results.check import Finding
+from pt2kit._runtime.part_runtime_forms import given_call
+
+
+def check(
+    model: torch.nn.Module,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[Any] = (),
+    strict: bool = False,
+    decompose: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    progress: Progress | None = None,
+) -> CheckReport:
+    """Find every reason why the model won't export, or would give a wrong program.
+
+    The model, the inputs, the random state and torch's settings are left as they were.
+
+    Args:
+        model: The eager model.
+        args: The positional inputs, as in `torch.export.export`.
+        kwargs: The keyword inputs.
+        dynamic_shapes: As in `torch.export.export`.
+        more_inputs: Further `args` tuples that the program must get right.
+        strict: Judge strict export.
+        decompose: Also judge lowering to core ATen.
+        rtol: The relative tolerance of the comparison with the model. By default it follows the
+            dtype.
+        atol: The absolute one. By default it follows each output's size.
+        progress: `progress(done, total, detail)` is called along the way.
+
+    Returns:
+        A `CheckReport`. On Ctrl-C it has what was found so far.
+
+    Raises:
+        InputError: The model fails in eager mode, or the inputs or sizes are malformed.
+
+    Example:
+        report = pt2kit.check(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),))
+        for finding in report.findings:
+            print(finding.module, finding.message, finding.hint)
+    """
+    report, _ = examine(
+        places.caller(),
+        model,
+        args,
+        kwargs,
+        dynamic_shapes,
+        more_inputs,
+        strict,
+        decompose,
+        progress,
+        criteria=Criteria(rtol=rtol, atol=atol),
+    )
+    return report
+
+
+def examine(
+    origin: Place,
+    model: torch.nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    more_inputs: Iterable[Any] = (),
+    strict: bool = False,
+    decompose: bool = False,
+    progress: Progress | None = None,
+    *,
+    criteria: Criteria,
+    records_calls: bool = False,
+) -> tuple[CheckReport, Evidence]:
+    """`check`, and its evidence. `origin` is blamed for a fault in none of the model's lines."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"check takes an nn.Module, not a {type(model).__name__}",
+            "Wrap a function in a module. For an exported program, see pt2kit.compare.",
+        )
+    example = _inputs(args, kwargs, "on the example")
+    if isinstance(more_inputs, torch.Tensor):
+        raise InputError("more_inputs must be a list of args tuples", "Write more_inputs=[(x,)].")
+    more = [
+        _inputs(each, kwargs, f"on more_inputs[{i}]") for i, each in enumerate(more_inputs or ())
+    ]
+    shapes, interrupted = resolved(model, example, dynamic_shapes), False
+    evidence = Evidence()
+    with quiet(), young_garbage_only():
+        subject = Subject(model, origin, records_calls=records_calls)
+        try:
+            evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
+            if not evidence.faults:
+                stages = Stages(subject, evidence, criteria, progress)
+                stages.run(example, shapes, more, strict=strict, decompose=decompose)
+        except KeyboardInterrupt:
+            interrupted = True
+        except Exception as error:
+            # A faulty model can break a later stage in any way, and what was found still holds.
+            if isinstance(error, Error) or not evidence.faults:
+                raise
+            evidence.notes.append(f"The check stopped early, on {describe(error)}")
+        finally:
+            subject.close()
+    findings = findings_of(evidence)
+    report = CheckReport(
+        ok=not findings and not interrupted,
+        findings=findings,
+        modules=_verdicts(model, evidence, interrupted),
+        types={path: type(m).__name__ for path, m in model.named_modules(remove_duplicate=False)},
+        verified=tuple(evidence.verified),
+        notes=tuple(evidence.notes),
+        interrupted=interrupted,
+        exported=evidence.exported,
+        imports=needed_imports(evidence.exported, plain_outputs=False),
+    )
+    return report, evidence
+
+
+def _inputs(args: Any, kwargs: Any, when: str) -> Inputs:
+    return Inputs(*given_call(args, kwargs), when)
+
+
+def _lazy(model: torch.nn.Module) -> list[str]:
+    weights = (*model.named_parameters(), *model.named_buffers())
+    return [name.rpartition(".")[0] for name, w in weights if torch.nn.parameter.is_lazy(w)]
+
+
+def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
+    """One finding for each cause and line, in the order of execution."""
+    order = {call: index for index, call in enumerate(evidence.order)}
+    case = evidence.case
+    firsts: dict[Place, Fault] = {}
+    for fault in evidence.faults:
+        firsts.setdefault(fault.place, fault)
+    groups: dict[tuple[str, str, int], list[Fault]] = {}
+    for fault in sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line)):
+        groups.setdefault((fault.kind, fault.place.file, fault.place.line), []).append(fault)
+    return tuple(
+        Finding(
+            first.place.call[0],
+            kind,
+            file,
+            line,
+            *first.texts(),
+            code=linecache.getline(file, line).strip(),
+            places=tuple(address(fault.place.call) for fault in (first, *rest)),
+            error=describe(first.exception),
+            exception=first.exception,
+            fix=known_fix(first),
+            library=libraries.module_of(file).partition(".")[0],
+            reached_from=libraries.reached_from(first.place, case) if is_installed(file) else "",
+            stub=libraries.stub(first.place) if libraries.module_of(file) else "",
+        )
+        for (kind, file, line), (first, *rest) in groups.items()
+    )
+
+
+def _verdicts(model: torch.nn.Module, evidence: Evidence, interrupted: bool) -> dict[str, str]:
+    """Each module's verdict by path. One that has several paths gets its verdict under all."""
+    named = dict(model.named_modules(remove_duplicate=False))
+
+    def and_parents(paths: Iterable[str]) -> tuple[set[str], set[str]]:
+        """The paths with their aliases, and the same with every module around them."""
+        modules = {id(named[path]) for path in paths}
+        own = {path for path, module in named.items() if id(module) in modules}
+        parts = (path.split(".") for path in own)
+        return own, own | {".".join(each[:n]) for each in parts for n in range(len(each))}
+
+    guilty, around = and_parents(fault.place.call[0] for fault in evidence.faults)
+    called, traced = and_parents(evidence.called or ())[1], and_parents(evidence.traced)[1]
+
+    def verdict(path: str) -> str:
+        if path in around:
+            return results.FAILS if path in guilty else results.FAILS_THROUGH_CHILD
+        if evidence.called is not None and path not in called and path not in traced:
+            return results.NEVER_CALLED
+        return results.EXPORTS if path in traced and not interrupted else results.NOT_JUDGED
+
+    return {path: verdict(path) for path in named}

@@ -1,0 +1,125 @@
+"""The conditions that tracing puts on dynamic sizes, and whether they cut into a declared range."""
+
+import re
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+from msgspec import Struct
+
+from pt2kit._export.check.advice import Fault
+from pt2kit._export.check.sizes import Axis
+from pt2kit._export.check.sizes import Size
+from pt2kit._runtime.bridge.frames import Place
+from pt2kit._torch.tracing import expression_of
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class Cut(Struct):
+    """A question about sizes whose `answer` changes when `size` is one of `witnesses`."""
+
+    answer: Any
+    condition: str
+    size: Size
+    witnesses: list[int]
+    pins: bool
+
+    @property
+    def stops_export(self) -> bool:
+        """Torch holds a named size to its whole range, and an unnamed one only to not be fixed."""
+        return self.pins or self.size.mode == "named"
+
+
+class Guard(Struct):
+    """A cut, and where it was made. `operator` is '' if Python itself asked."""
+
+    cut: Cut
+    place: Place
+    operator: str
+
+    def fault(self, witness: int | None = None, error: BaseException | None = None) -> Fault:
+        cut = self.cut
+        cause = "narrowed"
+        if cut.answer.is_Number and not self.operator:
+            cause = "pinned"
+        elif cut.pins and self.operator in _RECURRENT:
+            cause = "recurrent"
+        elif cut.pins and self.operator:
+            cause = "pinned-by-operator"
+        details = {
+            "size": cut.size.name,
+            "value": cut.answer,
+            "condition": cut.condition,
+            "witness": witness or cut.witnesses[0],
+            "name": self.operator,
+        }
+        return Fault(cause, self.place, error, details)
+
+
+class SizeSymbols:
+    """Ties the symbols of one trace to the declared sizes."""
+
+    def __init__(self, traced_leaves: list[Any], sizes: dict[Size, list[int]]) -> None:
+        """`sizes` gives for each size some further lengths that the program must take."""
+        self._sizes = sizes
+        self._axes: dict[Any, tuple[Size, Axis]] = {}
+        for size in sizes:
+            for axis in size.axes:
+                symbol = expression_of(traced_leaves[axis.leaf].shape[axis.axis])
+                if symbol is not None and symbol.is_Symbol:
+                    self._axes[symbol] = size, axis
+        self.example = self._values(None, 0)
+        self.lengths = {int(value) for value in self.example.values()}
+
+    def cut(self, expression: Any) -> Cut | None:
+        """How answering this for the example would narrow a declared size, if it would."""
+        symbols = expression.free_symbols
+        if not symbols or not symbols <= self._axes.keys():
+            return None
+        answer = expression.xreplace(self.example)
+        near = [abs(int(number)) for number in expression.atoms(sympy.Integer)]
+        involved = {self._axes[symbol][0] for symbol in symbols}
+        for size in (size for size in self._sizes if size in involved and size.mode != "AUTO"):
+            others = size.others([*near, *self._sizes[size]])
+            witnesses = [
+                n for n in others if self._answer(expression, size, n) not in (answer, None)
+            ]
+            if witnesses:
+                is_equation = isinstance(expression, sympy.Eq | sympy.Ne)
+                pins = answer.is_Number or (is_equation and witnesses == others)
+                return Cut(answer, self._text(expression, answer), size, witnesses, pins)
+        return None
+
+    def _answer(self, expression: Any, size: Size, value: int) -> Any:
+        try:
+            return expression.xreplace(self._values(size, value))
+        except (ArithmeticError, TypeError, ValueError, AssertionError):
+            return None
+
+    def _values(self, changed: Size | None, value: int) -> dict[Any, Any]:
+        return {
+            symbol: sympy.Integer(axis.length(value if size is changed else size.example))
+            for symbol, (size, axis) in self._axes.items()
+        }
+
+    def _text(self, expression: Any, answer: Any) -> str:
+        if answer.is_Number:
+            expression = sympy.Eq(expression, answer, evaluate=False)
+        elif not answer:
+            expression = sympy.Not(expression)
+        if expression.is_Relational:
+            text = f"{_python(expression.lhs)} {expression.rel_op} {_python(expression.rhs)}"
+        else:
+            text = str(expression)
+        names = {
+            symbol.name: str(axis.length(sympy.Symbol(size.name)))
+            for symbol, (size, axis) in self._axes.items()
+        }
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+
+
+def _python(expression: Any) -> str:
+    if type(expression).__name__.endswith("Mod"):
+        left, right = (str(a) if a.is_Atom else f"({a})" for a in expression.args)
+        return f"{left} % {right}"
+    return str(expression)

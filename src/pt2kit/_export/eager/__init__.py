@@ -1,0 +1,1 @@
+"""Follows, records and restores a run of an `nn.Module`."""

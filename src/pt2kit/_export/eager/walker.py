@@ -1,0 +1,156 @@
+"""Follows one run of a model, eager or traced: which call is running, and at which line."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pt2kit._runtime.bridge import frames as places
+from pt2kit._runtime.bridge.eager_calls import CallFollower
+from pt2kit._runtime.bridge.frames import CallId
+from pt2kit._runtime.bridge.frames import Frame
+from pt2kit._runtime.bridge.frames import Place
+from pt2kit._export.eager.values import Kept
+
+StepKey = tuple[str, int, str, int]  # file, line, operator, and how often that came before
+# These read a tensor's layout, and never its values.
+_QUERIES = frozenset(
+    "__get__ __len__ __hash__ size dim ndimension numel nelement stride is_contiguous "
+    "is_floating_point is_complex element_size storage_offset get_device".split()
+)
+
+
+class SeenStep:
+    """One torch function that a call ran. `given` is the Python data that went into it."""
+
+    def __init__(self, place: Place, name: str) -> None:
+        self.place, self.name = place, name
+        self.given: Any = None
+        self.result: Kept | None = None
+        self.failed = self.has_generator = False
+
+
+class SeenCall:
+    """One call of a module. `site` is the user's line that made it."""
+
+    def __init__(self, id: CallId, module: Any, parent: "SeenCall | None", site: Place) -> None:
+        self.id, self.module, self.parent, self.site = id, module, parent, site
+        self.steps: dict[StepKey, SeenStep] = {}
+        self.children: list[SeenCall] = []
+        self.inputs: Kept | None = None
+        self.output: Kept | None = None
+        self.frame: FrameType | None = None
+        self._counts: Counter[tuple[str, int, str]] = Counter()
+
+    def add(self, step: SeenStep) -> StepKey:
+        key = (step.place.file, step.place.line, step.name)
+        numbered = (*key, self._counts[key])
+        self._counts[key] += 1
+        self.steps[numbered] = step
+        return numbered
+
+    @property
+    def place(self) -> Place:
+        """Where to point when no single line is known."""
+        return places.definition(self.module.forward, self.id) or self.site
+
+
+class Walker(CallFollower, TorchFunctionMode, ABC):
+    """Subclasses say what happens around a module call, and around a torch function."""
+
+    def __init__(self, model: torch.nn.Module, origin: Place) -> None:
+        super().__init__(model)
+        self.origin = origin
+        self.calls: dict[CallId, SeenCall] = {}
+        self.stack: list[SeenCall] = []
+        self.arguments: Any = None  # the model's own, as they are now
+        self.around_call: Callable[[SeenCall], Any] | None = None
+
+    @abstractmethod
+    def module_call(
+        self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any: ...
+
+    @abstractmethod
+    def operator(
+        self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any
+    ) -> Any: ...
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Torch functions that we call ourselves are not the model's steps."""
+        before, self.in_operator = self.in_operator, True
+        try:
+            yield
+        finally:
+            self.in_operator = before
+
+    def here(self, frames: Iterable[Frame] | None = None) -> Place:
+        """The user's line that is running, or the one among `frames`."""
+        call = self.stack[-1]
+        frames = places.outward(sys._getframe(1), call.frame) if frames is None else frames
+        found = places.own_frame(frames, call.module)
+        if found is None:
+            return call.site
+        return Place(self._owner(found[0], call), found[0].f_code.co_filename, found[1])
+
+    def _owner(self, start: FrameType, call: SeenCall) -> CallId:
+        """A method of a submodule that is called directly, with no hook, is still its own."""
+        for frame, _ in places.outward(start, call.frame):
+            if frame.f_code.co_varnames[:1] == ("self",):
+                path = self.path_of(frame.f_locals.get("self"))
+                if path is not None:
+                    self.reached.add(path)
+                    return call.id if path == call.id[0] else (path, 0)
+        return call.id
+
+    def around(
+        self, call: CallId, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        parent = self.stack[-1] if self.stack else None
+        site = self.here().at(call) if parent else self.origin
+        seen = self.calls[call] = SeenCall(call, module, parent, site)
+        if parent:
+            parent.children.append(seen)
+
+        def framed(*args: Any, **kwargs: Any) -> Any:
+            seen.frame = sys._getframe()
+            with self.around_call(seen) if self.around_call else nullcontext():
+                return run(*args, **kwargs)
+
+        self.stack.append(seen)
+        try:
+            if parent:
+                return self.module_call(seen, framed, args, kwargs)
+            self.arguments = args, kwargs
+            with self:  # Entered here, it lies above export's own modes and sees their failures.
+                return self.module_call(seen, framed, args, kwargs)
+        finally:
+            self.stack.pop()
+            seen.frame = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        name = _name(func)
+        if self.in_operator or name in _QUERIES:
+            return func(*args, **(kwargs or {}))
+        step = SeenStep(self.here(), name)
+        with self.aside():
+            return self.operator(step, self.stack[-1].add(step), func, args, kwargs or {})
+
+
+def _name(function: Any) -> str:
+    name: str = getattr(function, "__name__", type(function).__name__)
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        if name == "__set__":
+            return f".{attribute} ="
+        return f".{attribute}" if attribute in ("data", "grad") else name
+    return name

@@ -1,0 +1,192 @@
+"""A Hugging Face model, set up for export, with example inputs and their dynamic sizes."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch.export import Dim
+
+from pt2kit._errors import InputError, listing
+from pt2kit._data.model_factory import ModelAndInputs
+from pt2kit._data.processors.adapters import adapter_of
+from pt2kit._data.processors.adapters import config_of
+from pt2kit._data.processors.hugging_face import Processor
+from pt2kit._data.processors.hugging_face import extra
+from pt2kit._data.processors.hugging_face import loading
+from pt2kit._data.processors.tasks import DTYPES
+from pt2kit._data.processors.tasks import model_class
+from pt2kit._data.processors.sounds import Sound
+from pt2kit._torch.tracing import assume
+
+# Of unequal length, so that the example has padding and the mask is really traced.
+_TEXTS = ("A short example.", "Exported programs run the same way everywhere, or so we hope.")
+_SEQUENCES = "input_ids attention_mask token_type_ids decoder_input_ids input_values".split()
+_DECODER_LENGTH = 5
+
+
+class HubOptions(Struct, frozen=True, kw_only=True):
+    """What overrides the defaults for a Hugging Face model. `export` describes each."""
+
+    task: str | None = None
+    dtype: str = "float32"
+    dims: Mapping[str, tuple[int, int]] = {}
+    processor: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise InputError(f"can't load a model in {self.dtype}", f"Choose {listing(DTYPES)}.")
+
+    def refuse_for_a_module(self) -> None:
+        if self.task or self.dims or self.dtype != "float32":
+            raise InputError("--task, --dtype and --dim are for hf:ID", "Set them in your script.")
+
+
+def pretrained_model(source: str, options: HubOptions, note: Callable[[str], None]) -> Any:
+    """The class of the task, or that the config names, in eval mode, and with no cache."""
+    adapter = adapter_of(source)
+    config = adapter.config() if adapter else config_of(source)
+    # timm saves a new head's size among its arguments too, and transformers would pass it twice.
+    (getattr(config, "model_args", None) or {}).pop("num_classes", None)
+    with loading(adapter.base if adapter else source, "model") as load:
+        model, report = load(
+            model_class(extra("transformers"), config, options.task),
+            config=config,
+            dtype=getattr(torch, options.dtype),
+            output_loading_info=True,
+            ignore_mismatched_sizes=adapter is not None,  # It may bring a head of another size.
+        )
+    missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if adapter:
+        model = adapter.merged_into(model, note)
+        missing -= adapter.weights.keys()
+    if missing and options.task is None:
+        raise InputError(
+            f"the checkpoint lacks {listing(sorted(missing), 3)}, which would be random",
+            "Name the task with --task (task=), which also accepts random weights.",
+        )
+    if missing:
+        note(f"the checkpoint lacks {listing(sorted(missing), 3)}, so they are random")
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+    model.register_forward_pre_hook(_tie_sizes, with_kwargs=True)
+    return model.eval()
+
+
+def with_example(
+    model: Any,
+    processor: str,
+    dims: Mapping[str, tuple[int, int]],
+    texts: Sequence[str] = (),
+    images: Sequence[str] = (),
+) -> ModelAndInputs:
+    """The model with keyword inputs that the named processor makes, and their dynamic sizes."""
+    own = Processor(processor)
+    inputs = example_inputs(model, own, texts, images)
+    dtype = getattr(model, "dtype", torch.float32)
+    inputs = {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
+    sizes = dynamic_sizes(inputs)
+    if "pixel_values" in inputs and _keeps_aspect(own):
+        sizes["pixel_values"] |= {2: Dim.AUTO, 3: Dim.AUTO}
+        if "pixel_mask" in sizes:
+            sizes["pixel_mask"] |= {1: Dim.AUTO, 2: Dim.AUTO}
+    for size, limits in dims.items():
+        name, axis = _axis_in_range(size, limits, inputs)
+        sizes[name][axis] = Dim.DYNAMIC(min=limits[0], max=limits[1])
+    return ModelAndInputs(model=model, args=(), kwargs=inputs, dynamic_shapes=sizes)
+
+
+def _axis_in_range(size: str, limits: object, inputs: dict[str, Any]) -> tuple[str, int]:
+    """The input and axis that `size` names. The example must lie within its limits."""
+    name, _, axis = size.rpartition(":")
+    if name not in inputs or not axis.isdecimal() or int(axis) >= inputs[name].ndim:
+        raise InputError(f"there is no size {size}", f"The inputs are {listing(inputs)}.")
+    match limits:
+        case (int() as low, int() as high) if low < high:
+            if low <= (length := inputs[name].shape[int(axis)]) <= high:
+                return name, int(axis)
+            raise InputError(
+                f"{size} is {length} in the example, not in {low}..{high}",
+                "Give an example that fits, with --text or --image.",
+            )
+    raise InputError(f"the range of {size} can't be {limits!r}", "Give (low, high).")
+
+
+def _keeps_aspect(processor: Processor) -> bool:
+    """Whether the size of its result follows the image's, as a detector's does."""
+    square = _pictures()[0]
+    made = (processor.images([each]) for each in (square, square.resize((384, 256))))
+    shapes = {tuple(tensors["pixel_values"].shape) for tensors in made}
+    return len(shapes) > 1 and all(len(shape) == 4 for shape in shapes)
+
+
+def example_inputs(
+    model: Any, processor: Processor, texts: Sequence[str], images: Sequence[str]
+) -> dict[str, Any]:
+    """Keyword inputs with a batch of at least two, since torch would fix a batch of one."""
+    takes = inspect.signature(model.forward).parameters.keys()
+    main = getattr(model, "main_input_name", "")
+    made: dict[str, Any] = {}
+    if images or (hasattr(model, "config") and "pixel_values" in takes and _sees(model, main)):
+        made |= processor.images(_at_least_two(images) or _pictures())
+    if main in ("input_features", "input_values") and not texts:
+        made |= processor.sound(_tones(processor.part("feature_extractor").sampling_rate))
+    elif texts or ("input_ids" in takes and hasattr(model, "config")):
+        made |= processor.text(_at_least_two(texts) or _TEXTS)
+    inputs = {name: value for name, value in made.items() if name in takes}
+    if not inputs or (main and main not in inputs):
+        raise InputError(
+            f"can't make inputs for {type(model).__name__}, which takes {listing(takes, 4)}",
+            "Return the model and its inputs from a function, and name it as script.py:func.",
+        )
+    if "decoder_input_ids" in takes and getattr(model.config, "is_encoder_decoder", False):
+        rows = len(next(iter(inputs.values())))
+        ids = torch.arange(rows * _DECODER_LENGTH).view(rows, -1) + 3
+        ids[:, 0] = getattr(model.config, "decoder_start_token_id", None) or 0
+        inputs["decoder_input_ids"] = ids
+    return inputs
+
+
+def dynamic_sizes(names: Collection[str]) -> dict[str, Any]:
+    """A length has limits that only the model knows, so torch is left to find them."""
+    return {
+        name: {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if name in _SEQUENCES else {}) for name in names
+    }
+
+
+def _tie_sizes(model: Any, _: Any, inputs: dict[str, Any]) -> None:
+    """Tells export which sizes are one. It would give a mask that is only indexed its own."""
+    # A model such as CLIP scores every image against every text, so each has a batch of its own.
+    pairs_all = hasattr(model, "logit_scale")
+    firsts: dict[bool, Any] = {}
+    for name, tensor in inputs.items():
+        first = firsts.setdefault(pairs_all and name.startswith("pixel_"), tensor)
+        assume(tensor.shape[0] == first.shape[0])
+    if "pixel_mask" in inputs and "pixel_values" in inputs:
+        for axis in (-2, -1):
+            assume(inputs["pixel_mask"].shape[axis] == inputs["pixel_values"].shape[axis])
+    for name in ("attention_mask", "token_type_ids"):
+        if name in inputs and "input_ids" in inputs:
+            assume(inputs[name].shape[1] == inputs["input_ids"].shape[1])
+
+
+def _sees(model: Any, main: str) -> bool:
+    """A language model that can also be shown images is exported for text alone."""
+    return main == "pixel_values" or not model.can_generate()
+
+
+def _at_least_two(items: Sequence[str]) -> list[str]:
+    return list(items) * (2 if len(items) == 1 else 1)
+
+
+def _pictures() -> list[Any]:
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 256, 256, 3), dtype=np.uint8)
+    return [extra("PIL.Image").fromarray(each) for each in pixels]
+
+
+def _tones(rate: int) -> list[Sound]:
+    seconds = np.arange(rate, dtype=np.float32) / rate
+    return [Sound(0.3 * np.sin(2 * np.pi * pitch * seconds), rate) for pitch in (220, 330)]

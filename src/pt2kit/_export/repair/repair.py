@@ -1,0 +1,147 @@
+"""A check, then the repair of what it found, and a report of both."""
+
+import linecache
+
+from msgspec import structs
+
+from pt2kit._export.check.advice import Fault
+from pt2kit._export.check.advice import known_fix
+from pt2kit._export.check.check import findings_of
+from pt2kit._export.check.part_check_evidence import Evidence
+from pt2kit._export.check.stages import Progress
+from pt2kit._runtime.bridge.frames import Place
+from pt2kit._export.eager.process_state import quiet
+from pt2kit._export.repair import source
+from pt2kit._export.repair.search import FixSearch
+from pt2kit._export.repair.search import JudgedAttempt
+from pt2kit._report.results.check import EXACT
+from pt2kit._report.results.check import EXPORTS
+from pt2kit._report.results.check import GUARDED
+from pt2kit._report.results.check import NEVER_CALLED
+from pt2kit._report.results.check import CheckReport
+from pt2kit._report.results.check import Fix
+
+# Only the model's author knows what these should be.
+_INTENT = ("train-mode", "baked-in-value")
+_ALWAYS_FIXED = (
+    *("input-type", "output-type", "unsaveable-type", "enum-key"),
+    *("example-size", "shared-input", "module-name", "idle-block"),
+)
+
+
+def repaired(
+    report: CheckReport, evidence: Evidence, *, exact_only: bool, progress: Progress | None
+) -> CheckReport:
+    """The report of a check, once all that can be fixed is. If that fails, its findings stay."""
+    case = evidence.case
+    if report.ok or report.interrupted or case is None:
+        return report
+    if all(finding.kind in _INTENT for finding in report.findings):
+        return report
+
+    def on_export(detail: str) -> None:
+        if progress:
+            progress(3, 4, f"repairing: {detail}")
+
+    with quiet():
+        try:
+            outcome = FixSearch(case, evidence.faults, on_export).best()
+        except KeyboardInterrupt:
+            return structs.replace(report, interrupted=True)
+        finally:
+            case.subject.close()
+    verdict = outcome.verdict
+    if verdict.problem:
+        note = f"The fixes were dropped, since with them {verdict.problem.rstrip('.')}."
+        return structs.replace(report, notes=(*report.notes, note))
+    fixes = _fixes(outcome, evidence.faults, case.subject.origin)
+    guarded = [fix for fix in fixes if fix.sort == GUARDED]
+    if exact_only and guarded:
+        conditions = "; ".join(fix.condition for fix in guarded)
+        note = f"There is no exact program. A guarded one would hold only if {conditions}."
+        return structs.replace(report, notes=(*report.notes, note))
+    # A line has one finding, so a fault that is left may have been behind one that is now fixed.
+    left = [fault for fault in evidence.faults if _is_left(fault, outcome)]
+    findings = findings_of(structs.replace(evidence, faults=left))
+    return structs.replace(
+        report,
+        ok=not findings,
+        findings=findings,
+        modules=report.modules if findings else _all_exporting(report.modules),
+        fixes=fixes,
+        patch=source.patch(outcome.attempt.plan.rewrites),
+        verified=tuple(verdict.verified),
+        notes=(
+            *(f"The program refuses to run {when}." for when in verdict.refused),
+            *verdict.notes,
+        ),
+        exported=outcome.attempt.exported,
+    )
+
+
+def _is_left(fault: Fault, outcome: JudgedAttempt) -> bool:
+    """Whether nothing was done about a fault that a few runs need not show."""
+    if fault.cause == "state":
+        return not any(kept.change.name == fault.details["name"] for kept in outcome.attempt.kept)
+    if fault.cause == "hidden-code":
+        sites = (rewrite.site for rewrite in outcome.attempt.plan.rewrites)
+        return (fault.place.file, fault.place.line) not in {(own.file, own.line) for own in sites}
+    return fault.kind in _INTENT or fault.cause == "wrong-fake"
+
+
+def _all_exporting(modules: dict[str, str]) -> dict[str, str]:
+    return {path: v if v == NEVER_CALLED else EXPORTS for path, v in modules.items()}
+
+
+def _fixes(outcome: JudgedAttempt, faults: list[Fault], origin: Place) -> tuple[Fix, ...]:
+    """Each change once, however many calls it was made in."""
+    made = outcome.attempt
+    fixes: list[Fix] = []
+
+    def add(file: str, line: int, description: str, condition: str = "", new: str = "") -> None:
+        fixes.append(
+            Fix(
+                sort=GUARDED if condition else EXACT,
+                description=description,
+                file=file,
+                line=line,
+                code=linecache.getline(file, line).strip(),
+                condition=condition,
+                replacement=new,
+            )
+        )
+
+    for fault in faults:
+        is_kept = any(kept.change.name == fault.details.get("name") for kept in made.kept)
+        if (fault.cause in _ALWAYS_FIXED or is_kept) and (fix := known_fix(fault)):
+            add(fault.place.file, fault.place.line, fix.description)
+    for place, sentence in made.swaps:
+        add(place.file, place.line, sentence)
+    for rewrite in made.plan.rewrites:
+        new = source.replacement(rewrite)
+        sentence = f"It became `{new}`."
+        if rewrite.is_branch:
+            sentence = "The program has both arms of the branch, and both were verified."
+        add(rewrite.site.file, rewrite.site.line, sentence, new=new)
+    conditions: dict[tuple[str, int], dict[str, None]] = {}
+    for each in made.assumptions:
+        if each in outcome.guards:
+            conditions.setdefault((each.site.file, each.site.line), {})[each.condition] = None
+        elif each.is_free:
+            sentence = "The program tests this at run time. No input that the model takes fails."
+            add(each.place.file, each.place.line, sentence)
+    follows = "The program follows the example's path, and refuses an input that would leave it."
+    for (file, line), own in conditions.items():
+        add(file, line, follows, ", then ".join(own))
+    for size in made.plan.at_least_two:
+        add(origin.file, origin.line, "The range of a size was narrowed.", f"{size.name} >= 2")
+    # Each refusal must have a guard in the report that explains it.
+    is_narrowed = made.plan.at_least_two or any(each.cut for each in outcome.guards)
+    refusals = [
+        (when, error)
+        for when, error in outcome.verdict.refused.items()
+        if not any(each.condition in error for each in outcome.guards)
+    ]
+    for when, error in refusals[: 0 if is_narrowed else 1]:
+        add(origin.file, origin.line, follows, f"torch's own test passes, unlike {when} ({error})")
+    return tuple(dict.fromkeys(fixes))

@@ -1,0 +1,178 @@
+"""The rewrites of source that may answer a site exactly, and what they make of a file's tree."""
+
+import ast
+from collections.abc import Sequence
+
+from msgspec import Struct, structs
+
+from pt2kit._runtime.bridge.frames import is_plumbing
+from pt2kit._runtime.bridge.frames import parsed
+from pt2kit._export.repair import branches
+from pt2kit._export.repair.branches import Style
+from pt2kit._export.repair.branches import expression
+from pt2kit._export.repair.part_repair_sites import AskingSite
+from pt2kit._export.repair.part_repair_sites import Span
+from pt2kit._export.repair.part_repair_sites import span_of
+from pt2kit._export.repair.part_repair_sites import tests_at
+
+_OF_TENSOR = {"int": "torch.sym_int(A.item())", "float": "torch.sym_float(A.item())"}
+_OF_SYMBOL = {
+    "int": "torch.sym_int(A)",
+    "float": "torch.sym_float(A)",
+    "len": "A.shape[0]",
+    "math.sqrt": "torch.sym_sqrt(A)",
+    "np.sqrt": "torch.sym_sqrt(A)",
+}
+_OF_TRUTH = {"bool": "(A != 0)"}
+_OF_TWO_SYMBOLS = {"min": "torch.sym_min(A, B)", "max": "torch.sym_max(A, B)"}
+_TRACED_TYPES = {"int": "torch.SymInt", "float": "torch.SymFloat", "bool": "torch.SymBool"}
+
+
+class SourceRewrite(Struct, frozen=True):
+    """Of the node at `span`: into a `template` over its operands, or else into a torch.cond."""
+
+    site: AskingSite
+    span: Span
+    template: str = ""
+    style: Style = Style()
+
+    @property
+    def is_branch(self) -> bool:
+        return not self.template
+
+    def negated(self) -> "SourceRewrite":
+        return structs.replace(self, style=structs.replace(self.style, negated=True))
+
+
+class NewSource(Struct, frozen=True):
+    """The nodes that now stand where `span` was."""
+
+    span: Span
+    nodes: Sequence[ast.expr | ast.stmt]
+
+
+def candidates(site: AskingSite) -> list[SourceRewrite]:
+    """The rewrites to try, likeliest first. Torch's own code is left as it is."""
+    if is_plumbing(site.file):
+        return []
+    tree = parsed(site.file)
+    on_line = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call | ast.Compare) and node.lineno == site.line
+    ]
+    exact = [node for node in on_line if span_of(node) == site.span and _template(node, site)]
+    found = [
+        SourceRewrite(site, span_of(node), template)
+        for node in exact or on_line
+        if (template := _template(node, site))
+    ]
+    for node in tests_at(tree, site) if site.asks == "truth" else ():
+        if isinstance(node, ast.If | ast.IfExp) and branches.can_be_cond(node):
+            is_bare = not isinstance(node.test, ast.Compare | ast.BoolOp)  # as in `if count:`
+            styles = [Style(on_sizes=site.subject == "size")]
+            styles += [Style(on_sizes=True)] if site.subject == "symbol" and is_bare else []
+            styles += [Style(thorough=True, on_sizes=site.subject == "size")]
+            found += [SourceRewrite(site, span_of(node), style=style) for style in styles]
+    return found
+
+
+def _template(node: ast.Call | ast.Compare, site: AskingSite) -> str:
+    if site.asks == "type":
+        return _type_test(node)
+    if not isinstance(node, ast.Call) or node.keywords:
+        return ""
+    name = ast.unparse(node.func)
+    if site.asks == "truth":
+        tables = {1: _OF_TRUTH, 2: {} if site.subject == "tensor" else _OF_TWO_SYMBOLS}
+    else:
+        tables = {1: _OF_TENSOR if site.subject == "tensor" else _OF_SYMBOL}
+    return tables.get(len(node.args), {}).get(name, "")
+
+
+def _type_test(node: ast.Call | ast.Compare) -> str:
+    """A test of a value's type, or of being traced, that gives eager mode's answer in a trace."""
+    if isinstance(node, ast.Call):
+        if ast.unparse(node.func).endswith(("is_exporting", "is_compiling")):
+            return "False"
+        if ast.unparse(node.func) != "isinstance" or len(node.args) != 2:
+            return ""
+        kinds, negation = node.args[1], ""
+    else:
+        if not (isinstance(node.left, ast.Call) and ast.unparse(node.left.func) == "type"):
+            return ""
+        kinds = node.comparators[0]
+        negation = "not " if isinstance(node.ops[0], ast.IsNot | ast.NotEq | ast.NotIn) else ""
+    names = [ast.unparse(kind) for kind in getattr(kinds, "elts", [kinds])]
+    traced = [_TRACED_TYPES[name] for name in names if name in _TRACED_TYPES]
+    if isinstance(node, ast.Call) and not traced:
+        return ""
+    return f"{negation}isinstance(A, ({', '.join([*names, *traced])},))"
+
+
+def rewritten(
+    file: str, rewrites: list[SourceRewrite], *, as_eager: bool = False
+) -> tuple[ast.Module, dict[SourceRewrite, NewSource]]:
+    """The file's tree with the rewrites made. New nodes keep the lines of those that they replace.
+
+    Later and inner nodes go first, since a branch may take them into its arms. With `as_eager`,
+    a branch stays Python's, and only its test is negated.
+    """
+    tree = parsed(file)
+    replaced: dict[SourceRewrite, NewSource] = {}
+    for rewrite in sorted(rewrites, key=lambda r: (r.span[:2], not r.is_branch), reverse=True):
+        kinds = (ast.If, ast.IfExp) if rewrite.is_branch else (ast.Call, ast.Compare)
+        node = next(
+            n for n in ast.walk(tree) if isinstance(n, kinds) and span_of(n) == rewrite.span
+        )
+        parents = {
+            child: outer for outer in ast.walk(tree) for child in ast.iter_child_nodes(outer)
+        }
+        if as_eager:
+            assert isinstance(node, ast.If | ast.IfExp)
+            node.test = ast.copy_location(ast.UnaryOp(ast.Not(), node.test), node.test)
+            replaced[rewrite] = NewSource(rewrite.span, [node.test])
+        elif isinstance(node, ast.If):
+            replaced[rewrite] = _replace_statement(node, parents, rewrite.style)
+        else:
+            assert isinstance(node, ast.expr)
+            new = ast.copy_location(_new_expression(node, rewrite), node)
+            _Swap(node, new).visit(parents[node])
+            replaced[rewrite] = NewSource(rewrite.span, [new])
+        ast.fix_missing_locations(tree)
+    return tree, replaced
+
+
+def _new_expression(node: ast.expr, rewrite: SourceRewrite) -> ast.expr:
+    if isinstance(node, ast.IfExp):
+        return branches.conditional(node, rewrite.style)
+    call = node.left if isinstance(node, ast.Compare) else node
+    assert isinstance(call, ast.Call)
+    return expression(rewrite.template, **dict(zip("AB", call.args, strict=False)))
+
+
+def _replace_statement(node: ast.If, parents: dict[ast.AST, ast.AST], style: Style) -> NewSource:
+    function = parents[node]
+    block: list[ast.stmt] = next(
+        value for _, value in ast.iter_fields(function) if isinstance(value, list) and node in value
+    )
+    while not isinstance(function, ast.FunctionDef):
+        function = parents[function]
+    start = block.index(node)
+    end = len(block) if branches.returns(node) else start + 1
+    span = (*span_of(node)[:2], *span_of(block[end - 1])[2:])
+    bound = branches.bound_before(node, function)
+    new = branches.statements(node, block[start + 1 :], function, bound, style)
+    for statement in new:
+        statement.lineno, statement.col_offset = span[:2]
+        statement.end_lineno, statement.end_col_offset = span[2:]
+    block[start:end] = new
+    return NewSource(span, new)
+
+
+class _Swap(ast.NodeTransformer):
+    def __init__(self, old: ast.AST, new: ast.AST) -> None:
+        self._old, self._new = old, new
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        return self._new if node is self._old else self.generic_visit(node)

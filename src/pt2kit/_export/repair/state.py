@@ -1,0 +1,131 @@
+"""Python state that `forward` keeps from call to call, held in buffers while it is traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pt2kit._export.eager.snapshot import MISSING
+from pt2kit._export.eager.snapshot import StateChange
+from pt2kit._torch.containers import flatten, unflatten
+
+_NUMBERS = (int, float)
+
+
+class KeptState:
+    """One attribute, and the buffer that carries it between the program's calls.
+
+    It `is_set_once` if the first call changes its sort: None becomes a tensor, or a flag flips.
+    """
+
+    def __init__(self, change: StateChange, model: torch.nn.Module) -> None:
+        self.change, self.owner = change, model.get_submodule(change.cell.owner)
+        before, after = _first_value(change, model), change.value
+        self.name = f"{change.key}_state"
+        self.is_set_once = False
+        if type(before) in _NUMBERS and type(after) in _NUMBERS:
+            is_float = float in (type(before), type(after))
+            self._first = torch.tensor(before, dtype=torch.float64 if is_float else torch.int64)
+        elif isinstance(before, torch.Tensor) and before.shape == after.shape:
+            self._first = before.detach().clone()
+        else:
+            self.is_set_once = True
+            is_tensor = isinstance(after, torch.Tensor)
+            self._first = torch.zeros_like(after.detach()) if is_tensor else torch.zeros(())
+
+    @staticmethod
+    def can_hold(change: StateChange, model: torch.nn.Module) -> bool:
+        before, after = _first_value(change, model), change.value
+        if not isinstance(change.key, str):
+            return False
+        if isinstance(after, torch.Tensor):
+            return _is_data(before) or before is None or before is MISSING
+        is_flag = type(before) is bool and type(after) is bool and before != after
+        return is_flag or (type(before) in _NUMBERS and type(after) in _NUMBERS)
+
+    def install(self) -> None:
+        self.owner.register_buffer(self.name, self._first.clone())
+        if self.is_set_once:
+            self.owner.register_buffer("has_run_state", torch.tensor(False))
+
+    @property
+    def buffer(self) -> torch.Tensor:
+        return self.owner.get_buffer(self.name)
+
+    def read(self) -> Any:
+        return self.change.cell.read().get(self.change.key, MISSING)
+
+    def write(self, value: Any) -> None:
+        self.change.cell.write(self.change.key, value)
+
+    def load(self) -> None:
+        """Hand the model what the buffer holds. A number stays one, though symbolic."""
+        if isinstance(self.change.value, torch.Tensor):
+            self.write(self.buffer.clone())
+        else:
+            self.write(self.change.value if self.is_set_once else self.buffer.item())
+
+    def store(self, value: Any) -> None:
+        if isinstance(value, float | torch.SymFloat) and not self.buffer.is_floating_point():
+            raise ValueError(f"{self.change.name} starts as an int, and becomes a float")
+        if not isinstance(value, torch.Tensor):
+            value = torch.scalar_tensor(value, dtype=self.buffer.dtype)
+        if value.shape != self.buffer.shape or value.dtype != self.buffer.dtype:
+            raise ValueError(f"{self.change.name} changes its shape or dtype from call to call")
+        self.buffer.copy_(value.detach())
+
+
+def _first_value(change: StateChange, model: torch.nn.Module) -> Any:
+    """A counter may start as an attribute of the class."""
+    if change.before is MISSING and change.cell.name == "self":
+        return getattr(type(model.get_submodule(change.cell.owner)), change.key, MISSING)
+    return change.before
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
+
+
+def first_or_later(kept: list[KeptState], call: Callable[[], Any]) -> Any:
+    """Trace a module as on its first call and as on a later one, and pick by a flag.
+
+    The module's buffers are put back between the two, so that only the chosen call's writes stay.
+    """
+    owner = kept[0].owner
+    has_run = owner.get_buffer("has_run_state")
+    buffers = [buffer for buffer in owner.buffers() if buffer is not has_run]
+    before = [buffer.clone() for buffer in buffers]
+
+    def outcome() -> tuple[list[Any], Any]:
+        leaves, structure = flatten(call())
+        for each in kept:
+            if isinstance(each.change.value, torch.Tensor):
+                each.store(each.read())
+            elif each.read() is not each.change.value:
+                raise ValueError(f"{each.change.name} changes after the first call too")
+        return [*(buffer.clone() for buffer in buffers), *leaves], structure
+
+    for each in kept:
+        each.write(each.change.before)
+    first, structure = outcome()
+    for buffer, old in zip(buffers, before, strict=True):
+        buffer.copy_(old)
+    for each in kept:
+        each.load()
+    later, later_structure = outcome()
+    if structure != later_structure:
+        raise ValueError("the first call returns another structure than later ones")
+    chosen = [_picked(has_run, a, b) for a, b in zip(later, first, strict=True)]
+    for buffer, new in zip(buffers, chosen, strict=False):
+        buffer.copy_(new.detach())
+    has_run.fill_(True)
+    return unflatten(chosen[len(buffers) :], structure)
+
+
+def _picked(has_run: torch.Tensor, later: Any, first: Any) -> Any:
+    if isinstance(later, torch.Tensor):
+        if later.shape == first.shape and later.dtype == first.dtype:
+            return torch.where(has_run, later, first)
+    elif later == first:
+        return later
+    raise ValueError("the first call returns other shapes or constants than later ones")

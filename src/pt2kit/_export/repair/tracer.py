@@ -1,0 +1,266 @@
+"""An export that gets past each fault in a way that keeps the program right.
+
+A function that can't be traced is swapped for one that can. Where Python needs a value, it gets
+the example's, and the program gets a test that refuses any input with another.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from msgspec import Struct
+
+from pt2kit._export.check.case import Case
+from pt2kit._export.check.guards import Cut
+from pt2kit._export.check.guards import SizeSymbols
+from pt2kit._runtime.bridge.frames import Place
+from pt2kit._runtime.bridge.frames import parsed
+from pt2kit._export.eager.walker import SeenCall
+from pt2kit._export.eager.walker import SeenStep
+from pt2kit._export.eager.walker import StepKey
+from pt2kit._export.eager.walker import Walker
+from pt2kit._export.repair import operators
+from pt2kit._export.repair import part_repair_sites as sites
+from pt2kit._export.repair.part_repair_example_values import ExampleValues
+from pt2kit._export.repair.part_repair_fake_kernels import inferred_kernel
+from pt2kit._export.repair.plain_containers import plain
+from pt2kit._export.repair.plain_containers import restored
+from pt2kit._export.repair.part_repair_plan import FixPlan
+from pt2kit._export.repair.part_repair_sites import AskingSite
+from pt2kit._export.repair.state import KeptState
+from pt2kit._export.repair.state import first_or_later
+from pt2kit._torch import live_graph, tracing
+from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.pytree import tree_map
+from pt2kit._torch.traced_numpy import TracedArray
+
+_TRUTHS: dict[str, Callable[..., Any]] = {
+    "__bool__": lambda tensor: tensor,
+    "is_nonzero": lambda tensor: tensor,
+    "equal": lambda a, b: (a == b).all() if a.shape == b.shape else torch.tensor(False),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    "__contains__": lambda tensor, item: (tensor == item).any(),
+}
+_NUMBERS: dict[str, Callable[[Any], Any]] = {"__int__": int, "__index__": int, "__float__": float}
+# A float that comes from the weights alone is a constant, whose last bits depend on the kernel.
+_LAST_BITS = 1e-6
+
+
+class Assumption(Struct, frozen=True):
+    """An answer that the program tests at run time. It `is_free` if no valid input can fail."""
+
+    site: AskingSite
+    place: Place
+    condition: str
+    is_free: bool = False
+    cut: Cut | None = None
+    by_operator: bool = False
+
+
+class RepairingTracer(Walker):
+    """`swaps` are the exact changes that the trace made by itself, each with its place."""
+
+    def __init__(self, case: Case, kept: list[KeptState], plan: FixPlan, undo: ExitStack) -> None:
+        super().__init__(case.subject.model, case.subject.origin)
+        self.assumptions: list[Assumption] = []
+        self.swaps: dict[tuple[Place, str], None] = {}
+        self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
+        self._weights = _weights(case.subject.model)
+        self._example = case.eager.inputs.copied()
+        self._given = flatten(plain(self._example))[0]
+        self._tree = cache(parsed)
+        self._is_asking = False
+
+    def module_call(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if call.parent:
+            return self._call(call, run, args, kwargs)
+        kwargs = {name: kwargs[name] for name in self._example[1]}
+        with self.aside():
+            self._start(args, kwargs)
+            args, kwargs = restored(self._example, (args, kwargs))
+            leaves = flatten((args, kwargs))[0]
+            lengths = {size: self._case.given_lengths(size) for size in self._case.sizes}
+            self._sizes = SizeSymbols(leaves, lengths)
+            for size in self._plan.at_least_two:
+                length = leaves[size.axes[0].leaf].shape[size.axes[0].axis]
+                live_graph.require(torch.full((), length) >= 2, _refusal(f"{size.name} >= 2"))
+        with tracing.around_guards(self._answer), operators.conversions(self._swapped):
+            carried = [kept for kept in self._kept if not kept.is_set_once]
+            for kept in carried:
+                kept.load()
+            output = self._call(call, run, args, kwargs)
+            for kept in carried:
+                kept.store(kept.read())
+        for kept in self._kept:
+            kept.write(kept.change.before)
+        with self.aside():
+            return plain(output)
+
+    def _start(self, args: Any, kwargs: Any) -> None:
+        self._values = ExampleValues(self._undo.enter_context(ThreadPoolExecutor(1)))
+        self._symbols = tracing.Symbols()
+        for traced, real in zip(flatten((args, kwargs))[0], self._given, strict=True):
+            self._values.give(traced, real, varies=True)
+        written = {id(cell.tensor) for cell in self._case.eager.written}
+        for name, traced in _weights(self._case.subject.model).items():
+            real = self._weights[name]
+            is_fixed = isinstance(real, torch.nn.Parameter) and id(real) not in written
+            self._values.give(traced, real, varies=not is_fixed)
+
+    def _call(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
+        return first_or_later(own, partial(run, *args, **kwargs)) if own else run(*args, **kwargs)
+
+    def operator(self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any:
+        leaves, structure = flatten((args, kwargs))
+        if any(isinstance(leaf, TracedArray) for leaf in leaves):
+            leaves = [leaf.tensor if isinstance(leaf, TracedArray) else leaf for leaf in leaves]
+            args, kwargs = unflatten(leaves, structure)
+        if any(map(live_graph.is_traced, leaves)):
+            if step.name in _TRUTHS:
+                return self._pinned(_TRUTHS[step.name](*args, **kwargs), bool)
+            if step.name in _NUMBERS:
+                return self._pinned(args[0], _NUMBERS[step.name])
+        if form := operators.traceable_form(step.name, args, kwargs):
+            function, sentence = form
+            self._swapped(sentence)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            retry = self._second_try(function, args, kwargs, error)
+            if retry is None:
+                raise
+        return retry()
+
+    def _second_try(
+        self, function: Any, args: Any, kwargs: Any, error: Exception
+    ) -> Callable[[], Any] | None:
+        """Infer a missing fake kernel, or pin the counts that an operator was given as tensors."""
+        leaves, structure = flatten((args, kwargs))
+        name = tracing.custom_operator(function)
+        is_about_data = isinstance(error, (*tracing.NEEDS_DATA, TypeError))
+        if not name and not (is_about_data and any(map(_is_count, leaves))):
+            return None
+        tracing.drop_unfinished_node()
+        self._symbols.forget_pending()
+        if name:
+            operator = live_graph.overload_of(function)
+            real = tree_map(self._values.real, (args, kwargs))
+            kernel = self._values.run(partial(inferred_kernel, operator, *real))
+            self._undo.enter_context(live_graph.fake_kernel(operator, kernel))
+            self._swapped(f"A fake kernel for {name} was inferred from real runs.")
+        else:
+            leaves = [self._pinned(leaf, int) if _is_count(leaf) else leaf for leaf in leaves]
+            args, kwargs = unflatten(leaves, structure)
+        return partial(function, *args, **kwargs)
+
+    def _swapped(self, sentence: str) -> None:
+        self.swaps[self.here(), sentence] = None
+
+    def _pinned(self, tensor: torch.Tensor, convert: Callable[[Any], Any]) -> Any:
+        """The example's value of a one-element tensor, which the program will insist on."""
+        real = self._values.real(tensor)
+        value = self._values.run(lambda: convert(real))
+        site = sites.asking_site("truth" if convert is bool else "number", "tensor")
+        condition = self._condition(site, value)
+        varies = self._values.varies(tensor)
+        is_free = not varies or sites.only_validates(self._tree(site.file), site)
+        self.assumptions.append(Assumption(site, self.here(), condition, is_free))
+        live_graph.require(_has_value(tensor, value, varies), _refusal(condition, site))
+        return value
+
+    def _condition(self, site: AskingSite, value: object) -> str:
+        text = sites.asked_text(self._tree(site.file), site)
+        if site.asks == "truth":
+            return f"`{text}` comes out as it did for the example"
+        return f"the number in `{text}` is {value}"
+
+    def _answer(self, ask: Callable[[], Any], expression: Any) -> Any:
+        if self._is_asking or not getattr(expression, "free_symbols", None):
+            return ask()
+        self._is_asking = True
+        try:
+            if self._symbols.is_ignoring_guards():
+                return ask()
+            if expression.free_symbols <= self._sizes.example.keys():
+                return self._about_sizes(ask, expression)
+            return self._about_data(ask, expression)
+        finally:
+            self._is_asking = False
+
+    def _about_sizes(self, ask: Callable[[], Any], expression: Any) -> Any:
+        before = self._symbols.guard_count()
+        answer = ask()
+        if self._symbols.guard_count() > before and (cut := self._sizes.cut(expression)):
+            site = sites.asking_site("number" if cut.answer.is_Number else "truth", "size")
+            self.assumptions.append(
+                Assumption(site, self.here(), cut.condition, cut=cut, by_operator=self.in_operator)
+            )
+        return answer
+
+    def _about_data(self, ask: Callable[[], Any], expression: Any) -> Any:
+        """Torch's own answer if it has one, and else the example's, with a test at run time."""
+        is_whole = all(symbol.is_integer for symbol in expression.free_symbols)
+        try:
+            assumed = ask()
+            if not (self._plan.trusts_no_guess and is_whole):
+                return assumed
+            answer = expression.xreplace(self._values.symbols() | self._sizes.example)
+            if answer.free_symbols or answer == assumed:
+                return assumed
+        except tracing.NEEDS_DATA:
+            answer = expression.xreplace(self._values.symbols() | self._sizes.example)
+            if answer.free_symbols or (self.in_operator and not is_whole):
+                raise
+        site = sites.asking_site("number" if answer.is_Number else "truth", "symbol")
+        condition = self._condition(site, answer)
+        varies = not expression.free_symbols.isdisjoint(self._values.varying_symbols)
+        fact = _fact(expression, answer, varies)
+        is_free = not varies or (
+            not self.in_operator and sites.only_validates(self._tree(site.file), site)
+        )
+        self.assumptions.append(
+            Assumption(site, self.here(), condition, is_free, by_operator=self.in_operator)
+        )
+        if is_whole:
+            live_graph.require_of_symbols(fact, _refusal(condition, site))
+        else:  # Torch would leave a condition on a float out of the program.
+            with self.aside():
+                truth = live_graph.traced_truth(fact, self._values.traced_numbers)
+                live_graph.require(truth, _refusal(condition, site))
+        return answer
+
+
+def _fact(expression: Any, answer: Any, varies: bool) -> Any:
+    if answer.is_Float:
+        margin = 0 if varies else abs(answer) * _LAST_BITS
+        return (expression >= answer - margin) & (expression <= answer + margin)
+    if answer.is_Number:
+        return sympy.Eq(expression, answer)
+    return expression if answer else sympy.Not(expression)
+
+
+def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _has_value(tensor: torch.Tensor, value: float, varies: bool) -> torch.Tensor:
+    if type(value) is bool:
+        return tensor != 0 if value else tensor == 0
+    if type(value) is int:
+        return (tensor.trunc() if tensor.is_floating_point() else tensor) == value
+    return tensor == value if varies else (tensor - value).abs() <= abs(value) * _LAST_BITS
+
+
+def _is_count(leaf: Any) -> bool:
+    return live_graph.is_traced(leaf) and leaf.dim() == 0 and not leaf.is_floating_point()
+
+
+def _refusal(condition: str, site: AskingSite | None = None) -> str:
+    where = f" ({os.path.basename(site.file)}:{site.line})" if site else ""
+    return f"Guard failed: this program holds only if {condition}{where}"

@@ -1,1 +1,0 @@
-"""Text from a language model, one token at a time."""

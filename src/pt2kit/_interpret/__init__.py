@@ -1,0 +1,1 @@
+"""A program to insight: answers, generation, explanations and recorded datasets."""

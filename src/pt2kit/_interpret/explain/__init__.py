@@ -1,0 +1,1 @@
+"""Attributions, and the test of how far to trust them."""

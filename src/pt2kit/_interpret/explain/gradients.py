@@ -1,0 +1,102 @@
+"""The methods that use the gradient at the input. Ids have theirs at their embedding."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from pt2kit._errors import InputError
+from pt2kit._interpret.explain.prediction import Prediction
+from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._interpret.explain.batched_variants import Variant
+from pt2kit._interpret.explain.batched_variants import outcomes
+
+Tensors = dict[str, torch.Tensor]
+
+
+def gradient(prediction: Prediction) -> Tensors:
+    """Signed. A token has the length of its embedding's gradient."""
+    found = _gradients(prediction)
+    squares = {address: own.square() for address, own in found.items()}
+    return {
+        source.name: _at_input(prediction, source, squares).sqrt()
+        if source.kind == "tokens"
+        else _at_input(prediction, source, found)
+        for source in prediction.sources
+    }
+
+
+def gradient_x_input(prediction: Prediction) -> Tensors:
+    products = {at: own * prediction.points[at] for at, own in _gradients(prediction).items()}
+    return {source.name: _at_input(prediction, source, products) for source in prediction.sources}
+
+
+def integrated_gradients(prediction: Prediction, steps: int) -> tuple[Tensors, torch.Tensor]:
+    """Also gives each row's convergence error.
+
+    As in Captum, the baseline is all zeros, which for ids means id 0, and the straight path from it
+    is integrated by Gauss-Legendre quadrature. Only the embedding follows that path, so a mask or
+    positions that are made from the ids stay as they are.
+    """
+    if type(steps) is not int or steps < 1:
+        raise InputError(f"n_steps must be a whole number from 1, not {steps!r}")
+    ends = prediction.points
+    starts = prediction.run(prediction.blank_leaves(), list(ends), output=False).activations
+    spans = {address: end - starts[address] for address, end in ends.items()}
+    nodes, weights = np.polynomial.legendre.leggauss(steps)
+    shares = [0.0, *((nodes + 1) / 2).tolist()]  # The baseline comes first, for its score.
+
+    def along(number: int) -> Variant:
+        moved = {at: starts[at] + shares[number] * span for at, span in spans.items()}
+        return Variant(prediction.leaves, moved)
+
+    path = outcomes(prediction, along, len(shares), gradients=True)
+    baseline = next(path)
+    _require_any(prediction, baseline.gradients)
+    totals = {address: torch.zeros_like(_widened(span)) for address, span in spans.items()}
+    for weight, outcome in zip(weights, path, strict=True):
+        for address, own in outcome.gradients.items():
+            if own is not None:
+                totals[address].add_(own, alpha=weight / 2)
+    products = {address: total * spans[address] for address, total in totals.items()}
+    found = {source.name: _at_input(prediction, source, products) for source in prediction.sources}
+    change = prediction.of_targets(_widened(prediction.scores) - baseline.scores)
+    return found, sum(own.reshape(len(change), -1).sum(1) for own in found.values()) - change
+
+
+def _gradients(prediction: Prediction) -> Tensors:
+    found = prediction.run(prediction.leaves, list(prediction.points), gradients=True).gradients
+    _require_any(prediction, found)
+    return {
+        address: _widened(torch.zeros_like(prediction.points[address]) if own is None else own)
+        for address, own in found.items()
+    }
+
+
+def _require_any(prediction: Prediction, gradients: Mapping[str, torch.Tensor | None]) -> None:
+    if all(own is None for own in gradients.values()):
+        raise InputError(
+            f"no gradient of {prediction.output!r} reaches the inputs", "Try occlusion."
+        )
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Sums in half precision would lose most of their terms."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _at_input(prediction: Prediction, source: DataInput, values: Tensors) -> torch.Tensor:
+    """The values at a source's addresses, in its own shape. A token has the sum over its embedding.
+
+    The ids may be transposed or cut on their way there. So they are numbered, and the numbers that
+    reach the embedding say which token each vector belongs to.
+    """
+    if source.kind != "tokens":
+        return values[source.addresses[0]]
+    ids, leaves = prediction.leaves[source.place], list(prediction.leaves)
+    leaves[source.place] = torch.arange(ids.numel()).view(ids.shape).to(ids)
+    origins = prediction.run(leaves, source.lookups, output=False).activations
+    total = values[source.addresses[0]].new_zeros(ids.numel())
+    for address, lookup in zip(source.addresses, source.lookups, strict=True):
+        total.index_add_(0, origins[lookup].flatten(), values[address].sum(-1).flatten())
+    return total.view(ids.shape)

@@ -1,0 +1,155 @@
+"""Chooses a method, applies it, and tests the map by removing what it ranks highest."""
+
+import torch
+from msgspec import structs
+
+from pt2kit._errors import InputError, did_you_mean, listing
+from pt2kit._interpret.explain import gradients
+from pt2kit._interpret.explain import parts
+from pt2kit._interpret.explain.grad_cam import NoLayerError
+from pt2kit._interpret.explain.grad_cam import grad_cam
+from pt2kit._interpret.explain.part_explain_lens import lens
+from pt2kit._interpret.explain.prediction import Prediction
+from pt2kit._interpret.explain.prediction import is_same
+from pt2kit._interpret.explain.rollout import rollout
+from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._interpret.part_explain_words import Words
+from pt2kit._notices import notify
+from pt2kit._report.results.explanation import METHODS
+from pt2kit._report.results.explanation import Explanation
+from pt2kit._report.results.explanation import InputPart
+from pt2kit._report.results.explanation import LensStep
+
+_CONVERGED = 0.05  # of the attributions' sum
+_SAME_ALL_OVER_A_PART = ("occlusion", "grad-cam", "attention")
+
+
+def explained(
+    prediction: Prediction, method: str | None, layer: str | None, steps: int, words: Words
+) -> Explanation:
+    source = next((s for s in prediction.sources if s.kind == "image"), prediction.sources[0])
+    if method is None:
+        if source.kind == "image":
+            try:
+                return explained(prediction, "grad-cam", layer, steps, words)
+            except NoLayerError:
+                if layer is not None:
+                    raise
+        method = "integrated-gradients"
+    if method not in METHODS:
+        hint = f"{did_you_mean(method, METHODS)}The methods are {listing(METHODS)}."
+        raise InputError(f"there is no method {method!r}", hint)
+    if layer is not None and method not in ("grad-cam", "logit-lens"):
+        raise InputError(f"{method} takes no layer", "Only grad-cam and logit-lens do.")
+    result = _answer(prediction, source, method, words)
+    if method == "logit-lens":
+        return _with_lens(result, lens(prediction, layer), words)
+    result = _with_attributions(result, prediction, source, layer, steps)
+    values = result.attributions[source.name][0]
+    if not values.isfinite().all():
+        raise InputError(
+            f"the {method} of {prediction.output!r} isn't finite",
+            "`pt2 run --find-nan --grad` finds the cause. Occlusion needs no gradient.",
+        )
+    if not values.any():
+        notify(f"the map is zero everywhere: by {method}, nothing speaks for this answer")
+    return _with_parts(result, prediction, source, words)
+
+
+def _answer(prediction: Prediction, source: DataInput, method: str, words: Words) -> Explanation:
+    """What is to be explained, in the first row."""
+    target, scores = int(prediction.targets[0]), prediction.scores[0].float()
+    probability = None
+    if prediction.has_classes and len(scores) > 1:
+        probability = float(_probabilities(scores, words)[target])
+    return Explanation(
+        method=method,
+        layer="",
+        output=prediction.output,
+        position=None if prediction.positions is None else int(prediction.positions[0]),
+        target=target,
+        label=words.label(target, len(scores)) if prediction.has_classes else "",
+        score=float(scores[target]),
+        probability=probability,
+        input=source.name,
+        kind=source.kind,
+        shown=prediction.leaves[source.place][0].detach().cpu(),
+    )
+
+
+def _probabilities(scores: torch.Tensor, words: Words) -> torch.Tensor:
+    """The scores may have been through a softmax already."""
+    if scores.min() >= 0 and is_same(scores.sum(), scores.new_ones(())):
+        return scores
+    return scores.sigmoid() if words.has_independent_labels else scores.softmax(0)
+
+
+def _with_attributions(
+    result: Explanation, prediction: Prediction, source: DataInput, layer: str | None, steps: int
+) -> Explanation:
+    if result.method == "grad-cam":
+        cam = grad_cam(prediction, source, layer)
+        return structs.replace(
+            result, attributions={source.name: cam.whole}, layer_map=cam.small, layer=cam.address
+        )
+    if result.method == "attention":
+        return structs.replace(result, attributions={source.name: rollout(prediction, source)})
+    if result.method == "occlusion":
+        return structs.replace(result, attributions=parts.occlusion(prediction))
+    result = structs.replace(result, layer=", ".join(source.addresses))
+    if result.method == "gradient":
+        return structs.replace(result, attributions=gradients.gradient(prediction))
+    if result.method == "gradient-x-input":
+        return structs.replace(result, attributions=gradients.gradient_x_input(prediction))
+    attributions, errors = gradients.integrated_gradients(prediction, steps)
+    error = float(errors[0])
+    total = sum(float(own[0].sum()) for own in attributions.values())
+    converged = abs(error) <= _CONVERGED * abs(total)
+    if not converged:
+        notify(
+            f"the integral hasn't converged in {steps} steps: it is off by {error:.3g}; "
+            "--n-steps takes more"
+        )
+    return structs.replace(
+        result, attributions=attributions, convergence_error=error, converged=converged
+    )
+
+
+def _with_parts(
+    result: Explanation, prediction: Prediction, source: DataInput, words: Words
+) -> Explanation:
+    values, windows = result.attributions[source.name][0], parts.windows_of(prediction, source)
+    if result.method == "gradient":  # A gradient's sign says nothing of what is there now.
+        values = values.abs()
+    if source.kind == "tokens":
+        real = prediction.real_tokens(source)[0]
+        windows = [window for window in windows if real[window]]
+        names = [words.token(int(result.shown[window])) for window in windows]
+    else:
+        names = list(map(parts.window_name, windows))
+    if not windows:
+        raise InputError("the first row is all padding", "Give it some tokens.")
+    add_up = torch.mean if result.method in _SAME_ALL_OVER_A_PART else torch.sum
+    weights = [float(add_up(values[window])) for window in windows]
+    return structs.replace(
+        result,
+        parts=tuple(map(InputPart, names, weights)),
+        removal=parts.removal(prediction, source, windows, weights),
+    )
+
+
+def _with_lens(result: Explanation, scores: dict[str, torch.Tensor], words: Words) -> Explanation:
+    steps = []
+    for address, own in scores.items():
+        probabilities = _probabilities(own[0].float(), words)
+        top = int(probabilities.argmax())
+        steps.append(
+            LensStep(
+                address=address,
+                top=top,
+                label=words.label(top, len(probabilities)),
+                probability=float(probabilities[top]),
+                target_probability=float(probabilities[result.target]),
+            )
+        )
+    return structs.replace(result, lens=tuple(steps), attributions=scores)

@@ -1,0 +1,191 @@
+"""One run of a program, the answer that it gave, and the inputs that could explain it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pt2kit._errors import InputError, did_you_mean, listing
+from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._interpret.explain.sources import data_inputs
+from pt2kit._runtime.masks import real_tokens
+from pt2kit._ir.program import Program
+from pt2kit._ir.spec import shape_text
+from pt2kit._notices import notify
+from pt2kit._runtime.probes.capture import capture
+from pt2kit._runtime.metrics import Tolerance
+from pt2kit._runtime.metrics import measure
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.executor.operators import first_used_draw
+from pt2kit._runtime.executor.runner import named_outputs
+from pt2kit._runtime.probes.part_runtime_trace import Trace
+
+_NOT_CLASSES = ("hidden_state", "pooler", "embed")
+
+
+class Prediction:
+    """What is explained: for each row, the score of its class in `targets`.
+
+    If the output has scores for each token, `positions` says where each row's are read. `points`
+    has the tensor at each address of the `sources`.
+    """
+
+    def __init__(
+        self, program: Program, leaves: list[Any], output: str | None, device: DeviceLike
+    ) -> None:
+        self.program = program
+        self.leaves = leaves
+        self.sources = data_inputs(program, leaves)
+        self.output = _scores_output(program, output)
+        self.rows = len(leaves[self.sources[0].place])
+        self.positions: torch.Tensor | None = None
+        self._device = device
+        trace = self.run(leaves, [own for source in self.sources for own in source.addresses])
+        self.points = dict(trace.activations)
+        self._whole: torch.Tensor = named_outputs(program, trace.output)[self.output]
+        if self._whole.shape[:1] != (self.rows,) or self._whole.dim() > 3:
+            raise InputError(
+                f"{self.output!r} is {shape_text(self._whole.shape)}, which is neither "
+                f"[{self.rows}, classes] nor [{self.rows}, tokens, classes]",
+                "Name another output, or use `pt2 capture --grad` for any objective.",
+            )
+        if self._whole.dim() == 3:
+            self.positions = self._last_positions()
+        self.targets = self.scores.argmax(-1)
+        if first_used_draw(program):
+            notify("the program draws random numbers, so its map varies; export it in eval mode")
+
+    @property
+    def scores(self) -> torch.Tensor:
+        """`[rows, classes]`"""
+        return self._at_positions(self._whole)
+
+    @property
+    def has_classes(self) -> bool:
+        """An encoder with no head has features in their place."""
+        return "logit" in self.output or not any(word in self.output for word in _NOT_CLASSES)
+
+    @property
+    def answering_text(self) -> DataInput | None:
+        """The ids for each of which the output has scores, if there are such."""
+        texts = [
+            source
+            for source in self.sources
+            if source.kind == "tokens" and self.leaves[source.place].shape == self._whole.shape[:-1]
+        ]
+        decoded = [source for source in texts if source.name.startswith("decoder_")]
+        return next(iter(decoded or texts), None)
+
+    def read_at(self, position: int) -> None:
+        """Explain the top answer at another token."""
+        if self.positions is None:
+            raise InputError(f"{self.output!r} has one answer a row, so it takes no position")
+        length = self._whole.shape[1]
+        if type(position) is not int or not 0 <= position < length:
+            raise InputError(f"the position {position!r} is not from 0 to {length - 1}")
+        self.positions = torch.full_like(self.positions, position)
+        self.targets = self.scores.argmax(-1)
+
+    def read_at_masks(self, is_mask: Callable[[int], bool]) -> None:
+        """A row that has a masked token is explained at the first."""
+        text = self.answering_text
+        if text is None or self.positions is None:
+            return
+        for row, ids in enumerate(self.leaves[text.place].tolist()):
+            masks = [place for place, number in enumerate(ids) if is_mask(number)]
+            if masks:
+                self.positions[row] = masks[0]
+        self.targets = self.scores.argmax(-1)
+
+    def aim_at(self, target: int) -> None:
+        classes = self.scores.shape[-1]
+        if not 0 <= target < classes:
+            raise InputError(f"the target {target} is not among the {classes:,} classes")
+        self.targets = torch.full_like(self.targets, target)
+
+    def real_tokens(self, source: DataInput) -> torch.Tensor:
+        """False at padding."""
+        columns = dict(zip(self.program.user_inputs, self.leaves, strict=True))
+        real = real_tokens(self.program, columns, source.name)
+        if real is None:
+            data = self.leaves[source.place]
+            return torch.ones(data.shape[:2], dtype=torch.bool, device=data.device)
+        return real
+
+    def scores_in(self, result: object) -> torch.Tensor:
+        """`[rows, classes]`. The rows may be several copies of the batch, one after another."""
+        return self._at_positions(named_outputs(self.program, result)[self.output])
+
+    def of_targets(self, scores: torch.Tensor) -> torch.Tensor:
+        """Each row's score for its target."""
+        targets = self.targets.repeat(len(scores) // self.rows)
+        return scores.gather(1, targets[:, None])[:, 0]
+
+    def run(
+        self,
+        leaves: list[Any],
+        select: Sequence[str] = (),
+        replace: Mapping[str, torch.Tensor] | None = None,
+        *,
+        gradients: bool = False,
+        output: bool = True,
+        program: Program | None = None,
+    ) -> Trace:
+        """A capture, with the gradients of the targets' scores. `program` may be a variant."""
+
+        def objective(result: object) -> torch.Tensor:
+            return self.of_targets(self.scores_in(result)).sum()
+
+        args, kwargs = unflatten(self.program.in_tree, iter(leaves))
+        with torch.no_grad():
+            trace: Trace = capture(
+                program or self.program,
+                args,
+                kwargs,
+                select=select,
+                replace=replace,
+                grad_of=objective if gradients else None,
+                output=output,
+                through_no_grad=True,
+                any_batch=True,
+                device=self._device,
+            )
+        return trace
+
+    def blank_leaves(self) -> list[Any]:
+        """The inputs with zeros in place of the data."""
+        leaves = list(self.leaves)
+        for source in self.sources:
+            leaves[source.place] = torch.zeros_like(leaves[source.place])
+        return leaves
+
+    def _last_positions(self) -> torch.Tensor:
+        if text := self.answering_text:
+            return self.real_tokens(text).cumsum(1).argmax(1).cpu()
+        for source in self.sources:  # Features, such as frames of sound, may be padded too.
+            if self.leaves[source.place].shape[:2] == self._whole.shape[:2]:
+                return self.real_tokens(source).cumsum(1).argmax(1).cpu()
+        return torch.full((self.rows,), self._whole.shape[1] - 1)
+
+    def _at_positions(self, scores: torch.Tensor) -> torch.Tensor:
+        if self.positions is None:
+            return scores.reshape(len(scores), -1)
+        return scores[torch.arange(len(scores)), self.positions.repeat(len(scores) // self.rows)]
+
+
+def is_same(scores: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether they differ by no more than another kernel would make them."""
+    return measure(expected, scores, Tolerance()).ok
+
+
+def _scores_output(program: Program, wanted: str | None) -> str:
+    floats = [port.name for port in program.outputs if "float" in port.spec.dtype]
+    if wanted is None:
+        if not floats:
+            raise InputError("the program has no float output to explain")
+        return next((name for name in floats if "logit" in name), floats[0])
+    if wanted not in floats:
+        hint = f"{did_you_mean(wanted, floats)}Its float outputs are {listing(floats)}."
+        raise InputError(f"the program has no float output {wanted!r}", hint)
+    return wanted

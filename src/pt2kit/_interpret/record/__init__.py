@@ -1,0 +1,1 @@
+"""Captures over a dataset, and the store that keeps them on disk."""

@@ -1,0 +1,103 @@
+"""Runs one batch: its activations, each row's loss, and each row's own gradient."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from pt2kit._data.datasets.rows import Batching
+from pt2kit._data.datasets.rows import Rows
+from pt2kit._data.datasets.rows import call_user
+from pt2kit._interpret.record.settings import Settings
+from pt2kit._errors import InputError
+from pt2kit._runtime.probes.capture import capture
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.devices import choose_device
+from pt2kit._runtime.tensors import spec_of
+from pt2kit._torch.part_torch_generators import seeded_generators
+
+Axes = Mapping[str, int | None]
+
+
+class Traced(Struct):
+    activations: dict[str, torch.Tensor]
+    gradients: dict[str, torch.Tensor]
+    losses: torch.Tensor | None
+    ambiguous: tuple[str, ...]
+
+
+class BatchCapturer:
+    def __init__(self, batching: Batching, settings: Settings) -> None:
+        self._batching = batching
+        self._settings = settings
+        self.device = choose_device(batching.program, settings.device)
+
+    def trace(self, rows: Rows, counted: slice = slice(None)) -> Traced:
+        """Gradients are those of the summed losses of the `counted` rows."""
+        program, settings = self._batching.program, self._settings
+        losses: list[torch.Tensor] = []
+
+        def objective(output: Any) -> torch.Tensor:
+            assert settings.grad_of is not None
+            batch = self._batching.as_given(rows, self.device)
+            found = call_user("grad_of", settings.grad_of, output, batch)
+            losses.append(_one_per_row(found, len(rows.samples)))
+            return losses[0][counted].sum()
+
+        args, kwargs = unflatten(program.in_tree, iter(rows.inputs))
+        # Random operators draw the same on any rank, and after a resume.
+        with torch.no_grad(), seeded_generators((settings.seed + rows.samples[0]) % 2**63):
+            trace = capture(
+                program,
+                args,
+                kwargs,
+                select=settings.select,
+                skip=settings.skip,
+                grad_of=objective if settings.grad_of else None,
+                output=False,
+                through_no_grad=settings.through_no_grad,
+                device=self.device,
+            )
+        return Traced(
+            {address: _dense(value) for address, value in trace.activations.items()},
+            {a: _dense(value) for a, value in trace.gradients.items() if value is not None},
+            losses[0].detach() if losses else None,
+            trace.ambiguous,
+        )
+
+    def mixes_rows(self, rows: Rows, axes: Axes) -> bool:
+        """Whether one row's loss reaches another row, as it does through batch statistics."""
+        count = len(rows.samples)
+        for row in (0, count - 1) if self._settings.grad_of and count > 1 else ():
+            others = [other for other in range(count) if other != row]
+            for address, gradient in self.trace(rows, slice(row, row + 1)).gradients.items():
+                if (axis := axes[address]) is not None and gradient.movedim(axis, 0)[others].any():
+                    return True
+        return False
+
+    def trace_row_by_row(self, rows: Rows, count: int, axes: Axes) -> Traced:
+        """For a program that mixes rows: one backward pass for each of the first `count`."""
+        traced = self.trace(rows, slice(count))
+        traced.gradients = {address: whole.clone() for address, whole in traced.gradients.items()}
+        for row in range(count):
+            for address, gradient in self.trace(rows, slice(row, row + 1)).gradients.items():
+                if (axis := axes.get(address)) is not None:
+                    traced.gradients[address].select(axis, row).copy_(gradient.select(axis, row))
+        return traced
+
+
+def _one_per_row(losses: Any, count: int) -> torch.Tensor:
+    fits = isinstance(losses, torch.Tensor) and losses.is_floating_point()
+    if not fits or losses.numel() != count or (count > 1 and len(losses) != count):
+        raise InputError(
+            f"grad_of must return one float for each of {count} rows, but gave {spec_of(losses)}",
+            "Don't reduce over the batch: pass reduction='none' to a loss function.",
+        )
+    flat: torch.Tensor = losses.reshape(count)
+    return flat
+
+
+def _dense(value: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(value)
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

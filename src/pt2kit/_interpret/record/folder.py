@@ -1,0 +1,141 @@
+"""A store's folder. A shard appears by one rename, so writers need no lock and no messages."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+from msgspec import structs
+from safetensors import SafetensorError, safe_open
+
+from pt2kit._archive.source import is_utf8
+from pt2kit._errors import Error, InputError, first_line, listing
+from pt2kit._interpret.record.part_store_manifest import MANIFEST
+from pt2kit._interpret.record.part_store_manifest import Recipe
+from pt2kit._interpret.record.part_store_manifest import Shard
+from pt2kit._interpret.record.part_store_manifest import ShardNote
+from pt2kit._interpret.record.part_store_manifest import Skipped
+from pt2kit._interpret.record.part_store_manifest import StoreManifest
+from pt2kit._interpret.record.part_store_manifest import read_manifest
+from pt2kit._interpret.record.part_store_manifest import write_manifest
+
+NOTE_KEY = "pt2kit"
+START_OVER = "Resume as it was started, or record to another folder."
+
+
+def shard_path(folder: Path, index: int) -> Path:
+    return folder / f"shard-{index:06}.safetensors"
+
+
+def recipe_hash(recipe: Recipe) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(msgspec.to_builtins(recipe)).encode())
+
+
+def existing_manifest(folder: Path) -> StoreManifest | None:
+    """None for a folder that is absent or empty. Raises for one that holds anything else."""
+    try:
+        names = sorted(name for name in os.listdir(folder) if not _is_partial(name))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(
+            f"can't record to {str(folder)!r}: {error.strerror}", "A store is a folder."
+        ) from None
+    if names and not (folder / MANIFEST).exists():
+        raise InputError(
+            f"the folder {str(folder)!r} is not a store, and holds {listing(names, 3)}",
+            "Record to a new or empty folder.",
+        )
+    return read_manifest(folder) if names else None
+
+
+def claim(folder: Path, wanted: StoreManifest) -> StoreManifest:
+    """Start a store, or join the one that is there if it has the same recipe."""
+    found = existing_manifest(folder)
+    if found is None:
+        if not is_utf8(str(folder)):
+            raise InputError(
+                f"can't record to {str(folder)!r}: safetensors opens only paths that are UTF-8",
+                "Choose another name.",
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"can't create {str(folder)!r}: {error.strerror}") from None
+        _publish(folder, wanted)
+        return wanted
+    for field in Recipe.__struct_fields__:
+        old, new = getattr(found.recipe, field), getattr(wanted.recipe, field)
+        if old != new:
+            old, new = (listing(v, 3) if isinstance(v, tuple) else repr(v) for v in (old, new))
+            raise InputError(
+                f"the store {str(folder)!r} was started with another {field.replace('_', ' ')}: "
+                f"{old}, not {new}",
+                START_OVER,
+            )
+    return found
+
+
+@contextmanager
+def opened(path: Path, framework: str = "numpy") -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except (OSError, SafetensorError, msgspec.ValidationError, json.JSONDecodeError) as error:
+        raise damaged_shard(path, first_line(error)) from None
+
+
+def damaged_shard(path: Path, detail: str) -> Error:
+    return InputError(
+        f"the shard {str(path)!r} is damaged or missing: {detail}",
+        "Delete it if it is there, and run the job again to remake it.",
+    )
+
+
+def read_note(path: Path) -> ShardNote:
+    with opened(path) as file:
+        return msgspec.convert(json.loads((file.metadata() or {}).get(NOTE_KEY, "")), ShardNote)
+
+
+def with_shards(folder: Path, manifest: StoreManifest, most: int | None = None) -> StoreManifest:
+    """The manifest, listing the shards on disk up to the first that is missing."""
+    shards: list[Shard] = []
+    skipped: list[Skipped] = []
+    recipe = recipe_hash(manifest.recipe)
+    while len(shards) != most and (path := shard_path(folder, len(shards))).exists():
+        note = read_note(path)
+        if note.recipe != recipe:
+            raise damaged_shard(path, "another job wrote it")
+        shards.append(Shard(path.name, note.rows, note.batches))
+        skipped += note.skipped
+    return structs.replace(manifest, shards=tuple(shards), skipped=tuple(skipped))
+
+
+def finish(folder: Path, manifest: StoreManifest, count: int) -> None:
+    """Mark the store complete if it has all `count` shards. The last writer to end finds so."""
+    if shard_path(folder, count).exists() or (manifest.complete and len(manifest.shards) != count):
+        raise InputError(f"the store {str(folder)!r} was started with other data", START_OVER)
+    listed = with_shards(folder, manifest, count)
+    if len(listed.shards) == count:
+        _publish(folder, structs.replace(listed, complete=True))
+        for name in filter(_is_partial, os.listdir(folder)):
+            with suppress(OSError):
+                (folder / name).unlink()
+
+
+def _publish(folder: Path, manifest: StoreManifest) -> None:
+    try:
+        write_manifest(folder, manifest)
+    except Error:
+        # Another writer may have finished first, and swept our temporary file away.
+        found = existing_manifest(folder)
+        if found is None or not found.complete or found.recipe != manifest.recipe:
+            raise
+
+
+def _is_partial(name: str) -> bool:
+    return name.startswith((f".{MANIFEST}.", ".shard-")) and name.endswith(".partial")

@@ -1,0 +1,79 @@
+"""Opens the job of a recording, and runs it here, under torchrun or on Ray."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import structs
+
+from pt2kit._data.datasets.batches import Progress
+from pt2kit._data.datasets.batches import open_feed
+from pt2kit._data.datasets.part_dataset_feed import Feed
+from pt2kit._interpret.record.job import Job
+from pt2kit._data.datasets.raw_columns import Preparation
+from pt2kit._data.datasets.raw_columns import read_as
+from pt2kit._interpret.record.part_dataset_ranks import own_rank
+from pt2kit._data.datasets.rows import Batching
+from pt2kit._interpret.record.settings import Settings
+from pt2kit._errors import InputError
+from pt2kit._data.loose_inputs import Note
+from pt2kit._ir.program import Program
+from pt2kit._runtime.devices import DeviceLike
+
+
+def open_job(
+    program: Program,
+    source: object,
+    out: Path,
+    settings: Settings,
+    *,
+    processor: str | None = None,
+    note: Note = lambda _: None,
+) -> Job:
+    """`source` is a dataset, or a `Feed` that is open already.
+
+    The user's scripts must be imported by now, or what they import would count as the processor's.
+    """
+    batching = Batching(program)
+    if isinstance(source, Feed):
+        feed = source
+    else:
+        dataset = read_as(source, settings.columns, truncate=settings.truncate)
+        feed = open_feed(batching, dataset, note, Preparation(program, processor))
+    settings = structs.replace(settings, device=own_rank().device(settings.device))
+    return Job(batching, feed, out, settings)
+
+
+def driver_device(device: DeviceLike, ray: str | None, workers: int | None) -> DeviceLike:
+    """Where this process runs the program. Options that can't go together are an error."""
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise InputError(f"workers must be a whole number from 1, not {workers!r}")
+    if workers and not ray:
+        raise InputError(
+            "--workers needs --ray", "Add --ray local (ray='local'), or run under torchrun."
+        )
+    if ray and own_rank().count > 1:
+        raise InputError("--ray can't run under torchrun", "Use one or the other.")
+    # The driver of a cluster only tries the first samples, and may have no GPU.
+    return "cpu" if ray else device
+
+
+def run_job(
+    job: Job,
+    reopen: Callable[[DeviceLike], Job],
+    *,
+    device: DeviceLike,
+    ray: str | None,
+    workers: int | None,
+    progress: Progress,
+) -> None:
+    """With `ray`, each actor is sent `reopen`, which must make the same job on a given device."""
+    if not ray:
+        rank = own_rank()
+        job.run(progress, rank.index, rank.count)
+        return
+    from pt2kit._interpret.record.cluster import run_on_ray
+
+    gpu = str(device).startswith("cuda")
+    on_actor = functools.partial(reopen, "cuda" if gpu else device)
+    run_on_ray(job, on_actor, ray, workers=workers, gpu=gpu, progress=progress)

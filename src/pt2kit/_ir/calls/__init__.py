@@ -1,0 +1,1 @@
+"""The original module calls, as far as a graph shows them."""

@@ -1,0 +1,1 @@
+"""Nodes, and what they show of memory, control flow and state."""

@@ -1,0 +1,1 @@
+"""Addresses, and the selectors that pick them."""

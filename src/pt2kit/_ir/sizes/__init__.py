@@ -1,0 +1,1 @@
+"""Dynamic sizes: their expressions, ranges and guards."""

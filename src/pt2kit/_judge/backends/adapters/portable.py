@@ -1,0 +1,98 @@
+"""ExecuTorch with its portable kernels."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from executorch.runtime import Runtime
+from flatbuffers import Table, encode, packer
+from torch.export import ExportedProgram
+
+from pt2kit._report.analysis.precision import Precision
+from pt2kit._report.analysis.precision import joined
+from pt2kit._report.analysis.precision import precision_of
+from pt2kit._judge.backends.adapters import Feed
+from pt2kit._judge.backends.adapters import Names
+from pt2kit._judge.backends.adapters import Runnable
+from pt2kit._judge.backends.adapters import fed_by_position
+from pt2kit._judge.backends.interface import Interface
+from pt2kit._ir.spec import Spec
+
+_FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
+_XNNPACK_FLOATS = {2: "float16", 14: "bfloat16"}
+_XNNPACK_HEADER = re.compile(rb"\0\0\0\0XH00")
+
+
+def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
+    with whole_ranges():
+        write(to_edge_transform_and_lower(exported), path)
+
+
+@contextmanager
+def whole_ranges() -> Iterator[None]:
+    """Picking a convolution's kernel asks if the batch is under 16, which would then bound it."""
+    with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
+        yield
+
+
+def write(edge: Any, path: Path) -> None:
+    # Without this pass, a buffer that the program writes to starts out as garbage.
+    signature = edge.exported_program().graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    inputs = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in written]
+    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(inputs)])
+    with path.open("wb") as file:
+        edge.to_executorch(config).write_to_file(file)
+
+
+def load(path: Path, device: str) -> Runnable:
+    program = Runtime.get().load_program(path.read_bytes())
+    names = program.method_names
+    method = program.load_method(next(iter(names)) if len(names) == 1 else "forward")
+    count = method.metadata.num_inputs()
+
+    def run(feed: Feed, _keeps_alive: object = program) -> Any:
+        return list(method.execute(fed_by_position(feed, count, f"{count} input(s)")))
+
+    return run
+
+
+def interface(path: Path) -> Interface:
+    """The file keeps no dead value, so all that it holds counts for every output."""
+    data = path.read_bytes()
+    program = Runtime.get().load_program(data)
+    names = program.method_names
+    method = program.metadata(next(iter(names)) if len(names) == 1 else "forward")
+    inputs = {}
+    for position in range(method.num_inputs()):
+        try:
+            dtype = _FLOATS.get(method.input_tensor_meta(position).dtype(), "")
+        except RuntimeError:  # It is a number, and no tensor.
+            dtype = ""
+        inputs[str(position)] = Spec(dtype=dtype)
+    found = [precision_of(spec.dtype) for spec in inputs.values()]
+    found += [Precision(quantizers=int(b"quantized_decomposed::" in data)), *_delegated(data)]
+    return Interface(inputs=inputs, outputs={"": joined(found)})
+
+
+def _delegated(data: bytes) -> Iterator[Precision]:
+    """That of each value in the XNNPACK delegates, which ExecuTorch has no function to read."""
+    for header in _XNNPACK_HEADER.finditer(data):
+        start = header.start() + encode.Get(packer.uint32, data, header.end() + 2)
+        if data[start + 4 : start + 7] != b"XN0":
+            continue  # Some weights happen to look like a header.
+        graph = Table(data, start + encode.Get(packer.uoffset, data, start))
+        values = graph.Offset(8)  # A table's fields are at 4, 6, 8 and so on.
+        for number in range(graph.VectorLen(values) if values else 0):
+            value = Table(data, graph.Indirect(graph.Vector(values) + 4 * number))
+            if data[value.Pos + value.Offset(4)] == 2:
+                yield Precision(quantizers=1)
+                continue
+            tensor = Table(data, value.Indirect(value.Pos + value.Offset(6)))
+            code = data[tensor.Pos + tensor.Offset(4)] if tensor.Offset(4) else 0
+            yield precision_of(_XNNPACK_FLOATS.get(code, ""))

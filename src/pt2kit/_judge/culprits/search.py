@@ -1,0 +1,115 @@
+"""Names the guilty modules and the line, once the judge has given its verdict on two programs."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import structs
+
+from pt2kit._judge.culprits.blame import Blame
+from pt2kit._judge.culprits.blame import Match
+from pt2kit._judge.culprits.blame import culprits
+from pt2kit._judge.culprits.part_compare_guilty_line import guilty_line
+from pt2kit._judge.judge import Judge
+from pt2kit._judge.lockstep import Key
+from pt2kit._judge.culprits.lone_fault import lone_own_error
+from pt2kit._judge.sides.protocol import judging
+from pt2kit._judge.measurements import Measurements
+from pt2kit._judge.trial_inputs import Trial
+from pt2kit._runtime.metrics import Sums
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._report.results.comparison import Diagnosis
+from pt2kit._report.results.comparison import Errors
+from pt2kit._report.results.comparison import Row
+
+
+def located(judge: Judge, result: Comparison) -> Comparison:
+    """The result with each module's own error, if it fails or its layers are to be ranked.
+
+    The candidate runs again, and goes on with the reference's tensor after every pair. What error
+    is left is each module's own. Two programs that differ in one place only need no such run.
+    """
+    trial = judge.suspect
+    is_ranked = result.is_lossy and result.samples is None
+    if trial is None or judge.refusal or not result.comparable or (result.ok and not is_ranked):
+        return result
+    trial = structs.replace(trial, text=())
+    with judging():
+        tally = judge.tally
+        if trial.kind not in ("given", "samples"):
+            inside = judge.on_trial(trial, True)
+            tally = judge.tally
+            result = _with_modules(result, inside) if trial.kind == "made up" else result
+        assert tally is not None
+        return _searched(judge, judge.match(trial.calls[0]), trial, tally, result)
+
+
+def _with_modules(result: Comparison, inside: Comparison) -> Comparison:
+    modules = tuple(row for row in inside.rows if row.kind == "activation")
+    return structs.replace(result, rows=(*modules, *result.rows))
+
+
+def _searched(
+    judge: Judge, match: Match, trial: Trial, tally: Measurements, result: Comparison
+) -> Comparison:
+    whole, tolerance, candidate = tally.found, tally.tolerance, judge.candidate
+    if not candidate.can_run:  # Its file may not have the order of execution.
+        order = {address: position for position, address in enumerate(match.sites)}
+        keys = sorted(whole, key=lambda key: order.get(key.point.address, len(order)))
+        whole = {key: whole[key] for key in keys}
+        rows = sorted(result.rows, key=lambda row: order.get(row.address, len(order)))
+        result = structs.replace(result, rows=tuple(rows))
+    own = None
+    if candidate.can_be_corrected and match.pairing.results:
+        by_shape = any(sums.problem for key, sums in whole.items() if key.kind == "output")
+        own = lone_own_error(match, whole)
+        own = own or match.own_errors(trial.calls, tolerance, by_shape=by_shape)
+        random = judge.drawers(own, tally)
+        own = {key: sums for key, sums in own.items() if key not in random}
+    blames = match.blames(whole if own is None else own, tolerance)
+    if own is not None:
+        result = structs.replace(result, rows=_with_own_errors(result.rows, blames, own, tally))
+    if result.is_lossy:
+        ranked = (blame.address for blame in sorted(blames, key=lambda blame: blame.errors.sqnr))
+        result = structs.replace(result, ranking=tuple(dict.fromkeys(ranked)))
+    if result.ok:
+        return result
+
+    guilty = culprits(blames)
+    if own is None:  # Uncorrected, every later error may be inherited.
+        guilty = guilty[:1]
+    if guilty:
+        can_place = match.pairing.results or candidate.can_be_corrected
+        source = guilty_line(match, guilty[0], trial.calls[0], tolerance) if can_place else ""
+        return _blaming(structs.replace(result, source=source), match, guilty)
+    if not result.discrepancies:  # No module is to blame, and no result shows it: it is rounding.
+        return structs.replace(result, ok=True, step=None)
+    largest = min(blames, key=lambda blame: blame.errors.sqnr, default=None)
+    diagnosis = Diagnosis(evidence="accumulation", other=largest.address if largest else "")
+    return structs.replace(result, diagnosis=diagnosis)
+
+
+def _with_own_errors(
+    rows: Sequence[Row], blames: Sequence[Blame], own: Mapping[Key, Sums], tally: Measurements
+) -> tuple[Row, ...]:
+    """A row's own error is that of its very tensor."""
+    errors: dict[tuple[int, str], Errors] = {
+        (key.step, str(key.address)): sums.errors(tally.tolerance) for key, sums in own.items()
+    }
+    for blame in blames:  # A fault in a parent's own code shows at a child's input.
+        place = blame.key.step, blame.address
+        if not blame.errors.ok and (place not in errors or errors[place].ok):
+            errors[place] = blame.errors
+    return tuple(structs.replace(row, own=errors.get((row.step, row.address))) for row in rows)
+
+
+def _blaming(result: Comparison, match: Match, guilty: Sequence[Blame]) -> Comparison:
+    first = guilty[0]
+    site, partner = match.sites.get(first.address), match.partners.get(first.address, first.address)
+    diagnosis = Diagnosis(
+        evidence="own error",
+        class_name=site.class_name if site else "",
+        partner="" if partner == first.address else partner,
+        errors=None if first.problem else first.errors,
+        detail=first.problem,
+    )
+    culprits = tuple(blame.address for blame in guilty)
+    return structs.replace(result, culprit=first.address, culprits=culprits, diagnosis=diagnosis)

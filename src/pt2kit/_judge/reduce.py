@@ -1,0 +1,113 @@
+"""Shrinks a failing program to a few nodes that still fail."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pt2kit._judge.part_debug_shrink import shrink
+from pt2kit._edit.extract import cut
+from pt2kit._errors import Error, InputError
+from pt2kit._ir.graph import policy
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.program import Program, require_program
+from pt2kit._runtime.probes.part_inputs import with_samples
+from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._runtime.tensors import sample_of
+
+_FEW = 256  # steps
+
+
+def reduce(
+    program: Program,
+    fails: Callable[[Program], object],
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    on_progress: Callable[[Program, int], None] | None = None,
+) -> Program:
+    """A part of the program, as small as can be found, for which `fails` is still true.
+
+    Each part has as its sample inputs the real tensors that reached it. `on_progress` gets the
+    best part so far and the number of tests, after every test.
+    """
+    require_program(program)
+    samples = tuple(map(sample_of, flat_inputs(program, args, kwargs)))
+    program = dataclasses.replace(program, read_samples=lambda: samples)
+    if not fails(program):
+        raise InputError(
+            "the whole program passes the test, so there is nothing to reduce",
+            "The test must fail on it.",
+        )
+    search = _Search(program, fails, on_progress or (lambda *_: None))
+    steps = search.restart()
+    # A test costs as much as the program that its part is cut from, so that is halved first.
+    while len(steps) > _FEW and any(map(search.fails, _halves(steps))):
+        steps, before = search.restart(), steps
+        if len(steps) >= len(before):  # A part takes along all that its weights go through.
+            break
+    shrink(steps, search.fails)
+    return search.best
+
+
+def _halves(steps: Sequence[Step]) -> list[Sequence[Step]]:
+    """The first half, the second, and the middle one for a failure that needs some of each."""
+    half, quarter = len(steps) // 2, len(steps) // 4
+    return [steps[:half], steps[half:], steps[quarter:-quarter]]
+
+
+def _is_removable(step: Step) -> bool:
+    """Blocks and size arithmetic follow the nodes that need them."""
+    is_block = step.control and step.control.kind == "block"
+    is_scalar = step.node.target in policy.SCALAR_FUNCTIONS or step.node.op == "sym_size"
+    return not (is_block or is_scalar) and all(
+        s.kind in ("root", "block") for s in step.scope.lineage()
+    )
+
+
+class _Search:
+    def __init__(
+        self,
+        program: Program,
+        fails: Callable[[Program], object],
+        report: Callable[[Program, int], None],
+    ) -> None:
+        self._program = self.best = program
+        self._fails = fails
+        self._report = report
+        self._results: dict[frozenset[int], bool] = {}
+        self._tests = 1
+        report(program, self._tests)
+
+    def restart(self) -> list[Step]:
+        """Cut all further parts from the best so far. Gives the steps that may be dropped."""
+        self._program, self._results = self.best, {}
+        return [step for step in self.best.flow.steps if _is_removable(step)]
+
+    def fails(self, steps: Sequence[Step]) -> bool:
+        indices = frozenset(step.index for step in steps)
+        if indices not in self._results:
+            part = self._part(steps, indices)
+            self._results[indices] = part is not None and bool(self._fails(part))
+            self._tests += part is not None
+            if part is not None and self._results[indices]:
+                self.best = part
+            self._report(self.best, self._tests)
+        return self._results[indices]
+
+    def _part(self, steps: Sequence[Step], indices: frozenset[int]) -> Program | None:
+        """Every result that the part doesn't use itself is an output, so that none is dead code."""
+        flow = self._program.flow
+        returned = [
+            name
+            for step in steps
+            for name in step.defines
+            if flow.is_tensor(name)
+            and not any(u.index in indices and u.defines for u in flow.users[name])
+        ]
+        if not returned:
+            return None
+        try:
+            part = cut(self._program, set(indices), (), returned)
+            return with_samples(self._program, part, None, None)
+        except Error:
+            return None

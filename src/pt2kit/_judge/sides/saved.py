@@ -1,0 +1,87 @@
+"""The tensors of a trace or a capture file as one side of a comparison."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from pt2kit._report.analysis.alignment import Site
+from pt2kit._report.analysis.precision import Precision
+from pt2kit._report.analysis.precision import joined
+from pt2kit._report.analysis.precision import precision_of
+from pt2kit._judge.sides.protocol import Arguments
+from pt2kit._judge.sides.protocol import Ending
+from pt2kit._judge.sides.protocol import Player
+from pt2kit._judge.sides.protocol import Point
+from pt2kit._judge.sides.protocol import Side
+from pt2kit._judge.sides.protocol import Visit
+from pt2kit._judge.sides.protocol import unvisited
+from pt2kit._ir.select.addresses import Address
+
+
+class SavedSide(Side):
+    """`inputs` is the fingerprint of what it was made on, and `name` what a message calls it.
+
+    The `guessed` addresses may hold another tensor than they name, so they aren't compared.
+    """
+
+    engine = "saved"
+    can_run = False
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        gradients: Mapping[str, Any] | None = None,
+        *,
+        outputs: dict[str, Any] | None = None,
+        inputs: str | None = None,
+        name: str = "the trace",
+        guessed: Collection[str] = (),
+    ) -> None:
+        self.inputs = inputs
+        self.name = name
+        self.guessed = [address for address in guessed if address in tensors]
+        self._gradients = {a: own for a, own in (gradients or {}).items() if a not in guessed}
+        self._tensors = {
+            Address.parse(address): tensor
+            for address, tensor in tensors.items()
+            if isinstance(tensor, torch.Tensor) and address not in guessed
+        }
+        self._ending = Ending(outputs) if outputs is not None else self._saved_outputs()
+
+    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+        """Which tensor flows into which wasn't saved, so all count for each output."""
+        names = {str(tensor.dtype).removeprefix("torch.") for tensor in self._tensors.values()}
+        return {"": joined(map(precision_of, names))}
+
+    def _saved_outputs(self) -> Ending:
+        named = {a.name: tensor for a, tensor in self._tensors.items() if a.kind == "output"}
+        return Ending(named, is_partial=True)
+
+    def sites(self, call: Arguments) -> list[Site]:
+        own = (a for a in self._tensors if a.kind in ("module", "value") and a == a.site)
+        return [Site(str(address), depth=address.name.count(".") + 1) for address in own]
+
+    def player(self, addresses: Collection[str]) -> Player:
+        points = {
+            Point(str(address.site), address.side == "in"): tensor
+            for address, tensor in self._tensors.items()
+            if str(address.site) in addresses and address.side != "probs" and not address.position
+        }
+        return _Replay(points, self._ending)
+
+    def gradients(
+        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+    ) -> Mapping[str, Any]:
+        return self._gradients
+
+
+class _Replay(Player):
+    def __init__(self, points: Mapping[Point, torch.Tensor], ending: Ending) -> None:
+        self._points = points
+        self._ending = ending
+
+    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+        for point, tensor in self._points.items():
+            visit(point, [tensor])
+        return self._ending

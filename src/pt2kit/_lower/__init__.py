@@ -1,1 +1,0 @@
-"""A program to a checked artefact, or every reason why a back end can't take it."""

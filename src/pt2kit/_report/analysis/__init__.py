@@ -1,0 +1,1 @@
+"""What a program shows without a run: its summary, cost, dangers and differences."""

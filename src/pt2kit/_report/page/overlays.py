@@ -1,0 +1,198 @@
+"""Lays each kind of result over an outline: figures and marks on its items, and a list."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from pt2kit._report.page.data import add_figure
+from pt2kit._errors import InputError, listing
+from pt2kit._ir.select.addresses import escape
+from pt2kit._report.page.data import GenerationStep
+from pt2kit._report.page.data import Item
+from pt2kit._report.page.data import Note
+from pt2kit._report.page.data import Preview
+from pt2kit._report.page.data import SourceText
+from pt2kit._report.page.outline import Outline
+from pt2kit._report.page.outline import source_of
+from pt2kit._report.text.terminal import number
+from pt2kit._report.text.terminal import plural
+from pt2kit._report.text.terminal import size
+from pt2kit._report.results.check import EXPORTS
+from pt2kit._report.results.check import CheckReport
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._report.results.comparison import Errors
+from pt2kit._report.results.part_results_nan_origin import NanOrigin
+from pt2kit._report.results.part_results_profile import Profile
+from pt2kit._report.results.runs import TensorRow
+
+_SLOWEST = 50
+_FOLDERS = re.compile(r"(?<![^\s='\"])(?:[A-Za-z]:|~|\.\.?)?[/\\][^,'\"]*[/\\]")
+
+
+def add_capture(outline: Outline, previews: Sequence[Preview]) -> None:
+    page = outline.page
+    page.kind, page.verdict = "capture", plural(len(previews), "tensor") + " captured"
+    page.tensors = _keyed(outline, previews)
+    own = {key for key, preview in page.tensors if preview.summary.address == key}
+    for key, preview in page.tensors:
+        summary = preview.summary
+        if summary.grad_norm is not None and (summary.address == key or key not in own):
+            add_figure(outline.items[key], "gradient", summary.grad_norm, is_own=key in own)
+
+
+def add_generation(
+    outline: Outline, tokens: Sequence[str], previews: Sequence[Sequence[Preview]]
+) -> None:
+    """`tokens` are the new ones, and `previews` has those of the step that chose each."""
+    page = outline.page
+    page.kind, page.verdict = "generate", plural(len(tokens), "token") + " written"
+    steps = zip(tokens, previews, strict=True)
+    page.steps = [GenerationStep(token=token, tensors=_keyed(outline, own)) for token, own in steps]
+    if page.focus is None:
+        page.focus = next((key for step in page.steps for key, _ in step.tensors), None)
+
+
+def _keyed(outline: Outline, previews: Sequence[Preview]) -> list[tuple[str, Preview]]:
+    """Each with the key of its item, which is marked if it has a NaN."""
+    page = outline.page
+    items = located(outline, [preview.summary.address for preview in previews], "trace")
+    for item, preview in zip(items, previews, strict=True):
+        if preview.summary.nan_count:
+            item.mark = "NaN"
+            if page.ok is None:
+                page.ok, page.focus = False, item.key
+                page.verdict += f"; the first with a NaN is {preview.summary.address}"
+    return [(item.key, preview) for item, preview in zip(items, previews, strict=True)]
+
+
+def add_profile(outline: Outline, profile: Profile) -> None:
+    page = outline.page
+    page.kind = "profile"
+    page.verdict = (
+        f"{profile.milliseconds:,.2f} ms in operators, with at most {size(profile.peak_bytes)} "
+        f"of activations alive (the median of {profile.runs} runs)"
+    )
+    page.facts.append(("inputs", without_folders(profile.inputs)))
+    owners = {child: item for item in set(outline.items.values()) for child in item.children}
+    # In older files, a node that makes no value has no name.
+    costs = [cost for cost in profile.nodes if not cost.name.endswith(("%", "/"))]
+    items = located(outline, ["%" + escape(cost.name[1:]) for cost in costs], "profile")
+    for item, cost in zip(items, costs, strict=True):
+        item.metrics["time"] = cost.milliseconds
+        if len(page.notes) < _SLOWEST:
+            share = cost.milliseconds / (profile.milliseconds or 1)
+            text = f"in {owners.get(item, item).key or outline.root.label}"
+            time = f"{cost.milliseconds:,.2f} ms"
+            page.notes.append(Note([item.key], time, cost.name, text, share=share, group="Nodes"))
+    for cost in profile.modules[:_SLOWEST]:
+        note = Note(
+            items=[(outline.find(cost.name) or outline.holder(cost.name)).key],
+            mark=f"{cost.milliseconds:,.2f} ms",
+            title=cost.name,
+            text=f"{cost.class_name}, with all inside it",
+            share=cost.milliseconds / (profile.milliseconds or 1),
+            group="Modules",
+        )
+        page.notes.append(note)
+
+
+def add_comparison(outline: Outline, comparison: Comparison) -> None:
+    """The outline may be of either side."""
+    page = outline.page
+    page.kind, page.ok, page.verdict = "compare", comparison.ok, comparison.verdict
+    if comparison.inputs:
+        page.facts.append(("inputs", without_folders(comparison.inputs)))
+    calls = [row for row in comparison.rows if row.kind == "activation"]
+    strays = [
+        r.address for r in calls if not (outline.find(r.address) or outline.find(r.candidate))
+    ]
+    if 2 * len(strays) > len(calls):
+        located(outline, strays, "comparison")
+    for row in comparison.rows:
+        item = outline.find(row.address) or outline.find(row.candidate) or outline.root
+        page.rows.append((item.key, row))
+        for name, errors in (("error", row), ("own", row.own)):
+            if errors is not None:
+                is_own = item.key in (row.address, row.candidate)
+                add_figure(item, name, _relative(errors), is_own=is_own)
+        if row.own is not None and not row.own.ok:
+            item.mark = "own error"
+    if comparison.culprit is not None:
+        rows = (key for key, row in page.rows if row.address == comparison.culprit)
+        item = outline.find(comparison.culprit) or outline.items[next(rows, "")]
+        item.mark, page.focus = "culprit", item.key
+        if comparison.source:  # The line of code goes in the side panel, where there is room.
+            place, _, code = comparison.source.partition(": ")
+            page.verdict = page.verdict.replace(comparison.source, place)
+            item.source = len(page.sources)
+            page.sources.append(SourceText(place, code))
+
+
+def without_folders(text: str) -> str:
+    """A page gets passed around, so it has the names of its author's files, but no folders."""
+    return _FOLDERS.sub("", text)
+
+
+def _relative(errors: Errors) -> float:
+    return math.nan if errors.nan_count and not errors.ok else errors.max_rel
+
+
+def add_nan_origin(outline: Outline, origin: NanOrigin) -> None:
+    page = outline.page
+    page.kind, page.ok, page.verdict = "nan", origin.ok, _nan_verdict(origin)
+    if origin.address is None:
+        return
+    (item,) = located(outline, [origin.address], "search")
+    item.mark, page.focus = origin.kind, item.key
+    given = "\n".join(map(_given, origin.inputs))
+    title = f"{origin.address}, which reaches {origin.reaches}"
+    page.notes.append(Note([item.key], origin.kind, title, hint=given))
+
+
+def _nan_verdict(origin: NanOrigin) -> str:
+    if origin.ok:
+        return f"No NaN or infinity reaches the end of the {origin.phase} pass"
+    if origin.node is None:
+        return f"The {origin.kind} was already in {origin.address}"
+    return f"The {origin.kind} was born in the {origin.phase} pass of {origin.address}"
+
+
+def _given(row: TensorRow) -> str:
+    if row.shape is None:
+        return f"{row.address} is {row.value}"
+    text = f"{row.address} is from {number(row.min)} to {number(row.max)}"
+    return f"{text}, with {row.nan_count:,} NaN" if row.nan_count else text
+
+
+def add_check(outline: Outline, report: CheckReport) -> None:
+    page = outline.page
+    page.kind, page.ok = "check", report.ok
+    page.verdict = "The model exports" if report.ok else plural(len(report.findings), "finding")
+    if report.interrupted:
+        page.verdict += "; the check was interrupted"
+    page.facts = [(verdict, f"{n:,}") for verdict, n in Counter(report.modules.values()).items()]
+    page.facts += [("verified", run) for run in report.verified]
+    page.facts += [("note", note) for note in report.notes]
+    for path, verdict in report.modules.items():
+        if verdict != EXPORTS:
+            outline.items[escape(path)].mark = verdict
+    for finding in report.findings:
+        found = map(outline.find, (escape(finding.module), *finding.places))
+        keys = list(dict.fromkeys(item.key for item in found if item)) or [""]
+        source = source_of(finding.file, finding.line, finding.code) if finding.file else None
+        title = finding.module or outline.root.label
+        texts = (finding.message, finding.hint, finding.error)
+        page.notes.append(Note(keys, finding.kind, title, *texts, source))
+    page.focus = page.notes[0].items[0] if page.notes else None
+
+
+def located(outline: Outline, addresses: list[str], what: str) -> list[Item]:
+    """The item of each address in a result, which is refused if one has none."""
+    items = [outline.find(address) for address in addresses]
+    if strays := [a for a, item in zip(addresses, items, strict=True) if item is None]:
+        raise InputError(
+            f"the {what} is of another program: this one has no {listing(strays, 3)}",
+            "Pass the program that was run.",
+        )
+    return list(filter(None, items))

@@ -1,0 +1,68 @@
+"""What `pt2 pack` and `pt2 edit` wrote."""
+
+from pt2kit._ir.program import Port
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._report.results.report import Report
+
+
+class Packed(Report, frozen=True):
+    """`savings` gives the bytes that each cause removed. A negative one added bytes."""
+
+    path: str
+    programs: tuple[str, ...]
+    bytes_before: int
+    bytes_after: int
+    savings: dict[str, int]
+
+
+class EditCheck(Report, frozen=True):
+    """How the edited `program` compares with the original, on `inputs`.
+
+    `comparison` is the judge's verdict. The edit is `ok` if that is, or if it is a rewrite that was
+    given no limit. `sqnr` is that of the worst `output`, in decibels, and `agreement` the share of
+    rows with the same top class. An output with another shape is `reshaped`, and isn't measured.
+    The bytes are those of the weights.
+
+    `replaced` has what a rewrite replaced. `overflowed` stays in float32 since half precision can't
+    hold its values. `kept` stays in float to meet the target, and `sqnr_without_kept` is the
+    accuracy if it didn't. If nothing meets the target, `best` is the verdict with the most kept.
+    """
+
+    inputs: str
+    output: str
+    sqnr: float | None
+    max_abs: float
+    agreement: float | None
+    bytes_before: int
+    bytes_after: int
+    reshaped: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
+    overflowed: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+    sqnr_without_kept: float | None = None
+    program: str = ""
+    ok: bool = True
+    comparison: Comparison | None = None
+    best: Comparison | None = None
+
+
+class Edited(Report, frozen=True):
+    """`moved` has the names that had to make way, and what they are now.
+
+    `path` is "" if an edit missed its target, so that nothing was written.
+    """
+
+    path: str
+    nodes: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    moved: dict[str, str]
+    check: EditCheck | None = None
+
+
+class EditedArchive(Edited, frozen=True, kw_only=True):
+    """Of several programs, the first that was edited. `others` has the rest of those."""
+
+    program: str
+    others: tuple["EditedArchive", ...] = ()
+    unchanged: tuple[str, ...] = ()

@@ -1,1 +1,0 @@
-"""Edits that change what a program computes. Each is judged against the original."""

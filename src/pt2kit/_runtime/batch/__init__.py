@@ -1,0 +1,1 @@
+"""Any batch size on a program whose own is fixed."""

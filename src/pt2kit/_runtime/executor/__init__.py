@@ -1,0 +1,1 @@
+"""Compiles a program to a plan of direct operator calls, and runs that."""

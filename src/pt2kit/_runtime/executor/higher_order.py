@@ -1,0 +1,107 @@
+"""Branches and loops. Each takes the run, then its operands, and returns a flat list."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from pt2kit._ir.graph import control
+from pt2kit._ir.graph.control import Control
+from pt2kit._ir.graph.flow import Step
+from pt2kit._runtime.executor.machine import Body
+from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.tensors import torch_constant
+from pt2kit._torch.memory import is_fake
+
+
+def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., list[Any]]:
+    """The function that runs a branch or loop, by calling its compiled bodies.
+
+    In a fake run a test may have no value. Then both branches run, or one turn of the loop.
+    """
+
+    def cond(run: Run, test: Any) -> list[Any]:
+        if _is_unknown(test):
+            return [body(run.slots) for body in bodies][0]  # noqa: RUF015 (both are observed)
+        return bodies[0 if test else 1](run.slots)
+
+    def while_loop(run: Run, *carried: Any) -> list[Any]:
+        state = list(carried)
+        while True:
+            (test,) = bodies[0](run.slots, *state)
+            if _is_unknown(test):
+                return bodies[1](run.slots, *state)
+            if not test:
+                return state
+            state = bodies[1](run.slots, *state)
+
+    def scan(run: Run, *operands: Any) -> list[Any]:
+        count = len(layout.carried)
+        state, sliced = list(operands[:count]), operands[count : count + len(layout.sliced)]
+        if isinstance(length := sliced[0].shape[0], torch.SymInt):  # A fake run needs one row.
+            results = bodies[0](run.slots, *state, *(tensor[0] for tensor in sliced))
+            return results[:count] + [
+                row.new_empty((length, *row.shape)) for row in results[count:]
+            ]
+        rows = []
+        for index in range(length):
+            results = bodies[0](run.slots, *state, *(tensor[index] for tensor in sliced))
+            state = results[:count]
+            rows.append(results[count:])
+        if not rows:
+            return state + _empty_results(step, layout, operands)
+        columns = zip(*rows, strict=True)
+        return state + [None if column[0] is None else torch.stack(column) for column in columns]
+
+    def associative_scan(run: Run, *operands: Any) -> list[Any]:
+        return _prefixes(partial(bodies[0], run.slots), list(operands[: len(layout.sliced)]))
+
+    runners: dict[str, Callable[..., list[Any]]] = {
+        control.COND: cond,
+        control.WHILE: while_loop,
+        control.ASSOCIATIVE_SCAN: associative_scan,
+    }
+    return runners.get(step.node.target, scan)  # A map is a scan that carries nothing.
+
+
+def _prefixes(join: Callable[..., list[Any]], items: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each row joined with all before it, in the order that torch uses, so that it rounds alike.
+
+    Joining neighbours halves the problem, and its solution is every odd row of the result. An even
+    row is then the odd one before it, joined with its own item.
+    """
+    length = items[0].shape[0]
+    if length < 2:
+        return items
+    odd = _prefixes(join, join(*(t[:-1:2] for t in items), *(t[1::2] for t in items)))
+    even = join(*(t[: (length - 1) // 2] for t in odd), *(t[2::2] for t in items))
+    results = [item.clone() for item in items]
+    for result, odd_rows, even_rows in zip(results, odd, even, strict=True):
+        result[1::2], result[2::2] = odd_rows, even_rows
+    return results
+
+
+def _empty_results(step: Step, layout: Control, operands: Sequence[Any]) -> list[Any]:
+    """What a scan over no rows stacks. Its body never ran, so the shapes come from the file."""
+    graph = step.scope.graph
+    sizes: dict[str, Any] = {}
+    for ref, value in zip((*layout.carried, *layout.sliced, *layout.shared), operands, strict=True):
+        spec = graph.spec_of(ref)
+        if isinstance(value, torch.Tensor):
+            sizes.update(zip(map(str, spec.shape), value.shape, strict=False))
+        else:
+            sizes[str(spec.value)] = value
+    like = operands[len(layout.carried)]
+    results = []
+    for ref in control.flat_results(step.node)[len(layout.carried) :]:
+        spec = graph.spec_of(ref).at(sizes)
+        is_tensor = spec.kind == "tensor" and spec.dtype
+        dtype = torch_constant(spec.dtype) if is_tensor else None
+        results.append(like.new_empty((0, *spec.shape[1:]), dtype=dtype) if is_tensor else None)
+    return results
+
+
+def _is_unknown(test: Any) -> bool:
+    """A fake run has shapes but no values."""
+    return is_fake(test) or isinstance(test, torch.SymBool)

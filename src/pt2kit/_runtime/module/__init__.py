@@ -1,0 +1,1 @@
+"""A program as an `nn.Module`, with the original's tree and hooks."""

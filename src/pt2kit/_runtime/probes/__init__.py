@@ -1,0 +1,1 @@
+"""Instructions that are added to a plan: to capture, patch or profile."""

@@ -1,0 +1,291 @@
+"""Activations and gradients at any address."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from pt2kit._errors import InputError, RunError, first_line, listing
+from pt2kit._ir.select.addresses import ByAddress
+from pt2kit._ir.select.addresses import Repeats
+from pt2kit._ir.calls.ambiguity import Doubt
+from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Selectors
+from pt2kit._ir.select.selection import Target
+from pt2kit._ir.select.selection import as_tuple
+from pt2kit._ir.select.selection import runs_once
+from pt2kit._ir.select.selection import select
+from pt2kit._ir.select.selection import silent_modules
+from pt2kit._runtime.probes.part_observe_fingerprint import deferred_fingerprint
+from pt2kit._runtime.probes.part_observe_headroom import highest_block
+from pt2kit._runtime.probes.patch import check_replacements
+from pt2kit._runtime.probes.patch import patch_doubt
+from pt2kit._runtime.probes.patch import patch_targets
+from pt2kit._runtime.probes.patch import replaced
+from pt2kit._runtime.probes.taps import add_taps
+from pt2kit._runtime.probes.taps import shown_as
+from pt2kit._runtime.batch.any_batch import run_batch
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.part_runtime_forms import calls_of
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.batch.lanes import Batch
+from pt2kit._runtime.executor.plan import Options
+from pt2kit._runtime.executor.plan import Probes
+from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.executor.runner import structured
+from pt2kit._runtime.executor.session import Session
+from pt2kit._runtime.executor.state import Held
+from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.tensors import overlaps, spec_of
+from pt2kit._runtime.probes.part_runtime_trace import RetainedGradients
+from pt2kit._runtime.probes.part_runtime_trace import Trace
+from pt2kit._runtime.part_runtime_warm_plans import WarmPlans
+from pt2kit._runtime.weights import Parts
+
+
+def capture(
+    program: Program,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    select: Selectors = "**",
+    skip: Selectors = (),
+    grad_of: Callable[[Any], torch.Tensor] | None = None,
+    replace: Mapping[str, Any] | None = None,
+    steps: Sequence[Any] | None = None,
+    output: bool = True,
+    keep_graph: bool = False,
+    through_no_grad: bool = False,
+    any_batch: bool = False,
+    device: DeviceLike = None,
+    trust: bool = False,
+) -> Any:
+    """`pt2kit.capture`, for a program that is loaded.
+
+    The selection becomes taps in a plan, which is kept for the next call. Each step is one run of
+    that plan, and a session carries state from one to the next.
+    """
+    if grad_of is not None and not callable(grad_of):
+        raise InputError(
+            f"grad_of must be a function, not {grad_of!r}",
+            "For example, grad_of=lambda out: out['logits'][:, 0].sum().",
+        )
+    if steps is not None and (any_batch or keep_graph):
+        raise InputError("steps can't go with any_batch or keep_graph", "Use pt2kit.to_module.")
+    options = Options(
+        choose_device(program, device),
+        backward=grad_of is not None or keep_graph,
+        through_no_grad=through_no_grad,
+        outputs=output or grad_of is not None or steps is not None,
+        owns_inputs=steps is not None,
+    )
+    changes = check_replacements({} if replace is None else replace)
+    picks = (as_tuple(select), as_tuple(skip), tuple(changes))
+    session = None if steps is None else Session(program, options.device, trust)
+
+    def one(leaves: list[Any]) -> Trace:
+        """Run once, take the gradients, and carry the state on to the next step."""
+        made_on = deferred_fingerprint(leaves)
+        batch = Batch.of(program, leaves) if any_batch else None
+        selection = _selection(program, *picks, batch is not None, options)
+        notify_of_guesses("replacing", selection.doubted_patches.items())
+        patches = {target: changes[selector] for target, selector in selection.patched.items()}
+        plans = selection.plans
+        runner = Runner(program, plans.general, options, trust, session.state if session else None)
+        observer = partial(Collector, keep_graph, patches)
+        if batch:
+            outputs, recorder = run_batch(runner, batch, observer)
+        elif session or patches:
+            owned = session.own(leaves) if session else leaves
+            inputs = checked_inputs(program, owned, options.device)
+            outputs, recorder = runner.observed(inputs, observer)
+        else:
+            inputs = checked_inputs(program, leaves, options.device)
+            outputs, recorder = plans.observed(inputs, observer, trust)
+        records, gradients = recorder.records, None
+        if grad_of is not None:
+            gradients = gradients_of(grad_of(structured(program, outputs)), records, keep_graph)
+        if not keep_graph:
+            outputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in outputs]
+        if session:
+            outputs = list(map(session.released, outputs))
+            for record in records.values():
+                record.held.tensor = session.released(record.held.tensor)
+            session.carry(outputs, inputs)
+        result = structured(program, outputs) if output else None
+        trace = _trace(program, selection, records, gradients, result, keep_graph)
+        if selection.has_run:  # A single capture leaves nothing behind.
+            selection.headroom = highest_block(record.held.tensor for record in records.values())
+        selection.has_run = True
+        return dataclasses.replace(trace, _inputs=made_on)
+
+    with ExitStack() as modes:
+        if options.backward:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.enable_grad())
+        traces = [one(flat_inputs(program, *call)) for call in calls_of(args, kwargs, steps)]
+    return traces[0] if steps is None else traces
+
+
+class Captured(Struct):
+    target: Target
+    held: Held
+    edge: GradientEdge | None = None
+
+
+class Collector:
+    def __init__(self, keep_graph: bool, patches: Mapping[Target, Any] | None = None) -> None:
+        self._patches = patches or {}
+        self.keep_graph = keep_graph
+        self.records: dict[str, Captured] = {}
+        self._repeats = Repeats()
+
+    def patch(self, target: Target, value: torch.Tensor) -> torch.Tensor:
+        return replaced(target.address, value, self._patches[target])
+
+    def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
+        if isinstance(value, Parts):
+            for key, part in value.tensors.items():
+                self.see(
+                    run, Target(f"{target.address}.{key}", target.value, target.time), part, None
+                )
+            return
+        edge = None
+        if handle is not None:
+            value, edge = handle, get_gradient_edge(handle)
+        if isinstance(value, torch.Tensor):
+            value = run.release(value if self.keep_graph else value.detach())
+        self.records[self._repeats.name(target.address)] = Captured(target, run.hold(value), edge)
+
+
+class _Selection(Struct):
+    plans: WarmPlans
+    targets: tuple[Target, ...]
+    patched: dict[Target, str]
+    empty: tuple[str, ...]
+    doubted_patches: dict[str, Doubt]
+    has_run: bool = False
+    headroom: torch.UntypedStorage | None = None
+
+
+def _selection(
+    program: Program,
+    picks: tuple[str, ...],
+    skip: tuple[str, ...],
+    patches: tuple[str, ...],
+    has_lanes: bool,
+    options: Options,
+) -> _Selection:
+    """What the selectors pick, and a plan that taps and patches it. It is kept on the program."""
+
+    def prepare() -> _Selection:
+        targets = tensor_targets(program, select(program, picks, skip))
+        patched = patch_targets(program, patches)
+        if has_lanes and (
+            hidden := [t.address for t in (*targets, *patched) if not runs_once(program, t)]
+        ):
+            raise InputError(
+                f"any_batch can't capture {listing(hidden, 3)} from inside a branch or loop",
+                "Each row may take its own path. Leave it out with skip.",
+            )
+
+        def taps() -> Probes:
+            probes = Probes()
+            add_taps(
+                program,
+                probes,
+                targets,
+                gradients=options.backward,
+                patched=patched,
+                joint=has_lanes,
+            )
+            return probes
+
+        empty = set(silent_modules(program, skip))
+        silent = tuple(path for path in silent_modules(program, picks) if path not in empty)
+        return _Selection(
+            plans=WarmPlans(program, options, taps),
+            targets=targets,
+            patched=patched,
+            empty=silent,
+            doubted_patches={t.address: d for t in patched if (d := patch_doubt(program, t))},
+        )
+
+    return program.memo(("capture", picks, skip, patches, has_lanes, options), prepare)
+
+
+def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Target, ...]:
+    """Patterns also match sizes and other scalars. Those count only if nothing else was picked."""
+    return tuple(target for target in targets if program.flow.is_tensor(target.value)) or targets
+
+
+def gradients_of(objective: Any, records: dict[str, Captured], keep_graph: bool) -> dict[str, Any]:
+    """The objective's gradient at each record, or None where none flows.
+
+    It is taken at the edge that was saved at capture, so a later in-place write doesn't move it.
+    """
+    if not isinstance(objective, torch.Tensor) or objective.numel() != 1:
+        got = (
+            spec_of(objective) if isinstance(objective, torch.Tensor) else type(objective).__name__
+        )
+        raise InputError(
+            f"the objective must be a tensor with one element, but it is {got}",
+            "Reduce it, with .sum() for example.",
+        )
+    gradients: dict[str, Any] = dict.fromkeys(records)
+    edges = {address: record.edge for address, record in records.items() if record.edge}
+    if not edges or not objective.requires_grad:
+        return gradients
+    try:
+        found = torch.autograd.grad(
+            objective, list(edges.values()), retain_graph=keep_graph, allow_unused=True
+        )
+    except RuntimeError as error:
+        raise RunError(
+            f"the backward pass failed: {first_line(error)}",
+            "Select only what lies after that operator, so that gradients needn't pass it.",
+        ) from error
+    for address, gradient in zip(edges, found, strict=True):
+        gradients[address] = (
+            gradient.contiguous() if gradient is not None and overlaps(gradient) else gradient
+        )
+    return gradients
+
+
+def _trace(
+    program: Program,
+    selection: _Selection,
+    records: dict[str, Captured],
+    gradients: dict[str, Any] | None,
+    output: Any,
+    keep_graph: bool,
+) -> Trace:
+    """One run's records as a `Trace`, which can say why a selected address has no tensor."""
+    tensors = {}
+    for address, record in records.items():
+        tensor = record.held.tensor
+        if keep_graph and record.edge:
+            tensor.retain_grad()
+        elif record.target.kind == "softmax":
+            tensor = shown_as(program, record.target, tensor)
+            if gradients and gradients[address] is not None:
+                gradients[address] = shown_as(program, record.target, gradients[address])
+        tensors[address] = tensor
+    absent = dict.fromkeys(selection.empty, "left no node in the graph, so it has no tensor")
+    if len(records) != len(selection.targets):
+        absent |= {t.address: "lies in a branch or loop that didn't run" for t in selection.targets}
+    activations = ByAddress(tensors, absent)
+    by_address: Mapping[str, Any] = ByAddress({}, hint="Pass grad_of= to capture gradients.")
+    if gradients is not None:
+        by_address = ByAddress(gradients, absent)
+    elif keep_graph:
+        by_address = RetainedGradients(activations)
+    guessed = [address for address, record in records.items() if record.target.guessed]
+    ambiguous = tuple(dict.fromkeys([*guessed, *selection.doubted_patches]))
+    return Trace(output, activations, by_address, ambiguous, selection.empty)

@@ -1,0 +1,274 @@
+"""Probes that show an observer the tensors at some addresses, as hooks would see them."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from pt2kit._ir.graph.attention import head_count
+from pt2kit._ir.calls.call_tree import Call
+from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Target
+from pt2kit._ir.select.selection import defined_at
+from pt2kit._ir.select.selection import execution_order
+from pt2kit._runtime.probes import part_observe_attention as attention
+from pt2kit._runtime.probes.patch import patch_handoff
+from pt2kit._runtime.probes.part_observe_scoping import hand_back
+from pt2kit._runtime.probes.part_observe_scoping import passes_through
+from pt2kit._runtime.probes.part_observe_scoping import shadow
+from pt2kit._runtime.batch.lanes import Joint
+from pt2kit._runtime.executor.machine import RUN
+from pt2kit._runtime.executor.plan import Builder
+from pt2kit._runtime.executor.plan import Probe
+from pt2kit._runtime.executor.plan import Probes
+from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.tensors import is_inexact, overlaps
+from pt2kit._torch.memory import in_vmap, storage_id, unbatched
+
+
+class Observer(Protocol):
+    def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
+        """`handle` has the value too, and is what to differentiate with respect to."""
+
+
+def probes_at(program: Program, probes: Probes, target: Target) -> list[Probe]:
+    """The probes that run at the moment that a target names."""
+    if target.kind == "input" and target.call:
+        return probes.before[target.call.entry.index]
+    if target.scope:
+        return probes.entering[target.scope]
+    return probes.at(program.flow, target.value, target.time)
+
+
+def add_taps(
+    program: Program,
+    probes: Probes,
+    targets: Iterable[Target],
+    *,
+    gradients: bool = False,
+    patched: Collection[Target] = (),
+    joint: bool = False,
+) -> None:
+    """The observer is asked to `patch` the patched targets. `joint` is for runs with lanes."""
+    seen = dict.fromkeys(targets)
+    handles = (
+        _Handles(program, probes, {t.value for t in patched}) if gradients and not joint else None
+    )
+    replacements = [_Replacement(program, target) for target in patched if target.call]
+    kept_apart = {replacement.target: replacement for replacement in replacements}
+    events: Iterable[Target | _Replacement] = seen
+    if patched:
+        endings = [replacement for replacement in replacements if replacement.later.until]
+        events = sorted([*{**seen, **dict.fromkeys(patched)}, *endings], key=_moment)
+    for event in events:
+        if isinstance(event, _Replacement):
+            probes.after[_moment(event)[0]].append(event.hand_back)
+            continue
+        target = event
+        probes.wanted.append((target.value, _reached_at(target)))
+        is_seen, is_patched = target in seen, target in patched
+        if target.kind == "fused":
+            probes.after[target.time].append(
+                partial(_tap_fused, target, gradients, is_seen, is_patched)
+            )
+            continue
+        at = probes_at(program, probes, target)
+        if target in kept_apart:
+            kept_apart[target].add_probes(probes, at)
+        if is_patched or joint:
+            at.append(
+                partial(_tap_whole, target, gradients and joint, is_seen and joint, is_patched)
+            )
+        if is_seen and not joint:
+            key = handles.request(target) if handles else None
+            at.append(partial(_tap, target, key))
+
+
+class _Replacement:
+    """Keeps a patch on a call from reaching the tensor that the caller still holds."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target = target
+        self.later = patch_handoff(program, target)
+        self._kept = -1
+
+    def add_probes(self, probes: Probes, at: list[Probe]) -> None:
+        call, is_input = self.target.call, self.target.kind == "input"
+        if is_input or self.later.until:
+            at.append(self._part)
+        if call and is_input:
+            probes.after[call.steps[-1].index].insert(0, partial(self._end_call, call))
+
+    def hand_back(self, builder: Builder) -> None:
+        hand_back(builder, self.later.names, self._kept)
+
+    def _part(self, builder: Builder) -> None:
+        self._kept, new = shadow(builder, self.target.value)
+        builder.call(lambda value: value, [self._kept], new)
+
+    def _end_call(self, call: Call, builder: Builder) -> None:
+        if not passes_through(builder, call, self.target.value):
+            hand_back(builder, [self.target.value], self._kept)
+
+
+def _moment(event: Target | _Replacement) -> tuple[int, ...]:
+    """Execution order. A patch ends once its call's outputs have been seen, inner ones first."""
+    if isinstance(event, _Replacement):
+        until, call = event.later.until, event.target.call
+        assert until is not None and call is not None
+        is_input = event.target.kind == "input"
+        return (until.steps[-1].index, 1, -until.depth, 1, -call.depth, is_input)
+    if event.call is None and event.address.startswith("output:"):
+        return (event.time, 3)
+    return execution_order(event)
+
+
+def _tap_whole(
+    target: Target, follows: bool, is_seen: bool, is_patched: bool, builder: Builder
+) -> None:
+    """A tap that may put another tensor in the value's place, and that sees all lanes at once."""
+
+    def visit(run: Run, inputs: Sequence[Any], _: object) -> list[Any]:
+        value = inputs[0]
+        if is_patched:
+            value = run.observer.patch(target, shown_as(builder.program, target, value)).view(
+                value.shape
+            )
+        if is_seen:
+            value = _own_copy(run, value)
+            run.observer.see(run, target, value, _follow(False, run, value) if follows else None)
+        return [value]
+
+    pair = [(target.value, builder.slot(target.value))]
+    builder.call(Joint(visit, pair, pair), [RUN, pair[0][1]])
+
+
+def _reached_at(target: Target) -> int:
+    """A step that a run must get to, if it is to show the target."""
+    if target.scope and target.scope.step:
+        return target.scope.step.index
+    return target.call.entry.index if target.kind == "input" and target.call else target.time
+
+
+def _tap(target: Target, key: str | None, builder: Builder) -> None:
+    reads = [RUN, builder.slot(target.value), *([builder.slot(key)] if key else [])]
+
+    def see(run: Run, value: Any, handle: torch.Tensor | None = None) -> None:
+        run.observer.see(run, target, unbatched(value), handle)
+
+    builder.call(see, reads)
+
+
+def _tap_fused(
+    target: Target, gradients: bool, is_seen: bool, is_patched: bool, builder: Builder
+) -> None:
+    """Compute a fused attention's probabilities beside it, from its own operands.
+
+    If they are patched, the result is computed again from them. Otherwise the kernel's result is
+    kept, and is only linked to them so that a gradient reaches them.
+    """
+    step = builder.program.flow.steps[target.time]
+    operands = [step.node.argument(name) for name in attention.ARGUMENTS]
+    inputs = [(target.value, builder.slot(target.value))]
+    inputs += [
+        (step.value(operand) or "", builder.operand(step.scope, operand)) for operand in operands
+    ]
+
+    def visit(run: Run, values: Sequence[Any], _: object) -> list[Any]:
+        result, query, key, value, mask, bias, is_causal, scale = values
+        if not is_patched:
+            query, key = query.detach(), key.detach()
+        probs = attention.probabilities(
+            query, key, bias if mask is None else mask, is_causal, scale
+        )
+        follows = gradients and torch.is_grad_enabled()
+        if is_patched:
+            probs = run.observer.patch(target, probs)
+            probs = probs.requires_grad_() if follows else probs
+            result = torch.empty_like(result).copy_(probs @ attention.for_each_head(value, query))
+        elif follows:
+            probs = probs.detach().requires_grad_()
+            result = attention.Weighted.apply(result, probs, value.detach())  # type: ignore[no-untyped-call]
+        if is_seen:
+            run.observer.see(run, target, probs, probs if follows else None)
+        return [result]
+
+    builder.call(Joint(visit, inputs, inputs[:1]), [RUN, *(slot for _, slot in inputs)])
+
+
+def shown_as(program: Program, target: Target, tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the graph in the shape that its address promises."""
+    heads = head_count(program.flow, target.value) if target.kind == "softmax" else None
+    return tensor.unflatten(0, (-1, heads)) if heads else tensor
+
+
+class _Handles:
+    """Puts each value under autograd as early as it has the contents that its address names."""
+
+    def __init__(self, program: Program, probes: Probes, replaced: set[str]) -> None:
+        self._program = program
+        self._probes = probes
+        self._replaced = replaced
+        self._keys: set[str] = set()
+        self._fixed = _not_differentiable(program)
+
+    def request(self, target: Target) -> str | None:
+        """The name of the slot that will hold the target's handle."""
+        program, value = self._program, target.value
+        if value in self._fixed:
+            return None
+        writers = memory_of(program).writers(value)
+        earlier = bisect_right(writers, target.time)
+        time = max([defined_at(program, value), *writers[earlier - 1 : earlier]])
+        in_place = value in self._replaced
+        key = f"{value} {target.address if in_place else time}"
+        if key not in self._keys:
+            self._keys.add(key)
+            probes = self._probes.at(program.flow, value, time)
+            probes = probes_at(program, self._probes, target) if in_place else probes
+            probes.append(partial(_follow_value, value, key, earlier < len(writers)))
+        return key
+
+
+def _follow_value(value: str, key: str, is_written_later: bool, builder: Builder) -> None:
+    slot = builder.slot(value)
+    builder.call(_own_copy, [RUN, slot], slot)
+    builder.call(partial(_follow, is_written_later), [RUN, slot], builder.slot(key))
+
+
+def _own_copy(run: Run, value: Any) -> Any:
+    """What stays attached to autograd is handed out as it is, so it can't be a mapped weight."""
+    is_handed_out = getattr(run.observer, "keep_graph", False)
+    return value.clone() if is_handed_out and storage_id(value) in run.weights else value
+
+
+def _follow(is_written_later: bool, run: Run, value: Any) -> torch.Tensor | None:
+    if not (isinstance(value, torch.Tensor) and torch.is_grad_enabled() and is_inexact(value)):
+        return None
+    if in_vmap():
+        whole: torch.Tensor = unbatched(value)
+        return whole if whole.requires_grad and not is_written_later else None
+    if not is_written_later or overlaps(value) or not run.owns(value):
+        return value if value.requires_grad else value.requires_grad_()
+    # Autograd forgets a tensor's past when it is written to. So the value goes through a copy,
+    # which keeps the gradient, and back into its own memory, which keeps every alias intact.
+    handle = value.clone()
+    run.before_write(value)
+    value.copy_(handle if handle.requires_grad else handle.requires_grad_())
+    return handle
+
+
+def _not_differentiable(program: Program) -> set[str]:
+    """Operators fail if these require grad: running statistics, and a loss's class weights."""
+    found = set()
+    for step in program.flow.steps:
+        is_loss = step.node.op.endswith(("_loss", "_loss_nd", "_loss_forward", "cross_entropy"))
+        for argument in step.node.arguments:
+            fixed = argument.name.startswith("running_") or (is_loss and argument.name == "weight")
+            if fixed and type(argument.value) is Ref:
+                found.add(step.scope.names[argument.value.name])
+    return found

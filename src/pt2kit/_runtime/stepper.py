@@ -1,0 +1,88 @@
+"""Calls one program again and again, with taps and patches, and carries its state."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from pt2kit._errors import listing
+from pt2kit._ir.graph.control import GRAD_BLOCK
+from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Selectors
+from pt2kit._ir.select.selection import as_tuple
+from pt2kit._ir.select.selection import select
+from pt2kit._ir.graph.state import mutated_weights
+from pt2kit._ir.weights import RESULT_ROLES
+from pt2kit._notices import notify
+from pt2kit._runtime.probes.capture import Collector
+from pt2kit._runtime.probes.capture import tensor_targets
+from pt2kit._runtime.probes.patch import check_replacements
+from pt2kit._runtime.probes.patch import patch_doubt
+from pt2kit._runtime.probes.patch import patch_targets
+from pt2kit._runtime.probes.taps import add_taps
+from pt2kit._runtime.probes.taps import shown_as
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.executor.operators import is_straight
+from pt2kit._runtime.executor.plan import Options
+from pt2kit._runtime.executor.plan import Probes
+from pt2kit._runtime.executor.plan import Shortcuts
+from pt2kit._runtime.executor.plan import compile_plan
+from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.executor.session import Session
+
+
+class Stepper:
+    """Unlike `capture(steps=)`, it lets each call's inputs depend on the last call's outputs."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: DeviceLike,
+        picks: Selectors = (),
+        replace: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.program = program
+        self.has_state = bool(mutated_weights(program))
+        self._options = Options(choose_device(program, device), owns_inputs=self.has_state)
+        changes = check_replacements(replace or {})
+        targets = tensor_targets(program, select(program, picks)) if as_tuple(picks) else ()
+        patched, probes = patch_targets(program, tuple(changes)), Probes()
+        doubts = [(t.address, doubt) for t in patched if (doubt := patch_doubt(program, t))]
+        notify_of_guesses("replacing", doubts)
+        if guessed := [target.address for target in targets if target.guessed]:
+            notify(f"the file doesn't settle the tensor of {listing(guessed, 3)}, so it is a guess")
+        add_taps(program, probes, targets, gradients=False, patched=patched, joint=False)
+        shortcuts = Shortcuts(skips_autograd=not patched and _records_nothing(program))
+        self._plan = compile_plan(program, self._options, probes, shortcuts)
+        self._patches = {target: changes[selector] for target, selector in patched.items()}
+        self._session = Session(program, self._options.device) if self.has_state else None
+
+    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
+        """The program's flat results, and the selected tensors by address."""
+        program, session = self.program, self._session
+        inputs = checked_inputs(program, leaves, self._options.device)
+        runner = Runner(
+            program, self._plan, self._options, state=session.state if session else None
+        )
+        with torch.no_grad():
+            outputs, collector = runner.observed(inputs, partial(Collector, False, self._patches))
+            tensors = {}
+            for address, record in collector.records.items():
+                tensor = session.released(record.held.tensor) if session else record.held.tensor
+                if record.target.kind == "softmax":
+                    tensor = shown_as(program, record.target, tensor)
+                tensors[address] = tensor
+            if session:
+                session.carry(outputs, inputs)
+        pairs = zip(program.output_bindings, outputs, strict=True)
+        return [value for binding, value in pairs if binding.role in RESULT_ROLES], tensors
+
+
+def _records_nothing(program: Program) -> bool:
+    """Whether autograd has no work in a run under `no_grad`, which no block turns on again."""
+    blocks = (step for step in program.flow.steps if step.node.target == GRAD_BLOCK)
+    turned_on = any(step.control and step.control.settings[0] for step in blocks)
+    return is_straight(program) and not turned_on

@@ -1,1 +1,0 @@
-"""Faster plans for a call that is repeated with inputs of the same sizes."""

@@ -1,1 +1,0 @@
-"""Captured tensors on disk."""

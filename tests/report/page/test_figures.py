@@ -1,0 +1,294 @@
+"""Each kind of page beside its command's JSON, and at the widths of a notebook."""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from torch import nn
+
+import pt2kit
+from tests import models
+from tests.files import program_of
+from tests.models import Lambda, randn
+from tests.report.page.pages import address, box, data_of, search
+from tests.report.page.test_results import FAULTY_SCRIPT
+
+pytestmark = pytest.mark.browser
+PAGE = Path("page.html")
+WIDTHS = (520, 720, 1024)
+UNITS = {"K": 1e3, "M": 1e6, "µs": 1e-3, "ms": 1, "s": 1e3, "dB": 1, "B": 1, "kB": 1e3, "": 1}
+# What is wrong with the layout: a number on two lines, text over text, or a page too wide.
+FLAWS = r"""() => {
+  const flaws = [], pieces = [];
+  const clip = (rect, element) => {
+    let { left, right, top, bottom } = rect;
+    for (let outer = element; outer; outer = outer.parentElement) {
+      if (getComputedStyle(outer).overflowX === "visible") continue;
+      const edge = outer.getBoundingClientRect();
+      [left, top] = [Math.max(left, edge.left), Math.max(top, edge.top)];
+      [right, bottom] = [Math.min(right, edge.right), Math.min(bottom, edge.bottom)];
+    }
+    return { left, right, top, bottom };
+  };
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  for (let node; (node = walker.nextNode()); ) {
+    const element = node.parentElement, range = new Range();
+    if (!element.checkVisibility() || element.closest("script, title")) continue;
+    for (const number of node.data.matchAll(/(?<![\w.])-?\d[\d,]*(\.\d+)?(e[-+]?\d+)?%?/g)) {
+      range.setStart(node, number.index);
+      range.setEnd(node, number.index + number[0].replace(/,$/, "").length);
+      const rects = [...range.getClientRects()].filter((rect) => rect.width);
+      if (rects.some((rect) => rect.top >= rects[0].bottom - 2)) flaws.push(`broken ${number[0]}`);
+      if (element.closest(".panel") && rects[0]?.right > innerWidth) flaws.push(`cut ${number[0]}`);
+    }
+    range.selectNodeContents(node);
+    // The graph is a layer of its own, which moves under the legend and the buttons.
+    const layer = Boolean(element.closest(".graph"));
+    for (const rect of range.getClientRects()) {
+      pieces.push({ node, layer, ...clip(rect, element) });
+    }
+  }
+  for (const [i, a] of pieces.entries()) for (const b of pieces.slice(0, i)) {
+    const across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
+    const down = Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top);
+    if (a.node !== b.node && a.layer === b.layer && across > 2 && down > 4) {
+      flaws.push(`${a.node.data} over ${b.node.data}`);
+    }
+  }
+  if (document.documentElement.scrollWidth > innerWidth) flaws.push("too wide");
+  return flaws;
+}"""
+
+
+def value_of(text):
+    number, unit = re.fullmatch(r"(-?[\d.,]+(?:e-?\d+)?) ?(\D*)", text).groups()
+    return float(number.replace(",", "")) * UNITS[unit]
+
+
+def shown(value):
+    """A page gives three digits, or two beside an exponent."""
+    return pytest.approx(value, rel=0.006 if 1e-3 <= abs(value) < 1e5 else 0.05)
+
+
+def figures(page):
+    cells = page.locator(".panel dl:not(:has(.mono)) > *").all_text_contents()
+    return dict(zip(cells[::2], cells[1::2], strict=True))
+
+
+def go(page, link):
+    page.evaluate(
+        """(link) => new Promise((done) => {
+          if (decodeURIComponent(location.hash) === `#${link}`) return done();
+          addEventListener("hashchange", () => done(), { once: true });
+          location.hash = encodeURIComponent(link);
+        })""",
+        link,
+    )
+    assert page.get_by_role("alert").count() == 0
+
+
+def assert_fits(page):
+    for width in WIDTHS:
+        page.set_viewport_size({"width": width, "height": 680})
+        assert (width, page.evaluate(FLAWS)) == (width, [])
+
+
+def assert_no_folders(tmp_path):
+    data = json.dumps(data_of(SimpleNamespace(html=PAGE.read_text("utf-8"))))
+    assert str(tmp_path.parent) not in data
+
+
+def test_the_check_of_the_layout_sees_flaws(visit, convnet):
+    page = visit(pt2kit.view(convnet), "#head")
+    page.locator(".panel dd").first.evaluate("own => own.style.width = '1px'")
+    page.locator(".panel h2").evaluate("own => own.style.position = 'absolute'")
+    flaws = " ".join(page.evaluate(FLAWS))
+    assert "broken" in flaws and " over " in flaws
+
+
+def test_view(pt2, visit, language_file):
+    model, _ = models.language_model()
+    report = pt2("inspect", language_file, "--json")
+    pt2("view", language_file, "-o", PAGE)
+    page = visit(PAGE)
+    assert value_of(figures(page)["parameters"]) == shown(report["parameters"])
+    assert value_of(figures(page)["FLOPs at export"]) == shown(report["flops"])
+    assert_fits(page)
+    for path in ("layers.1", "layers.2.attn.qkv", "head"):
+        go(page, path)
+        expected = sum(weight.numel() for weight in model.get_submodule(path).parameters())
+        assert value_of(figures(page)["parameters"]) == shown(expected)
+    go(page, "layers")
+    expect(address(page)).to_have_text("layers.0")
+
+
+def test_capture(pt2, visit, language_file, tmp_path):
+    picks = ("--select", "layers.1.**", "--select", "head#in0", "--select", "layers.0.attn#probs")
+    options = ("--grad", "logits[:,-1,argmax]", "--html", PAGE, "--json")
+    rows = pt2("capture", language_file, *picks, *options)["rows"]
+    page = visit(PAGE)
+    assert figures(page)["objective"] == "logits[:,-1,argmax]"
+    for row in rows:
+        go(page, row["address"])
+        name = "largest gradient norm inside" if "#" in row["address"] else "gradient norm"
+        assert value_of(figures(page)[name]) == shown(row["grad_norm"])
+        ends = page.locator(".panel .ends").first.locator("span").all_text_contents()
+        found = [value_of(text.removeprefix("mean ")) for text in ends]
+        assert found == [shown(row[key]) for key in ("min", "mean", "max")]
+        expect(page.locator(".panel section .mono").first).to_have_text(
+            f"{row['dtype']}{row['shape']}"
+        )
+    expect(page.locator('.box[data-key="head"] > .figure')).to_contain_text("max ")
+    assert_fits(page)
+    assert_no_folders(tmp_path)
+
+
+def test_profile(pt2, visit, convnet_file, tmp_path):
+    report = pt2("run", convnet_file, "--profile", "--html", PAGE, "--json")
+    page = visit(PAGE)
+    assert value_of(figures(page)["time"]) == shown(report["milliseconds"])
+    once = [cost for cost in report["modules"] if not cost["name"].endswith("relu")]
+    for cost in (*report["nodes"][:3], *once):
+        go(page, cost["name"])
+        assert value_of(figures(page)["time"]) == shown(cost["milliseconds"])
+    page.get_by_role("button", name="Modules").press("Enter")
+    expect(page.locator(".notes .label")).to_have_text([c["name"] for c in report["modules"]])
+    assert_fits(page)
+    assert_no_folders(tmp_path)
+
+
+def test_compare(pt2, visit, convnet_file, tmp_path):
+    model, args = models.convnet()
+    model.blocks[0].relu = nn.GELU()
+    pt2kit.save(program_of(model, args), "new.pt2")
+    report = pt2("compare", convnet_file, "new.pt2", "--html", PAGE, "--json", status=1)
+    page = visit(PAGE)
+    rows = [row for row in report["rows"] if row["kind"] == "activation" and row["max_abs"]]
+    assert len(rows) > 3
+    for row in rows:
+        go(page, row["address"])
+        table = page.locator(".panel table").first
+        for name, key in (("max absolute", "max_abs"), ("max relative", "max_rel")):
+            cells = table.locator("tr", has_text=name).locator("td").all_text_contents()
+            sides = [row["own"], row] if row["own"] else [row]
+            assert list(map(value_of, cells)) == [shown(side[key]) for side in sides]
+        assert value_of(figures(page)["error"]) == shown(row["max_rel"])
+    go(page, "blocks.0")
+    inside = max(row["own"]["max_rel"] for row in rows if row["own"] and "s.0" in row["address"])
+    (own,) = (text for name, text in figures(page).items() if "own error" in name)
+    assert value_of(own) == shown(inside)
+    assert_fits(page)
+    assert_no_folders(tmp_path)
+
+
+def test_diff(pt2, visit, convnet, convnet_file, tmp_path):
+    changed = {name: convnet.weights[name].tensor() * 1.25 for name in ("head.weight",)}
+    changed["head.bias"] = convnet.weights["head.bias"].tensor() * 3
+    pt2kit.save(pt2kit.with_weights(convnet, changed), "new.pt2")
+    changes = pt2("diff", convnet_file, "new.pt2", "--html", PAGE, "--json", status=1)["changes"]
+    page = visit(PAGE)
+    largest = max(change["relative"] for change in changes)
+    assert value_of(figures(page)["largest weight change inside"]) == shown(largest)
+    for change, note in zip(changes, page.locator(".panel .note").all(), strict=True):
+        expect(note).to_have_class("note current")
+        expect(note).to_contain_text(f"largest change {change['max_abs']:.3g}")
+        page.keyboard.press("n")
+    page.keyboard.press("p")
+    expect(page.locator(".notes .current")).to_contain_text(changes[0]["name"])
+    assert_fits(page)
+    page.keyboard.press("Escape")
+    assert figures(page)["old file"] == convnet_file.name
+    assert_no_folders(tmp_path)
+
+
+@pytest.mark.parametrize("gone", ["first", "middle", "last"])
+def test_a_removed_module_is_drawn_where_it_ran(visit, gone):
+    def program(names):
+        def forward(model, x):
+            for name in names:
+                x = getattr(model, name)(x).sin()
+            return x
+
+        return program_of(Lambda(forward, **{n: layers[n] for n in names}), (randn(1, 2),))
+
+    layers = {"first": nn.Linear(2, 2), "middle": nn.Tanh(), "last": nn.LayerNorm(2)}
+    old, new = program(list(layers)), program([name for name in layers if name != gone])
+    page = visit(pt2kit.view(new, pt2kit.diff(old, new), old=old))
+    heights = [
+        box(page, key).bounding_box()["y"] for key in (f"input:{new.inputs[0].name}", *layers)
+    ]
+    assert heights == sorted(set(heights))
+    assert_fits(page)
+
+
+def test_check(pt2, visit, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY_SCRIPT)
+    script = f"{tmp_path / 'faulty.py'}:build"
+    report = pt2("check", script, "--html", PAGE, "--json", status=1)
+    page, (finding,) = visit(PAGE), report["findings"]
+    for text in (finding["kind"], finding["message"], f"faulty.py:{finding['line']}"):
+        expect(page.locator(".panel .note")).to_contain_text(text)
+    assert_fits(page)
+    page.keyboard.press("Escape")
+    verdicts = list(report["modules"].values())
+    assert figures(page).items() >= {(own, str(verdicts.count(own))) for own in verdicts}
+    assert_no_folders(tmp_path)
+
+
+def test_nan(pt2, visit):
+    model = nn.Sequential(nn.Tanh(), Lambda(lambda _, x: x.log()))
+    pt2kit.save(program := program_of(model, (torch.tensor([[-1.0, 2.0]]),)), "model.pt2")
+    report = pt2("run", "model.pt2", "--find-nan", "--json", status=1)
+    page, (given,) = visit(pt2kit.view(program, pt2kit.find_nan(program))), report["inputs"]
+    expect(address(page)).to_have_text(report["address"])
+    ends = re.search(r"from (\S+) to (\S+)", page.locator(".panel .hint").text_content()).groups()
+    assert list(map(float, ends)) == [shown(given["min"]), shown(given["max"])]
+    assert_fits(page)
+
+
+def test_lower(pt2, visit, tmp_path):
+    pytest.importorskip("onnxscript")
+    model = nn.Sequential(nn.Linear(2, 2), Lambda(lambda _, x: torch.special.bessel_j0(x)))
+    pt2kit.save(program_of(model, (randn(1, 2),)), "model.pt2")
+    report = pt2(
+        "lower", "model.pt2", "--backend", "onnxruntime", "--html", PAGE, "--json", status=1
+    )
+    page, (finding,) = visit(PAGE), report["findings"]
+    expect(address(page)).to_have_text(finding["module"])
+    for key in ("kind", "operator", "message"):
+        expect(page.locator(".panel .note")).to_contain_text(finding[key])
+    assert_fits(page)
+    assert_no_folders(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["gradient-x-input", "logit-lens"])
+def test_explain(pt2, visit, language_file, method):
+    report = pt2("explain", language_file, "--method", method, "--html", PAGE, "--json")
+    page = visit(PAGE, drawn="h1")
+    expect(page.locator("h1")).to_contain_text(f"{report['probability']:.1%}")
+    weights = page.locator(".part small").all_text_contents()
+    assert list(map(float, weights)) == [shown(part["weight"]) for part in report["parts"]]
+    shares = page.locator("td:last-child").all_text_contents()
+    assert shares == [f"{step['target_probability']:.1%}" for step in report["lens"]]
+    assert weights or shares
+    assert_fits(page)
+
+
+def test_a_menu_and_the_tiles_work_by_keyboard(visit, convnet):
+    page = visit(pt2kit.view(convnet, pt2kit.capture(convnet)), "#stem")
+    menu = page.get_by_label("Colour by")
+    menu.focus()
+    for expected in ("flops", "parameters"):
+        page.keyboard.press("ArrowUp")
+        expect(menu).to_have_value(expected)
+    page.locator(".tiles figure").first.press("ArrowRight")
+    page.keyboard.press("Space")
+    expect(page.locator(".tiles figure").nth(1)).to_have_class("large")
+    expect(address(page)).to_have_text("stem")
+    search(page, "%mean")
+    page.keyboard.press("n")
+    expect(address(page)).to_have_text("head")
