@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests import reference
-from tests.judge.test_compare import faulty
 from tests.files import in_new_process
+from tests.judge.test_compare import faulty
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [

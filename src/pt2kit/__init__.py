@@ -10,41 +10,33 @@ if TYPE_CHECKING:
     from pt2kit import fx as fx
     from pt2kit import results as results
     from pt2kit import testing as testing
-    from pt2kit._report.analysis.audit import audit
     from pt2kit._api.capture import capture, save_trace
     from pt2kit._api.compare import compare
     from pt2kit._api.compare_generation import compare_generation
-    from pt2kit._api.part_api_decompose import decompose
-    from pt2kit._api.diff import diff
+    from pt2kit._api.convert import decompose, to_exported, to_module
+    from pt2kit._api.diagnostics import find_nan, profile, seeded_inputs
+    from pt2kit._api.diff import diff, nodes
+    from pt2kit._api.edit import expose, extract, rename
     from pt2kit._api.explain import explain, save_explanation
     from pt2kit._api.export import export
-    from pt2kit._api.part_api_expose import expose
-    from pt2kit._api.edit import extract
-    from pt2kit._api.part_api_find_nan import find_nan
     from pt2kit._api.generate import generate
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
     from pt2kit._api.lower import lower
-    from pt2kit._api.part_api_nodes import nodes
-    from pt2kit._api.diagnostics import profile
     from pt2kit._api.record import record
-    from pt2kit._api.reduce import reduce
-    from pt2kit._api.part_api_rename import rename
-    from pt2kit._api.part_api_reproduce import reproduce
+    from pt2kit._api.reduce import reduce, reproduce
     from pt2kit._api.reshape import cast, quantize, resize, rewrite
     from pt2kit._api.run import run
     from pt2kit._api.save import save
-    from pt2kit._api.part_api_seeded_inputs import seeded_inputs
     from pt2kit._api.shapes import shapes
-    from pt2kit._api.convert import to_exported
-    from pt2kit._api.part_api_to_module import to_module
     from pt2kit._api.view import view
     from pt2kit._api.weights import save_weights, with_weights
+    from pt2kit._errors import Error
     from pt2kit._export.check.check import check
     from pt2kit._interpret.record.store import open_store
-    from pt2kit._errors import Error
     from pt2kit._ir.program import Program
-    from pt2kit._runtime.probes.part_runtime_trace import Trace
+    from pt2kit._report.analysis.audit import audit
+    from pt2kit._runtime.probes.capture import Trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -96,44 +88,44 @@ __all__ = [
 _HOMES = {
     "Error": "_errors",
     "Program": "_ir.program",
-    "Trace": "_runtime.probes.part_runtime_trace",
+    "Trace": "_runtime.probes.capture",
     "audit": "_report.analysis.audit",
     "capture": "_api.capture",
     "cast": "_api.reshape",
     "check": "_export.check.check",
     "compare": "_api.compare",
     "compare_generation": "_api.compare_generation",
-    "decompose": "_api.part_api_decompose",
+    "decompose": "_api.convert",
     "diff": "_api.diff",
     "explain": "_api.explain",
     "export": "_api.export",
-    "expose": "_api.part_api_expose",
+    "expose": "_api.edit",
     "extract": "_api.edit",
-    "find_nan": "_api.part_api_find_nan",
+    "find_nan": "_api.diagnostics",
     "generate": "_api.generate",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_all": "_api.load",
     "lower": "_api.lower",
-    "nodes": "_api.part_api_nodes",
+    "nodes": "_api.diff",
     "open_store": "_interpret.record.store",
     "profile": "_api.diagnostics",
     "quantize": "_api.reshape",
     "record": "_api.record",
     "reduce": "_api.reduce",
-    "rename": "_api.part_api_rename",
+    "rename": "_api.edit",
     "resize": "_api.reshape",
     "rewrite": "_api.reshape",
-    "reproduce": "_api.part_api_reproduce",
+    "reproduce": "_api.reduce",
     "run": "_api.run",
     "save": "_api.save",
     "save_explanation": "_api.explain",
     "save_trace": "_api.capture",
     "save_weights": "_api.weights",
-    "seeded_inputs": "_api.part_api_seeded_inputs",
+    "seeded_inputs": "_api.diagnostics",
     "shapes": "_api.shapes",
     "to_exported": "_api.convert",
-    "to_module": "_api.part_api_to_module",
+    "to_module": "_api.convert",
     "view": "_api.view",
     "with_weights": "_api.weights",
 }

@@ -11,8 +11,8 @@ from torch import nn
 import pt2kit
 from pt2kit.errors import ArchiveError, InputError, NotFoundError, RunError
 from tests import models
-from tests.interpret.record.cases import contents, images
 from tests.files import in_new_process, in_stock, program_of
+from tests.interpret.record.cases import contents, images
 from tests.models import Lambda, assert_identical, randn
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")

@@ -9,9 +9,9 @@ import torch
 from msgspec import structs
 
 import pt2kit
+from pt2kit._archive.description import description_of
 from pt2kit._data.processors import hugging_face as processors
 from pt2kit._data.processors.chat_template import render
-from pt2kit._archive.part_inputs_hub_description import description_of
 from pt2kit._ir.weights import BytesStorage
 from tests.files import program_of
 

@@ -8,8 +8,8 @@ from torch import nn
 import pt2kit
 from pt2kit.errors import InputError
 from tests import architectures, models
-from tests.models import Lambda, randn
 from tests.deliver.common import checked, decibels, exported, stock
+from tests.models import Lambda, randn
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

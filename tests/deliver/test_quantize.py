@@ -8,9 +8,9 @@ from pt2kit._judge.backends.worker import stop_idle_workers
 from pt2kit._torch import pt2e
 from pt2kit.errors import InputError
 from tests import architectures, models
+from tests.deliver.common import checked, decibels, exported, stock
 from tests.judge.backends.setups import need
 from tests.models import Lambda, randn
-from tests.deliver.common import checked, decibels, exported, stock
 
 
 @pytest.fixture(autouse=True)

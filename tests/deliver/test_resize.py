@@ -6,9 +6,9 @@ from torch.export import Dim
 import pt2kit
 from pt2kit.errors import InputError
 from tests import architectures, models
+from tests.deliver.common import exported, stock
 from tests.files import needs_torch
 from tests.models import Lambda, randn, tree_leaves
-from tests.deliver.common import exported, stock
 
 
 def assert_close(actual, expected):

@@ -9,8 +9,8 @@ from torch.export import Dim
 import pt2kit
 from pt2kit.errors import InputError, RunError
 from tests import models
-from tests.models import Lambda, randn
 from tests.deliver.common import checked, decibels, exported, stock
+from tests.models import Lambda, randn
 
 IDS = torch.arange(27).view(3, 9) % 20
 

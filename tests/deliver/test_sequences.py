@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import pt2kit
 from pt2kit.errors import InputError
 from tests import models
-from tests.models import tree_leaves
 from tests.deliver.common import exported, stock
+from tests.models import tree_leaves
 
 
 def batch(program):

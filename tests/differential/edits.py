@@ -15,11 +15,11 @@ from torch import nn
 from torch.export import Dim
 
 import pt2kit
+from tests.deliver.common import decibels
 from tests.differential.eager import plain_cond, same, tensors
 from tests.differential.generator import WIDTH, generate
 from tests.files import saved
 from tests.models import Lambda
-from tests.deliver.common import decibels
 
 ROWS = {"x": {0: Dim.AUTO}, "mask": {0: Dim.AUTO}}
 # A lossy edit is wrong below these. A norm applied twice or an overflow is near 0 dB.

@@ -10,8 +10,8 @@ from torch import nn
 from torch.export import Dim
 
 import pt2kit
-from pt2kit._report.analysis.part_ir_core_aten import CORE_ATEN
 from pt2kit._ir.graph.source import source_line
+from pt2kit._report.analysis.summary import CORE_ATEN
 from tests import models
 from tests.files import ARCHIVES, in_stock, on_samples, program_of, recorded, written
 from tests.models import Lambda, assert_identical, randn, tree_leaves

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import pt2kit
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
+from pt2kit._runtime.metrics import Tolerance, measure
 from tests import models
 from tests.files import ARCHIVES, DATA, program_of
 from tests.models import Lambda, assert_identical, randn

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import pt2kit
-from tests.interpret.record.cases import convnet, images, sentences, tagger
 from tests.files import ARCHIVES, program_of
+from tests.interpret.record.cases import convnet, images, sentences, tagger
 from tests.models import Lambda, randn
 
 FLOAT, INT8 = ARCHIVES / "special/convnet.pt2", ARCHIVES / "special/convnet_int8.pt2"

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import pt2kit
-from tests.judge.backends.setups import need
 from tests.files import program_of
+from tests.judge.backends.setups import need
 from tests.models import Lambda, randn
 
 WIDTH = 16

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import pt2kit
 from tests import models, pretrained
-from tests.interpret.record.cases import BATCH, LENGTH
 from tests.files import program_of
+from tests.interpret.record.cases import BATCH, LENGTH
 from tests.models import Lambda, randn
 
 

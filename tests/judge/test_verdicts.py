@@ -11,10 +11,7 @@ from torch import nn
 
 import pt2kit
 from pt2kit._export.eager.values import leaf_difference
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
-from pt2kit._runtime.metrics import summed
+from pt2kit._runtime.metrics import Sums, Tolerance, measure, summed
 from tests import models
 from tests.files import program_of
 from tests.models import Lambda, randn

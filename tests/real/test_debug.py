@@ -7,8 +7,8 @@ from captum.attr import LayerGradCam, LayerIntegratedGradients
 
 import pt2kit
 from tests import zoo
-from tests.judge.test_reduce import has_chain
 from tests.files import program_of
+from tests.judge.test_reduce import has_chain
 
 
 def only(real, *names):

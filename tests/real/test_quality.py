@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import pt2kit
 from tests import zoo
-from tests.judge.test_quality import kl, noisy
 from tests.files import DATA
+from tests.judge.test_quality import kl, noisy
 
 TEXTS = DATA / "texts"
 

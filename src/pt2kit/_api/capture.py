@@ -7,13 +7,13 @@ from typing import Any, TypeAlias, overload
 import torch
 
 from pt2kit._api.load import load
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._errors import InputError
 from pt2kit._data.capture_file import write_capture
+from pt2kit._errors import InputError
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._runtime.probes import capture as observe
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.probes.part_runtime_trace import Trace
+from pt2kit._runtime.probes import capture as observe
+from pt2kit._runtime.probes.capture import Trace
 
 Replacement: TypeAlias = torch.Tensor | Callable[[torch.Tensor], torch.Tensor]
 

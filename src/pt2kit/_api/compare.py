@@ -9,47 +9,39 @@ from typing import Any, TypeAlias, Union
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._api.judged_programs import programs_in
-from pt2kit._api.judged_programs import taker
-from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME
-from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT
-from pt2kit._judge.backends.backend import Backend
-from pt2kit._judge.backends.backend import BackendLike
-from pt2kit._judge.backends.catalog import companion_path
-from pt2kit._judge.backends.catalog import runtime_for
-from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._api.judged_programs import programs_in, taker
+from pt2kit._data.capture_file import guessed_in, read_capture
+from pt2kit._data.datasets.files import Dataset
+from pt2kit._errors import InputError, UnsafeError, listing
+from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
+from pt2kit._judge.backend_faults.diagnosis import backend_comparison
+from pt2kit._judge.backend_faults.trial import BackendQuestion, Trials
+from pt2kit._judge.backends.backend import (
+    DEFAULT_SEARCH_TIME,
+    DEFAULT_TIMEOUT,
+    Backend,
+    BackendLike,
+)
+from pt2kit._judge.backends.catalog import companion_path, runtime_for
 from pt2kit._judge.culprits.artefacts import located_in_artefact
 from pt2kit._judge.culprits.gradients import with_gradients
+from pt2kit._judge.culprits.search import located
+from pt2kit._judge.culprits.sensitivity import with_sensitivity
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.outputs import named_leaves
 from pt2kit._judge.policy import Criteria
-from pt2kit._judge.sides.part_compare_saved_inputs import minding_saved_inputs
-from pt2kit._judge.culprits.search import located
-from pt2kit._judge.culprits.sensitivity import with_sensitivity
 from pt2kit._judge.sides.compiled import ArtefactSide
 from pt2kit._judge.sides.eager import EagerSide
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.saved import SavedSide
-from pt2kit._judge.trial_sets import Data
-from pt2kit._judge.trial_sets import dataset_trials
-from pt2kit._judge.trial_sets import steps_set
-from pt2kit._judge.trial_sets import trial_set
-from pt2kit._data.datasets.files import Dataset
-from pt2kit._errors import InputError, UnsafeError, listing
-from pt2kit._data.capture_file import guessed_in
-from pt2kit._data.capture_file import read_capture
-from pt2kit._ir.program import Program
-from pt2kit._judge.backend_faults.diagnosis import backend_comparison
-from pt2kit._judge.backend_faults.trial import BackendQuestion
-from pt2kit._judge.backend_faults.trial import Trials
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Discrepancy
+from pt2kit._judge.sides.saved import SavedSide, minding_saved_inputs
+from pt2kit._judge.trial_sets import Data, dataset_trials, steps_set, trial_set
+from pt2kit._report.results.comparison import Comparison, Discrepancy
+from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.containers import calls_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.part_runtime_forms import calls_of
-from pt2kit._runtime.probes.part_runtime_trace import Trace
-from pt2kit._runtime.probes.part_runtime_trace import made_on
+from pt2kit._runtime.probes.capture import Trace, made_on
 
 Comparable: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module, Trace]  # noqa: UP007
 

@@ -9,18 +9,13 @@ from msgspec import structs
 
 from pt2kit._api.compare import compare
 from pt2kit._api.generate import decoder_and_encoder
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._judge import verdict
 from pt2kit._errors import InputError
-from pt2kit._interpret.compare_generation import Arguments
-from pt2kit._interpret.compare_generation import first_difference
-from pt2kit._interpret.compare_generation import greedy_tokens
-from pt2kit._interpret.part_generate_prompting import Prompt
-from pt2kit._interpret.part_generate_prompting import prompted
-from pt2kit._interpret.part_generate_prompting import prompted_alike
+from pt2kit._interpret.compare_generation import Arguments, first_difference, greedy_tokens
+from pt2kit._interpret.generate import Prompt, prompted, prompted_alike
 from pt2kit._ir.program import Program
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Discrepancy
+from pt2kit._judge import verdict
+from pt2kit._report.results.comparison import Comparison, Discrepancy
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
 
 Generator: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module]  # noqa: UP007

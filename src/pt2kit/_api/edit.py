@@ -1,15 +1,17 @@
-"""pt2kit.extract"""
+"""pt2kit.extract, pt2kit.expose and pt2kit.rename"""
 
 from collections.abc import Callable, Mapping
 
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
+from pt2kit._edit import expose as exposing
+from pt2kit._edit import rename as renaming
 from pt2kit._edit.extract import extract_between, extract_call
+from pt2kit._edit.rebuild import report_moves
 from pt2kit._errors import InputError, listing
-from pt2kit._ir.select import selection
+from pt2kit._ir.calls.ambiguity import notify_of_guesses, output_doubt
 from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.ambiguity import output_doubt
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._ir.select.selector import parse_selector
 
@@ -102,3 +104,88 @@ def _one_call(program: Program, module: str) -> Call:
         addresses = listing(call.address for call in calls)
         raise InputError(f"{module!r} picks {len(calls)} calls, not one", f"They are {addresses}.")
     return calls[0]
+
+
+@typed_by_source
+def expose(
+    program: Loadables, select: Selectors, *, skip: Selectors = (), name: str | None = None
+) -> OneOrMore:
+    """Make inner tensors outputs, so that any runtime gives the values that `capture` does.
+
+    Args:
+        program: Anything that `load` takes, or `{name: program}`.
+        select: The selectors of the tensors.
+        skip: The selectors of what to leave out.
+        name: Which of several programs to edit. By default, all.
+
+    Returns:
+        A new `Program`, which returns `(original_output, {address: tensor})`. Several programs
+        come as a dict, in which those that have none of the tensors are unchanged.
+
+    Raises:
+        NotFoundError: A selector picks nothing.
+        InputError: A tensor lies inside a branch or loop, or the graph is a joint one.
+
+    Example:
+        output, tensors = pt2kit.run(pt2kit.expose("model.pt2", "layers.*"))
+    """
+    programs = ProgramSet(program, name)
+    picks, skips = programs.selectors(select), programs.selectors(skip)
+
+    def exposed(own: Program) -> Program:
+        if any(picks.values()) and not picks[own.name]:
+            return own
+        return exposing.expose(own, picks[own.name], skip=skips[own.name])
+
+    return programs.edited(exposed)
+
+
+@typed_by_source
+def rename(program: Loadables, names: Mapping[str, str], *, name: str | None = None) -> OneOrMore:
+    """Rename inputs, outputs or values.
+
+    Whatever held a new name moves to the next free numbered one, and each such move is logged as
+    a warning.
+
+    Args:
+        program: Anything that `load` takes, or `{name: program}`.
+        names: The new name for each old one. `input:`, `output:` or `%` before an old name says
+            which is meant.
+        name: Which of several programs to edit. By default, all.
+
+    Returns:
+        A new `Program`. Several come as a dict, and each has taken the names that are its own.
+
+    Raises:
+        NotFoundError: Nothing has an old name.
+        InputError: A new name isn't valid.
+
+    Example:
+        renamed = pt2kit.rename("model.pt2", {"input_ids": "tokens"})
+    """
+    return rename_all(ProgramSet(program, name), names, lambda _, moves: report_moves(moves))
+
+
+def rename_all(
+    programs: ProgramSet,
+    names: Mapping[str, str],
+    on_moves: Callable[[str, dict[str, str]], object],
+    like: ProgramSet | None = None,
+) -> OneOrMore:
+    """Each program also takes the input names of its namesake in `like`, or of the only one."""
+    if not isinstance(names, Mapping):
+        raise InputError("names must be a dict of old names to new ones")
+    shares = programs.shares(names, lambda own, old: renaming.meaning_of(own, str(old)))
+
+    def renamed(own: Program) -> Program:
+        wanted = {old: names[old] for old in shares[own.name]}
+        if like is not None:
+            pattern = like.all.get(own.name) or next(iter(like.all.values()))
+            wanted = renaming.names_like(own, pattern) | wanted
+        if not wanted:
+            return own
+        result, moves = renaming.rename_with_moves(own, wanted)
+        on_moves(own.name, moves)
+        return result
+
+    return programs.edited(renamed)

@@ -6,22 +6,18 @@ from typing import Any, Literal, overload
 
 import torch
 
-from pt2kit._judge.policy import Criteria
-from pt2kit._runtime.bridge import frames as places
-from pt2kit._errors import ExportError, InputError
-from pt2kit._export.caches import pretrained_with_cache
 from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._data.processors.describe import described
-from pt2kit._export.pretrained import HubOptions
-from pt2kit._export.pretrained import pretrained_model
-from pt2kit._export.pretrained import with_example
 from pt2kit._data.processors.hugging_face import is_pretrained
+from pt2kit._errors import ExportError, InputError
+from pt2kit._export.caches import pretrained_with_cache
+from pt2kit._export.pretrained import HubOptions, pretrained_model, with_example
+from pt2kit._export.repair.repair import export_report, program_of
 from pt2kit._ir.program import Program
+from pt2kit._judge.policy import Criteria
 from pt2kit._notices import notify
-from pt2kit._export.repair.part_repair_exporting import export_report
-from pt2kit._export.repair.part_repair_exporting import program_of
-from pt2kit._report.results.check import GUARDED
-from pt2kit._report.results.check import CheckReport
+from pt2kit._report.results.check import GUARDED, CheckReport
+from pt2kit._runtime.bridge import frames as places
 from pt2kit._runtime.tensors import short_name
 
 

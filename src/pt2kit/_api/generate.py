@@ -7,25 +7,20 @@ import torch
 
 from pt2kit._api.capture import Replacement
 from pt2kit._api.load import load, load_all
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._errors import InputError, listing
-from pt2kit._data.decoder import DECODER
-from pt2kit._data.decoder import ENCODER
-from pt2kit._interpret.generate import Sampling
-from pt2kit._interpret.generate import continuation
-from pt2kit._interpret.part_generate_prompting import Prompt
-from pt2kit._interpret.part_generate_prompting import prompted
-from pt2kit._runtime.stepper import Stepper
-from pt2kit._data.decoder import Decoder
+from pt2kit._data.decoder import DECODER, ENCODER, Decoder
 from pt2kit._data.processors.stored import StoredProcessor
+from pt2kit._errors import InputError, listing
+from pt2kit._interpret.generate import Prompt, Sampling, continuation, prompted
+from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.addresses import ByAddress
-from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._notices import notify
-from pt2kit._report.results.part_results_generation import Generation
+from pt2kit._report.results.runs import Generation
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.probes.part_runtime_trace import Trace
+from pt2kit._runtime.probes.capture import Trace
+from pt2kit._runtime.stepper import Stepper
 
 
 def generate(

@@ -5,16 +5,15 @@ from typing import Any, cast
 
 from msgspec import structs
 
-from pt2kit._report.analysis.summary import summarize_program
 from pt2kit._api.load import load
 from pt2kit._api.program_set import ProgramSet
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
 from pt2kit._archive.source import Readable
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._runtime.bridge.sources import is_exported
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
+from pt2kit._report.analysis.summary import summarize_program
 from pt2kit._report.results.summary import Summary
+from pt2kit._runtime.bridge.sources import Loadable, is_exported
 
 
 def inspect(

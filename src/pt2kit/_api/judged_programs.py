@@ -5,10 +5,10 @@ from typing import TypeAlias
 
 from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._errors import InputError
 from pt2kit._data.decoder import ENCODER
+from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.inputs import flat_inputs
 
 Programs: TypeAlias = "Loadable | Mapping[str, Loadable]"

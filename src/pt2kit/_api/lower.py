@@ -6,26 +6,24 @@ from pathlib import Path
 
 from msgspec import structs
 
-from pt2kit._api.judged_programs import Programs
-from pt2kit._api.judged_programs import programs_in
-from pt2kit._api.judged_programs import taker
+from pt2kit._api.judged_programs import Programs, programs_in, taker
 from pt2kit._archive.atomic import check_writable, is_same_file
-from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME
-from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT
-from pt2kit._judge.backends.backend import Backend
-from pt2kit._judge.backends.backend import BackendLike
-from pt2kit._judge.backends.catalog import BuiltIn
-from pt2kit._judge.backends.catalog import built_in_or_none
-from pt2kit._judge.policy import Criteria
-from pt2kit._judge.trial_sets import Data
 from pt2kit._data.datasets.files import Dataset
 from pt2kit._data.datasets.raw_columns import ReadAs
+from pt2kit._deliver.lower import Request, lowered
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES
-from pt2kit._deliver.lower import Request
-from pt2kit._deliver.lower import lowered
 from pt2kit._judge.backend_faults.trial import BackendQuestion
+from pt2kit._judge.backends.backend import (
+    DEFAULT_SEARCH_TIME,
+    DEFAULT_TIMEOUT,
+    Backend,
+    BackendLike,
+)
+from pt2kit._judge.backends.catalog import BuiltIn, built_in_or_none
+from pt2kit._judge.policy import Criteria
+from pt2kit._judge.trial_sets import Data
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import LowerReport
 from pt2kit._runtime.devices import DeviceLike, choose_device

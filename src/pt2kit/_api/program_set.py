@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from pt2kit._api.load import load, load_all
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._errors import Error, InputError, NotFoundError, did_you_mean, listing
-from pt2kit._ir.select import selection
+from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._ir.select.selector import parse_selector
-from pt2kit._ir.graph.state import mutated_weights
+from pt2kit._runtime.bridge.sources import Loadable
 
 T = TypeVar("T")
 P = ParamSpec("P")

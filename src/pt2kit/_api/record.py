@@ -11,19 +11,14 @@ import torch
 from msgspec import structs
 
 from pt2kit._api.load import load
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._data.datasets.batches import Progress
-from pt2kit._interpret.record.part_dataset_counter import sample_counter
 from pt2kit._data.datasets.files import Dataset
 from pt2kit._interpret.record.job import Job
-from pt2kit._interpret.record.launch import driver_device
-from pt2kit._interpret.record.launch import open_job
-from pt2kit._interpret.record.launch import run_job
+from pt2kit._interpret.record.launch import driver_device, open_job, run_job, sample_counter
 from pt2kit._interpret.record.settings import Settings
-from pt2kit._interpret.record.store import Store
-from pt2kit._interpret.record.store import open_store
-from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selection import as_tuple
+from pt2kit._interpret.record.store import Store, open_store
+from pt2kit._ir.select.selection import Selectors, as_tuple
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.tensors import short_name
 

@@ -1,11 +1,27 @@
-"""pt2kit.reduce"""
+"""pt2kit.reduce and pt2kit.reproduce"""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 
+from pt2kit._api.judged_programs import Programs, programs_in, taker
 from pt2kit._api.load import load
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._judge import reduce as debug
+from pt2kit._api.save import save
+from pt2kit._archive.atomic import is_same_file, replacing
+from pt2kit._errors import InputError
+from pt2kit._ir.graph.source import SourceLine, source_line
 from pt2kit._ir.program import Program
+from pt2kit._judge import reduce as debug
+from pt2kit._judge.backend_faults.bug_report import BugReport, checked_script
+from pt2kit._judge.backend_faults.reduce import Failing, NothingToReduce, reduce_on_backend
+from pt2kit._judge.backend_faults.trial import BackendQuestion, Trials
+from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._judge.policy import Criteria
+from pt2kit._report.results.edits import Reduction, RemainingNode
+from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.devices import choose_device
+from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._runtime.metrics import as_numbers
 
 
 def reduce(
@@ -39,3 +55,173 @@ def reduce(
         small = pt2kit.reduce("model.pt2", has_linear)
     """
     return debug.reduce(load(program), fails, args, kwargs, on_progress=on_progress)
+
+
+PathLike = str | os.PathLike[str]
+
+
+def reproduce(
+    program: Programs,
+    backend: BackendLike,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    out: PathLike | None = None,
+    script: PathLike | None = None,
+    fail_regex: str | None = None,
+    any_failure: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    max_kl: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    imports: Sequence[str] = (),
+    trust: bool = False,
+    progress: Callable[[Program, int], None] | None = None,
+) -> Reduction:
+    """Reduce a program to a few nodes on which a back end still fails, for a bug report.
+
+    Args:
+        program: As for `lower`. Of several, the first that fails is reduced.
+        backend: As for `lower`.
+        args: The inputs, as for `run`. By default, the archive's samples.
+        kwargs: The keyword inputs.
+        out: Where to keep the smallest failing program so far.
+        script: Where to write the result as a script that needs only torch and the back end.
+        fail_regex: Count a failure if this is found in its whole message. By default, one counts
+            if it is the same as the whole program's.
+        any_failure: Count every refusal, crash and wrong result.
+        rtol: As for `compare`.
+        atol: As for `compare`.
+        min_sqnr: As for `compare`.
+        min_agreement: As for `compare`.
+        max_kl: As for `compare`.
+        timeout: The seconds that one conversion or run may take before it counts as a crash.
+        imports: Modules or scripts that the worker needs, such as those with custom operators.
+        trust: Allow weights that need real unpickling.
+        progress: Gets each smaller program that fails, and the number of conversions so far.
+
+    Returns:
+        A `Reduction`, with the program and the module and line of each of its nodes.
+
+    Raises:
+        InputError: The whole program doesn't fail, or the back end can't be used.
+
+    Example:
+        def backend(exported):  # or a name, such as "onnxruntime"
+            if "aten.linear" in str(exported.graph):
+                raise NotImplementedError("no linear")
+            return exported.module()
+
+        (node,) = pt2kit.reproduce("model.pt2", backend).remaining
+    """
+    if script is not None and not isinstance(backend, str):
+        raise InputError("a script can't call a Python object", "Name it as script.py:func.")
+    pattern = None if fail_regex is None else compiled_pattern(fail_regex)
+    programs = programs_in(program, trust)
+    main = next(iter(programs.values()))
+    for path in filter(None, (out, script)):
+        if is_same_file(path, main.origin.path):
+            raise InputError(f"the output {os.fspath(path)!r} is also the input", "Choose another.")
+    device, fed = choose_device(main, None), taker(programs, args, kwargs)
+    criteria = Criteria(
+        rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
+    )
+
+    def keep(best: Program, conversions: int) -> None:
+        if out is not None:
+            save(best, out)
+        if progress:
+            progress(best, conversions)
+
+    with Backend(backend, imports=imports, timeout=timeout, device=str(device), trust=trust) as own:
+        for number, (name, whole) in enumerate(programs.items(), 1):
+            question = BackendQuestion(
+                call=(args, kwargs) if name == fed else (None, None),
+                criteria=criteria if whole is main else criteria.without_scores(),
+                trust=trust,
+            )
+            trials = Trials(own, whole, question)
+            try:
+                best = reduce_on_backend(trials, whole, pattern, any_failure, keep)
+                break
+            except NothingToReduce:
+                if number == len(programs):
+                    raise
+    script_fails = None
+    if script is not None:
+        script_fails = _write_script(_bug_report(trials, best, tuple(imports)), script, timeout)
+    return reduction_of(best.program, out, script, best.outcome.reason, script_fails)
+
+
+def compiled_pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise InputError(f"--fail-regex is not a regular expression: {error}") from None
+
+
+def write_saving_script(program: Program, path: PathLike, imports: tuple[str, ...]) -> None:
+    """For a test that isn't a back end: a script that exports the program and saves it."""
+    leaves = flat_inputs(program, None, None)
+    report = BugReport(program=program, example=leaves, failing=leaves, imports=imports)
+    _write_script(report, path, DEFAULT_TIMEOUT)
+
+
+def _write_script(report: BugReport, path: PathLike, timeout: float) -> bool:
+    """Write the bug report, and say whether a run of it failed as it should."""
+    text, fails = checked_script(report, timeout)
+    with replacing(path) as partial:
+        partial.write_text(text, "utf-8")
+    return fails
+
+
+def reduction_of(
+    program: Program,
+    out: PathLike | None,
+    script: PathLike | None,
+    failure: str = "",
+    script_fails: bool | None = None,
+) -> Reduction:
+    remaining = []
+    for step in program.flow.steps:
+        source = source_line(step.node) or SourceLine("", 0)
+        remaining.append(
+            RemainingNode(
+                operator=step.node.target,
+                module=program.calls.owners[step.index].path,
+                file=source.file,
+                line=source.line,
+                code=source.code,
+            )
+        )
+    return Reduction(
+        path="" if out is None else os.fspath(out),
+        nodes=len(remaining),
+        inputs=program.inputs,
+        outputs=program.outputs,
+        moved={},
+        program=program,
+        remaining=tuple(remaining),
+        failure=failure,
+        script=None if script is None else os.fspath(script),
+        script_fails=script_fails,
+    )
+
+
+def _bug_report(trials: Trials, best: Failing, imports: tuple[str, ...]) -> BugReport:
+    """The script can't call the judge, so it gets the judge's tolerance as two numbers."""
+    failing = best.outcome.case or best.cases[0]
+    outputs = trials.expected(best.program, failing).outputs.values()
+    rtol, atol = as_numbers(trials.policy.tolerance, outputs)
+    return BugReport(
+        program=best.program,
+        example=best.cases[0].leaves,
+        failing=failing.leaves,
+        backend=trials.backend.name,
+        outcome=best.outcome,
+        imports=imports,
+        rtol=rtol,
+        atol=atol,
+    )

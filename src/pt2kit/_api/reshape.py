@@ -7,28 +7,27 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
+from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
-from pt2kit._api.judged_programs import programs_in
-from pt2kit._api.judged_programs import taker
-from pt2kit._judge.policy import Criteria
-from pt2kit._judge.trial_sets import Data
-from pt2kit._judge.verdict import worst_output
 from pt2kit._data.datasets.files import Dataset
-from pt2kit._errors import InputError
 from pt2kit._data.decoder import ENCODER
-from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.weights import bytes_in_use
-from pt2kit._notices import notify
-from pt2kit._report.text.edits import shortfall
 from pt2kit._deliver import precision
 from pt2kit._deliver import rewrite as rewriting
 from pt2kit._deliver.acceptance import Acceptance
-from pt2kit._deliver.resize import Resizing
 from pt2kit._deliver.layer_search import Choice
-from pt2kit._runtime.spec_inference import with_inferred_specs
+from pt2kit._deliver.resize import Resizing
+from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Selectors
+from pt2kit._ir.weights import bytes_in_use
+from pt2kit._judge.policy import Criteria
+from pt2kit._judge.trial_sets import Data
+from pt2kit._judge.verdict import worst_output
+from pt2kit._notices import notify
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.edits import EditCheck
+from pt2kit._report.text.edits import shortfall
+from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import short_name
 
 _MAX_SAMPLES = 512

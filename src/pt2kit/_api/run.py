@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pt2kit._api.load import load
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime import run as runtime
+from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
 
 

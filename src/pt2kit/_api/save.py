@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME
-from pt2kit._runtime.bridge.save import prepared
-from pt2kit._runtime.bridge.save import write
+from pt2kit._runtime.bridge.save import prepared, write
 from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:

@@ -5,19 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from pt2kit._report.analysis.static_specs import quantizations
-from pt2kit._report.analysis.static_specs import static_spec
 from pt2kit._api.load import load
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._errors import InputError
+from pt2kit._ir.calls.ambiguity import notify_of_guesses
+from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.addresses import ByAddress
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
-from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selection import Target
+from pt2kit._ir.select.selection import Selectors, Target
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
+from pt2kit._report.analysis.static_specs import quantizations, static_spec
+from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import torch
@@ -93,10 +91,9 @@ def _by_running(
     trust: bool,
 ) -> dict[str, Spec]:
     """The specs from a real run, or from a fake one at the sizes of the inputs or of `dims`."""
-    from pt2kit._runtime.probes.observed_specs import fake_specs
-    from pt2kit._runtime.probes.observed_specs import real_specs
     from pt2kit._runtime.devices import choose_device
     from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs
+    from pt2kit._runtime.probes.observed_specs import fake_specs, real_specs
     from pt2kit._runtime.tensors import spec_of
 
     place = choose_device(program, device)

@@ -7,31 +7,24 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pt2kit._api.load import load
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selector import parse_selector
 from pt2kit._report.page import overlays
-from pt2kit._report.page.part_render_page_difference import add_difference
 from pt2kit._report.page.document import View
-from pt2kit._report.page.part_render_page_folding import fold
-from pt2kit._report.page.part_render_page_lowering import add_lowering
-from pt2kit._report.page.outline import Outline
-from pt2kit._report.page.outline import ProgramOutline
-from pt2kit._report.page.outline import modules_outline
+from pt2kit._report.page.outline import Outline, ProgramOutline, fold, modules_outline
+from pt2kit._report.page.overlays import add_difference, add_lowering
+from pt2kit._report.results.archives import Difference
 from pt2kit._report.results.check import CheckReport
 from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.part_results_difference import Difference
-from pt2kit._report.results.part_results_generation import Generation
-from pt2kit._report.results.lowering import LowerReport
-from pt2kit._report.results.lowering import RuntimeTable
-from pt2kit._report.results.part_results_nan_origin import NanOrigin
-from pt2kit._report.results.part_results_profile import Profile
+from pt2kit._report.results.lowering import LowerReport, RuntimeTable
+from pt2kit._report.results.runs import Generation, NanOrigin, Profile
+from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import torch
 
-    from pt2kit._runtime.probes.part_runtime_trace import Trace
+    from pt2kit._runtime.probes.capture import Trace
 
 _Report = Profile | NanOrigin | Comparison | Difference | CheckReport | LowerReport | RuntimeTable
 _MODULE_ADDRESS = re.compile(r"(?!%|[a-z]+:)(?:\\.|[^\\@#])+", re.DOTALL)
@@ -98,9 +91,9 @@ def view(
         from pt2kit._interpret.trace_page import add_steps
 
         add_steps(outline, cast(ProgramOutline, outline).program, result, tokens)
-    elif _is_a(result, "pt2kit._runtime.probes.part_runtime_trace", "Trace"):
+    elif _is_a(result, "pt2kit._runtime.probes.capture", "Trace"):
+        from pt2kit._interpret.previews import photo_of
         from pt2kit._interpret.trace_page import add_trace
-        from pt2kit._interpret.part_observe_photos import photo_of
 
         add_trace(outline, cast(ProgramOutline, outline).program, cast("Trace", result), tokens)
         outline.page.photo = None if image is None else photo_of(image)
@@ -133,7 +126,7 @@ def _outline(program: Any, result: Any, name: str | None) -> Outline:
             "Pass torch.export.export(model, args), or pt2kit.check(model, args) if that fails.",
         )
     if isinstance(program, Difference | Profile | NanOrigin | Generation) or _is_a(
-        program, "pt2kit._runtime.probes.part_runtime_trace", "Trace"
+        program, "pt2kit._runtime.probes.capture", "Trace"
     ):
         raise InputError(
             f"a {type(program).__name__} is shown over its program",

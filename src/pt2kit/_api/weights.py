@@ -10,10 +10,10 @@ from msgspec import structs
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
 from pt2kit._archive import safetensors_file
 from pt2kit._archive.source import Source
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._edit import weights as swapping
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import numpy as np

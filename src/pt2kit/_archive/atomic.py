@@ -3,14 +3,15 @@
 import os
 import platform
 import re
+import signal
 import stat
+import threading
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pt2kit._archive.part_archive_signals import unwinding_on_signals
 from pt2kit._archive.source import release
 from pt2kit._errors import Error, InputError
 
@@ -113,3 +114,35 @@ def _has_ended(process: int) -> bool:
     except ProcessLookupError:
         return True
     return False
+
+
+_ENDING = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """A signal that would end the process at once first unwinds the block, and then ends it.
+
+    A signal that the application handles or ignores is left to it.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    known = (getattr(signal, name) for name in _ENDING if hasattr(signal, name))
+    taken = [number for number in known if signal.getsignal(number) is signal.SIG_DFL]
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # A second signal must not cut the cleaning short.
+            raise SystemExit(128 + number)
+
+    try:
+        for number in taken:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])

@@ -11,8 +11,7 @@ from msgspec import Struct, structs
 
 from pt2kit._archive.container import Member
 from pt2kit._archive.zip_writer import ALIGNMENT, Chunk
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.spec import ITEM_SIZES, Spec
 from pt2kit._ir.weights import Storage, Weight, used_spans
 
 CHUNK_BYTES = 4 << 20

@@ -4,15 +4,18 @@ All of it is plain data in one JSON member. Every size in it is checked when it 
 a file can't ask for more than the limits here. docs/security.md lists them for users.
 """
 
+import dataclasses
 import math
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+import xxhash
+from msgspec import Struct, structs
 
 from pt2kit._archive.limits import enforce
 from pt2kit._errors import InputError, damaged
 from pt2kit._ir.program import Program
+from pt2kit._ir.weights import BytesStorage
 
 VERSION = 1
 POINTER = "pt2kit_description"
@@ -194,3 +197,26 @@ def _growth(step: object) -> int:
             inner = [value for value in fields.values() if isinstance(value, list)]
             return _GROWTH.get(str(fields.get("type")), 1) * _growth(inner)
     return 1
+
+
+# A program's description, which lies in a member that is named after its content.
+#
+# The program points to that member, so that programs of different models can share an archive.
+
+
+def description_of(program: Program) -> Description | None:
+    return program.memo("description", lambda: read_description(program))
+
+
+def with_description(program: Program, description: Description) -> Program:
+    data = msgspec.json.encode(description)
+    member = f"extra/pt2kit-description-{xxhash.xxh64_hexdigest(data)}.json"
+    origin = program.origin
+    old = origin.metadata.get(POINTER)
+    extras = {name: storage for name, storage in origin.extras.items() if name != old}
+    origin = structs.replace(
+        origin,
+        extras={**extras, member: BytesStorage(data)},
+        metadata={**origin.metadata, POINTER: member},
+    )
+    return dataclasses.replace(program, origin=origin)

@@ -10,20 +10,9 @@ from pt2kit._archive.decode_graph import OPS_PREFIX
 from pt2kit._archive.unknown_fields import keep_unknown
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.control import flat_results
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Operator
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import TorchEnum
+from pt2kit._ir.graph.nodes import Device, Graph, Node, Operand, Operator, Ref, Subgraph, TorchEnum
+from pt2kit._ir.sizes.symbolic import Expr, Number, Symbol, Term, evaluate
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Expr
-from pt2kit._ir.sizes.symbolic import Number
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import evaluate
 
 Json = dict[str, Any]
 _ENUMS = {

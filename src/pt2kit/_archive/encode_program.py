@@ -11,14 +11,10 @@ from pt2kit._archive.encode_graph import GraphEncoder, Json
 from pt2kit._archive.trees import encode_tree
 from pt2kit._archive.unknown_fields import keep_unknown
 from pt2kit._errors import InputError
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.program import Binding, ModuleSignature, Program
 from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.symbolic import InputProperty
-from pt2kit._ir.sizes.symbolic import leaves
-from pt2kit._ir.sizes.symbolic import substitute
-from pt2kit._ir.sizes.symbolic import to_python
+from pt2kit._ir.sizes.symbolic import InputProperty, leaves, substitute, to_python
 from pt2kit._ir.tree import BUILT_IN, NAMED_TUPLE, literal_key
 from pt2kit._ir.weights import Role
 

@@ -8,11 +8,9 @@ from msgspec import Struct, structs
 from pt2kit._archive.blobs import Blob
 from pt2kit._archive.manifest import Home, Notes
 from pt2kit._errors import InputError
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
+from pt2kit._ir.graph.state import layout_sensitive_weights, mutated_weights
 from pt2kit._ir.program import Program
-from pt2kit._ir.spec import Spec, contiguous_strides
-from pt2kit._ir.graph.state import layout_sensitive_weights
-from pt2kit._ir.graph.state import mutated_weights
+from pt2kit._ir.spec import ITEM_SIZES, Spec, contiguous_strides
 from pt2kit._ir.weights import BytesStorage, Storage, Weight
 
 _STEMS = {

@@ -18,9 +18,9 @@ from pt2kit._archive.atomic import is_same_file, replacing
 from pt2kit._archive.blobs import elements
 from pt2kit._archive.source import Source
 from pt2kit._errors import ArchiveError, InputError, listing, unsupported
+from pt2kit._ir.graph.validate import check_geometry
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec, contiguous_strides
-from pt2kit._ir.graph.validate import check_geometry
 from pt2kit._ir.weights import Weight
 
 _CODES = {

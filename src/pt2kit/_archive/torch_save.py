@@ -7,12 +7,11 @@ from msgspec import structs
 
 from pt2kit._archive import limits
 from pt2kit._archive.container import Member, is_zip, read_members
-from pt2kit._archive.part_archive_decode_values import decode_spec
+from pt2kit._archive.decode_graph import decode_spec
 from pt2kit._archive.pickles import DICT, Global, Persistent, Record, read_pickle
 from pt2kit._errors import ArchiveError, UnsafeError, damaged, listing, unsupported
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
-from pt2kit._ir.spec import Spec
 from pt2kit._ir.graph.validate import check_geometry
+from pt2kit._ir.spec import ITEM_SIZES, Spec
 from pt2kit._ir.weights import BytesStorage, Pickled, Role, Storage, Weight
 
 STORAGE_DTYPES = {

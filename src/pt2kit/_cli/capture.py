@@ -1,17 +1,51 @@
 """pt2 capture"""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
 import click
 
 from pt2kit._cli import dataset, view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
-from pt2kit._cli.shared.part_cli_shared_reading import Reading
-from pt2kit._cli.shared.part_cli_shared_reading import reading
-from pt2kit._cli.part_cli_shared_shown_inputs import hide_input
-from pt2kit._cli.part_cli_shared_shown_inputs import shown_inputs
-from pt2kit._cli.shared.part_cli_shared_startup import import_torch
+from pt2kit._cli.shared.inputs import Feeding, Reading, feeding, reading
+from pt2kit._cli.shared.process import import_torch
+
+if TYPE_CHECKING:
+    from pt2kit._cli.shared.inputs import Fed, Feeding
+    from pt2kit._ir.program import Program
+
+
+hide_input = click.option(
+    "--hide-input", is_flag=True, help="Keep the text and the image out of the --html page."
+)
+
+
+def shown_inputs(
+    program: Program, feeding: Feeding, fed: Fed, objective: str | None, *, hides: bool
+) -> dict[str, Any]:
+    """As the options of `pt2kit.view`."""
+    from pt2kit._interpret.answers import Words
+    from pt2kit._runtime.masks import real_tokens
+
+    facts = {"objective": objective or ""}
+    if hides:
+        return {"facts": facts}
+    shown: dict[str, Any] = {"facts": facts | {"inputs": fed.source}}
+    if feeding.texts and "input_ids" in fed.columns:
+        words = Words(program, feeding.processor)
+        ids = fed.columns["input_ids"][0]
+        real = real_tokens(program, fed.columns, "input_ids")
+        mask = [True] * len(ids) if real is None else real[0].tolist()
+        pairs = zip(ids.tolist(), mask, strict=True)
+        shown["tokens"] = [words.token(number) if is_real else None for number, is_real in pairs]
+    images = (
+        leaf for leaf in fed.leaves if getattr(leaf, "ndim", 0) == 4 and leaf.shape[1] in (1, 3)
+    )
+    if feeding.is_given and (batch := next(images, None)) is not None:
+        shown["image"] = batch[0]
+    return shown
 
 
 @options.verb("capture")

@@ -8,21 +8,15 @@ import click
 from msgspec import structs
 
 from pt2kit._archive.reader import DEFAULT_NAME
-from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME
-from pt2kit._judge.backends.catalog import BUILT_IN
-from pt2kit._judge.backends.catalog import runtime_for
 from pt2kit._cli import view
-from pt2kit._cli.shared import objectives
-from pt2kit._cli.shared import options
-from pt2kit._data import user_code
+from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import announce, note, progress, show
-from pt2kit._cli.shared.inputs import Fed
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
-from pt2kit._cli.shared.part_cli_shared_reading import Reading
-from pt2kit._cli.shared.part_cli_shared_reading import reading
+from pt2kit._cli.shared.inputs import Fed, Feeding, Reading, feeding, reading
+from pt2kit._data import user_code
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME
+from pt2kit._judge.backends.catalog import BUILT_IN, runtime_for
 from pt2kit._report.results.comparison import Comparison
 
 Call = tuple[Any, Any]
@@ -92,7 +86,7 @@ def command(
     differ.
     """
     from pt2kit._api.compare import compare
-    from pt2kit._cli.shared.part_cli_shared_allocator import keep_freed_memory
+    from pt2kit._cli.shared.process import keep_freed_memory
 
     keep_freed_memory()
     dataset = reading.dataset
@@ -206,8 +200,7 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
         return opening.load_all(text), None
     opening.import_modules()
     if text.startswith("hf:"):
-        from pt2kit._export.pretrained import HubOptions
-        from pt2kit._export.pretrained import pretrained_model
+        from pt2kit._export.pretrained import HubOptions, pretrained_model
 
         return pretrained_model(text, HubOptions(), note), None
     made = model_and_inputs(user_code.function(text)(), text)

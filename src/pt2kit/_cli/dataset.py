@@ -14,9 +14,9 @@ import click
 from msgspec import Struct
 
 from pt2kit._cli.shared import options
-from pt2kit._data import user_code
 from pt2kit._cli.shared.console import note, progress, show
-from pt2kit._cli.shared.part_cli_shared_reading import Reading
+from pt2kit._cli.shared.inputs import Reading
+from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
@@ -124,9 +124,8 @@ def record_dataset(request: RecordRequest, as_json: bool) -> None:
     if request.out is None:
         raise InputError("--dataset needs a folder to write to", "Add -o DIR.")
 
-    from pt2kit._interpret.record.part_dataset_ranks import own_rank
-    from pt2kit._interpret.record.launch import driver_device
-    from pt2kit._interpret.record.launch import run_job
+    from pt2kit._interpret.record.launch import driver_device, run_job
+    from pt2kit._interpret.record.settings import own_rank
     from pt2kit._interpret.record.store import open_store
 
     speaks = own_rank().index == 0
@@ -143,7 +142,7 @@ def record_dataset(request: RecordRequest, as_json: bool) -> None:
 
 def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = False) -> Job:
     """Each Ray actor does this too, since it must import the user's scripts for itself."""
-    from pt2kit._interpret.record.part_dataset_objective import RowObjective
+    from pt2kit._interpret.record.batch_capture import RowObjective
     from pt2kit._interpret.record.launch import open_job
     from pt2kit._interpret.record.settings import Settings
 

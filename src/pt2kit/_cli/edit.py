@@ -9,17 +9,12 @@ import click
 from msgspec import structs
 
 from pt2kit._cli.shared import options
-from pt2kit._data import user_code
 from pt2kit._cli.shared.console import progress, show
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
-from pt2kit._cli.shared.part_cli_shared_reading import Reading
-from pt2kit._cli.shared.part_cli_shared_reading import reading
+from pt2kit._cli.shared.inputs import Feeding, Reading, feeding, reading
+from pt2kit._data import user_code
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._report.results.edits import EditCheck
-from pt2kit._report.results.edits import Edited
-from pt2kit._report.results.edits import EditedArchive
+from pt2kit._report.results.edits import EditCheck, Edited, EditedArchive
 
 if TYPE_CHECKING:
     from pt2kit._api.program_set import OneOrMore, ProgramSet
@@ -101,8 +96,8 @@ def rename(
 
     'input:', 'output:' or '%' before an old name says which is meant.
     """
+    from pt2kit._api.edit import rename_all
     from pt2kit._api.program_set import ProgramSet
-    from pt2kit._api.part_api_rename import rename_all
 
     if not (names or like) or not all("=" in text for text in names):
         raise InputError("give the names as OLD=NEW, or use --like", "For example, x=image.")
@@ -165,7 +160,7 @@ def expose(
     as_json: bool,
 ) -> None:
     """Make inner tensors outputs: the result is (output, {address: tensor})."""
-    from pt2kit._api.part_api_expose import expose
+    from pt2kit._api.edit import expose
 
     programs = _opened(file, opening)
     exposed = expose(programs.all, (*selectors, *select), skip=skip, name=opening.program)
@@ -178,7 +173,7 @@ def expose(
 @options.opening
 def decompose(file: str, out: str, opening: options.Opening, as_json: bool) -> None:
     """Lower to Core ATen, keeping each node's module and source line."""
-    from pt2kit._api.part_api_decompose import decompose
+    from pt2kit._api.convert import decompose
 
     programs = _opened(file, opening)
     _finish(programs, decompose(programs.all, name=opening.program), out, as_json)

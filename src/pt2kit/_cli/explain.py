@@ -6,8 +6,7 @@ import click
 
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
+from pt2kit._cli.shared.inputs import Feeding, feeding
 from pt2kit._report.results.explanation import METHODS
 
 
@@ -59,7 +58,7 @@ def command(
       pt2 explain sst2.pt2 --text "a lovely film"
     """
     from pt2kit._api.explain import explain, save_explanation, save_page
-    from pt2kit._cli.shared.part_cli_shared_allocator import keep_freed_memory
+    from pt2kit._cli.shared.process import keep_freed_memory
 
     program = opening.load(file)
     keep_freed_memory()

@@ -7,9 +7,10 @@ from pathlib import Path
 import click
 
 from pt2kit._cli.shared import options
-from pt2kit._cli.part_cli_shared_cached_export import export_with_cache
 from pt2kit._cli.shared.checking import Checking, checking
 from pt2kit._cli.shared.console import INTERRUPTED, note, show
+from pt2kit._errors import InputError
+from pt2kit._report.results.edits import Packed
 from pt2kit._report.text.terminal import size
 
 
@@ -70,8 +71,30 @@ def command(
     import pt2kit
     from pt2kit._data.processors.describe import described
     from pt2kit._data.processors.hugging_face import is_pretrained
-    from pt2kit._export.repair.part_repair_exporting import program_of
+    from pt2kit._export.repair.repair import program_of
 
     program = program_of(report, plain_outputs=is_pretrained(source))
     pt2kit.save(described(program, source, checking.processor, checking.task), out)
     note(f"saved {out} ({size(Path(out).stat().st_size)})")
+
+
+def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) -> None:
+    from pt2kit._api.save import save
+    from pt2kit._data.processors.hugging_face import is_pretrained
+    from pt2kit._export.caches import pretrained_with_cache
+    from pt2kit._export.pretrained import pretrained_model
+
+    if not is_pretrained(source):
+        raise InputError("--cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
+    usable = ("processor", "task", "dtype", "rtol", "atol")
+    if checking != Checking(**{name: getattr(checking, name) for name in usable}):
+        raise InputError(
+            "--cache makes its own example",
+            "It goes with --processor, --task, --dtype, --rtol and --atol.",
+        )
+    model = pretrained_model(source, checking.hub, note)
+    programs = pretrained_with_cache(model, source, checking.hub, checking.criteria)
+    note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
+    save(programs, out)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    show(Packed(out, tuple(programs), weights, Path(out).stat().st_size, {}), as_json)

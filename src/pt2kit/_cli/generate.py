@@ -7,7 +7,7 @@ import click
 from pt2kit._cli import view
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.part_cli_shared_startup import import_torch
+from pt2kit._cli.shared.process import import_torch
 from pt2kit._report.text.terminal import safe
 
 
@@ -63,8 +63,8 @@ def command(
     import_torch()
 
     from pt2kit._api.generate import decoder_and_encoder, generate
-    from pt2kit._cli.shared.part_cli_shared_allocator import keep_freed_memory
     from pt2kit._cli.shared.patches import replacements
+    from pt2kit._cli.shared.process import keep_freed_memory
     from pt2kit._data.tensor_files import write_tensors
 
     keep_freed_memory()

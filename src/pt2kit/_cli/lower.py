@@ -7,19 +7,13 @@ from typing import Any
 import click
 from msgspec import structs
 
-from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME
-from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT
-from pt2kit._judge.backends.backend import start_early
-from pt2kit._judge.backends.catalog import BUILT_IN
-from pt2kit._judge.backends.catalog import built_in_or_none
 from pt2kit._cli import view
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import announce, progress, show
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
-from pt2kit._cli.shared.part_cli_shared_reading import Reading
-from pt2kit._cli.shared.part_cli_shared_reading import reading
+from pt2kit._cli.shared.inputs import Feeding, Reading, feeding, reading
 from pt2kit._errors import InputError
+from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME, DEFAULT_TIMEOUT, start_early
+from pt2kit._judge.backends.catalog import BUILT_IN, built_in_or_none
 
 
 @options.verb("lower")
@@ -67,7 +61,7 @@ def command(
     start_early(backends[0], opening.imports)
 
     from pt2kit._api.lower import lower
-    from pt2kit._archive.part_archive_signals import unwinding_on_signals
+    from pt2kit._archive.atomic import unwinding_on_signals
     from pt2kit._report.results.lowering import RuntimeTable
 
     programs = opening.load_all(file)

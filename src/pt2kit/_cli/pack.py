@@ -8,13 +8,12 @@ import click
 
 from pt2kit._archive.packing import Packing
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
-from pt2kit._runtime.bridge.save import prepared
-from pt2kit._runtime.bridge.save import write
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.program import Program
 from pt2kit._report.results.edits import Packed
+from pt2kit._runtime.bridge.save import prepared, write
 
 
 @options.verb("pack")
@@ -78,8 +77,8 @@ def command(
     if load_weights:
         programs = weights.with_weights(programs, load_weights)
     if processor:
+        from pt2kit._archive.description import with_description
         from pt2kit._data.processors.describe import describe
-        from pt2kit._archive.part_inputs_hub_description import with_description
 
         description = describe(processor)
         programs = {name: with_description(p, description) for name, p in programs.items()}

@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT
-from pt2kit._judge.backends.backend import start_early
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, progress, show
-from pt2kit._cli.shared.inputs import Fed
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
-from pt2kit._judge.command_test import CommandTest
+from pt2kit._cli.shared.inputs import Fed, Feeding, feeding
 from pt2kit._errors import InputError
+from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT, start_early
+from pt2kit._judge.command_test import CommandTest
 
 if TYPE_CHECKING:
     from pt2kit._ir.program import Program
@@ -74,8 +71,8 @@ def command(
     if backend is not None:
         start_early(backend, opening.imports)
 
-    from pt2kit._api import part_api_reproduce as api
-    from pt2kit._archive.part_archive_signals import unwinding_on_signals
+    from pt2kit._api import reduce as api
+    from pt2kit._archive.atomic import unwinding_on_signals
 
     programs = opening.load_all(file) if backend else {"": opening.load(file)}
     program, fed = next(iter(programs.values())), feeding.for_judging(programs)

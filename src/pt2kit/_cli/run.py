@@ -8,14 +8,11 @@ from msgspec import structs
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.inputs import Fed
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
-from pt2kit._cli.shared.part_cli_shared_startup import import_torch
+from pt2kit._cli.shared.inputs import Fed, Feeding, feeding
+from pt2kit._cli.shared.process import import_torch
 from pt2kit._ir.program import Program
-from pt2kit._report.results.part_results_profile import Profile
 from pt2kit._report.results.report import Report
-from pt2kit._report.results.runs import RunReport
+from pt2kit._report.results.runs import Profile, RunReport
 
 _SMALL = 32  # An output with at most this many elements is given in full.
 
@@ -81,7 +78,7 @@ def command(
             report = _profile(program, fed, device, timeline)
             view.save_page(html, program, report)
     if find_nan:
-        from pt2kit._api.part_api_find_nan import find_nan as search
+        from pt2kit._api.diagnostics import find_nan as search
 
         grad_of = objectives.on_inputs(grad_of, fed)
         report = search(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
@@ -100,10 +97,10 @@ def _outputs(
     import torch
 
     from pt2kit._api.run import run
-    from pt2kit._interpret.answers import answers
     from pt2kit._data.tensor_files import write_tensors
-    from pt2kit._runtime.probes.summaries import summarize
+    from pt2kit._interpret.answers import answers
     from pt2kit._runtime.executor.runner import named_outputs
+    from pt2kit._runtime.probes.summaries import summarize
 
     outputs = named_outputs(
         program, run(program, fed.args, fed.kwargs, any_batch=any_batch, device=device)
@@ -136,7 +133,7 @@ def _outputs(
 
 def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Profile:
     from pt2kit._api.diagnostics import profile
-    from pt2kit._cli.shared.part_cli_shared_allocator import keep_freed_memory
+    from pt2kit._cli.shared.process import keep_freed_memory
 
     keep_freed_memory()
     report = profile(program, fed.args, fed.kwargs, timeline=timeline, device=device)

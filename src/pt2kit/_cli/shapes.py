@@ -7,8 +7,7 @@ from msgspec import structs
 
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import show
-from pt2kit._cli.shared.inputs import Feeding
-from pt2kit._cli.shared.inputs import feeding
+from pt2kit._cli.shared.inputs import Feeding, feeding
 
 
 @options.verb("shapes")
@@ -36,7 +35,7 @@ def command(
     """
     from pt2kit._api.program_set import ProgramSet
     from pt2kit._api.shapes import shapes
-    from pt2kit._report.results.part_results_shapes import ShapesReport
+    from pt2kit._report.results.runs import ShapesReport
 
     # Inputs suit one program only.
     given = {"model": opening.load(file)} if feeding.is_given else opening.load_all(file)

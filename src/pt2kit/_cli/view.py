@@ -33,7 +33,7 @@ def save_steps(path: str | None, program: Any, generation: Any, processor: str |
     """The same for a generation, whose tokens the processor names if there is one."""
     tokens = []
     if path is not None and processor:
-        from pt2kit._interpret.part_explain_words import Words
+        from pt2kit._interpret.answers import Words
 
         words = Words(program, processor)
         tokens = [words.token(number) for number in (*generation.prompt_ids, *generation.ids)]

@@ -7,11 +7,9 @@ from typing import Any
 import msgspec
 
 from pt2kit._archive.safetensors_file import read_metadata
+from pt2kit._data.tensor_files import read_tensors, write_tensors
 from pt2kit._errors import InputError
-from pt2kit._data.tensor_files import read_tensors
-from pt2kit._data.tensor_files import write_tensors
-from pt2kit._runtime.probes.part_runtime_trace import Trace
-from pt2kit._runtime.probes.part_runtime_trace import made_on
+from pt2kit._runtime.probes.capture import Trace, made_on
 
 FORMAT = "pt2kit.capture"
 VERSION = 1

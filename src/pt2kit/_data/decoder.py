@@ -5,16 +5,14 @@ from typing import Any, Protocol
 
 import torch
 
-from pt2kit._runtime.stepper import Stepper
-from pt2kit._runtime.devices import DeviceLike
+from pt2kit._data.processors.hugging_face import CACHE_RANK, empty_cache, largest
 from pt2kit._errors import InputError, listing
-from pt2kit._data.processors.part_inputs_caches import CACHE_RANK
-from pt2kit._data.processors.part_inputs_caches import empty_cache
-from pt2kit._runtime.masks import padding_masks
-from pt2kit._data.processors.hugging_face import largest
-from pt2kit._ir.program import Port, Program
 from pt2kit._ir.graph.state import mutated_weights
+from pt2kit._ir.program import Port, Program
+from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.masks import padding_masks
+from pt2kit._runtime.stepper import Stepper
 from pt2kit._runtime.tensors import torch_constant
 
 DECODER = "model"  # The name that `torch.export.load` looks for.

@@ -11,8 +11,7 @@ from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
-from pt2kit._runtime.containers import flatten_argument, flatten_arguments
-from pt2kit._runtime.part_runtime_forms import as_call
+from pt2kit._runtime.containers import as_call, flatten_argument, flatten_arguments
 from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.tensors import is_inexact, short_name, torch_constant
 

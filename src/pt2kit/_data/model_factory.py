@@ -7,8 +7,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError, listing
-from pt2kit._runtime.part_runtime_forms import as_call
-from pt2kit._runtime.part_runtime_forms import given_call
+from pt2kit._runtime.containers import as_call, given_call
 
 _FIELDS = ("model", "args", "kwargs", "dynamic_shapes", "more_inputs")
 _FORMS = "Return (model, args), (model, args, kwargs) or (model, args, kwargs, dynamic_shapes)."

@@ -8,10 +8,10 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError, did_you_mean, listing
-from pt2kit._runtime.masks import masks_among
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._runtime.axes.part_observe_padding import output_axes
+from pt2kit._runtime.axes.tracking import output_axes
+from pt2kit._runtime.masks import masks_among
 from pt2kit._runtime.tensors import spec_of
 from pt2kit._torch.pytree import tree_leaves
 

@@ -1,4 +1,4 @@
-"""The user's own code, named on the command line. Nothing in an archive ever leads here."""
+"""The user's own scripts and modules, by name. Nothing in an archive ever leads here."""
 
 import importlib
 import importlib.util
@@ -6,8 +6,9 @@ import itertools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -99,3 +100,16 @@ def function(reference: str) -> Callable[..., Any]:
 
     vars(call)["described_by"] = (found, reference)  # How a store's recipe knows it again.
     return call
+
+
+def import_all(names: Iterable[str]) -> None:
+    for name in names:
+        import_module(name)
+
+
+def compiler_in(reference: str) -> Callable[[Any], Callable[..., Any]]:
+    """The function itself, unwrapped: what it raises is a refusal, and not bad usage."""
+    function(reference)  # This says what is wrong with a name that leads nowhere.
+    module, _, name = reference.rpartition(":")
+    compiler: Callable[[Any], Callable[..., Any]] = attrgetter(name)(import_module(module))
+    return compiler

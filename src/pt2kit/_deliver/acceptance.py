@@ -6,22 +6,16 @@ from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from pt2kit._judge.judge import Judge
-from pt2kit._judge.judge import TrialSet
+from pt2kit._data.datasets.batches import batches_of, open_feed
+from pt2kit._data.datasets.raw_columns import Preparation
+from pt2kit._data.datasets.rows import Batching, Rows
+from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
+from pt2kit._judge.judge import Judge, TrialSet
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_sets import Data
-from pt2kit._judge.trial_sets import batch_trial
-from pt2kit._judge.trial_sets import dataset_trials
-from pt2kit._judge.trial_sets import trial_set
-from pt2kit._data.datasets.batches import batches_of
-from pt2kit._data.datasets.batches import open_feed
-from pt2kit._data.datasets.raw_columns import Preparation
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._errors import InputError
-from pt2kit._ir.program import Program
+from pt2kit._judge.trial_sets import Data, batch_trial, dataset_trials, trial_set
 from pt2kit._notices import notify
 from pt2kit._report.results.comparison import Comparison
 

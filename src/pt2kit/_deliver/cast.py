@@ -16,29 +16,20 @@ from msgspec import Struct, structs
 from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
 from pt2kit._errors import InputError
 from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.graph.aliasing import is_in_place
+from pt2kit._ir.graph.aliasing import VIEWS, is_in_place
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import map_leaves
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph.nodes import Operand, Ref, TorchEnum, map_leaves, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import MUTATION_ROLES, Role, Weight
-from pt2kit._runtime.probes.observed_specs import fake_tensor
-from pt2kit._runtime.probes.observed_specs import fake_weights
 from pt2kit._runtime.devices import choose_device
-from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.executor.narrowing import Narrowing
-from pt2kit._runtime.executor.operators import bind
-from pt2kit._runtime.executor.operators import kernels
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.executor.operators import bind, kernels
+from pt2kit._runtime.executor.plan import Builder, Options, memory_of
 from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.probes.observed_specs import fake_tensor, fake_weights
 from pt2kit._runtime.tensors import sample_of, short_name, torch_constant, weight_of
 from pt2kit._runtime.weights import Weights
 from pt2kit._torch.fake import new_fake_mode

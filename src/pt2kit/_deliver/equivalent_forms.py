@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pt2kit._ir.graph import policy
-from pt2kit._torch.part_torch_decompositions import decompositions_of
+from pt2kit._torch.live_graph import decompositions_of
 
 Pair = list[int]
 

@@ -1,23 +1,30 @@
 """Routes around faults, by putting an equivalent form in the place of the guilty nodes alone."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
+from torch import fx
 
+from pt2kit._deliver.equivalent_forms import Form, forms_of
+from pt2kit._edit.rebuild import free_name, map_operands
+from pt2kit._errors import Error, RunError, first_line
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Graph, Node, Operand, Ref, Subgraph, refs
+from pt2kit._ir.graph.validate import validate_edit
+from pt2kit._ir.program import Binding, Program
+from pt2kit._ir.spec import Spec
+from pt2kit._ir.tree import LEAF, dict_of, tuple_of
+from pt2kit._ir.weights import Role
+from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
+from pt2kit._judge.backend_faults.subgraphs import Cutter, is_work
+from pt2kit._judge.backend_faults.trial import Trials, draws
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._errors import Error
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.program import Program
-from pt2kit._judge.backend_faults.part_lower_chance import draws
-from pt2kit._deliver.equivalent_forms import Form
-from pt2kit._deliver.equivalent_forms import forms_of
-from pt2kit._judge.backend_faults.subgraphs import Cutter
-from pt2kit._judge.backend_faults.subgraphs import is_work
-from pt2kit._deliver.part_lower_rewriting import rewritten
-from pt2kit._judge.backend_faults.search import MOST_TOGETHER
-from pt2kit._judge.backend_faults.search import BackendFault
-from pt2kit._judge.backend_faults.trial import Trials
+from pt2kit._runtime.bridge.from_exported import from_exported
+from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.executor.operators import writes
+from pt2kit._torch.live_graph import trace_in_place_of
 
 
 class Fixed(Struct, frozen=True, kw_only=True):
@@ -91,3 +98,117 @@ def _step_named(program: Program, value: str) -> Step:
     step = program.flow.values[value].step
     assert step is not None
     return step
+
+
+_PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+
+
+def rewritten(program: Program, steps: Sequence[Step], function: Callable[..., Any]) -> Program:
+    """The new nodes have the module and source line of the old, and its results keep their names.
+
+    Raises RunError if the function can't stand for one of the steps.
+    """
+    replacements = {step: _traced(program, step, function) for step in steps}
+    taken = {name.rpartition("/")[2] for name in program.flow.synonyms}
+    taken |= {step.node.name for step in program.flow.steps}
+
+    def rebuilt(scope: Scope) -> Graph:
+        nodes: list[Node] = []
+        specs = dict(scope.graph.specs)
+        for step in scope.steps:
+            if step in replacements:
+                nodes += _spliced(step.node, replacements[step], specs, taken)
+            else:
+                nodes.append(with_bodies(step))
+        return structs.replace(scope.graph, nodes=tuple(nodes), specs=specs)
+
+    def with_bodies(step: Step) -> Node:
+        bodies = {id(body.graph): rebuilt(body) for body in step.bodies}
+
+        def inside(operand: Operand) -> Operand:
+            if isinstance(operand, Subgraph):
+                return Subgraph(operand.name, bodies.get(id(operand.graph), operand.graph))
+            return operand
+
+        return map_operands(step.node, inside) if bodies else step.node
+
+    return validate_edit(dataclasses.replace(program, graph=rebuilt(program.flow.root)))
+
+
+def _traced(program: Program, step: Step, function: Callable[..., Any]) -> Graph:
+    """A graph from the step's operands to its results, with the same symbols for their sizes."""
+    exported = as_exported(_alone(program, step), None, trust=False, copy=False)
+    graph = exported.graph
+    node = next(own for own in graph.nodes if own.op == "call_function")
+    try:
+        traced = trace_in_place_of(node, function)
+        with graph.inserting_before(node):
+            placeholders = traced.graph.find_nodes(op="placeholder")
+            sources = dict(zip(placeholders, node.all_input_nodes, strict=True))
+            _redirect_users(node, graph.graph_copy(traced.graph, sources))
+        outputs = graph.output_node().args[0]
+        for spec, output in zip(exported.graph_signature.output_specs, outputs, strict=True):
+            spec.arg.name = output.name
+        result = from_exported(exported).graph
+    except Error:
+        raise
+    except Exception as error:
+        raise RunError(f"the form doesn't fit {step.node.target}: {first_line(error)}") from error
+    made = set(refs(tuple(own.results for own in result.nodes)))
+    if not made.issuperset(result.outputs) or len(set(result.outputs)) < len(result.outputs):
+        raise RunError(f"the form doesn't make every result of {step.node.target} anew")
+    return result
+
+
+def _redirect_users(node: fx.Node, results: Any) -> None:
+    """Put the results in the node's place. Several are each read through a `getitem`."""
+    if isinstance(results, fx.Node):
+        node.replace_all_uses_with(results)
+    else:
+        for user in list(node.users):
+            user.replace_all_uses_with(results[user.args[1]])
+            node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
+def _alone(program: Program, step: Step) -> Program:
+    """The step as a program, with every operand as an input under its own name."""
+    node, around = step.node, step.scope.graph
+    inputs = tuple(dict.fromkeys(refs(node.operands)))
+    outputs = tuple(refs(node.results))
+    specs = {ref.name: around.spec_of(ref) for ref in (*inputs, *outputs)}
+    return dataclasses.replace(
+        program,
+        graph=Graph(inputs=inputs, nodes=(node,), outputs=outputs, specs=specs),
+        input_bindings=tuple(Binding(Role.USER_INPUT, ref.name) for ref in inputs),
+        output_bindings=(Binding(Role.USER_OUTPUT),) * len(outputs),
+        weights={},
+        in_tree=tuple_of(tuple_of(*[LEAF] * len(inputs)), dict_of({})),
+        out_tree=tuple_of(*[LEAF] * len(outputs)),
+        argument_names=tuple(ref.name for ref in inputs),
+        output_names={},
+        guards=(),
+        modules={},
+        read_samples=lambda: None,
+    )
+
+
+def _spliced(old: Node, new: Graph, specs: dict[str, Spec], taken: set[str]) -> list[Node]:
+    """The new graph's nodes under names that fit where the old node was. Adds to `specs`."""
+    names: dict[Operand, Ref] = dict(
+        zip(new.inputs, dict.fromkeys(refs(old.operands)), strict=True)
+    )
+    names |= zip(new.outputs, refs(old.results), strict=True)
+    provenance = {key: old.metadata[key] for key in _PROVENANCE if key in old.metadata}
+
+    def renamed(operand: Operand) -> Operand:
+        if not isinstance(operand, Ref):
+            return operand
+        if operand not in names:
+            names[operand] = Ref(free_name(operand.name, taken), operand.kind)
+            taken.add(names[operand].name)
+            specs[names[operand].name] = new.spec_of(operand)
+        return names[operand]
+
+    nodes = (map_operands(node, renamed) for node in new.nodes)
+    return [structs.replace(node, metadata=provenance, name="", position=-1) for node in nodes]

@@ -5,13 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
+from pt2kit._deliver.acceptance import Acceptance, Gate, GateResult, first_samples
+from pt2kit._ir.program import Program
 from pt2kit._judge.culprits.sensitivity import sensitivities
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._ir.program import Program
-from pt2kit._deliver.acceptance import Acceptance
-from pt2kit._deliver.acceptance import Gate
-from pt2kit._deliver.acceptance import GateResult
-from pt2kit._deliver.acceptance import first_samples
 
 Progress = Callable[[int, int | None, str], None]
 _RANKING_SAMPLES = 8

@@ -10,33 +10,29 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from pt2kit._deliver.equivalent_forms import forms_of
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.reader import DEFAULT_NAME
+from pt2kit._deliver.equivalent_forms import forms_of
+from pt2kit._deliver.fixes import Fixer
+from pt2kit._ir.program import Program
+from pt2kit._judge.backend_faults import findings
+from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
+from pt2kit._judge.backend_faults.search import BackendFault, Progress
+from pt2kit._judge.backend_faults.trial import (
+    BackendQuestion,
+    Checked,
+    Outcome,
+    Trials,
+    incomparable_outputs,
+)
 from pt2kit._judge.backends.adapters import Leftovers
 from pt2kit._judge.backends.backend import Backend
 from pt2kit._judge.backends.catalog import companion_path
 from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.input_space import size_names
-from pt2kit._judge.sides.compiled import size_limits
-from pt2kit._judge.sides.compiled import state_writers
-from pt2kit._ir.program import Program
-from pt2kit._judge.backend_faults import findings
-from pt2kit._judge.backend_faults.part_lower_chance import incomparable_outputs
-from pt2kit._judge.backend_faults.diagnosis import Diagnosed
-from pt2kit._judge.backend_faults.diagnosis import diagnosed
-from pt2kit._deliver.fixes import Fixer
-from pt2kit._judge.backend_faults.search import BackendFault
-from pt2kit._judge.backend_faults.search import Progress
-from pt2kit._judge.backend_faults.trial import BackendQuestion
-from pt2kit._judge.backend_faults.trial import Checked
-from pt2kit._judge.backend_faults.trial import Outcome
-from pt2kit._judge.backend_faults.trial import Trials
+from pt2kit._judge.sides.compiled import size_limits, state_writers
 from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.lowering import BackendFinding
-from pt2kit._report.results.lowering import LowerReport
-from pt2kit._report.results.lowering import Rewrite
-from pt2kit._report.results.lowering import Undelegated
+from pt2kit._report.results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
 
 _FIXING_ROUNDS = 3
 
@@ -174,7 +170,9 @@ class _Lowering:
     ) -> BackendFinding:
         name = self._backend.name
         has_form = any(forms_of(step.node.target) for step in faults[0].steps)
-        return findings.finding_of(program, faults, name, checked.given, was_fixing=was_fixing, has_form=has_form)
+        return findings.finding_of(
+            program, faults, name, checked.given, was_fixing=was_fixing, has_form=has_form
+        )
 
     def _notes(self, result: Comparison) -> list[str]:
         notes, names = [], size_names(self._original)

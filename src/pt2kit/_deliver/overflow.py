@@ -10,27 +10,21 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._judge.sides.protocol import judging
-from pt2kit._judge.trial_inputs import Trial
+from pt2kit._deliver.cast import WIDE, Dtypes
+from pt2kit._deliver.layer_search import Progress
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import Error
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import refs
 from pt2kit._ir.program import Program
-from pt2kit._deliver.cast import WIDE
-from pt2kit._deliver.cast import Dtypes
-from pt2kit._deliver.layer_search import Progress
+from pt2kit._judge.sides.protocol import judging
+from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.axes.rules import bare_name
 from pt2kit._runtime.devices import choose_device
-from pt2kit._runtime.inputs import checked_inputs
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import compile_plan
-from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.inputs import checked_inputs
 
 _MASK = 1e38  # A mask's fill has its own conversion, and is no overflow.
 _HEADROOM = 2  # for inputs that are a little larger than any that were tried

@@ -6,26 +6,20 @@ from collections.abc import Collection, Hashable
 
 import torch
 
-from pt2kit._judge.policy import Criteria
+from pt2kit._deliver import overflow
+from pt2kit._deliver.acceptance import Acceptance, Gate
+from pt2kit._deliver.cast import WIDE, Casting
+from pt2kit._deliver.layer_search import Choice, LayerSearch, Progress
+from pt2kit._deliver.quantize import Quantizing, with_batch_norms_folded, with_weight_norms_folded
 from pt2kit._errors import RunError
-from pt2kit._ir.select import selection
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._ir.select.selector import parse_selector
 from pt2kit._ir.weights import Role
-from pt2kit._report.text.part_render_verdict import reasons
-from pt2kit._deliver import overflow
-from pt2kit._deliver.acceptance import Acceptance
-from pt2kit._deliver.acceptance import Gate
-from pt2kit._deliver.cast import WIDE
-from pt2kit._deliver.cast import Casting
-from pt2kit._deliver.part_reshape_folding import with_batch_norms_folded
-from pt2kit._deliver.part_reshape_folding import with_weight_norms_folded
-from pt2kit._deliver.quantize import Quantizing
-from pt2kit._deliver.layer_search import Choice
-from pt2kit._deliver.layer_search import LayerSearch
-from pt2kit._deliver.layer_search import Progress
+from pt2kit._judge.policy import Criteria
+from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import torch_constant
 

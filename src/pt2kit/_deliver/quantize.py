@@ -5,28 +5,24 @@ graph, layer by layer. So every address survives, and leaving a layer out needs 
 """
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from msgspec import structs
 from torch import fx
 
-from pt2kit._runtime.bridge.to_exported import as_exported
-from pt2kit._judge.trial_inputs import Trial
-from pt2kit._edit.surgery import Surgery
+from pt2kit._deliver.layer_search import Progress
+from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Argument
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
+from pt2kit._ir.graph.nodes import Argument, Node, Operand, Ref, TorchEnum
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role
+from pt2kit._judge.trial_inputs import Trial
 from pt2kit._notices import notify
-from pt2kit._deliver.layer_search import Progress
+from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.tensors import copy_with_strides, short_name, weight_of
@@ -219,3 +215,89 @@ class _Graft:
                 f"{weight}_{part}", structs.replace(stored, spec=spec)
             )
         return self._stored[attribute]
+
+
+_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
+_PARTS = ("weight", "bias", "running_mean", "running_var")
+
+
+LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
+
+
+def with_weight_norms_folded(program: Program, kept: set[int]) -> Program:
+    """A layer under `weight_norm` gets the weight that it would compute in every run."""
+    surgery, flow = Surgery(program), program.flow
+    weights = Weights.of(program, torch.device("cpu"))
+    for step in reachable_steps(program):
+        if step.node.op != "_weight_norm" or not _are_fixed(program, step.reads):
+            continue
+        users = flow.users[step.name]
+        if not users or any(u.node.op not in LAYERS or u.index in kept for u in users):
+            continue
+        direction, length = (weights.mapped(program.weight_inputs[n]).detach() for n in step.reads)
+        weight = torch.ops.aten._weight_norm(direction, length, step.node.argument("dim", 0))
+        name = f"{program.calls.owners[users[0].index].path}.weight".lstrip(".")
+        surgery.drop(step)
+        surgery.redirect(step.name, surgery.add_weight(name, weight_of(weight, Role.PARAMETER)))
+    return surgery.finish()
+
+
+def with_batch_norms_folded(program: Program, kept: set[int]) -> Program:
+    """The layer's address then gives what the norm's did, and the norm has no node left."""
+    surgery = Surgery(program)
+    weights = Weights.of(program, torch.device("cpu"))
+
+    def tensor(step: Step, argument: str) -> torch.Tensor | None:
+        value = step.value(step.node.argument(argument))
+        return None if value is None else weights.mapped(program.weight_inputs[value]).detach()
+
+    for norm in reachable_steps(program):
+        layer = _layer_before(program, norm)
+        if layer is None or not kept.isdisjoint((layer.index, norm.index)):
+            continue
+        scale, shift, mean, variance = (tensor(norm, part) for part in _PARTS)
+        weight, bias = torch.nn.utils.fusion.fuse_conv_bn_weights(
+            tensor(layer, "weight"),  # type: ignore[arg-type]
+            tensor(layer, "bias"),
+            mean,  # type: ignore[arg-type]
+            variance,  # type: ignore[arg-type]
+            norm.node.argument("eps"),
+            scale,
+            shift,
+        )
+        name = program.weight_inputs[layer.reads[1]]
+        surgery.set_weight(
+            name, structs.replace(weight_of(weight), role=program.weights[name].role)
+        )
+        bias_name = name.rpartition(".")[0] + ".bias"
+        if old_bias := layer.value(layer.node.argument("bias")):
+            surgery.forget_weight(bias_name := program.weight_inputs[old_bias])
+        added = surgery.add_weight(bias_name.lstrip("."), weight_of(bias, Role.PARAMETER))
+        surgery.change(layer, "bias", added)
+        surgery.drop(norm)
+        surgery.redirect(norm.name, surgery.read(layer.name))
+    return surgery.finish()
+
+
+def _layer_before(program: Program, norm: Step) -> Step | None:
+    """The layer that only this norm reads, if both have weights of their own."""
+    flow, node = program.flow, norm.node
+    if node.op not in _NORMS or node.argument("training") or node.argument("running_var") is None:
+        return None
+    layer = flow.values[norm.reads[0]].step
+    if layer is None or layer.node.op not in LAYERS:
+        return None
+    # The norm scales axis 1, which has the layer's channels only at this rank.
+    if len(flow.spec(layer.name).shape) != len(flow.spec(layer.reads[1]).shape):
+        return None
+    is_private = flow.users[layer.name] == [norm] and layer.name not in flow.outputs
+    has_own_weights = all(flow.users[name] == [layer] for name in layer.reads[1:])
+    are_fixed = _are_fixed(program, (*layer.reads[1:], *norm.reads[1:]))
+    has_one_result = not any(flow.users[name] for name in norm.defines[1:])
+    return layer if is_private and has_own_weights and are_fixed and has_one_result else None
+
+
+def _are_fixed(program: Program, values: Iterable[str]) -> bool:
+    """Whether they are weights that nothing writes to."""
+    memory = memory_of(program)
+    return all(name in program.weight_inputs and not memory.writers(name) for name in values)

@@ -5,21 +5,15 @@ from typing import Any
 
 import torch
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Player
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import Visit
-from pt2kit._judge.sides.protocol import unvisited
-from pt2kit._judge.trial_inputs import stretched
-from pt2kit._runtime.masks import Mask
-from pt2kit._runtime.masks import padding_masks
 from pt2kit._ir.program import Program
-from pt2kit._runtime.axes.part_runtime_axes_position import Position
+from pt2kit._judge.sides.program import ProgramSide
+from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Side, Visit, unvisited
+from pt2kit._judge.trial_inputs import stretched
+from pt2kit._report.analysis.precision import Precision
+from pt2kit._runtime.axes.rules import Position
 from pt2kit._runtime.axes.tracking import Tracked
 from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.masks import Mask, padding_masks
 
 _MOST_LANES = 5
 

@@ -9,32 +9,23 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._runtime.bridge.from_exported import from_exported
+from pt2kit._errors import Error, InputError, first_line
+from pt2kit._ir.graph.nodes import Device, Operand, Ref, TorchEnum, map_leaves, refs
+from pt2kit._ir.graph.state import is_training
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Target
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Expr, Symbol, Term, substitute, symbols
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.eager import EagerSide
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.trial_sets import trial_set
-from pt2kit._errors import Error, InputError, first_line
-from pt2kit._runtime.seeded_inputs import seeded_inputs
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import map_leaves
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.graph.state import is_training
-from pt2kit._ir.sizes.symbolic import Expr
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import substitute
-from pt2kit._ir.sizes.symbolic import symbols
-from pt2kit._runtime.probes.part_inputs import values_at
-from pt2kit._report.text.part_render_verdict import reasons
+from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.axes.links import Links
+from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves
 from pt2kit._torch.serde import quiet_logs

@@ -7,35 +7,31 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from pt2kit._deliver.references import FreedReference, Padded, RowByRow, masks_by_position
+from pt2kit._errors import InputError, RunError
+from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Symbol
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Side
 from pt2kit._judge.trial_inputs import stretched
-from pt2kit._judge.trial_sets import RESIZED
-from pt2kit._judge.trial_sets import trial_set
-from pt2kit._errors import InputError, RunError
-from pt2kit._runtime.masks import padding_masks
-from pt2kit._runtime.seeded_inputs import seeded_inputs
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.program import Program
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._report.text.part_render_verdict import reasons
+from pt2kit._judge.trial_sets import RESIZED, trial_set
+from pt2kit._report.results.comparison import Comparison
+from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.axes import dynamic_size as freeing
 from pt2kit._runtime.axes import fixed_size as pinning
 from pt2kit._runtime.axes.fixed_size import Bounds
-from pt2kit._deliver.references import FreedReference
-from pt2kit._deliver.references import Padded
-from pt2kit._deliver.references import RowByRow
-from pt2kit._deliver.references import masks_by_position
-from pt2kit._runtime.spec_inference import with_inferred_specs
-from pt2kit._report.results.comparison import Comparison
 from pt2kit._runtime.axes.literals import Folded, folded_sizes
 from pt2kit._runtime.axes.tracking import Tracked, track
 from pt2kit._runtime.batch.batch_axes import step_text
-from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.executor.operators import first_used_draw
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.masks import padding_masks
+from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import sample_of
 
 Key = tuple[str, int]

@@ -5,30 +5,22 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from pt2kit._edit.part_edit_mapping import map_operands
+from pt2kit._deliver.replacement import Replacement, TracedFunction
+from pt2kit._edit.rebuild import map_operands
 from pt2kit._edit.surgery import Surgery, is_in_reach
 from pt2kit._errors import InputError
-from pt2kit._ir.graph import policy
-from pt2kit._ir.select import selection
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import outputs_of
-from pt2kit._ir.calls.boundary import weight_derived
+from pt2kit._ir.calls.ambiguity import input_doubt, notify_of_guesses, output_doubt
+from pt2kit._ir.calls.boundary import inputs_of, outputs_of, weight_derived
 from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.ambiguity import input_doubt
-from pt2kit._ir.calls.ambiguity import output_doubt
+from pt2kit._ir.calls.stacks import stack_down_to
+from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
+from pt2kit._ir.graph.nodes import Operand, Ref, Subgraph, refs
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._ir.select.selector import parse_selector
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.calls.stacks import stack_down_to
-from pt2kit._deliver.replacement import Replacement
-from pt2kit._deliver.replacement import TracedFunction
 from pt2kit._runtime.executor.plan import memory_of
 
 

@@ -6,25 +6,18 @@ from functools import reduce
 
 from msgspec import structs
 
-from pt2kit._edit.part_edit_mapping import map_signatures
-from pt2kit._edit.rebuild import Rebuild
+from pt2kit._edit.rebuild import Rebuild, map_signatures
 from pt2kit._errors import InputError, listing
-from pt2kit._ir.select import selection
+from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.graph.attention import head_count
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
-from pt2kit._ir.program import Binding, Program
-from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Expr
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import evaluate
-from pt2kit._ir.tree import LEAF, dict_of, tuple_of
+from pt2kit._ir.graph.nodes import Device, Operand, Ref, TorchEnum
 from pt2kit._ir.graph.validate import validate_edit
+from pt2kit._ir.program import Binding, Program
+from pt2kit._ir.select import selection
+from pt2kit._ir.select.selection import Selectors, Target
+from pt2kit._ir.sizes.symbolic import Expr, Term, evaluate
+from pt2kit._ir.spec import Spec
+from pt2kit._ir.tree import LEAF, dict_of, tuple_of
 from pt2kit._ir.weights import GRADIENT_ROLES, Role
 
 

@@ -7,31 +7,21 @@ from msgspec import Struct, structs
 
 from pt2kit._edit.rebuild import Rebuild
 from pt2kit._errors import InputError, listing
-from pt2kit._ir.sizes import expressions
-from pt2kit._ir.graph import policy
-from pt2kit._ir.select.addresses import value_address
 from pt2kit._ir.allocation import paused_collection
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import outputs_of
-from pt2kit._ir.calls.boundary import weight_derived
+from pt2kit._ir.calls.boundary import inputs_of, outputs_of, weight_derived
 from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.program import Binding, Origin, Program
+from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.dependencies import needed_steps
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import defined_at
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.symbolic import InputProperty
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import substitute
-from pt2kit._ir.sizes.symbolic import symbols
-from pt2kit._ir.sizes.symbolic import to_python
-from pt2kit._ir.tree import LEAF, dict_of, tuple_of
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Graph, Ref
 from pt2kit._ir.graph.validate import validate_edit
+from pt2kit._ir.program import Binding, Origin, Program
+from pt2kit._ir.select.addresses import value_address
+from pt2kit._ir.select.selection import Target, defined_at
+from pt2kit._ir.sizes import expressions
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import InputProperty, Symbol, Term, substitute, symbols, to_python
+from pt2kit._ir.tree import LEAF, dict_of, tuple_of
 from pt2kit._ir.weights import MUTATION_ROLES, WEIGHT_ROLES, Role
 
 

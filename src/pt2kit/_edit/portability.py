@@ -7,19 +7,16 @@ from typing import Any
 
 from msgspec import structs
 
-from pt2kit._edit.part_edit_mapping import map_graph
-from pt2kit._edit.part_edit_mapping import map_operands
+from pt2kit._edit.rebuild import map_graph, map_operands
 from pt2kit._edit.surgery import Surgery
 from pt2kit._errors import InputError
-from pt2kit._ir.graph import control
 from pt2kit._ir import tree as trees
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.program import Program
+from pt2kit._ir.graph import control
+from pt2kit._ir.graph.nodes import Device, Node, Operand
 from pt2kit._ir.graph.source import ABSOLUTE_PATH
-from pt2kit._ir.spec import Spec
 from pt2kit._ir.graph.state import unused_weights
+from pt2kit._ir.program import Program
+from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import Tree
 from pt2kit._ir.weights import BytesStorage, Weight
 

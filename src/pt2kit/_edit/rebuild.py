@@ -6,26 +6,19 @@ whatever must now cross their edges.
 
 from __future__ import annotations
 
+import keyword
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from pt2kit._edit.part_edit_mapping import map_operands
-from pt2kit._edit.part_edit_naming import free_name
 from pt2kit._errors import InputError
 from pt2kit._ir.graph import control
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Argument
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Program
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Argument, Graph, Node, Operand, Ref, Subgraph, map_leaves, refs
+from pt2kit._ir.program import ModuleSignature, Program
 from pt2kit._ir.spec import Spec
 
 
@@ -189,3 +182,88 @@ def _results(item: Node | _Block) -> list[Ref]:
 def _alone(block: Node, settings: tuple[Argument, ...], item: Node | _Block) -> _Block:
     metadata = (item if isinstance(item, Node) else item.node).metadata
     return _Block(structs.replace(block, name="", metadata=metadata, position=-1), settings, [item])
+
+
+def map_operands(node: Node, change: Callable[[Operand], Operand]) -> Node:
+    """The node with `change` applied to each leaf of its arguments and results."""
+    arguments = tuple(structs.replace(a, value=map_leaves(a.value, change)) for a in node.arguments)
+    return structs.replace(node, arguments=arguments, results=map_leaves(node.results, change))
+
+
+def map_graph(
+    graph: Graph,
+    change_node: Callable[[Node], Node],
+    change_spec: Callable[[Spec], Spec] | None = None,
+) -> Graph:
+    def inside(operand: Operand) -> Operand:
+        if isinstance(operand, Subgraph):
+            return Subgraph(operand.name, map_graph(operand.graph, change_node, change_spec))
+        return operand
+
+    nodes = (map_operands(node, inside) if node.subgraphs else node for node in graph.nodes)
+    specs = (
+        {name: change_spec(spec) for name, spec in graph.specs.items()}
+        if change_spec
+        else graph.specs
+    )
+    return structs.replace(graph, nodes=tuple(map(change_node, nodes)), specs=specs)
+
+
+def map_signatures(
+    program: Program, change: Callable[[Operand], Operand]
+) -> dict[str, ModuleSignature | None]:
+    """The program's modules, with `change` applied to the values in their preserved signatures."""
+    return {
+        path: call
+        and structs.replace(
+            call, inputs=map_leaves(call.inputs, change), outputs=map_leaves(call.outputs, change)
+        )
+        for path, call in program.modules.items()
+    }
+
+
+# Generated code needs these for itself.
+_RESERVED = ("self", "torch", "pytree", "fx_pytree", "inf", "nan", "device")
+
+
+def is_valid_name(name: object) -> bool:
+    is_identifier = isinstance(name, str) and name.isascii() and name.isidentifier()
+    return is_identifier and not keyword.iskeyword(str(name)) and name not in _RESERVED
+
+
+def check_name(name: object) -> None:
+    if not is_valid_name(name):
+        raise InputError(
+            f"{name!r} can't be a name", "Use a Python identifier that isn't reserved."
+        )
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """The name if it is free, or else the next numbered one: `x_1` for `x`, `x_4` for `x_3`."""
+    numbered = re.fullmatch(r"(.+)_(\d{1,9})", name)
+    stem, number = (numbered[1], int(numbered[2])) if numbered else (name, 0)
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+    return name
+
+
+def displaced(names: Iterable[str], wanted: Mapping[str, str]) -> dict[str, str]:
+    """New names for those that hold a name that is wanted, and don't give it up themselves."""
+    targets = set(wanted.values())
+    if len(targets) < len(wanted):
+        twice = next(name for name in targets if list(wanted.values()).count(name) > 1)
+        raise InputError(f"two things can't both be named {twice!r}")
+    ordered = list(dict.fromkeys(names))
+    taken = targets.union(ordered)
+    moves = {}
+    for name in ordered:
+        if name in targets and name not in wanted:
+            moves[name] = free_name(name, taken)
+            taken.add(moves[name])
+    return moves
+
+
+def report_moves(moves: Mapping[str, str]) -> None:
+    for old, new in moves.items():
+        logging.getLogger("pt2kit").warning("%r was taken, so its holder is now %r", old, new)

@@ -5,23 +5,15 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from pt2kit._edit.part_edit_mapping import map_operands
-from pt2kit._edit.part_edit_mapping import map_signatures
-from pt2kit._edit.part_edit_naming import check_name
-from pt2kit._edit.part_edit_naming import displaced
-from pt2kit._edit.part_edit_naming import is_valid_name
+from pt2kit._edit.rebuild import check_name, displaced, is_valid_name, map_operands, map_signatures
 from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.calls.call_records import carry_records
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import map_leaves
+from pt2kit._ir.graph.nodes import Node, Operand, Ref, Subgraph, map_leaves
+from pt2kit._ir.graph.validate import validate_edit
 from pt2kit._ir.program import Binding, Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.tree import Key, Tree
-from pt2kit._ir.graph.validate import validate_edit
 from pt2kit._ir.weights import Role
 
 _NAMING_INPUTS = (

@@ -10,19 +10,11 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from msgspec import structs
 
-from pt2kit._edit.part_edit_mapping import map_signatures
-from pt2kit._edit.part_edit_naming import free_name
-from pt2kit._edit.rebuild import Rebuild
+from pt2kit._edit.rebuild import Rebuild, free_name, map_signatures
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Argument
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import map_leaves
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Binding, ModuleSignature, Program
+from pt2kit._ir.graph.nodes import Argument, Graph, Node, Operand, Ref, map_leaves, refs
 from pt2kit._ir.graph.validate import validate_edit
+from pt2kit._ir.program import Binding, ModuleSignature, Program
 from pt2kit._ir.weights import Role, Weight
 
 # Stock torch wants the graph's inputs in this order.

@@ -13,24 +13,19 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from pt2kit._report.analysis.precision import precision_of
-from pt2kit._runtime.bridge.module_records import recorded_export
-from pt2kit._runtime.bridge.module_records import recorded_program
-from pt2kit._runtime.bridge.to_exported import as_exported
-from pt2kit._judge.policy import Criteria
-from pt2kit._judge.policy import policy_for
-from pt2kit._errors import Error, InputError, first_line
-from pt2kit._data.decoder import DECODER
-from pt2kit._data.decoder import ENCODER
-from pt2kit._data.decoder import encoded
-from pt2kit._runtime.stepper import Stepper
-from pt2kit._data.decoder import Decoder
+from pt2kit._archive.description import with_description
+from pt2kit._data.decoder import DECODER, ENCODER, Decoder, encoded
 from pt2kit._data.processors.describe import describe
-from pt2kit._archive.part_inputs_hub_description import with_description
-from pt2kit._export.pretrained import HubOptions
 from pt2kit._data.processors.hugging_face import extra
+from pt2kit._errors import Error, InputError, first_line
+from pt2kit._export.pretrained import HubOptions
 from pt2kit._ir.program import Program
+from pt2kit._judge.policy import Criteria, policy_for
+from pt2kit._report.analysis.precision import precision_of
+from pt2kit._runtime.bridge.module_records import recorded_export, recorded_program
+from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.metrics import measure
+from pt2kit._runtime.stepper import Stepper
 from pt2kit._runtime.tensors import short_name
 from pt2kit._torch.serde import quiet_logs
 

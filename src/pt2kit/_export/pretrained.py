@@ -9,16 +9,12 @@ import torch
 from msgspec import Struct
 from torch.export import Dim
 
-from pt2kit._errors import InputError, listing
 from pt2kit._data.model_factory import ModelAndInputs
-from pt2kit._data.processors.adapters import adapter_of
-from pt2kit._data.processors.adapters import config_of
-from pt2kit._data.processors.hugging_face import Processor
-from pt2kit._data.processors.hugging_face import extra
-from pt2kit._data.processors.hugging_face import loading
-from pt2kit._data.processors.tasks import DTYPES
-from pt2kit._data.processors.tasks import model_class
+from pt2kit._data.processors.adapters import adapter_of, config_of
+from pt2kit._data.processors.hugging_face import Processor, extra, loading
 from pt2kit._data.processors.sounds import Sound
+from pt2kit._data.processors.tasks import DTYPES, model_class
+from pt2kit._errors import InputError, listing
 from pt2kit._torch.tracing import assume
 
 # Of unequal length, so that the example has padding and the mask is really traced.

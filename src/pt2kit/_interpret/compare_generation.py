@@ -6,18 +6,15 @@ from typing import Any
 
 from msgspec import structs
 
-from pt2kit._judge.verdict import failed
-from pt2kit._errors import RunError
-from pt2kit._interpret.generate import Sampling
-from pt2kit._interpret.generate import continuation
-from pt2kit._interpret.part_generate_prompting import Prompted
-from pt2kit._runtime.stepper import Stepper
 from pt2kit._data.decoder import Decoder
+from pt2kit._errors import RunError
+from pt2kit._interpret.generate import Prompted, Sampling, continuation
 from pt2kit._ir.program import Program
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Discrepancy
+from pt2kit._judge.verdict import failed
+from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.stepper import Stepper
 
 Arguments = tuple[Any, Any]
 _TOKENS_QUOTED = 8

@@ -1,25 +1,27 @@
-"""Lays a capture or a generation over a program's outline, with the words of its input."""
+"""Lays a capture, a generation or an image's attributions over a page."""
 
+import io
 from collections.abc import Sequence
 
 import torch
+from torch.nn import functional
 
+from pt2kit._data.processors.hugging_face import extra
 from pt2kit._errors import InputError
-from pt2kit._interpret.part_explain_words import Words
+from pt2kit._interpret.answers import Words
+from pt2kit._interpret.previews import BUDGET, Text, colours_of, previews
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import select
+from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.spec import shape_text
-from pt2kit._interpret.previews import BUDGET
-from pt2kit._interpret.previews import Text
-from pt2kit._interpret.previews import previews
 from pt2kit._report.page import overlays
 from pt2kit._report.page.data import Preview
+from pt2kit._report.page.explanation import AGAINST, FOR
 from pt2kit._report.page.outline import Outline
-from pt2kit._report.results.part_results_generation import Generation
+from pt2kit._report.results.explanation import Explanation
+from pt2kit._report.results.runs import Generation
 from pt2kit._runtime.axes.tracking import track
-from pt2kit._runtime.probes.part_runtime_trace import Trace
+from pt2kit._runtime.probes.capture import Trace
 
 _DECODER_IDS = "decoder_input_ids"
 
@@ -94,3 +96,33 @@ def _batch_axes(program: Program, value: str) -> set[int]:
     ports = zip(program.inputs, program.user_inputs.values(), strict=True)
     mark = track(program, {own.name: 0 for port, own in ports if port.spec.shape}).marks.get(value)
     return {position.axis for position in mark.positions} if mark else set()
+
+
+_LEAST_SIDE = 448
+_CLIPPED_SHARE = 0.01
+
+
+def pictures(result: Explanation) -> tuple[bytes, bytes]:
+    """As PNG files: the input as the model saw it, and the same under the map.
+
+    The map's strongest 1% have the full colour, so that one pixel doesn't wash out the rest.
+    """
+    if result.kind != "image" or result.lens:
+        raise InputError("only an image's explanation is a picture", "Use --html, or safetensors.")
+    photo = colours_of(result.shown)
+    values = result.attributions[result.input][0].cpu().float().nan_to_num(0, 0, 0)
+    values = (values.abs() if result.method == "gradient" else values).sum(0, keepdim=True)
+    sizes = values.abs().flatten()
+    limit = sizes.kthvalue(max(1, round(len(sizes) * (1 - _CLIPPED_SHARE)))).values
+    strength = (values.abs() / (limit or sizes.max()).clamp_min(1e-30)).clamp(max=1) * 0.75
+    colours = [torch.tensor(colour).view(3, 1, 1) for colour in (FOR, AGAINST)]
+    grey = photo.mean(0, keepdim=True) * 0.8
+    return _png(photo), _png(grey * (1 - strength) + torch.where(values > 0, *colours) * strength)
+
+
+def _png(pixels: torch.Tensor) -> bytes:
+    scale = max(1, _LEAST_SIDE // max(pixels.shape[1:]))
+    pixels = functional.interpolate(pixels[None], scale_factor=scale)[0]
+    array = pixels.round().to(torch.uint8).permute(1, 2, 0).numpy()
+    extra("PIL.Image").fromarray(array).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pt2kit._errors import InputError
 from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.graph.flow import Flow
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.nodes import Graph, Operand, Ref
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.tree import Key, Tree
-from pt2kit._ir.weights import RESULT_ROLES, WEIGHT_ROLES, Role, Storage, Weight
+from pt2kit._ir.tree import LEAF, Key, Tree, dict_of, tuple_of
+from pt2kit._ir.weights import RESULT_ROLES, WEIGHT_ROLES, BytesStorage, Role, Storage, Weight
 
 if TYPE_CHECKING:
     from pt2kit._ir.calls.call_tree import Calls
+
 
 T = TypeVar("T")
 _MEMO_SIZE = 64
@@ -102,7 +103,7 @@ class Program:
     @cached_property
     def signature(self) -> Signature:
         """Every input and output of the graph, with weights, mutations and gradients."""
-        from pt2kit._ir.calls.part_ir_responsibility import responsible_module
+        from pt2kit._ir.calls.call_tree import responsible_module
 
         spec_of = self.graph.spec_of
         user_names = iter(self.user_inputs)
@@ -224,8 +225,6 @@ class Program:
 
     def __reduce__(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
         """A pickle holds the weights' bytes, so it needs neither the file nor this process."""
-        from pt2kit._ir.part_ir_portable import portable_fields
-        from pt2kit._ir.part_ir_portable import restored
 
         return restored, (portable_fields(self),)
 
@@ -268,3 +267,57 @@ def require_program(program: object) -> None:
             f"expected a pt2kit.Program, not a {type(program).__name__}",
             "pt2kit.load makes one from a file or an ExportedProgram.",
         )
+
+
+def signature_only(
+    inputs: Mapping[str, Spec], outputs: Iterable[str] = (), origin: Origin | None = None
+) -> Program:
+    """It has no nodes, so it can't run. `origin` may bring a description with its processor."""
+    results = dict.fromkeys(outputs, LEAF)
+    return Program(
+        name="model",
+        graph=Graph(tuple(map(Ref, inputs)), (), (None,) * len(results), dict(inputs)),
+        input_bindings=tuple(Binding(Role.USER_INPUT, name) for name in inputs),
+        output_bindings=(Binding(Role.USER_OUTPUT),) * len(results),
+        weights={},
+        in_tree=tuple_of(tuple_of(*[LEAF] * len(inputs)), dict_of({})),
+        out_tree=dict_of(dict(results)),
+        argument_names=tuple(inputs),
+        origin=origin or Origin(),
+    )
+
+
+def portable_fields(program: Program) -> dict[str, Any]:
+    """The program's fields for `restored`. Storages that were one stay one, which keeps ties."""
+
+    @cache
+    def held(storage: Storage) -> BytesStorage:
+        return BytesStorage(storage.view())
+
+    def portable(weight: Weight) -> Weight:
+        pickled = weight.pickled
+        return structs.replace(
+            weight,
+            storage=held(weight.storage),
+            pickled=pickled and structs.replace(pickled, storage=held(pickled.storage)),
+            parts={name: portable(part) for name, part in weight.parts.items()},
+        )
+
+    program.check_unchanged()
+    samples = program.read_samples()
+    if samples is not None:
+        samples = tuple(portable(leaf) if isinstance(leaf, Weight) else leaf for leaf in samples)
+    extras = {name: held(storage) for name, storage in program.origin.extras.items()}
+    fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
+    return fields | {
+        "weights": {name: portable(weight) for name, weight in program.weights.items()},
+        "read_samples": samples,
+        "origin": structs.replace(program.origin, extras=extras, checks=()),
+    }
+
+
+def restored(fields: dict[str, Any]) -> Program:
+    samples = fields["read_samples"]
+    fields["read_samples"] = lambda: samples
+    fields["weights"] = MappingProxyType(fields["weights"])
+    return Program(**fields)

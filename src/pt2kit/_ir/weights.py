@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 from pt2kit._errors import InputError, RunError, listing
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.spec import ITEM_SIZES, Spec
 
 if TYPE_CHECKING:
     import numpy as np

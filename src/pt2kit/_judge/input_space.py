@@ -9,24 +9,20 @@ from typing import Any, TypeAlias
 import torch
 from msgspec import Struct
 
-from pt2kit._report.analysis.flops import Workload
-from pt2kit._judge.language_models import embedded_inputs
-from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._errors import Error, InputError
-from pt2kit._runtime.masks import Mask
-from pt2kit._runtime.masks import padding_masks
 from pt2kit._ir.graph import control
 from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.source import source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.constraints import Sizes
-from pt2kit._ir.graph.source import source_line
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import evaluate
-from pt2kit._ir.sizes.symbolic import symbols
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.sizes.symbolic import Symbol, evaluate, symbols
+from pt2kit._judge.language_models import embedded_inputs
+from pt2kit._judge.sides.protocol import Arguments
+from pt2kit._report.analysis.flops import Workload
 from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.masks import Mask, padding_masks
+from pt2kit._runtime.probes.part_inputs import values_at
 from pt2kit._runtime.tensors import spec_of, torch_constant
 from pt2kit._torch import containers
 

@@ -13,37 +13,24 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import joined
-from pt2kit._report.analysis.precision import precision_of
+from pt2kit._errors import Error, InputError, UnsafeError, listing
+from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
 from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.input_space import call_of
 from pt2kit._judge.language_models import LanguageModel
-from pt2kit._judge.lockstep import Key
-from pt2kit._judge.lockstep import Lockstep
+from pt2kit._judge.lockstep import Key, Lockstep
+from pt2kit._judge.measurements import LabelError, Measurements, Yardsticks
 from pt2kit._judge.outputs import OutputPair
-from pt2kit._judge.policy import Criteria
-from pt2kit._judge.policy import Policy
-from pt2kit._judge.policy import policy_for
+from pt2kit._judge.policy import Criteria, Policy, policy_for
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import judging
-from pt2kit._judge.measurements import LabelError
-from pt2kit._judge.measurements import Measurements
-from pt2kit._judge.measurements import Yardsticks
-from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_inputs import TrialMaker
-from pt2kit._judge.trial_inputs import nudged
-from pt2kit._errors import Error, InputError, UnsafeError, listing
-from pt2kit._ir.program import Program
+from pt2kit._judge.sides.protocol import Arguments, Ending, Side, judging
+from pt2kit._judge.trial_inputs import Trial, TrialMaker, nudged
 from pt2kit._notices import notify
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Discrepancy
+from pt2kit._report.analysis.precision import Precision, joined, precision_of
+from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._torch import containers
-from pt2kit._torch.part_torch_generators import seed_generators
+from pt2kit._torch.settings import seed_generators
 
 _MOST_REMEMBERED = 512 * 2**20  # bytes of the reference's outputs
 

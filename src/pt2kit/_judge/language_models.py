@@ -6,24 +6,17 @@ from typing import Any
 
 import torch
 
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import judging
+from pt2kit._archive.description import description_of
+from pt2kit._data.decoder import COUNTERS, Decoder
 from pt2kit._errors import Error, InputError
-from pt2kit._runtime.masks import Mask
-from pt2kit._runtime.masks import padding_masks
-from pt2kit._data.decoder import COUNTERS
-from pt2kit._data.decoder import Decoder
-from pt2kit._archive.part_inputs_hub_description import description_of
-from pt2kit._runtime.seeded_inputs import seeded_inputs
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
+from pt2kit._judge.sides.protocol import Arguments, Ending, Side, judging
 from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.masks import Mask, padding_masks
+from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.seeded_inputs import seeded_inputs
 
 TEXT_LENGTH = 64
 AsCall = Callable[[list[Any]], Arguments]

@@ -7,19 +7,13 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._judge.outputs import pair_outputs
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.sides.protocol import Side
 from pt2kit._ir.select.addresses import Address
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import summed
+from pt2kit._judge.outputs import pair_outputs
+from pt2kit._judge.sides.protocol import Arguments, Ending, Point, Side
 from pt2kit._runtime.executor.state import Held
+from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._runtime.tensors import overlaps
-from pt2kit._torch.part_torch_generators import seed_generators
-from pt2kit._torch.settings import write_count
+from pt2kit._torch.settings import seed_generators, write_count
 
 
 class Key(Struct, frozen=True):

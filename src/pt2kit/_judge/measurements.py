@@ -7,32 +7,27 @@ from functools import partial
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._judge.language_models import LanguageModel
-from pt2kit._judge.lockstep import Key
-from pt2kit._judge.lockstep import output_key
-from pt2kit._judge.outputs import OutputPair
-from pt2kit._judge.outputs import is_comparable
-from pt2kit._judge.outputs import pair_outputs
-from pt2kit._judge.policy import Policy
-from pt2kit._judge.quality import IGNORED_LABEL
-from pt2kit._judge.quality import OutputSums
-from pt2kit._judge.quality import class_axis
-from pt2kit._judge.quality import cosine_total
-from pt2kit._judge.quality import kinds_of
-from pt2kit._judge.quality import score_sums
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.trial_inputs import Trial
-from pt2kit._errors import InputError
-from pt2kit._runtime.masks import masks_among
 from pt2kit._data.objective import paddings
+from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import summed
-from pt2kit._runtime.axes.part_observe_padding import MASK
-from pt2kit._runtime.axes.part_observe_padding import output_axes
+from pt2kit._judge.language_models import LanguageModel
+from pt2kit._judge.lockstep import Key, output_key
+from pt2kit._judge.outputs import OutputPair, is_comparable, pair_outputs
+from pt2kit._judge.policy import Policy
+from pt2kit._judge.quality import (
+    IGNORED_LABEL,
+    OutputSums,
+    class_axis,
+    cosine_total,
+    kinds_of,
+    score_sums,
+)
+from pt2kit._judge.sides.protocol import Ending, Point
+from pt2kit._judge.trial_inputs import Trial
 from pt2kit._report.results.comparison import SampleError
+from pt2kit._runtime.axes.tracking import MASK, output_axes
+from pt2kit._runtime.masks import masks_among
+from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._torch.modes import is_plain_values
 
 _WORST_KEPT = 5

@@ -9,12 +9,11 @@ import math
 
 from msgspec import Struct, structs
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import coarser
-from pt2kit._judge.quality import OutputSums
 from pt2kit._errors import InputError
-from pt2kit._runtime.metrics import Tolerance
+from pt2kit._judge.quality import OutputSums
+from pt2kit._report.analysis.precision import Precision, coarser
 from pt2kit._report.results.comparison import Discrepancy
+from pt2kit._runtime.metrics import Tolerance
 from pt2kit._runtime.tensors import torch_constant
 
 MAX_TOKEN_KL = 0.08  # nats, which is about 8% of perplexity

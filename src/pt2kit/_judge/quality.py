@@ -8,8 +8,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._judge.outputs import OutputPair
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import same_bits
+from pt2kit._runtime.metrics import Sums, same_bits
 
 IGNORED_LABEL = -100  # As in torch's own losses.
 _SCORES = re.compile(r"logit|prob|score|class|pred")

@@ -13,9 +13,7 @@ from typing import Any, Literal
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._judge.input_space import DynamicSize
-from pt2kit._judge.input_space import InputSpace
-from pt2kit._judge.input_space import Shapes
+from pt2kit._judge.input_space import DynamicSize, InputSpace, Shapes
 from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._runtime.masks import Mask
 from pt2kit._torch.modes import is_plain_values

@@ -7,37 +7,27 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._report.analysis.diff import diff_programs
-from pt2kit._judge.input_space import InputSpace
-from pt2kit._judge.input_space import ProgramSpace
-from pt2kit._judge.judge import Judge
-from pt2kit._judge.judge import TrialSet
+from pt2kit._archive.description import description_of
+from pt2kit._data.datasets.batches import Progress, batches_of, open_feed
+from pt2kit._data.datasets.raw_columns import Preparation
+from pt2kit._data.datasets.rows import Batching, Rows
+from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._ir.program import Program, signature_only
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Symbol
+from pt2kit._ir.spec import Spec
+from pt2kit._judge.input_space import InputSpace, ProgramSpace
+from pt2kit._judge.judge import Judge, TrialSet
 from pt2kit._judge.language_models import LanguageModel
 from pt2kit._judge.quality import IGNORED_LABEL
 from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.trial_inputs import QUICK_RUN
-from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_inputs import TrialMaker
-from pt2kit._judge.trial_inputs import Variations
-from pt2kit._judge.trial_inputs import trial_of
-from pt2kit._data.datasets.batches import Progress
-from pt2kit._data.datasets.batches import batches_of
-from pt2kit._data.datasets.batches import open_feed
-from pt2kit._data.datasets.raw_columns import Preparation
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._errors import Error, InputError, did_you_mean, listing
-from pt2kit._archive.part_inputs_hub_description import description_of
-from pt2kit._runtime.seeded_inputs import seeded_inputs
-from pt2kit._ir.program import Program
-from pt2kit._ir.part_ir_signatures import signature_only
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Symbol
+from pt2kit._judge.trial_inputs import QUICK_RUN, Trial, TrialMaker, Variations, trial_of
 from pt2kit._notices import notify
-from pt2kit._runtime.axes.part_observe_padding import MASK
-from pt2kit._runtime.part_runtime_forms import given_call
+from pt2kit._report.analysis.diff import diff_programs
+from pt2kit._runtime.axes.tracking import MASK
+from pt2kit._runtime.containers import given_call
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
+from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import spec_of
 
 # In a program's metadata: its sizes were set on purpose, so it needn't take the original's.

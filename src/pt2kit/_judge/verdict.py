@@ -1,22 +1,19 @@
-"""From what was measured to a `Comparison`. It is data: `_report/text/part_render_verdict.py` has the words."""
+"""From what was measured to a `Comparison`. It is data: `_report/text/comparison.py` has the words."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
-from pt2kit._report.analysis.alignment import Site
+from pt2kit._errors import listing
 from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.lockstep import Key
-from pt2kit._judge.policy import Policy
 from pt2kit._judge.measurements import Measurements
+from pt2kit._judge.policy import Policy
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._errors import listing
+from pt2kit._report.analysis.alignment import Site
+from pt2kit._report.results.comparison import Comparison, Diagnosis, Discrepancy, Row
 from pt2kit._report.text.terminal import plural
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Diagnosis
-from pt2kit._report.results.comparison import Discrepancy
-from pt2kit._report.results.comparison import Row
 
 NO_SCORES = (
     "no output holds class scores, so there is no agreement, KL divergence or accuracy to measure",

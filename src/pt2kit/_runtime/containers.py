@@ -1,16 +1,18 @@
-"""Nested inputs to a flat list, and a flat list of outputs back to their containers."""
+"""A call's inputs, in any form, to a flat list, and flat outputs back to their containers."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import enum
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from pt2kit._archive.trees import STANDARD_FACTORIES, loose_json
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
 from pt2kit._ir.tree import EnumKey, Key, Tree
-from pt2kit._runtime import part_runtime_contexts as contexts
-from pt2kit._runtime.part_runtime_forms import given_call
 from pt2kit._torch import pytree
 
 
@@ -100,10 +102,10 @@ def _flatten(value: Any, tree: Tree, place: str, leaves: list[Any]) -> None:
 def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
     children = None
     if tree.type not in trees.BUILT_IN and not isinstance(value, Fields):
-        children = contexts.registered_children(value, tree, place)
+        children = registered_children(value, tree, place)
     if children is None:
         children = _children_by_form(value, tree, place)
-        contexts.check_built_in(value, tree, place)
+        check_built_in(value, tree, place)
     if len(children) != len(tree.children):
         raise InputError(
             f"input {place} must have {len(tree.children)} item(s), but has {len(children)}"
@@ -119,7 +121,7 @@ def _children_by_form(value: Any, tree: Tree, place: str) -> Sequence[Any]:
     if is_class and count == 0 and (value is None or (isinstance(value, Mapping) and not value)):
         return ()
     if keys is not None and isinstance(value, Mapping):
-        named = {contexts.own_key(key, keys): value[key] for key in value}
+        named = {own_key(key, keys): value[key] for key in value}
         if named.keys() != set(keys) or len(named) != len(value):
             raise InputError(
                 f"input {place} must have the keys {listing(keys)}, but has {listing(value)}"
@@ -129,7 +131,7 @@ def _children_by_form(value: Any, tree: Tree, place: str) -> Sequence[Any]:
         if keys is None or tree.type == trees.NAMED_TUPLE or (is_class and count == 0):
             return list(value)
     elif keys is not None and has_fields and all(hasattr(value, str(key)) for key in keys):
-        contexts.check_absent_fields(value, tree, place)
+        check_absent_fields(value, tree, place)
         return [getattr(value, key) for key in keys]
     wanted = f"the keys {listing(keys)}" if keys else f"{count} item(s)"
     kind = str(tree.type).rpartition(".")[2]
@@ -161,9 +163,9 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         return pytree.build(found, children)
     if tree.keys is None:
         return tuple(children)
-    pairs = zip(contexts.live_keys(tree.keys), children, strict=True)
+    pairs = zip(live_keys(tree.keys), children, strict=True)
     if tree.type == trees.DEFAULT_DICT:
-        return collections.defaultdict(contexts.default_factory(tree), pairs)
+        return collections.defaultdict(default_factory(tree), pairs)
     return _MAPPINGS.get(tree.type, Fields)(pairs)
 
 
@@ -174,7 +176,7 @@ _MAPPINGS: dict[str, Any] = {trees.DICT: dict, trees.ORDERED_DICT: collections.O
 def _with_enums(fields: dict[str, Any]) -> object:
     if "__enum__" not in fields:
         return fields
-    member = contexts.loaded_member(EnumKey(str(fields.get("fqn")), str(fields.get("name"))))
+    member = loaded_member(EnumKey(str(fields.get("fqn")), str(fields.get("name"))))
     return fields if member is None else member
 
 
@@ -194,3 +196,173 @@ def _named_tuple(fields: tuple[Key, ...]) -> type:
         "__reduce__": lambda self: (tuple, (list(self),)),
     }
     return type("NamedTuple", (tuple,), members)
+
+
+# What a container holds beside its children: a dataclass's None fields, a class's static data.
+#
+# Export bakes all of it into the graph, so a call with anything else would get a wrong result.
+
+
+_FIXED = "Export fixed that. To change it, export again with such an input."
+_LONGEST_TEXT = 200
+
+
+def registered_children(value: object, tree: Tree, place: str) -> Sequence[object] | None:
+    """The children by the class's own flattening, if it is registered and has the tree's context.
+
+    None leaves the value to be matched by the names of its fields.
+    """
+    if type(value) in (tuple, list, dict, collections.OrderedDict, collections.defaultdict):
+        return None
+    parts = pytree.take_apart(value)
+    if parts is None:
+        return None
+    children, context = parts
+    name, saved = pytree.serialised(type(value), context)
+    is_same_class = type(value) is tree.native[0] if tree.native else name == tree.type
+    if not is_same_class:
+        if tree.keys is None:
+            raise InputError(f"input {place} must be a {tree.type}, not a {name}", _FIXED)
+        return None
+    if tree.native:
+        expected, actual = tree.native[1], context
+    else:
+        expected, actual = loose_json(tree.context), loose_json(saved)
+    if _equal(expected, actual):
+        return children
+    if isinstance(value, Mapping) and tree.keys and _equal(expected, list(tree.keys)):
+        return None  # Its context is only its keys, which may come in any order.
+    check_absent_fields(value, tree, place)
+    raise InputError(
+        f"input {place} was exported with the context {repr(expected)[:_LONGEST_TEXT]}, "
+        f"but has {repr(actual)[:_LONGEST_TEXT]}",
+        f"That is what its class keeps beside the tensors. {_FIXED}",
+    )
+
+
+def check_absent_fields(value: object, tree: Tree, place: str) -> None:
+    """Refuse an object that has a value in a field which the program would ignore."""
+    absent: list[str] = []
+    match tree.native[1] if tree.native else loose_json(tree.context):
+        case [list(), list(names)] if tree.keys is not None:  # A dataclass's, with its None fields.
+            absent = [name for name in names if isinstance(name, str)]
+        case list() if dataclasses.is_dataclass(value) and tree.keys is not None:
+            absent = [f.name for f in dataclasses.fields(value) if f.name not in tree.keys]
+    if given := [name for name in absent if getattr(value, name, None) is not None]:
+        raise InputError(f"input {place} has {listing(given)}, which was None at export", _FIXED)
+
+
+def check_built_in(value: object, tree: Tree, place: str) -> None:
+    """A plain dict, list or tuple may stand in. The class itself must be as it was at export."""
+    expected: object
+    actual: object
+    if tree.type == trees.DEQUE and isinstance(value, collections.deque):
+        what, expected, actual = "the maxlen", tree.context, value.maxlen
+    elif tree.type == trees.DEFAULT_DICT and isinstance(value, collections.defaultdict):
+        if value.default_factory is None or tree.context is None:
+            return
+        what, expected = "the factory", tree.context.name
+        actual = getattr(value.default_factory, "__qualname__", None)
+    elif tree.type == trees.NAMED_TUPLE and tree.keys and hasattr(value, "_fields"):
+        what, expected, actual = "the fields", tree.keys, tuple(value._fields)
+    elif tree.type == trees.ORDERED_DICT and isinstance(value, collections.OrderedDict):
+        what, expected = "the keys", tree.keys
+        actual = tuple(own_key(key, tree.keys or ()) for key in value)
+    else:
+        return
+    if expected != actual:
+        raise InputError(f"input {place} must have {what} {expected!r}, not {actual!r}", _FIXED)
+
+
+def own_key(given: Key, keys: Sequence[Key]) -> Key:
+    """The tree's key that a given one stands for. An enum member may be given by its name."""
+    if given in keys:
+        return given
+    matching = [key for key in keys if _stands_for(given, key)]
+    return matching[0] if len(matching) == 1 else given
+
+
+def _stands_for(given: Key, key: Key) -> bool:
+    if isinstance(given, tuple) and isinstance(key, tuple) and len(given) == len(key):
+        return all(a == b or _stands_for(a, b) for a, b in zip(given, key, strict=True))
+    if isinstance(key, EnumKey) and isinstance(given, enum.Enum):
+        return (type(given).__name__, given.name) == (key.class_name, key.name)
+    if isinstance(key, EnumKey):
+        return bool(given in (key.name, repr(key)))
+    return isinstance(given, enum.Enum) and given.name == key  # Release 0.1 saved only the name.
+
+
+def live_keys(keys: Sequence[Key]) -> list[Key]:
+    """Enum members where this process has their class, and else their names."""
+    if not any(isinstance(key, EnumKey | tuple) for key in keys):
+        return list(keys)
+    live = [_live_key(key, str) for key in keys]
+    return live if len(set(live)) == len(live) else [_live_key(key, repr) for key in keys]
+
+
+def _live_key(key: Key, spell: Callable[[EnumKey], str]) -> Key:
+    if isinstance(key, tuple):
+        return tuple(_live_key(part, spell) for part in key)
+    if not isinstance(key, EnumKey):
+        return key
+    member = loaded_member(key)
+    return spell(key) if member is None else member
+
+
+def loaded_member(key: EnumKey) -> enum.Enum | None:
+    """Looks only in the dicts of what is loaded already, so the file's names run nothing."""
+    module, _, path = key.qualified_class.partition(":")
+    found: object = sys.modules.get(module)
+    for name in path.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found.__members__.get(key.name) if isinstance(found, enum.EnumMeta) else None
+
+
+def default_factory(tree: Tree) -> Callable[[], Any] | None:
+    """A defaultdict's factory, if it is a standard type. A file can't have any other called."""
+    return STANDARD_FACTORIES.get(tree.context)
+
+
+def _equal(first: object, second: object) -> bool:
+    try:
+        return first is second or bool(first == second)
+    except (RuntimeError, ValueError):  # Arrays have no single truth value.
+        return False
+
+
+def given_call(
+    args: Any, kwargs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """From a function's own `args` and `kwargs`. `args` may be one input, or a dict of keywords."""
+    if isinstance(args, Mapping) and kwargs is None:
+        return (), dict(args)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(
+            f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple."
+        )
+    if args is None:
+        return (), dict(kwargs or {})
+    # A named tuple is one input, and not a list of them.
+    return tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
+
+
+def as_call(content: Any, program: Program | None = None) -> tuple[Any, Any]:
+    """`(args, kwargs)` from what a function returned: that pair, args, kwargs or a tensor."""
+    match content:
+        case tuple((tuple() | list() as args, Mapping() as kwargs)):
+            if program is None or kwargs.keys() <= program.arguments.keys():
+                return tuple(args), dict(kwargs)
+        case Mapping():
+            return (), dict(content)
+    return (tuple(content) if isinstance(content, tuple | list) else (content,)), {}
+
+
+def calls_of(args: Any, kwargs: Any, steps: Sequence[Any] | None) -> list[tuple[Any, Any]]:
+    """`(args, kwargs)` for each step. A step is a tensor, args, kwargs, or `(args, kwargs)`."""
+    if steps is None:
+        return [(args, kwargs)]
+    if args is not None or kwargs is not None:
+        raise InputError("give either inputs or steps, not both", "Each step has its own inputs.")
+    if not isinstance(steps, list | tuple) or not steps:
+        raise InputError("steps must be a list with the inputs of at least one call")
+    return [as_call(step) for step in steps]

@@ -12,25 +12,17 @@ from typing import Literal, TypeAlias
 import torch
 from msgspec import Struct
 
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.graph.aliasing import is_in_place
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS, is_in_place
 from pt2kit._ir.graph.attention import is_fused
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph.nodes import Device, Operand, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.axes.part_observe_padding import MASK
 from pt2kit._runtime.axes.rules import bare_name, reads_only_metadata
-from pt2kit._runtime.axes.tracking import track
-from pt2kit._runtime.inputs import copy_of
-from pt2kit._runtime.executor.operators import bind
-from pt2kit._runtime.executor.operators import kernels
+from pt2kit._runtime.axes.tracking import MASK, track
+from pt2kit._runtime.executor.operators import bind, kernels
 from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.inputs import copy_of
 from pt2kit._runtime.tensors import torch_constant
 
 Polarity: TypeAlias = Literal["keeps", "pads", "additive"]

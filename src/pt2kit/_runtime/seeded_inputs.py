@@ -6,17 +6,14 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError
-from pt2kit._runtime.masks import padding_masks
-from pt2kit._ir.sizes import expressions
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.part_ir_dtypes import is_inexact
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.constraints import Sizes
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.sizes import expressions
+from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.spec import Spec, is_inexact
+from pt2kit._runtime.masks import padding_masks
 from pt2kit._runtime.tensors import torch_constant
 
 _KEEPS_VALUES = (

@@ -8,34 +8,22 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from pt2kit._edit.part_edit_mapping import map_operands
+from pt2kit._edit.rebuild import map_operands
 from pt2kit._errors import RunError
-from pt2kit._ir.sizes import expressions
-from pt2kit._ir.part_ir_dtypes import is_inexact
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Subgraph
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Graph, Node, Subgraph
 from pt2kit._ir.program import Program
+from pt2kit._ir.sizes import expressions
 from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import evaluate
-from pt2kit._ir.sizes.symbolic import leaves
-from pt2kit._ir.sizes.symbolic import substitute
-from pt2kit._ir.sizes.symbolic import symbols
-from pt2kit._runtime.probes.observed_specs import fake_weights
+from pt2kit._ir.sizes.symbolic import Symbol, Term, evaluate, leaves, substitute, symbols
+from pt2kit._ir.spec import Spec, is_inexact
 from pt2kit._runtime.batch.batch_axes import step_text
 from pt2kit._runtime.devices import choose_device, retarget
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import compile_plan
+from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.probes.observed_specs import fake_weights
 from pt2kit._runtime.tensors import spec_of, torch_constant
-from pt2kit._torch import part_torch_symbols as torch_symbols
+from pt2kit._torch import fake as torch_symbols
 
 _SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
 

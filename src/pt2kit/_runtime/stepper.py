@@ -7,31 +7,22 @@ from typing import Any
 import torch
 
 from pt2kit._errors import listing
+from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.graph.control import GRAD_BLOCK
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
-from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selection import as_tuple
-from pt2kit._ir.select.selection import select
 from pt2kit._ir.graph.state import mutated_weights
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import Selectors, as_tuple, select
 from pt2kit._ir.weights import RESULT_ROLES
 from pt2kit._notices import notify
-from pt2kit._runtime.probes.capture import Collector
-from pt2kit._runtime.probes.capture import tensor_targets
-from pt2kit._runtime.probes.patch import check_replacements
-from pt2kit._runtime.probes.patch import patch_doubt
-from pt2kit._runtime.probes.patch import patch_targets
-from pt2kit._runtime.probes.taps import add_taps
-from pt2kit._runtime.probes.taps import shown_as
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._runtime.executor.operators import is_straight
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import Shortcuts
-from pt2kit._runtime.executor.plan import compile_plan
+from pt2kit._runtime.executor.plan import Options, Probes, Shortcuts, compile_plan
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.executor.session import Session
+from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.probes.capture import Collector, tensor_targets
+from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets
+from pt2kit._runtime.probes.taps import add_taps, shown_as
 
 
 class Stepper:

@@ -1,12 +1,13 @@
-"""The graph that export is building: its nodes, and the conditions that it will test when run."""
+"""FX graphs: the one that export is building, their private parts, and decompositions."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from operator import truediv
 from typing import Any
 
 import torch
+from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._sympy.interp import sympy_interp
@@ -108,3 +109,62 @@ def traced_truth(condition: Any, numbers: dict[Any, Any]) -> torch.Tensor:
     """A sympy condition as a tensor of the graph, given the traced number for each symbol."""
     truth = sympy_interp(PythonReferenceAnalysis, numbers, condition)
     return torch.scalar_tensor(truth, dtype=torch.bool)
+
+
+def reserve_name(node: Any, name: str) -> None:
+    """Name a node, so that code generation uses the name and no later node is given it."""
+    namespace = node.graph._graph_namespace
+    node.name = namespace._obj_to_name[node] = name
+    namespace._used_names.add(name)
+
+
+def rename_traced_arguments(graph: Any, names: Mapping[str, str]) -> None:
+    """A graph that flattens nested inputs keeps `forward`'s argument names apart."""
+    info = getattr(graph._codegen, "pytree_info", None)
+    if info is not None:
+        arguments = [names.get(name, name) for name in info.orig_args]
+        graph._codegen.pytree_info = info._replace(orig_args=arguments)
+
+
+def current_tracer_graph() -> Any:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode: Any = get_proxy_mode()
+    return mode.tracer.graph
+
+
+def decompositions_of(namespace: str, name: str, overload: str) -> list[Callable[..., Any]]:
+    """The registered decomposition, and then the composite kernel, as far as it has them."""
+    from torch._decomp import decomposition_table
+
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    operator = getattr(packet, overload, None)
+    if operator is None:
+        return []
+    found = [decomposition_table[operator]] if operator in decomposition_table else []
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if operator.has_kernel_for_dispatch_key(composite):
+        found.append(operator.decompose)
+    return found
+
+
+def trace_in_place_of(node: fx.Node, function: Callable[..., Any]) -> fx.GraphModule:
+    """The function on the node's arguments, as a graph of the node's inputs, with their sizes."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    sources = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        by_source = dict(zip(sources, values, strict=True))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), by_source.__getitem__)
+        return function(*args, **kwargs)
+
+    # Decompositions cast with a prim, which few back ends know.
+    def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype)
+
+    table = {torch.ops.prims.convert_element_type.default: cast}
+    values = [source.meta["val"] for source in sources]
+    traced: fx.GraphModule = make_fx(call, table, tracing_mode="symbolic")(*values)
+    traced.graph.eliminate_dead_code()
+    return traced

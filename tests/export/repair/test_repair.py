@@ -13,8 +13,8 @@ import pt2kit
 from pt2kit.errors import ExportError, InputError
 from tests.cases import export_faults as cases
 from tests.export.check import marks
-from tests.files import needs_torch
 from tests.export.repair import kinds, stock
+from tests.files import needs_torch
 
 GUARDED = ("loop_over_active_experts", "fixed_table_pins_dim", "multi_parent_after_child")
 UNREPAIRED = ("raw_pointer_kernel", "autograd_in_forward")

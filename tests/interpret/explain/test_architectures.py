@@ -8,9 +8,9 @@ from torch import nn
 import pt2kit
 from pt2kit.errors import InputError
 from tests import architectures
+from tests.files import program_of
 from tests.interpret.explain import peers
 from tests.interpret.explain.peers import assert_same_map
-from tests.files import program_of
 from tests.models import Lambda, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(converged|Captum|hooks|gradients|LeafSpec)")

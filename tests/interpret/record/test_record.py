@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import pt2kit
 from tests import models
-from tests.interpret.record.cases import BATCH, convnet, eager, images, sentences, tagger
 from tests.files import program_of
+from tests.interpret.record.cases import BATCH, convnet, eager, images, sentences, tagger
 
 
 @pytest.mark.parametrize("fixed", [None, 1, 3, 4])

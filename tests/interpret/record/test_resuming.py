@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 import pt2kit
+from pt2kit._interpret.record.batch_capture import RowObjective
 from pt2kit._interpret.record.cluster import actor_count
-from pt2kit._interpret.record.part_dataset_identity import describe
-from pt2kit._interpret.record.part_dataset_objective import RowObjective
+from pt2kit._interpret.record.shards import describe
 from tests.interpret.record.cases import contents, convnet, images
 
 WEIGHTS = torch.ones(5)

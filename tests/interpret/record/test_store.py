@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import pt2kit
-from tests.interpret.record.cases import BATCH, contents, convnet, images
 from tests.files import DATA, program_of
+from tests.interpret.record.cases import BATCH, contents, convnet, images
 
 X = images(10)
 

@@ -9,9 +9,9 @@ from torch import nn
 import pt2kit
 from pt2kit._judge.backend_faults import source_code
 from tests import models
+from tests.cases import backend_faults as cases
 from tests.judge.backends.setups import exported, layers, line_of, need
 from tests.judge.backends.test_search import Nested, aten, refusing
-from tests.cases import backend_faults as cases
 
 
 def test_a_real_fault_becomes_a_script_that_needs_no_pt2kit(pt2):

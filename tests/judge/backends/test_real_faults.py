@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import pt2kit
-from tests.judge.backends.setups import exported, line_of, need
 from tests.cases import backend_faults as cases
+from tests.judge.backends.setups import exported, line_of, need
 
 OPERATORS = {
     "pool_with_own_divisor": "aten.avg_pool2d.default",

@@ -6,8 +6,8 @@ from torch import nn
 
 import pt2kit
 from pt2kit._errors import InputError, RunError
-from pt2kit._report.page.part_render_page_lowering import add_lowering
 from pt2kit._report.page.outline import ProgramOutline
+from pt2kit._report.page.overlays import add_lowering
 from tests.judge.backends.setups import Layer, altering, exported, layers, line_of
 
 aten = torch.ops.aten

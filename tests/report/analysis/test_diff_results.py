@@ -9,7 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_flatten
 
 import pt2kit
-from pt2kit._report.analysis.part_analysis_sequences import paired
+from pt2kit._report.analysis.graph_diff import paired
 from tests.files import program_of, written
 from tests.models import Lambda, randn
 

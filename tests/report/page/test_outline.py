@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import pt2kit
-from pt2kit._runtime.probes.profile import profile
-from pt2kit._report.page.part_render_page_folding import MOST_CHILDREN
+from pt2kit._report.page.outline import MOST_CHILDREN
 from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._runtime.probes.profile import profile
 from tests import zoo
 from tests.files import ARCHIVES, READABLE, in_new_process, program_of
 from tests.models import Lambda, randn

@@ -5,10 +5,8 @@ import pytest
 import torch
 
 import pt2kit
-from pt2kit._interpret.previews import BUDGET
-from pt2kit._interpret.previews import previews
-from pt2kit._report.page.data import INFINITE
-from pt2kit._report.page.data import NAN
+from pt2kit._interpret.previews import BUDGET, previews
+from pt2kit._report.page.data import INFINITE, NAN
 from tests.models import randn
 
 

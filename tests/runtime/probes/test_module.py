@@ -6,10 +6,10 @@ from torch import nn
 
 import pt2kit
 from tests import models
-from tests.samples.archives.make_archives import build
 from tests.files import ARCHIVES, program_of
 from tests.models import Lambda, assert_identical, hooked, randn
 from tests.runtime.probes.test_capture import Branches, blocks_model, pair_model, squares
+from tests.samples.archives.make_archives import build
 
 BUILDERS = {
     "convnet": models.convnet,

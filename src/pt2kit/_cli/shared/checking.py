@@ -3,26 +3,61 @@
 from __future__ import annotations
 
 import inspect
+import re
 from typing import TYPE_CHECKING
 
 import click
 from msgspec import Struct
 
 from pt2kit._cli.shared import inputs as feeding
-from pt2kit._cli.shared import part_cli_shared_hub_options as hub_options
 from pt2kit._cli.shared import options
-from pt2kit._data import user_code
 from pt2kit._cli.shared.console import note, progress
+from pt2kit._data import user_code
+from pt2kit._data.processors.tasks import AUTO_CLASSES, DTYPES
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-    from pt2kit._judge.policy import Criteria
-    from pt2kit._runtime.bridge.frames import Place
     from pt2kit._data.model_factory import ModelAndInputs
     from pt2kit._export.pretrained import HubOptions
+    from pt2kit._judge.policy import Criteria
     from pt2kit._report.results.check import CheckReport
+    from pt2kit._runtime.bridge.frames import Place
+
+
+def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, tuple[int, int]]:
+    ranges = {}
+    for text in texts:
+        match = re.fullmatch(r"(\w+:[0-9]+)=([0-9]+)\.\.([0-9]+)", text)
+        if not match or int(match[2]) >= int(match[3]):
+            raise click.BadParameter("write INPUT:AXIS=LOW..HIGH, as in input_ids:1=2..128")
+        ranges[match[1]] = int(match[2]), int(match[3])
+    return ranges
+
+
+OPTIONS = (
+    click.option(
+        "--task",
+        type=click.Choice(list(AUTO_CLASSES)),
+        metavar="TASK",
+        help=f"Load hf:ID for this task: {', '.join(AUTO_CLASSES)}.",
+    ),
+    click.option(
+        "--dtype",
+        type=click.Choice(DTYPES),
+        default="float32",
+        help="Load hf:ID in this dtype.",
+    ),
+    click.option(
+        "--dim",
+        "ranges",
+        multiple=True,
+        metavar="INPUT:AXIS=LOW..HIGH",
+        callback=_ranges,
+        help="The range of a size of hf:ID. Repeatable.",
+    ),
+)
 
 
 class Checking(Struct):
@@ -75,7 +110,7 @@ class Checking(Struct):
     def export(self, source: str, *, fix: bool | str) -> CheckReport:
         origin, given = self._model(source)
         from pt2kit._data.processors.hugging_face import is_pretrained
-        from pt2kit._export.repair.part_repair_exporting import export_report
+        from pt2kit._export.repair.repair import export_report
 
         with progress("exporting") as update:
             report = export_report(
@@ -101,10 +136,8 @@ class Checking(Struct):
                 f"{source!r} is {'exported already' if is_archive else 'not a model source'}",
                 "Write script.py:func, hf:OWNER/NAME, or the path of a model's folder.",
             )
-        from pt2kit._runtime.bridge.frames import ROOT
-        from pt2kit._runtime.bridge.frames import Place
-        from pt2kit._runtime.bridge.frames import definition
         from pt2kit._data.model_factory import model_and_inputs
+        from pt2kit._runtime.bridge.frames import ROOT, Place, definition
 
         options.Opening(imports=self.imports).import_modules()
         origin = Place(ROOT, "", 0)
@@ -157,6 +190,6 @@ checking = options.grouped(
     ),
     click.option("--atol", type=float, help="The absolute one. By default it follows the values."),
     *feeding.PROCESSOR_OPTIONS,
-    *hub_options.OPTIONS,
+    *OPTIONS,
     options.import_option,
 )

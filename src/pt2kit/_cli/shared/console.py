@@ -8,10 +8,9 @@ from contextlib import contextmanager
 import click
 
 from pt2kit._errors import Error
-from pt2kit._report.text.terminal import safe
-from pt2kit._report.text.terminal import style
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.report import Report
+from pt2kit._report.text.terminal import safe, style
 
 # The statuses that a shell gives for SIGINT and SIGPIPE.
 INTERRUPTED = 130
@@ -24,7 +23,7 @@ def _echo(text: str, *, err: bool = False) -> None:
 
 def show(report: Report, as_json: bool) -> None:
     if as_json:
-        from pt2kit._report.text.part_render_json import to_json
+        from pt2kit._report.text.render import to_json
 
         click.echo(to_json(report))
     else:
@@ -39,7 +38,7 @@ def note(message: str) -> None:
 
 def announce(result: Comparison) -> None:
     """A failure is said at once, since the search for its cause can take minutes."""
-    from pt2kit._report.text.part_render_verdict import reasons
+    from pt2kit._report.text.comparison import reasons
 
     if not result.ok and result.comparable:
         where = f" {result.failed_on}" if result.failed_on else ""

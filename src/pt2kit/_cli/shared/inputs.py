@@ -1,8 +1,8 @@
-"""Where a verb's inputs come from: files, the user's code, a processor, the samples, or a seed."""
+"""Where a verb's inputs come from: files, code, a processor, a dataset, the samples or a seed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,8 +11,8 @@ import click
 from msgspec import Struct
 
 from pt2kit._cli.shared import options
-from pt2kit._data import user_code
 from pt2kit._cli.shared.console import note
+from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Feeding(Struct):
     def unfitted(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the files hold, for sides that have no signature to fit it to."""
         from pt2kit._data.loose_inputs import as_tensor
-        from pt2kit._runtime.part_runtime_forms import as_call
+        from pt2kit._runtime.containers import as_call
 
         if self.texts or self.images or self.sounds or self.dims:
             raise InputError("--text, --image, --audio and --dim need an archive on one side")
@@ -87,8 +87,8 @@ class Feeding(Struct):
         return Fed(leaves=leaves, args=args, kwargs=kwargs, source=source, columns=columns)
 
     def _leaves(self, program: Program, extras: dict[str, Any]) -> tuple[list[Any], str]:
-        from pt2kit._runtime.seeded_inputs import seeded_inputs
         from pt2kit._runtime.inputs import sample_inputs
+        from pt2kit._runtime.seeded_inputs import seeded_inputs
 
         if self.is_given:
             if self.dims:
@@ -111,8 +111,7 @@ class Feeding(Struct):
         given = [_content(text) for text in self.inputs]
         loose = LooseInputs(program, note)
         if self.texts or self.images or self.sounds:
-            from pt2kit._data.processors.hugging_face import processor_for
-            from pt2kit._data.processors.hugging_face import program_inputs
+            from pt2kit._data.processors.hugging_face import processor_for, program_inputs
 
             source = self.processor or "the archive's processor"
             processor = processor_for(program, self.processor)
@@ -182,3 +181,56 @@ feeding = options.grouped(
         "--audio", "sounds", multiple=True, metavar="FILE", help="A WAV file. Repeatable."
     ),
 )
+
+
+_SOURCES = (
+    "a .csv, .tsv, .parquet, .txt, .jsonl, .npy or .safetensors file, a folder of images, sounds "
+    "or tensor files, a saved Hugging Face dataset, or script.py:func"
+)
+
+
+class Reading(Struct):
+    dataset: str | None = None
+    columns: dict[str, str] = {}
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dataset is None and (self.columns or self.truncate):
+            raise InputError(f"{'--column' if self.columns else '--truncate'} needs --dataset")
+
+    def source(self) -> Any:
+        """A path, or the result of the user's function, which is called anew each time."""
+        is_code = self.dataset and user_code.is_reference(self.dataset)
+        return user_code.function(str(self.dataset))() if is_code else self.dataset
+
+    def opened(self) -> Any:
+        """What a function takes as its `dataset`."""
+        from pt2kit._data.datasets.raw_columns import read_as
+
+        return read_as(self.source(), self.columns, truncate=self.truncate)
+
+
+def _columns(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = [text.partition("=")[::2] for text in texts]
+    if not all(name and column for name, column in pairs):
+        raise click.BadParameter("write NAME=COLUMN, as in text=sentence")
+    return dict(pairs)
+
+
+def reading(purpose: str) -> Callable[[options.Verb], options.Verb]:
+    return options.grouped(
+        "reading",
+        Reading,
+        click.option("--dataset", metavar="SOURCE", help=f"{purpose}: {_SOURCES}."),
+        click.option(
+            "--column",
+            "columns",
+            multiple=True,
+            metavar="NAME=COLUMN",
+            callback=_columns,
+            help="Read a column under another name, as in text=sentence. Repeatable.",
+        ),
+        click.option(
+            "--truncate", is_flag=True, help="Cut a text of the dataset that is too long."
+        ),
+    )

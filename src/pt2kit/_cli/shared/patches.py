@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from pt2kit._data import user_code
-from pt2kit._errors import InputError
 from pt2kit._data.capture_file import read_capture
+from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import select
+from pt2kit._ir.select.selection import Target, select
 
 
 def replacements(program: Program, patches: tuple[str, ...]) -> dict[str, Any]:

@@ -1,8 +1,15 @@
-"""Standard streams whose failure, such as a closed pipe or a full disk, interrupts no work."""
+"""The command's own process: its standard streams, its allocator, and its import of torch."""
 
+import atexit
+import ctypes
+import gc
+import importlib
 import io
+import platform
 import sys
 from typing import Any
+
+from pt2kit._ir.allocation import paused_collection
 
 
 class Stream(io.FileIO):
@@ -36,3 +43,26 @@ def protect(name: str) -> Stream | None:
     )
     setattr(sys, name, text)
     return stream
+
+
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed tensors to the system, to be faulted in again next run."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_MMAP_MAX, 0)
+
+
+def import_torch() -> None:
+    """Import it with the collector paused, and leave what it made out of every later collection.
+
+    Searching those objects for cycles, on the way in and at exit, takes a third of a short run.
+    """
+    if "torch" not in sys.modules:
+        with paused_collection():
+            importlib.import_module("torch")
+            gc.freeze()
+        atexit.register(gc.freeze)

@@ -1,25 +1,140 @@
 """Any source of samples as a feed of rows, and as batches that a program can take."""
 
+import copy
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset
 
-from pt2kit._data.datasets.part_dataset_feed import Feed
-from pt2kit._data.datasets.files import Table
-from pt2kit._data.datasets.files import open_dataset
+from pt2kit._data.datasets.files import Table, open_dataset
 from pt2kit._data.datasets.items import ItemParser
-from pt2kit._data.datasets.raw_columns import Preparation
-from pt2kit._data.datasets.raw_columns import ReadAs
-from pt2kit._data.datasets.rows import Bad
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._errors import InputError
+from pt2kit._data.datasets.raw_columns import Preparation, ReadAs
+from pt2kit._data.datasets.rows import Bad, Batching, Rows, call_user
 from pt2kit._data.loose_inputs import Note
+from pt2kit._errors import InputError
+
+Items = Iterator[Rows | Bad]
+
+
+class Parser(Protocol):
+    def batch_length(self, item: Any) -> int | None:
+        """How many samples a batch has, or None for a lone sample."""
+
+    def parse(self, item: Any, first: int, length: int | None) -> Rows:
+        """The item as rows that are numbered from `first`."""
+
+
+class Feed:
+    """Samples that can be indexed are read only where needed. Anything else is read through."""
+
+    def __init__(self, source: Any, parser: Parser, *, indexed: bool) -> None:
+        self._source = source
+        self._parser = parser
+        self._length = len(source) if indexed else None
+        self._stream = self._read_through()
+        self._head: list[Rows | Bad] = []
+        self._saw_batch: bool | None = None  # The first good item decides.
+        self._stated = self._length or operator.length_hint(source) or None
+
+    @property
+    def size(self) -> int | None:
+        """The number of samples, if each can be read by its index."""
+        return None if self._saw_batch else self._length
+
+    @property
+    def gives_batches(self) -> bool:
+        return bool(self._saw_batch)
+
+    def expected(self, rows_per_item: int) -> int | None:
+        """About how many samples there are, if the source tells."""
+        return self._stated and self._stated * rows_per_item
+
+    def head(self) -> Items:
+        """The first items, which `shards` will give again."""
+        for position in itertools.count():
+            if position == len(self._head):
+                if (item := next(self._stream, None)) is None:
+                    return
+                self._head.append(item)
+            yield self._head[position]
+
+    def head_only(self) -> "Feed":
+        """A feed that can be pickled: it starts as this one did, but has no more than was read."""
+        head = copy.copy(self)
+        head._head = list(self._head)
+        head._source, head._stream = (), iter(())
+        del head._parser  # It holds the program, and nothing is left to parse.
+        return head
+
+    def shards(self, items_per_shard: int) -> Iterator[tuple[int, Items]]:
+        """Each shard's index and its items, which are read on demand."""
+        if self.size is not None:
+            self._head.clear()
+            for index in range(-(-self.size // items_per_shard)):
+                yield index, self.shard(index, items_per_shard)
+            return
+        head, self._head = self._head[::-1], []
+        items = enumerate(itertools.chain((head.pop() for _ in range(len(head))), self._stream))
+        for index, group in itertools.groupby(items, lambda pair: pair[0] // items_per_shard):
+            yield index, (item for _, item in group)
+
+    def shard(self, index: int, items_per_shard: int) -> Items:
+        for position in range(self.size or 0)[index * items_per_shard :][:items_per_shard]:
+            item = self._read(position, position)
+            if isinstance(item, Rows) and len(item.samples) != 1:
+                item = Bad([position], InputError("it is a batch, but the first item is not"))
+            yield item
+
+    def _read_through(self) -> Items:
+        """Every item in order, with its samples numbered. Empty batches are dropped."""
+        first = 0
+        if self._length is not None:
+            for position in range(self._length):
+                item = self._read(position, first)
+                first += len(item.samples)
+                if item.samples:
+                    yield item
+            return
+        iterator = call_user("the dataset", iter, self._source)
+        while True:
+            try:
+                raw = call_user("the dataset", next, iterator)
+            except StopIteration:
+                return
+            except InputError as error:
+                raise InputError(
+                    f"can't read sample {first}: {error.message}",
+                    "An iterator can't go on after an error, so this can't be skipped. "
+                    "Fix it and resume, or give a dataset that can be indexed.",
+                ) from error
+            item = self._parsed(raw, first)
+            first += len(item.samples)
+            if item.samples:
+                yield item
+
+    def _read(self, position: int, first: int) -> Rows | Bad:
+        try:
+            raw = call_user("the dataset", operator.getitem, self._source, position)
+        except InputError as error:
+            return Bad([first], error)
+        return self._parsed(raw, first)
+
+    def _parsed(self, raw: Any, first: int) -> Rows | Bad:
+        length = None
+        try:
+            length = self._parser.batch_length(raw)
+            rows = self._parser.parse(raw, first, length)
+        except InputError as error:
+            return Bad(list(range(first, first + (length or 1))), error)
+        if self._saw_batch is None:
+            self._saw_batch = length is not None
+        return rows
+
 
 BATCH_SIZE = 16
 Progress = Callable[[int, int | None], None]

@@ -13,14 +13,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pt2kit._data.datasets import part_dataset_tables as tables
-from pt2kit._data.datasets.delimited import delimited
-from pt2kit._data.datasets.delimited import text_lines
-from pt2kit._errors import InputError, first_line, listing
-from pt2kit._data.tensor_files import SUFFIXES
-from pt2kit._data.tensor_files import parse_json
-from pt2kit._data.tensor_files import read_tensors
+from pt2kit._data.datasets.delimited import Samples, delimited, text_lines
+from pt2kit._data.tensor_files import SUFFIXES, parse_json, read_tensors
+from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._notices import notify
+from pt2kit._torch.provenance import our_imports
 
 _LINES_PER_BOOKMARK = 64
 
@@ -41,7 +38,7 @@ def open_dataset(path: Path) -> Any:
         raise InputError(f"the dataset {str(path)!r} doesn't exist", "Check the path.")
     try:
         if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
-            return tables.saved_dataset(path)
+            return saved_dataset(path)
         if (path / "dataset_dict.json").is_file():
             splits = sorted(entry.name for entry in path.iterdir() if entry.is_dir())
             raise InputError(
@@ -49,13 +46,13 @@ def open_dataset(path: Path) -> Any:
             )
         if path.is_dir():
             has_tensors = any(entry.suffix.lower() in SUFFIXES for entry in path.iterdir())
-            return Folder(path) if has_tensors else tables.media_files(path) or Folder(path)
+            return Folder(path) if has_tensors else media_files(path) or Folder(path)
         if suffix in (".csv", ".tsv"):
             return delimited(path)
         if suffix == ".txt":
             return text_lines(path)
         if suffix == ".parquet":
-            return tables.parquet(path)
+            return parquet(path)
         if suffix in (".jsonl", ".ndjson", ".json"):
             return JsonLines(path)
         if suffix == ".npy":
@@ -198,3 +195,60 @@ class JsonLines:
             line = self._file.readline()
         self._lines_read = number
         return line
+
+
+_MEDIA = {
+    **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"), "image"),
+    ".wav": "audio",
+}
+
+
+def parquet(path: Path) -> Samples:
+    try:
+        import pyarrow
+        from pyarrow.parquet import read_table
+    except ImportError as error:
+        raise Error("this needs pyarrow", "Install pt2kit with its `parquet` extra.") from error
+    try:
+        return list(read_table(path).to_pylist())
+    except pyarrow.ArrowException as error:
+        raise InputError(f"can't read {str(path)!r}: {first_line(error)}") from None
+
+
+def saved_dataset(folder: Path) -> Any:
+    """What `save_to_disk` of Hugging Face's datasets wrote. It is mapped, not loaded."""
+    try:
+        with our_imports():
+            from datasets import load_from_disk
+    except ImportError as error:
+        raise Error("this needs datasets", "Install it with `pip install datasets`.") from error
+    return load_from_disk(str(folder.absolute()))
+
+
+def media_files(folder: Path) -> Samples:
+    """Its images or sounds, by path. Each subfolder is a class, numbered in sorted order."""
+    classes = sorted(e.name for e in folder.iterdir() if e.is_dir() and _is_visible(Path(e.name)))
+    found = [*folder.iterdir(), *(file for name in classes for file in (folder / name).rglob("*"))]
+    names = (file.relative_to(folder) for file in found if file.is_file())
+    visible = sorted(filter(_is_visible, names))
+    media = [name for name in visible if name.suffix.lower() in _MEDIA]
+    if media and (others := [name for name in visible if name.suffix.lower() not in _MEDIA]):
+        notify(
+            f"skipped {len(others):,} files that are no image or WAV file, as {str(others[0])!r}"
+        )
+    loose = [name for name in media if len(name.parts) == 1]
+    if loose and len(loose) < len(media):
+        raise InputError(
+            f"{str(loose[0])!r} lies beside the class folders of {str(folder)!r}",
+            "Move it into its class's folder.",
+        )
+    samples: Samples = []
+    for name in media:
+        sample = {_MEDIA[name.suffix.lower()]: str(folder / name), "file": name.as_posix()}
+        label = {} if loose else {"label": classes.index(name.parts[0]), "class": name.parts[0]}
+        samples.append({**sample, **label})
+    return samples
+
+
+def _is_visible(name: Path) -> bool:
+    return not any(part.startswith((".", "__MACOSX")) for part in name.parts)

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
+from pt2kit._data.datasets.rows import Batching, Rows
+from pt2kit._data.loose_inputs import Note, as_tensor, fitted
 from pt2kit._errors import InputError, listing
-from pt2kit._data.loose_inputs import Note
-from pt2kit._data.loose_inputs import as_tensor
-from pt2kit._data.loose_inputs import fitted
 from pt2kit._ir.spec import shape_text
 from pt2kit._runtime.containers import flatten_arguments
 

@@ -9,19 +9,15 @@ from typing import Any
 
 from msgspec import Struct
 
+from pt2kit._archive.description import description_of
 from pt2kit._data.datasets.rows import SettingError
-from pt2kit._errors import InputError, did_you_mean, listing
-from pt2kit._archive.part_inputs_hub_description import description_of
-from pt2kit._data.processors.hugging_face import longest_text
-from pt2kit._data.processors.hugging_face import processor_for
-from pt2kit._data.processors.hugging_face import program_inputs
-from pt2kit._data.processors.images import read_image
-from pt2kit._data.processors.images import upright_rgb
-from pt2kit._data.processors.sounds import Sound
-from pt2kit._data.processors.sounds import read_sound
+from pt2kit._data.processors.hugging_face import longest_text, processor_for, program_inputs
+from pt2kit._data.processors.images import read_image, upright_rgb
 from pt2kit._data.processors.padding import require_harmless_padding
+from pt2kit._data.processors.sounds import Sound, read_sound
+from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.program import Program
-from pt2kit._runtime.axes.part_observe_padding import MASK
+from pt2kit._runtime.axes.tracking import MASK
 
 # Each column that a processor reads, and the inputs that it may become.
 _RAW = {

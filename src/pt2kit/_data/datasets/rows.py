@@ -1,14 +1,12 @@
 """Samples on their way to a program, and the batches that the program can take."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from msgspec import Struct
 
-from collections.abc import Callable
-from pt2kit._errors import first_line
-from pt2kit._errors import Error, InputError
+from pt2kit._errors import Error, InputError, first_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._runtime.containers import unflatten

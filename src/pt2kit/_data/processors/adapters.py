@@ -5,13 +5,9 @@ from typing import Any
 
 import torch
 
-from pt2kit._errors import InputError, listing
-from pt2kit._data.processors.hugging_face import adapter_settings
-from pt2kit._data.processors.hugging_face import extra
-from pt2kit._data.processors.hugging_face import file_of
-from pt2kit._data.processors.hugging_face import loading
-from pt2kit._data.processors.hugging_face import located
+from pt2kit._data.processors.hugging_face import adapter_settings, extra, file_of, loading, located
 from pt2kit._data.processors.tasks import AUTO_CLASSES
+from pt2kit._errors import InputError, listing
 
 _TASKS = {
     "CAUSAL_LM": "text-generation",

@@ -10,18 +10,19 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from pt2kit._errors import Error, InputError, first_line, listing
-from pt2kit._data.processors.part_inputs_caches import empty_cache
-from pt2kit._runtime.masks import masks_for
-from pt2kit._archive.part_inputs_hub_description import description_of
-from pt2kit._data.processors.stored import StoredProcessor
+import torch
+
+from pt2kit._archive.description import description_of
 from pt2kit._data.processors.images import read_image
-from pt2kit._data.processors.sounds import Sound
-from pt2kit._data.processors.sounds import wave_at
-from pt2kit._ir.program import Program
+from pt2kit._data.processors.sounds import Sound, wave_at
+from pt2kit._data.processors.stored import StoredProcessor
+from pt2kit._errors import Error, InputError, first_line, listing
+from pt2kit._ir.program import Port, Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._notices import notify
-from pt2kit._runtime.axes.part_observe_padding import MASK
+from pt2kit._runtime.axes.tracking import MASK
+from pt2kit._runtime.masks import masks_for
+from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.provenance import our_imports
 from pt2kit._torch.serde import quiet_logs
 
@@ -321,3 +322,17 @@ def program_inputs(
                 "padded on the right, unlike the tokenizer, as the program takes no position_ids"
             )
     return inputs
+
+
+CACHE_RANK = 4  # batch, heads, tokens, width
+
+
+def empty_cache(port: Port) -> torch.Tensor:
+    rows, heads, length, width = port.spec.shape
+    if isinstance(length, int) or not isinstance(heads, int) or not isinstance(width, int):
+        raise InputError(
+            f"can't start {port.name!r} as an empty cache",
+            "Export it with a dynamic length on axis 2, or use `pt2 export --cache`.",
+        )
+    shape = (rows if isinstance(rows, int) else 1, heads, 0, width)
+    return torch.zeros(shape, dtype=torch_constant(str(port.spec.dtype)))

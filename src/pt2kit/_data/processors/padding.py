@@ -7,12 +7,11 @@ import torch
 
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.program import Program
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
-from pt2kit._runtime.axes.part_observe_padding import output_axes
+from pt2kit._runtime.axes.tracking import output_axes
 from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.run import run
 from pt2kit._runtime.executor.runner import named_outputs
+from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.run import run
 
 
 def require_harmless_padding(program: Program, leaves: list[Any], mask: torch.Tensor) -> None:

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from pt2kit._archive.description import Description, ImageSettings, SoundSettings, TextSettings
-from pt2kit._errors import Error, InputError, damaged, first_line
 from pt2kit._data.processors.chat_template import render
 from pt2kit._data.processors.images import read_image
-from pt2kit._data.processors.sounds import Sound
-from pt2kit._data.processors.sounds import wave_at
+from pt2kit._data.processors.sounds import Sound, wave_at
+from pt2kit._errors import Error, InputError, damaged, first_line
 
 T = TypeVar("T")
 _MOST_PIXELS = 2**26

@@ -5,10 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from pt2kit._report.results.check import EXACT, GUARDED, Fix
 from pt2kit._runtime.bridge.frames import Place
-from pt2kit._report.results.check import EXACT
-from pt2kit._report.results.check import GUARDED
-from pt2kit._report.results.check import Fix
 
 _CUSTOM_OP = (
     "wrap the code in a function decorated with @torch.library.custom_op('mylib::name', "

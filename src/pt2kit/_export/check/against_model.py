@@ -6,31 +6,25 @@ from typing import Any
 
 import torch
 
-from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.advice import describe
-from pt2kit._export.check.case import Case
-from pt2kit._export.diagnose.part_check_diagnose_culprits import departures
-from pt2kit._export.diagnose.mismatch import explain
-from pt2kit._export.diagnose.node_lines import failing_node
-from pt2kit._export.diagnose.node_lines import node_place
-from pt2kit._export.diagnose.node_lines import unplaced
-from pt2kit._export.check.part_check_evidence import Evidence
-from pt2kit._export.check.sizes import Size
-from pt2kit._export.check.sizes import resized
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Inputs
+from pt2kit._export.check.advice import Fault, describe
+from pt2kit._export.check.case import Case, Evidence
 from pt2kit._export.check.guards import Guard
-from pt2kit._export.check.tracer import Tracer
-from pt2kit._export.check.sides import ExportJudge
-from pt2kit._export.check.sides import Finish
-from pt2kit._export.check.sides import ModelSide
-from pt2kit._export.check.sides import StockSide
-from pt2kit._export.check.sides import given_trial
-from pt2kit._export.check.sides import is_refusal
+from pt2kit._export.check.sides import (
+    ExportJudge,
+    Finish,
+    ModelSide,
+    StockSide,
+    given_trial,
+    is_refusal,
+)
+from pt2kit._export.check.sizes import Size, resized
 from pt2kit._export.check.space import DeclaredSpace
-from pt2kit._export.eager.part_eager_lines import LineLog
-from pt2kit._export.eager.values import comparable
-from pt2kit._export.eager.values import difference
+from pt2kit._export.check.subject import EagerRun, Inputs
+from pt2kit._export.check.tracer import Tracer
+from pt2kit._export.diagnose.mismatch import departures, explain
+from pt2kit._export.diagnose.node_lines import failing_node, node_place, unplaced
+from pt2kit._export.eager.values import comparable, difference
+from pt2kit._export.eager.walker import LineLog
 from pt2kit._torch.containers import flatten
 from pt2kit._torch.pytree import keyed_children
 

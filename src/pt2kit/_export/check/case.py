@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
+
+from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.sizes import Size
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Inputs
-from pt2kit._export.check.subject import Subject
-from pt2kit._judge.policy import Criteria
-from pt2kit._runtime.bridge.frames import ROOT
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import Place
+from pt2kit._export.check.subject import EagerRun, Inputs, Subject
 from pt2kit._export.eager.snapshot import StateChange
+from pt2kit._judge.policy import Criteria
+from pt2kit._runtime.bridge.frames import ROOT, CallId, Place
 from pt2kit._torch.containers import flatten, unflatten
 
 
@@ -47,3 +46,18 @@ class Case:
     def visible(self, inputs: Inputs) -> Inputs:
         args, kwargs = self.without_opaque((inputs.args, inputs.kwargs))
         return Inputs(args, kwargs, inputs.when)
+
+
+class Evidence(Struct):
+    """`suspects` are faults only if the program proves wrong. `exported` is stock export's own."""
+
+    faults: list[Fault] = []
+    suspects: list[Fault] = []
+    order: list[CallId] = []
+    called: set[str] | None = None
+    traced: set[str] = set()
+    verified: list[str] = []
+    passed: list[Inputs] = []
+    notes: list[str] = []
+    exported: Any = None
+    case: Case | None = None

@@ -1,34 +1,29 @@
 """Every reason why a model won't export, or exports wrongly, in one run."""
 
+import ast
 import linecache
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from pt2kit._export.check import part_check_libraries as libraries
-from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.advice import describe
-from pt2kit._export.check.advice import known_fix
-from pt2kit._export.check.part_check_evidence import Evidence
-from pt2kit._export.check.sizes import resolved
-from pt2kit._export.check.stages import Progress
-from pt2kit._export.check.stages import Stages
-from pt2kit._export.check.subject import Inputs
-from pt2kit._export.check.subject import Subject
-from pt2kit._export.check.reload import needed_imports
-from pt2kit._judge.policy import Criteria
-from pt2kit._runtime.bridge import frames as places
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._runtime.bridge.frames import address
-from pt2kit._runtime.bridge.frames import is_installed
-from pt2kit._export.eager.process_state import quiet
-from pt2kit._export.eager.process_state import young_garbage_only
 from pt2kit._errors import Error, InputError
+from pt2kit._export.check.advice import Fault, describe, known_fix
+from pt2kit._export.check.case import Case, Evidence
+from pt2kit._export.check.reload import needed_imports
+from pt2kit._export.check.sizes import resolved
+from pt2kit._export.check.stages import Progress, Stages
+from pt2kit._export.check.subject import Inputs, Subject
+from pt2kit._export.eager.process_state import quiet, young_garbage_only
+from pt2kit._export.eager.walker import SeenCall
+from pt2kit._judge.policy import Criteria
 from pt2kit._report.results import check as results
-from pt2kit._report.results.check import CheckReport
-from pt2kit._report.results.check import Finding
-from pt2kit._runtime.part_runtime_forms import given_call
+from pt2kit._report.results.check import CheckReport, Finding
+from pt2kit._runtime.bridge import frames as places
+from pt2kit._runtime.bridge.frames import Place, address, is_installed, is_plumbing, parsed
+from pt2kit._runtime.containers import given_call
 
 
 def check(
@@ -177,9 +172,9 @@ def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
             error=describe(first.exception),
             exception=first.exception,
             fix=known_fix(first),
-            library=libraries.module_of(file).partition(".")[0],
-            reached_from=libraries.reached_from(first.place, case) if is_installed(file) else "",
-            stub=libraries.stub(first.place) if libraries.module_of(file) else "",
+            library=module_of(file).partition(".")[0],
+            reached_from=reached_from(first.place, case) if is_installed(file) else "",
+            stub=stub(first.place) if module_of(file) else "",
         )
         for (kind, file, line), (first, *rest) in groups.items()
     )
@@ -207,3 +202,59 @@ def _verdicts(model: torch.nn.Module, evidence: Evidence, interrupted: bool) -> 
         return results.EXPORTS if path in traced and not interrupted else results.NOT_JUDGED
 
     return {path: verdict(path) for path in named}
+
+
+_STUB = """\
+import {module} as library
+
+original = library.{name}
+
+
+def replacement(*args, **kwargs):
+    # Compute the same here, without what line {line} of {file} does.
+    return original(*args, **kwargs)
+
+
+library.{name} = replacement
+"""
+
+
+def module_of(file: str) -> str:
+    """The name of the installed module that was read from this file, or ''."""
+    if not is_installed(file):
+        return ""
+    loaded = list(sys.modules.items())
+    own = (n for n, m in loaded if getattr(m, "__dict__", {}).get("__file__") == file)
+    return next(own, "")
+
+
+def reached_from(place: Place, case: Case | None) -> str:
+    """The innermost line of the user's own on the way to a place."""
+    if case is None:
+        return ""
+    call: SeenCall | None = case.eager.calls.get(place.call)
+    while call is not None:
+        site = call.site
+        if site.file and not is_installed(site.file) and not is_plumbing(site.file):
+            return f"{site.file}:{site.line}"
+        call = call.parent
+    return ""
+
+
+def stub(place: Place) -> str:
+    """A script that puts a function of the user's in the place of the one that holds the line."""
+    names: list[str] = []
+    body = parsed(place.file).body
+    while holder := next((node for node in body if _holds(node, place.line)), None):
+        assert isinstance(holder, ast.ClassDef | ast.FunctionDef)
+        names.append(holder.name)
+        if isinstance(holder, ast.FunctionDef):
+            module, file = module_of(place.file), os.path.basename(place.file)
+            return _STUB.format(module=module, name=".".join(names), line=place.line, file=file)
+        body = holder.body
+    return ""
+
+
+def _holds(node: ast.stmt, line: int) -> bool:
+    is_definition = isinstance(node, ast.ClassDef | ast.FunctionDef)
+    return is_definition and node.lineno <= line <= (node.end_lineno or 0)

@@ -7,8 +7,7 @@ import sympy  # type: ignore[import-untyped]
 from msgspec import Struct
 
 from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.sizes import Axis
-from pt2kit._export.check.sizes import Size
+from pt2kit._export.check.sizes import Axis, Size
 from pt2kit._runtime.bridge.frames import Place
 from pt2kit._torch.tracing import expression_of
 

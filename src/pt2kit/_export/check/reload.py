@@ -10,20 +10,14 @@ from typing import Any
 
 import torch
 
-from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.advice import describe
-from pt2kit._export.check.case import Case
-from pt2kit._export.diagnose.container_types import unsaveable_faults
-from pt2kit._export.diagnose.node_lines import node_place
-from pt2kit._export.diagnose.node_lines import unplaced
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Subject
-from pt2kit._export.check.subject import try_export
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._runtime.bridge.frames import is_plumbing
-from pt2kit._runtime.bridge.frames import parsed
-from pt2kit._export.eager.values import is_dense
 from pt2kit._errors import Error
+from pt2kit._export.check.advice import Fault, describe
+from pt2kit._export.check.case import Case
+from pt2kit._export.check.subject import EagerRun, Subject, try_export
+from pt2kit._export.diagnose.container_types import unsaveable_faults
+from pt2kit._export.diagnose.node_lines import node_place, unplaced
+from pt2kit._export.eager.values import is_dense
+from pt2kit._runtime.bridge.frames import Place, is_plumbing, parsed
 from pt2kit._torch.containers import container_imports, operator_imports
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.serde import remembered_type_hints

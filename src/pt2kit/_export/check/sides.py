@@ -8,31 +8,21 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import output_precisions
+from pt2kit._errors import RunError, first_line
 from pt2kit._export.check.case import Case
-from pt2kit._export.check.subject import SEED
-from pt2kit._export.check.subject import Inputs
 from pt2kit._export.check.space import DeclaredSpace
-from pt2kit._judge.judge import Judge
-from pt2kit._judge.outputs import named_leaves
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Player
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import Visit
-from pt2kit._judge.sides.protocol import judging
-from pt2kit._judge.sides.protocol import unvisited
-from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_inputs import TrialMaker
-from pt2kit._judge.trial_inputs import Variations
+from pt2kit._export.check.subject import SEED, Inputs
 from pt2kit._export.eager.snapshot import Snapshot
 from pt2kit._export.eager.values import copy_inputs
-from pt2kit._errors import RunError, first_line
 from pt2kit._ir.select.addresses import Address
+from pt2kit._judge.judge import Judge
+from pt2kit._judge.outputs import named_leaves
+from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Side, Visit, judging, unvisited
+from pt2kit._judge.trial_inputs import Trial, TrialMaker, Variations
+from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._report.results.comparison import Comparison
-from pt2kit._torch.part_torch_generators import seed_generators
 from pt2kit._torch.memory import is_fake
+from pt2kit._torch.settings import seed_generators
 
 
 class _Called(Side):

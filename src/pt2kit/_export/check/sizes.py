@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._export.check.subject import Inputs
-from pt2kit._export.check.subject import Subject
-from pt2kit._judge.trial_inputs import stretched
 from pt2kit._errors import InputError, first_line
+from pt2kit._export.check.subject import Inputs, Subject
+from pt2kit._judge.trial_inputs import stretched
 from pt2kit._torch.containers import declared_sizes, flatten, named_leaves, unflatten
 
 _LARGEST = 2**31 - 2

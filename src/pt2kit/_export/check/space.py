@@ -7,24 +7,18 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pt2kit._report.analysis.flops import Workload
-from pt2kit._runtime.bridge.from_exported import from_exported
+from pt2kit._errors import Error, InputError
 from pt2kit._export.check.case import Case
-from pt2kit._export.check.sizes import Size
-from pt2kit._export.check.sizes import shapes_at
-from pt2kit._judge.input_space import Arm
-from pt2kit._judge.input_space import DynamicSize
-from pt2kit._judge.input_space import InputSpace
-from pt2kit._judge.input_space import ProgramSpace
-from pt2kit._judge.input_space import Shapes
+from pt2kit._export.check.sizes import Size, shapes_at
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.spec import Spec
+from pt2kit._judge.input_space import Arm, DynamicSize, InputSpace, ProgramSpace, Shapes
 from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._judge.trial_inputs import LARGE
-from pt2kit._errors import Error, InputError
+from pt2kit._report.analysis.flops import Workload
+from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.masks import Mask
-from pt2kit._ir.program import Program
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.constraints import Sizes
-from pt2kit._ir.spec import Spec
 from pt2kit._runtime.tensors import spec_of
 
 _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()

@@ -4,33 +4,22 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.advice import describe
-from pt2kit._export.check.advice import shortened
-from pt2kit._export.check.case import Case
+from pt2kit._errors import InputError
+from pt2kit._export.check.advice import Fault, describe, shortened
+from pt2kit._export.check.against_model import Verifier, narrowing_faults
+from pt2kit._export.check.case import Case, Evidence
+from pt2kit._export.check.reload import reload_faults, round_trip
+from pt2kit._export.check.sizes import declared, resized
+from pt2kit._export.check.subject import EagerRun, Inputs, Subject
+from pt2kit._export.check.tracer import Tracer
 from pt2kit._export.diagnose import eager_faults
-from pt2kit._export.diagnose.container_types import opaque_types
-from pt2kit._export.diagnose.container_types import unsaveable_faults
+from pt2kit._export.diagnose.container_types import opaque_types, unsaveable_faults
 from pt2kit._export.diagnose.hidden_code import hidden_faults
 from pt2kit._export.diagnose.node_lines import unplaced
-from pt2kit._export.diagnose.state import state_faults
-from pt2kit._export.diagnose.state import unmoved_numbers
+from pt2kit._export.diagnose.state import state_faults, unmoved_numbers
 from pt2kit._export.diagnose.strict import strict_faults
-from pt2kit._export.check.part_check_evidence import Evidence
-from pt2kit._export.check.sizes import declared
-from pt2kit._export.check.sizes import resized
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Inputs
-from pt2kit._export.check.subject import Subject
-from pt2kit._export.check.tracer import Tracer
-from pt2kit._export.check.against_model import Verifier
-from pt2kit._export.check.against_model import narrowing_faults
-from pt2kit._export.check.reload import reload_faults
-from pt2kit._export.check.reload import round_trip
 from pt2kit._judge.policy import Criteria
-from pt2kit._runtime.bridge.frames import ROOT
-from pt2kit._runtime.bridge.frames import address
-from pt2kit._errors import InputError
+from pt2kit._runtime.bridge.frames import ROOT, address
 from pt2kit._torch import tracing
 
 Progress = Callable[[int, int, str], Any]

@@ -9,22 +9,15 @@ import torch
 from msgspec import Struct
 from torch.autograd.graph import saved_tensors_hooks
 
-from pt2kit._runtime.bridge.module_records import recorded_export
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._export.eager.process_state import ProcessState
-from pt2kit._export.eager.process_state import shifted_clock
+from pt2kit._export.eager.process_state import ProcessState, shifted_clock
 from pt2kit._export.eager.recorder import Recorder
-from pt2kit._export.eager.snapshot import Snapshot
-from pt2kit._export.eager.snapshot import StateChange
-from pt2kit._export.eager.snapshot import TensorCell
-from pt2kit._export.eager.values import comparable
-from pt2kit._export.eager.values import copy_inputs
-from pt2kit._export.eager.walker import SeenCall
-from pt2kit._export.eager.walker import Walker
+from pt2kit._export.eager.snapshot import Snapshot, StateChange, TensorCell
+from pt2kit._export.eager.values import comparable, copy_inputs
+from pt2kit._export.eager.walker import SeenCall, Walker
+from pt2kit._runtime.bridge.frames import CallId, Place
+from pt2kit._runtime.bridge.module_records import recorded_export
 from pt2kit._torch.containers import flatten
-from pt2kit._torch.part_torch_generators import GeneratorStates
-from pt2kit._torch.part_torch_generators import seed_generators
+from pt2kit._torch.settings import GeneratorStates, seed_generators
 from pt2kit._torch.tracing import without_leftover_hooks
 
 SEED = 0x5EED

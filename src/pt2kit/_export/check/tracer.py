@@ -10,22 +10,15 @@ from typing import Any
 
 import torch
 
+from pt2kit._export.check import guard_answers as failures
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
-from pt2kit._export.check import part_check_tracing_failures as failures
 from pt2kit._export.check.guard_answers import Questions
-from pt2kit._export.check.guards import Guard
-from pt2kit._export.check.guards import SizeSymbols
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import frames_of
-from pt2kit._runtime.bridge.frames import outward
+from pt2kit._export.check.guards import Guard, SizeSymbols
 from pt2kit._export.eager.recorder import StorageCopy
-from pt2kit._export.eager.values import Kept
-from pt2kit._export.eager.values import Sketch
-from pt2kit._export.eager.walker import SeenCall
-from pt2kit._export.eager.walker import SeenStep
-from pt2kit._export.eager.walker import StepKey
-from pt2kit._export.eager.walker import Walker
+from pt2kit._export.eager.values import Kept, Sketch
+from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
+from pt2kit._runtime.bridge.frames import CallId, frames_of, outward
 from pt2kit._torch import tracing
 from pt2kit._torch.containers import flatten, unflatten
 

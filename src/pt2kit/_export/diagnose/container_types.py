@@ -9,13 +9,10 @@ import torch
 
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.sizes import leaf_names
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Subject
-from pt2kit._export.check.subject import try_export
+from pt2kit._export.check.subject import EagerRun, Subject, try_export
+from pt2kit._export.eager.walker import LineLog
 from pt2kit._runtime.bridge import frames as places
-from pt2kit._export.eager.part_eager_lines import LineLog
-from pt2kit._runtime.bridge.frames import ROOT
-from pt2kit._runtime.bridge.frames import Place
+from pt2kit._runtime.bridge.frames import ROOT, Place
 from pt2kit._torch.containers import flatten, unsaveable_types
 
 _BASIC = (torch.Tensor, type(None), bool, int, float, str)

@@ -6,19 +6,11 @@ from functools import partial
 from typing import Any
 
 from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Subject
-from pt2kit._export.eager.part_eager_lines import LineLog
-from pt2kit._export.eager.part_eager_lines import Note
-from pt2kit._export.eager.part_eager_lines import parting
-from pt2kit._export.eager.part_eager_lines import parting_step
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import Place
+from pt2kit._export.check.subject import EagerRun, Subject
 from pt2kit._export.eager.process_state import load_dice
-from pt2kit._export.eager.values import comparable
-from pt2kit._export.eager.values import difference
-from pt2kit._export.eager.values import fingerprint
-from pt2kit._export.eager.walker import SeenCall
+from pt2kit._export.eager.values import comparable, difference, fingerprint
+from pt2kit._export.eager.walker import LineLog, Note, SeenCall, parting, parting_step
+from pt2kit._runtime.bridge.frames import CallId, Place
 
 _CLOCK_STEP = 1_234_567.891  # seconds
 Rerun = Callable[..., EagerRun]

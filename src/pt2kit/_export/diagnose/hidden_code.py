@@ -13,12 +13,9 @@ from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.subject import Inputs
 from pt2kit._export.check.tracer import Tracer
-from pt2kit._export.eager.part_eager_lines import LineLog
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._runtime.bridge.frames import is_installed
-from pt2kit._runtime.bridge.frames import is_plumbing
-from pt2kit._runtime.bridge.frames import parsed
+from pt2kit._export.eager.walker import LineLog
 from pt2kit._ir.calls.call_sites import mentions
+from pt2kit._runtime.bridge.frames import Place, is_installed, is_plumbing, parsed
 from pt2kit._torch.tracing import SYMBOLIC
 
 Branch = ast.If | ast.IfExp | ast.While

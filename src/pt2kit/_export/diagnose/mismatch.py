@@ -4,19 +4,19 @@ from typing import Any
 
 import torch
 
+from pt2kit._errors import Error
 from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.case import Case
-from pt2kit._export.diagnose.part_check_diagnose_culprits import departures
-from pt2kit._export.check.part_check_evidence import Evidence
-from pt2kit._export.check.subject import EagerRun
+from pt2kit._export.check.case import Case, Evidence
+from pt2kit._export.check.space import decoded
+from pt2kit._export.check.subject import EagerRun, Inputs, Subject
 from pt2kit._export.check.tracer import Tracer
-from pt2kit._export.eager.part_eager_lines import LineLog
-from pt2kit._export.eager.part_eager_lines import parting
-from pt2kit._export.eager.part_eager_lines import parting_step
-from pt2kit._runtime.bridge.frames import ROOT
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._export.eager.walker import SeenCall
+from pt2kit._export.eager.walker import LineLog, SeenCall, parting, parting_step
+from pt2kit._ir.select.addresses import Address
+from pt2kit._judge.culprits.blame import Match
+from pt2kit._judge.judge import Judge
+from pt2kit._judge.sides.eager import EagerSide
+from pt2kit._judge.sides.program import ProgramSide
+from pt2kit._runtime.bridge.frames import ROOT, CallId, Place
 from pt2kit._torch.containers import flatten
 
 # These faults don't change what the program gives for the example.
@@ -120,3 +120,33 @@ def _likeliest(call: SeenCall) -> Place:
         if step.name == "__setitem__" or (step.name.endswith("_") and step.name[-2] != "_"):
             return step.place
     return call.place
+
+
+def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs) -> list[CallId]:
+    """Every call whose own code makes a difference, in order. Empty if that can't be told.
+
+    The program is the reference, and the model is corrected, because only a model can go on with a
+    tensor of another shape. `visible` are the inputs as the program takes them.
+    """
+    try:
+        program = ProgramSide(decoded(exported), None, False)
+        call = visible.copied()
+        sites = program.sites(call)  # The program has the model's own addresses.
+        match = Match(program, EagerSide(subject.model, inputs.copied()), sites, sites)
+        tolerance = Judge(program, program).policy(call).tolerance
+        subject.reset()
+        with subject.running():
+            found = match.own_errors([call], tolerance, by_shape=True)
+    except Error:
+        return []
+    finally:
+        subject.reset()
+    failing = (
+        b for b in match.blames(found, tolerance) if not b.errors.ok and b.key.kind != "state"
+    )
+    owners = (
+        Address.parse(blame.owner if blame.key.kind == "activation" else "") for blame in failing
+    )
+    return list(
+        dict.fromkeys((owner.name, owner.call) for owner in owners if owner.kind == "module")
+    )

@@ -5,18 +5,12 @@ from typing import Any
 
 import torch
 
-from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.advice import describe
+from pt2kit._export.check.advice import Fault, describe
 from pt2kit._export.check.case import Case
-from pt2kit._export.check.subject import Subject
-from pt2kit._export.check.subject import try_export
-from pt2kit._runtime.bridge.frames import ROOT
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._runtime.bridge.frames import causes
-from pt2kit._runtime.bridge.frames import frames_of
-from pt2kit._runtime.bridge.frames import is_plumbing
+from pt2kit._export.check.subject import Subject, try_export
 from pt2kit._export.eager.walker import SeenCall
 from pt2kit._ir.graph.source import frames
+from pt2kit._runtime.bridge.frames import ROOT, Place, causes, frames_of, is_plumbing
 
 
 def failing_node(error: BaseException) -> torch.fx.Node | None:

@@ -9,27 +9,15 @@ import torch
 
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
-from pt2kit._export.diagnose.eager_faults import differs
-from pt2kit._export.diagnose.eager_faults import partings
-from pt2kit._export.check.subject import EagerRun
-from pt2kit._export.check.subject import Inputs
-from pt2kit._export.check.subject import Subject
 from pt2kit._export.check.space import DeclaredSpace
-from pt2kit._judge.trial_inputs import TrialMaker
-from pt2kit._judge.trial_inputs import Variations
-from pt2kit._export.eager.part_eager_lines import LineLog
-from pt2kit._runtime.bridge.frames import ROOT
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._runtime.bridge.frames import is_installed
-from pt2kit._runtime.bridge.frames import parsed
-from pt2kit._export.eager.snapshot import MISSING
-from pt2kit._export.eager.snapshot import Content
-from pt2kit._export.eager.snapshot import StateChange
-from pt2kit._export.eager.snapshot import apply
-from pt2kit._export.eager.snapshot import same
+from pt2kit._export.check.subject import EagerRun, Inputs, Subject
+from pt2kit._export.diagnose.eager_faults import differs, partings
+from pt2kit._export.eager.snapshot import MISSING, Content, StateChange, apply, same
 from pt2kit._export.eager.values import is_dense
-from pt2kit._torch.part_torch_generators import seed_generators
+from pt2kit._export.eager.walker import LineLog
+from pt2kit._judge.trial_inputs import TrialMaker, Variations
+from pt2kit._runtime.bridge.frames import ROOT, CallId, Place, is_installed, parsed
+from pt2kit._torch.settings import seed_generators
 
 # Calls to skip ahead by. A count near the last is a multiple of most periods that people choose.
 _LEAPS = (2, 2**10 * 3**3 * 5**4 * 7 - 1, 2**10 * 3**3 * 5**4 * 7)

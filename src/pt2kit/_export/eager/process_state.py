@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from pt2kit._torch.part_torch_generators import GeneratorStates
 from pt2kit._torch.serde import quiet_logs
-from pt2kit._torch.settings import SWITCHES
+from pt2kit._torch.settings import SWITCHES, GeneratorStates
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 

@@ -7,15 +7,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pt2kit._runtime.bridge.frames import Place
-from pt2kit._runtime.bridge.frames import frames_of
-from pt2kit._export.eager.values import fingerprint
-from pt2kit._export.eager.values import is_dense
-from pt2kit._export.eager.values import keep
-from pt2kit._export.eager.walker import SeenCall
-from pt2kit._export.eager.walker import SeenStep
-from pt2kit._export.eager.walker import StepKey
-from pt2kit._export.eager.walker import Walker
+from pt2kit._export.eager.values import fingerprint, is_dense, keep
+from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
+from pt2kit._runtime.bridge.frames import Place, frames_of
 from pt2kit._torch.containers import flatten
 
 _SMALL = 1 << 16  # elements

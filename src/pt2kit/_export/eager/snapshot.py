@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from pt2kit._runtime.bridge.frames import is_installed
-from pt2kit._runtime.bridge.frames import is_plumbing
 from pt2kit._export.eager.values import is_dense
+from pt2kit._runtime.bridge.frames import is_installed, is_plumbing
 from pt2kit._torch.settings import write_count
 
 MISSING: Any = object()

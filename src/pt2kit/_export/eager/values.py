@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import default_rtol
-from pt2kit._runtime.metrics import summed
+from pt2kit._runtime.metrics import Tolerance, default_rtol, summed
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.memory import is_fake
 from pt2kit._torch.tracing import is_transformed

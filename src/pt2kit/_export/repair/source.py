@@ -12,10 +12,8 @@ from types import CodeType, FunctionType
 
 import torch
 
+from pt2kit._export.repair.rewrites import NewSource, SourceRewrite, rewritten
 from pt2kit._runtime.bridge.frames import is_installed
-from pt2kit._export.repair.rewrites import NewSource
-from pt2kit._export.repair.rewrites import SourceRewrite
-from pt2kit._export.repair.rewrites import rewritten
 
 
 def _by_file(rewrites: Iterable[SourceRewrite]) -> dict[str, list[SourceRewrite]]:

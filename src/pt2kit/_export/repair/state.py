@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from pt2kit._export.eager.snapshot import MISSING
-from pt2kit._export.eager.snapshot import StateChange
+from pt2kit._export.eager.snapshot import MISSING, StateChange
 from pt2kit._torch.containers import flatten, unflatten
 
 _NUMBERS = (int, float)

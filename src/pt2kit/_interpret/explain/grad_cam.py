@@ -7,8 +7,8 @@ from pt2kit._errors import InputError
 from pt2kit._interpret.explain.image_grids import Grids
 from pt2kit._interpret.explain.prediction import Prediction
 from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.select import selection
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
 from pt2kit._ir.select.selection import Target
 
 _LAST_AXIS_NORMS = ("LayerNorm", "RMSNorm")

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 
 from pt2kit._errors import InputError
+from pt2kit._interpret.explain.batched_variants import Variant, outcomes
 from pt2kit._interpret.explain.prediction import Prediction
 from pt2kit._interpret.explain.sources import DataInput
-from pt2kit._interpret.explain.batched_variants import Variant
-from pt2kit._interpret.explain.batched_variants import outcomes
 
 Tensors = dict[str, torch.Tensor]
 

@@ -6,20 +6,17 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError, did_you_mean, listing
-from pt2kit._interpret.explain.sources import DataInput
-from pt2kit._interpret.explain.sources import data_inputs
-from pt2kit._runtime.masks import real_tokens
+from pt2kit._interpret.explain.sources import DataInput, data_inputs
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
-from pt2kit._runtime.probes.capture import capture
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.executor.operators import first_used_draw
 from pt2kit._runtime.executor.runner import named_outputs
-from pt2kit._runtime.probes.part_runtime_trace import Trace
+from pt2kit._runtime.masks import real_tokens
+from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.probes.capture import Trace, capture
 
 _NOT_CLASSES = ("hidden_state", "pooler", "embed")
 

@@ -6,9 +6,9 @@ from pt2kit._errors import InputError, NotFoundError
 from pt2kit._interpret.explain.image_grids import Grids
 from pt2kit._interpret.explain.prediction import Prediction
 from pt2kit._interpret.explain.sources import DataInput
-from pt2kit._ir.select import selection
 from pt2kit._ir.graph.attention import attentions
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
 
 
 def rollout(prediction: Prediction, source: DataInput) -> torch.Tensor:

@@ -7,16 +7,14 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError
-from pt2kit._runtime.masks import padding_masks
-from pt2kit._ir.select import selection
-from pt2kit._ir.select.addresses import Address
-from pt2kit._ir.select.addresses import value_address
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selector import parse_selector
+from pt2kit._runtime.masks import padding_masks
 from pt2kit._runtime.probes.patch import patch_doubt
 
 _NOT_DATA = ("mask", "position", "token_type", "past", "cache")

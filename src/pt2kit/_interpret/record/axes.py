@@ -9,17 +9,13 @@ from collections.abc import Mapping
 import torch
 from msgspec import Struct
 
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._data.datasets.rows import SettingError
-from pt2kit._runtime.masks import Mask
-from pt2kit._runtime.masks import padding_masks
+from pt2kit._data.datasets.rows import Batching, Rows, SettingError
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
+from pt2kit._ir.sizes.symbolic import Term, symbols
 from pt2kit._ir.spec import shape_text
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import symbols
 from pt2kit._runtime.axes.tracking import Tracked, track
+from pt2kit._runtime.masks import Mask, padding_masks
 
 MIXED_REMARK = "depends on the other rows of its batch"
 ALONE_REMARK = "is that of each row alone, though the model mixes the rows of a batch"

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._data.datasets.rows import call_user
-from pt2kit._interpret.record.settings import Settings
+from pt2kit._data.datasets.rows import Batching, Rows, call_user
+from pt2kit._data.objective import parse_objective
 from pt2kit._errors import InputError
-from pt2kit._runtime.probes.capture import capture
+from pt2kit._interpret.record.settings import Settings
+from pt2kit._ir.program import Program
+from pt2kit._runtime.axes.tracking import output_axes
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import choose_device
+from pt2kit._runtime.probes.capture import capture
 from pt2kit._runtime.tensors import spec_of
-from pt2kit._torch.part_torch_generators import seeded_generators
+from pt2kit._torch.settings import seeded_generators
 
 Axes = Mapping[str, int | None]
 
@@ -101,3 +102,42 @@ def _one_per_row(losses: Any, count: int) -> torch.Tensor:
 def _dense(value: Any) -> torch.Tensor:
     tensor = torch.as_tensor(value)
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+class RowObjective:
+    """The objective, applied to each row as to a batch of one."""
+
+    def __init__(self, program: Program, text: str) -> None:
+        self.text = text
+        self._objective = parse_objective(program, text)
+        # Stores hold a hash of exactly this, so it can't change without stopping their resumes.
+        self.described_by = (
+            "Batching",
+            "list",
+            ["list", self._objective.output, "list", text],
+            text,
+        )
+        self._batching = batching = Batching(program)
+        batched = {
+            name: 0 for name, own in zip(batching.names, batching.batched, strict=True) if own
+        }
+        self._axes = output_axes(program, self._objective.output, batched)
+
+    def __call__(self, output: Any, batch: Any) -> torch.Tensor:
+        columns = batch
+        if not isinstance(batch, Mapping):
+            items = batch if isinstance(batch, tuple) else (batch,)
+            columns = dict(zip(self._batching.program.arguments, items, strict=False))
+        if self._batching.fixed == 1:
+            return self._objective(output, columns)
+        if len(self._axes) != 1:
+            raise InputError(
+                f"{self.text!r} needs an output with one axis for the batch",
+                "Give --grad script.py:func, which returns one loss for each row.",
+            )
+        matrices = {name: v for name, v in columns.items() if getattr(v, "ndim", 0) >= 2}
+        losses = [
+            self._objective.of_tensor(part, {n: v[row : row + 1] for n, v in matrices.items()})
+            for row, part in enumerate(self._objective.tensor_in(output).split(1, self._axes[0]))
+        ]
+        return torch.stack(losses)

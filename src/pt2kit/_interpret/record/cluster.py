@@ -9,12 +9,10 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 from unittest import mock
 
-from pt2kit._data.datasets.batches import Progress
-from pt2kit._data.datasets.part_dataset_feed import Items
-from pt2kit._interpret.record.job import Job
-from pt2kit._data.datasets.rows import Bad
-from pt2kit._data.datasets.rows import Rows
+from pt2kit._data.datasets.batches import Items, Progress
+from pt2kit._data.datasets.rows import Bad, Rows
 from pt2kit._errors import Error, InputError, RunError, first_line
+from pt2kit._interpret.record.job import Job
 from pt2kit._notices import notify
 from pt2kit._torch.provenance import our_imports
 

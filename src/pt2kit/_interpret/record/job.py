@@ -3,45 +3,42 @@
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from pt2kit._interpret.record import pooling
-from pt2kit._data.datasets.batches import BATCH_SIZE
-from pt2kit._data.datasets.batches import Progress
-from pt2kit._data.datasets.part_dataset_feed import Feed
-from pt2kit._data.datasets.part_dataset_feed import Items
-from pt2kit._interpret.record.part_dataset_identity import DataHash
-from pt2kit._interpret.record.part_dataset_identity import describe
-from pt2kit._interpret.record.part_dataset_identity import program_hash
-from pt2kit._interpret.record.part_dataset_objective import RowObjective
-from pt2kit._interpret.record.reducer import Reduced
-from pt2kit._interpret.record.reducer import Reducer
-from pt2kit._interpret.record.part_dataset_replay import check_replay
-from pt2kit._data.datasets.rows import Bad
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._data.datasets.rows import SettingError
-from pt2kit._interpret.record.settings import Settings
-from pt2kit._interpret.record.shards import OpenShard
-from pt2kit._interpret.record.shards import background_writer
-from pt2kit._interpret.record.padded_batches import PaddedShard
-from pt2kit._interpret.record.padded_batches import token_inputs
+from pt2kit._data.datasets.batches import BATCH_SIZE, Feed, Items, Progress
+from pt2kit._data.datasets.rows import Bad, Batching, Rows, SettingError
 from pt2kit._errors import InputError, RunError, listing
+from pt2kit._interpret.record import folder as store_folder
+from pt2kit._interpret.record import pooling
+from pt2kit._interpret.record.batch_capture import RowObjective
+from pt2kit._interpret.record.folder import (
+    START_OVER,
+    Recipe,
+    Skipped,
+    StoreManifest,
+    opened,
+    read_note,
+    shard_path,
+)
+from pt2kit._interpret.record.padded_batches import PaddedShard, token_inputs
+from pt2kit._interpret.record.reducer import Reduced, Reducer
+from pt2kit._interpret.record.settings import Settings
+from pt2kit._interpret.record.shards import (
+    DataHash,
+    OpenShard,
+    background_writer,
+    describe,
+    program_hash,
+)
 from pt2kit._ir.graph.policy import is_vouched_for
 from pt2kit._ir.select.selection import select
 from pt2kit._report.text.terminal import size
 from pt2kit._runtime.executor.operators import kernels
-from pt2kit._interpret.record import folder as store_folder
-from pt2kit._interpret.record.folder import START_OVER
-from pt2kit._interpret.record.folder import read_note
-from pt2kit._interpret.record.folder import shard_path
-from pt2kit._interpret.record.part_store_manifest import Recipe
-from pt2kit._interpret.record.part_store_manifest import Skipped
-from pt2kit._interpret.record.part_store_manifest import StoreManifest
+from pt2kit._runtime.metrics import Tolerance, measure, same_bits
 
 T = TypeVar("T")
 _SHARD_ROWS = 256
@@ -304,3 +301,32 @@ def _is_out_of_memory(error: BaseException) -> bool:
     """That is the machine's fault, and no reason to drop a sample."""
     is_cause = isinstance(error.__cause__, MemoryError | torch.OutOfMemoryError)
     return is_cause or "can't allocate memory" in str(error)
+
+
+def check_replay(path: Path, tensors: Mapping[str, torch.Tensor], recipe: Recipe) -> None:
+    """Raises unless the tensors are the shard's, but for rounding.
+
+    Other hardware rounds otherwise. The activations show that, since no loss changes them.
+    """
+    with opened(path, "pt") as file:
+        stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    # A histogram's counts jump with the last bit, and its moments are compared anyway.
+    keys = [key for key in stored | dict(tensors) if not key.startswith("bins/")]
+    activations = [key for key in keys if _name(key).startswith("act/")]
+    is_same_machine = not str(recipe.pool).startswith("function:") and all(
+        key in stored and key in tensors and same_bits(stored[key], tensors[key])
+        for key in activations
+    )
+    for key in keys:
+        old, new = stored.get(key), tensors.get(key)
+        if old is not None and new is not None and is_same_machine and old.element_size() < 4:
+            old, new = old.float(), new.float()  # The stored dtype's tolerance would hide a change.
+        if old is None or new is None or not measure(old, new, Tolerance(same_dtype=True)).ok:
+            raise InputError(
+                f"this job gives another {_name(key)!r} than {str(path)!r} holds",
+                f"A function or an operator has changed, or something that it reads. {START_OVER}",
+            )
+
+
+def _name(key: str) -> str:
+    return key.partition("/")[2]

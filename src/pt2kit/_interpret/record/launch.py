@@ -1,22 +1,21 @@
 """Opens the job of a recording, and runs it here, under torchrun or on Ray."""
 
 import functools
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import structs
 
-from pt2kit._data.datasets.batches import Progress
-from pt2kit._data.datasets.batches import open_feed
-from pt2kit._data.datasets.part_dataset_feed import Feed
-from pt2kit._interpret.record.job import Job
-from pt2kit._data.datasets.raw_columns import Preparation
-from pt2kit._data.datasets.raw_columns import read_as
-from pt2kit._interpret.record.part_dataset_ranks import own_rank
+from pt2kit._data.datasets.batches import Feed, Progress, open_feed
+from pt2kit._data.datasets.raw_columns import Preparation, read_as
 from pt2kit._data.datasets.rows import Batching
-from pt2kit._interpret.record.settings import Settings
-from pt2kit._errors import InputError
 from pt2kit._data.loose_inputs import Note
+from pt2kit._errors import InputError
+from pt2kit._interpret.record.job import Job
+from pt2kit._interpret.record.settings import Settings, own_rank
 from pt2kit._ir.program import Program
 from pt2kit._runtime.devices import DeviceLike
 
@@ -77,3 +76,29 @@ def run_job(
     gpu = str(device).startswith("cuda")
     on_actor = functools.partial(reopen, "cuda" if gpu else device)
     run_on_ray(job, on_actor, ray, workers=workers, gpu=gpu, progress=progress)
+
+
+_SECONDS_BETWEEN = 0.2
+
+
+@contextmanager
+def sample_counter() -> Iterator[Progress]:
+    """One line that rewrites itself, which needs no widget in a notebook. A log gets nothing."""
+    is_watched = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    is_shown = is_watched and own_rank().index == 0
+    line, drawn = "", 0.0
+
+    def update(done: int, total: int | None) -> None:
+        nonlocal line, drawn
+        line = (
+            f"\rRecorded {done:,} of {total:,} samples" if total else f"\rRecorded {done:,} samples"
+        )
+        if is_shown and time.monotonic() - drawn > _SECONDS_BETWEEN:
+            drawn = time.monotonic()
+            print(line, end="", file=sys.stderr, flush=True)
+
+    try:
+        yield update
+    finally:
+        if is_shown and line:
+            print(line, file=sys.stderr)

@@ -6,15 +6,11 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from pt2kit._interpret.record.reducer import Reduced
-from pt2kit._data.datasets.rows import Bad
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
+from pt2kit._data.datasets.rows import Bad, Batching, Rows
 from pt2kit._errors import InputError, RunError
-from pt2kit._runtime.masks import Mask
-from pt2kit._runtime.masks import padding_masks
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
+from pt2kit._interpret.record.reducer import Reduced
+from pt2kit._runtime.masks import Mask, padding_masks
+from pt2kit._runtime.metrics import Tolerance, measure
 
 Values = dict[str, Any]
 TokenAxes = dict[str, tuple[int, ...]]

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from pt2kit._data.datasets.rows import SettingError
 from pt2kit._errors import Error, InputError
-from pt2kit._runtime.masks import Mask
 from pt2kit._ir.spec import shape_text
+from pt2kit._runtime.masks import Mask
 from pt2kit._runtime.tensors import short_name
 
 _POOL = re.compile(r"(mean|max|first|last)(?::(-?\d{1,3}(?:,-?\d{1,3})*))?")

@@ -7,28 +7,25 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._interpret.record import pooling
-from pt2kit._interpret.record.axes import ALONE_REMARK
-from pt2kit._interpret.record.axes import MIXED_REMARK
-from pt2kit._interpret.record.axes import BatchAxis
-from pt2kit._interpret.record.axes import Found
-from pt2kit._interpret.record.axes import TokenAxis
-from pt2kit._interpret.record.axes import Tokens
-from pt2kit._interpret.record.batch_capture import BatchCapturer
-from pt2kit._interpret.record.batch_capture import Traced
-from pt2kit._data.datasets.rows import Batching
-from pt2kit._data.datasets.rows import Rows
-from pt2kit._data.datasets.rows import call_user
-from pt2kit._data.datasets.rows import SettingError
-from pt2kit._interpret.record.settings import Settings
+from pt2kit._data.datasets.rows import Batching, Rows, SettingError, call_user
 from pt2kit._errors import Error, InputError, did_you_mean, listing
-from pt2kit._runtime.masks import Mask
-from pt2kit._runtime.masks import masks_among
+from pt2kit._interpret.record import pooling
+from pt2kit._interpret.record.axes import (
+    ALONE_REMARK,
+    MIXED_REMARK,
+    BatchAxis,
+    Found,
+    TokenAxis,
+    Tokens,
+)
+from pt2kit._interpret.record.batch_capture import BatchCapturer, Traced
+from pt2kit._interpret.record.folder import Entry
+from pt2kit._interpret.record.settings import Settings
 from pt2kit._ir.select.addresses import Address
 from pt2kit._ir.select.selection import Target
 from pt2kit._notices import notify
+from pt2kit._runtime.masks import Mask, masks_among
 from pt2kit._runtime.tensors import short_name, spec_of, torch_constant
-from pt2kit._interpret.record.part_store_manifest import Entry
 
 _UNSAVABLE = (torch.complex32, torch.complex128)
 

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 
 from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
+from pt2kit._interpret.record.folder import (
+    Entry,
+    StoreManifest,
+    damaged_shard,
+    opened,
+    read_manifest,
+    read_note,
+    with_shards,
+)
+from pt2kit._interpret.record.statistics import Statistics, Tally
 from pt2kit._ir.select.addresses import ByAddress
-from pt2kit._report.results.part_results_record import RecordReport
-from pt2kit._report.results.part_results_record import StoredTensor
-from pt2kit._interpret.record.folder import damaged_shard
-from pt2kit._interpret.record.folder import opened
-from pt2kit._interpret.record.folder import read_note
-from pt2kit._interpret.record.folder import with_shards
-from pt2kit._interpret.record.part_store_manifest import Entry
-from pt2kit._interpret.record.part_store_manifest import StoreManifest
-from pt2kit._interpret.record.part_store_manifest import read_manifest
-from pt2kit._interpret.record.statistics import Statistics
-from pt2kit._interpret.record.statistics import Tally
+from pt2kit._report.results.runs import RecordReport, StoredTensor
 
 
 def open_store(path: str | os.PathLike[str], *, partial: bool = False) -> "Store":

@@ -6,32 +6,27 @@ left unused. What the call's class or its line of source settles is not doubted.
 """
 
 import re
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.calls.boundary import foreign_weights
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import is_read_after
-from pt2kit._ir.calls.boundary import outputs_of
-from pt2kit._ir.calls.boundary import readers_of
-from pt2kit._ir.calls.boundary import weight_derived
-from pt2kit._ir.calls.call_sites import CallSite
-from pt2kit._ir.calls.call_sites import ResultUse
-from pt2kit._ir.calls.call_sites import line_in
-from pt2kit._ir.calls.call_sites import mentions
-from pt2kit._ir.calls.call_sites import site_of
-from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.call_tree import is_sequential
-from pt2kit._ir.calls.call_tree import is_torch_leaf
-from pt2kit._ir.part_ir_dtypes import is_inexact
+from pt2kit._errors import listing
+from pt2kit._ir.calls.boundary import (
+    foreign_weights,
+    inputs_of,
+    is_read_after,
+    outputs_of,
+    readers_of,
+    weight_derived,
+)
+from pt2kit._ir.calls.call_sites import CallSite, ResultUse, line_in, mentions, site_of
+from pt2kit._ir.calls.call_tree import Call, is_sequential, is_torch_leaf
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.calls.part_ir_hidden_writes import is_rebuilt
-from pt2kit._ir.calls.part_ir_hidden_writes import may_have_kept_tensor
-from pt2kit._ir.calls.part_ir_hidden_writes import was_write
-from pt2kit._ir.program import Program
 from pt2kit._ir.graph.state import is_state
+from pt2kit._ir.program import Program
+from pt2kit._ir.spec import is_inexact
+from pt2kit._notices import notify
 
 _METADATA_READ = re.compile(r"\b(\w+)\.(?:dtype|device|shape|size|ndim|dim|numel)\b|\blen\((\w+)\)")
 _METADATA_ARGUMENTS = (
@@ -312,3 +307,74 @@ def _pools_own_tensor(program: Program, call: Call, value: str) -> bool:
             elif pools and is_inexact(flow.spec(name).dtype) and is_own(name):
                 return True
     return False
+
+
+def describe_guesses(action: str, doubts: Iterable[tuple[str, Doubt | None]]) -> str:
+    """A message for the addresses that are in doubt, or '' if none is."""
+    by_reason: dict[str, list[str]] = {}
+    for address, doubt in doubts:
+        if doubt:
+            by_reason.setdefault(doubt.reason, []).append(address)
+    if not by_reason:
+        return ""
+    lines = [f"  {listing(addresses, 4)}: {reason}." for reason, addresses in by_reason.items()]
+    way_out = (
+        "  Exporting with preserve_module_call_signature settles what a call takes and returns."
+    )
+    return "\n".join([f"{action} an ambiguous address", *lines, way_out])
+
+
+def notify_of_guesses(action: str, doubts: Iterable[tuple[str, Doubt | None]]) -> None:
+    """Say which of the addresses are in doubt, if any is. `action` is such as "exposing"."""
+    if message := describe_guesses(action, doubts):
+        notify(message)
+
+
+# Signs of the writes in place that decomposing has rewritten.
+#
+# A write becomes a new value. A write to a view also rebuilds the view's base, and whoever reads
+# the view next makes it afresh. Each node still names the torch function that it came from.
+
+
+_SCATTER_OPS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
+# These take `inplace=True`, or hand back their input in eval mode, and the file shows neither.
+_MAY_KEEP_TENSOR = """
+    relu relu6 leaky_relu rrelu elu celu selu silu mish threshold hardtanh hardswish hardsigmoid
+    dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
+""".split()
+
+
+def was_write(program: Program, step: Step) -> bool:
+    """Whether the step comes from a function such as `mul_`, `+=` or `x[i] = y`."""
+    if not program.calls.is_functional:
+        return False
+    name = _function(step).rpartition(".")[2]
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
+    return name.endswith("_")
+
+
+def may_have_kept_tensor(program: Program, step: Step) -> bool:
+    """Whether, before decomposing, the step may have returned the very tensor that it was given."""
+    name = _function(step).rpartition(".")[2]
+    return program.calls.is_functional and (name in _MAY_KEEP_TENSOR or was_write(program, step))
+
+
+def is_rebuilt(program: Program, value: str) -> bool:
+    """Whether the value is, or is a view of, what a write left in some tensor's memory."""
+    if not program.calls.is_functional:
+        return False
+    step, view = program.flow.values[value].step, None
+    while step and step.node.op in VIEWS and step.reads:
+        step, view = program.flow.values[step.reads[0]].step, step
+    if step is None:
+        return False
+    if step.node.op in _SCATTER_OPS or was_write(program, step):
+        return True
+    # An activation makes no view of its own, so this one gives its result the base's shape.
+    is_written_back = view is not None and _function(view) == _function(step)
+    return is_written_back and may_have_kept_tensor(program, step)
+
+
+def _function(step: Step) -> str:
+    return step.node.metadata.get("torch_fn", "")

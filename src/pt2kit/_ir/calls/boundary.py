@@ -9,23 +9,15 @@ from functools import cached_property
 
 from msgspec import Struct, structs
 
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import alias_sources
-from pt2kit._ir.graph.aliasing import is_in_place
-from pt2kit._ir.calls.call_records import CallRecord
-from pt2kit._ir.calls.call_records import Nesting
-from pt2kit._ir.calls.call_records import call_records
-from pt2kit._ir.calls.call_sites import ResultUse
-from pt2kit._ir.calls.call_sites import site_of
-from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.call_tree import is_sequential
-from pt2kit._ir.calls.call_tree import is_torch_leaf
-from pt2kit._ir.part_ir_dtypes import is_inexact
+from pt2kit._ir.calls.call_records import CallRecord, Nesting, call_records
+from pt2kit._ir.calls.call_sites import ResultUse, site_of
+from pt2kit._ir.calls.call_tree import Call, is_sequential, is_torch_leaf
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, alias_sources, is_in_place
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.program import ModuleSignature, Program
+from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.graph.state import is_state
+from pt2kit._ir.program import ModuleSignature, Program
+from pt2kit._ir.spec import is_inexact
 from pt2kit._ir.weights import RESULT_ROLES, Role
 
 _RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell")

@@ -9,23 +9,13 @@ import re
 
 from msgspec import Struct
 
-from pt2kit._ir.graph.aliasing import is_in_place
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import is_read_after
-from pt2kit._ir.calls.boundary import is_renaming
-from pt2kit._ir.calls.boundary import outputs_of
+from pt2kit._ir.calls.ambiguity import Doubt, may_have_kept_tensor, output_doubt
+from pt2kit._ir.calls.boundary import inputs_of, is_read_after, is_renaming, outputs_of
 from pt2kit._ir.calls.call_records import call_records
-from pt2kit._ir.calls.call_sites import CallSite
-from pt2kit._ir.calls.call_sites import ResultUse
-from pt2kit._ir.calls.call_sites import line_in
-from pt2kit._ir.calls.call_sites import mentions
-from pt2kit._ir.calls.call_sites import site_of
-from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.call_tree import is_sequential
-from pt2kit._ir.calls.ambiguity import Doubt
-from pt2kit._ir.calls.ambiguity import output_doubt
+from pt2kit._ir.calls.call_sites import CallSite, ResultUse, line_in, mentions, site_of
+from pt2kit._ir.calls.call_tree import Call, is_sequential
+from pt2kit._ir.graph.aliasing import is_in_place
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.calls.part_ir_hidden_writes import may_have_kept_tensor
 from pt2kit._ir.program import Program
 
 _GIVEN_TWICE = Doubt(

@@ -6,8 +6,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.flow import Scope, Step
 from pt2kit._ir.graph.nodes import Node
 from pt2kit._ir.program import Program
 

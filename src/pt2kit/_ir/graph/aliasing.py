@@ -3,12 +3,8 @@
 from collections import defaultdict
 
 from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.flow import Flow
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Operator
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph.flow import Flow, Step
+from pt2kit._ir.graph.nodes import Node, Operand, Operator, refs
 from pt2kit._ir.program import Program
 
 

@@ -1,9 +1,7 @@
 """Where attention happens: in a fused operator, or in a softmax that weights a product."""
 
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.graph.flow import Flow
-from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
+from pt2kit._ir.graph.flow import Flow, Step
 from pt2kit._ir.program import Program
 
 _SOFTMAX = ("softmax", "_softmax", "_safe_softmax")

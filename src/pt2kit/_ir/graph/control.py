@@ -3,10 +3,7 @@
 from msgspec import Struct
 
 from pt2kit._errors import damaged, unsupported
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Subgraph
+from pt2kit._ir.graph.nodes import Graph, Node, Operand, Subgraph
 
 GRAD_BLOCK = "higher_order.wrap_with_set_grad_enabled"
 AUTOCAST_BLOCK = "higher_order.wrap_with_autocast"

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.aliasing import Memory
-from pt2kit._ir.graph.flow import Flow
-from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.flow import Flow, Step
 
 
 def needed_steps(

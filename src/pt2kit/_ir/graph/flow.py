@@ -14,14 +14,8 @@ from functools import cached_property
 from msgspec import Struct
 
 from pt2kit._errors import damaged
-from pt2kit._ir.graph.control import Control
-from pt2kit._ir.graph.control import control_of
-from pt2kit._ir.graph.control import flat_results
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph.control import Control, control_of, flat_results
+from pt2kit._ir.graph.nodes import Graph, Node, Operand, Ref, refs
 from pt2kit._ir.spec import Spec
 
 

@@ -1,10 +1,9 @@
 """The checks that make a program safe to analyse. Files and edits both pass through them."""
 
 from pt2kit._errors import DamageError, Error, damaged, unsupported
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.spec import ITEM_SIZES, Spec
 from pt2kit._ir.tree import DICT, TUPLE
 from pt2kit._ir.weights import RESULT_ROLES, WEIGHT_ROLES, Role, Storage
 

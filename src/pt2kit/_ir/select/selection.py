@@ -1,30 +1,22 @@
 """Selectors to the tensors that they pick in a program."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from msgspec import Struct, structs
 
 from pt2kit._errors import NotFoundError, did_you_mean, listing
-from pt2kit._ir.select.addresses import Address
-from pt2kit._ir.select.addresses import escape
-from pt2kit._ir.select.addresses import value_address
-from pt2kit._ir.select.part_ir_aliases import aliased_calls
-from pt2kit._ir.select.part_ir_aliases import may_be_tied_only
-from pt2kit._ir.graph.attention import attentions
-from pt2kit._ir.graph.attention import is_fused
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import outputs_of
+from pt2kit._ir.calls.ambiguity import Doubt, input_doubt, is_unpacked_first, output_doubt
+from pt2kit._ir.calls.boundary import inputs_of, outputs_of
+from pt2kit._ir.calls.call_records import call_records
 from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.ambiguity import Doubt
-from pt2kit._ir.calls.ambiguity import input_doubt
-from pt2kit._ir.calls.ambiguity import is_unpacked_first
-from pt2kit._ir.calls.ambiguity import output_doubt
+from pt2kit._ir.graph.attention import attentions, is_fused
 from pt2kit._ir.graph.flow import Scope
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selector import Selector
-from pt2kit._ir.select.selector import parse_selector
+from pt2kit._ir.select.addresses import Address, escape, value_address
+from pt2kit._ir.select.selector import Selector, parse_selector
 
 Selectors: TypeAlias = str | Iterable[str]
 
@@ -328,3 +320,69 @@ def _no_tensor(program: Program, selector: Selector, call: Call) -> NotFoundErro
         f"{selector.side}put tensor(s) for {call.address!r}",
         "A tensor that nothing went on to use may not be in the file.",
     )
+
+
+def aliased_calls(program: Program) -> dict[str, list[Call]]:
+    """For each name that has no call of its own, the module's calls under its other names.
+
+    `export` records the names. In a stock file, two names are one module if they hold the very
+    same weights, and then so are their children.
+    """
+
+    def find() -> dict[str, list[Call]]:
+        calls = program.calls
+        others: dict[str, set[str]] = defaultdict(set)
+        for record in call_records(program).values():
+            for alias in record.aliases:
+                others[alias].add(record.path)
+        if not call_records(program):
+            others.update(_by_weights(program))
+        found = {}
+        for name, paths in others.items():
+            own = [call for call in calls.all if call.path in paths]
+            # An embedding and a head may be tied, but are two modules.
+            if name not in calls.by_path and len({call.class_name for call in own}) == 1:
+                found[name] = own
+        return found
+
+    return program.memo("aliased calls", find)
+
+
+def may_be_tied_only(program: Program, name: str) -> bool:
+    """Whether all that makes `name` an alias is one weight, which two modules may share."""
+    is_recorded = bool(call_records(program))
+    parts = name.split(".")
+    above = (".".join(parts[:count]) for count in range(1, len(parts) + 1))
+    twins = _twins(program)
+    return not is_recorded and all(len(_held(program)[p]) == 1 for p in above if p in twins)
+
+
+def _held(program: Program) -> dict[str, frozenset[object]]:
+    """The weights under each module, each with its name from there."""
+
+    def find() -> dict[str, frozenset[object]]:
+        held: dict[str, set[object]] = defaultdict(set)
+        for name, weight in program.weights.items():
+            parts = name.split(".")
+            for count in range(1, len(parts)):
+                held[".".join(parts[:count])].add((*parts[count:], weight.identity))
+        return {path: frozenset(weights) for path, weights in held.items()}
+
+    return program.memo("held weights", find)
+
+
+def _twins(program: Program) -> dict[str, list[str]]:
+    """Each module that holds just what others do, and all of those."""
+    groups: dict[frozenset[object], list[str]] = defaultdict(list)
+    for path, weights in _held(program).items():
+        groups[weights].append(path)
+    return {path: group for group in groups.values() if len(group) > 1 for path in group}
+
+
+def _by_weights(program: Program) -> dict[str, set[str]]:
+    others: dict[str, set[str]] = defaultdict(set)
+    for path, group in _twins(program).items():
+        for name in program.calls.listed:
+            if name == path or name.startswith(f"{path}."):
+                others[name].update(twin + name.removeprefix(path) for twin in group)
+    return others

@@ -12,12 +12,7 @@ from collections.abc import Hashable
 from functools import lru_cache
 
 from pt2kit._errors import UnsafeError, listing, unsupported
-from pt2kit._ir.sizes.symbolic import FUNCTIONS
-from pt2kit._ir.sizes.symbolic import MATH
-from pt2kit._ir.sizes.symbolic import Expr
-from pt2kit._ir.sizes.symbolic import InputProperty
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
+from pt2kit._ir.sizes.symbolic import FUNCTIONS, MATH, Expr, InputProperty, Symbol, Term
 
 MAX_LENGTH = 200_000
 MAX_SIGNS = 8_000

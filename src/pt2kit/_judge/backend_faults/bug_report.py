@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from pt2kit._judge.backends.failure import CRASH
-from pt2kit._judge.backends.failure import REFUSED
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import symbols
 from pt2kit._judge.backend_faults import source_code
-from pt2kit._judge.backend_faults.source_code import TensorSource
-from pt2kit._judge.backend_faults.source_code import literal
+from pt2kit._judge.backend_faults.source_code import TensorSource, literal
 from pt2kit._judge.backend_faults.trial import Outcome
+from pt2kit._judge.backends.failure import CRASH, REFUSED
 
 _QUIET = """\
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

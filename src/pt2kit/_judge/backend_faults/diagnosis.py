@@ -6,29 +6,26 @@ from contextlib import suppress
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._judge.backends.backend import OutOfTime
-from pt2kit._judge import verdict
-from pt2kit._judge.input_space import size_names
-from pt2kit._judge.sides.compiled import size_limits
-from pt2kit._judge.sides.compiled import state_writers
-from pt2kit._judge.trial_inputs import Trial
 from pt2kit._errors import InputError, RunError, listing
+from pt2kit._ir.graph.source import SourceLine
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.graph.source import SourceLine
+from pt2kit._judge import verdict
 from pt2kit._judge.backend_faults import findings
-from pt2kit._judge.backend_faults.part_lower_canary import heeds_its_program
-from pt2kit._judge.backend_faults.part_lower_chance import incomparable_outputs
+from pt2kit._judge.backend_faults.search import BackendFault, Progress, Search, heeds_its_program
 from pt2kit._judge.backend_faults.subgraphs import Cutter
-from pt2kit._judge.backend_faults.search import BackendFault
-from pt2kit._judge.backend_faults.search import Progress
-from pt2kit._judge.backend_faults.search import Search
-from pt2kit._judge.backend_faults.trial import Checked
-from pt2kit._judge.backend_faults.trial import Outcome
-from pt2kit._judge.backend_faults.trial import Trials
-from pt2kit._judge.backend_faults.trial import case_of
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Diagnosis
+from pt2kit._judge.backend_faults.trial import (
+    Checked,
+    Outcome,
+    Trials,
+    case_of,
+    incomparable_outputs,
+)
+from pt2kit._judge.backends.backend import OutOfTime
+from pt2kit._judge.input_space import size_names
+from pt2kit._judge.sides.compiled import size_limits, state_writers
+from pt2kit._judge.trial_inputs import Trial
+from pt2kit._report.results.comparison import Comparison, Diagnosis
 from pt2kit._report.results.lowering import BackendFinding
 from pt2kit._runtime.inputs import restrided
 from pt2kit._runtime.tensors import spec_of

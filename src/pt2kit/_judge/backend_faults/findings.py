@@ -6,20 +6,16 @@ from collections.abc import Hashable, Sequence
 import torch
 from msgspec import structs
 
-from pt2kit._judge.backends.failure import CRASH
-from pt2kit._judge.backends.failure import REFUSED
-from pt2kit._judge.trial_inputs import Trial
+from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.aliasing import is_in_place
-from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.source import SourceLine, source_line
 from pt2kit._ir.program import Program
-from pt2kit._ir.graph.source import SourceLine
-from pt2kit._ir.graph.source import source_line
-from pt2kit._judge.backend_faults.search import MOST_TOGETHER
-from pt2kit._judge.backend_faults.search import BackendFault
-from pt2kit._judge.backend_faults.trial import WRONG
-from pt2kit._judge.backend_faults.trial import Outcome
+from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
+from pt2kit._judge.backend_faults.trial import WRONG, Outcome
+from pt2kit._judge.backends.failure import CRASH, REFUSED
+from pt2kit._judge.trial_inputs import Trial
 from pt2kit._report.results.lowering import BackendFinding
 from pt2kit._runtime.tensors import spec_of
 
@@ -169,7 +165,9 @@ def _when(outcome: Outcome, given: Trial) -> str:
     return f" {outcome.case.label}" if outcome.case and is_other else ""
 
 
-def _hint(backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: bool, has_form: bool) -> str:
+def _hint(
+    backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: bool, has_form: bool
+) -> str:
     if len(steps) > MOST_TOGETHER:
         return "If this error is acceptable, judge with --rtol, --atol or --min-sqnr."
     if outcome.kind == REFUSED and not all(

@@ -6,17 +6,15 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from pt2kit._judge.backends.failure import CRASH
-from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.part_debug_shrink import shrink
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
-from pt2kit._judge.backend_faults.part_lower_canary import heeds_its_program
+from pt2kit._judge.backend_faults.search import heeds_its_program
 from pt2kit._judge.backend_faults.subgraphs import Cutter
-from pt2kit._judge.backend_faults.trial import WRONG
-from pt2kit._judge.backend_faults.trial import Outcome
-from pt2kit._judge.backend_faults.trial import Trials
+from pt2kit._judge.backend_faults.trial import WRONG, Outcome, Trials
+from pt2kit._judge.backends.failure import CRASH
+from pt2kit._judge.reduce import shrink
+from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.tensors import sample_of
 
 

@@ -11,28 +11,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
+import torch
 from msgspec import Struct
 
+from pt2kit._errors import Error, InputError
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Operand, Ref, Subgraph, map_leaves
+from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._judge.backend_faults.subgraphs import Cutter, Piece, is_work
+from pt2kit._judge.backend_faults.trial import WRONG, Outcome, Trials, case_of, draws
 from pt2kit._judge.backends.backend import OutOfTime
 from pt2kit._judge.backends.failure import CRASH
-from pt2kit._judge.part_debug_shrink import shrink
-from pt2kit._errors import Error
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import map_leaves
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.graph.source import source_line
-from pt2kit._judge.backend_faults.part_lower_chance import draws
-from pt2kit._judge.backend_faults.subgraphs import Cutter
-from pt2kit._judge.backend_faults.subgraphs import Piece
-from pt2kit._judge.backend_faults.subgraphs import is_work
-from pt2kit._judge.backend_faults.trial import WRONG
-from pt2kit._judge.backend_faults.trial import Outcome
-from pt2kit._judge.backend_faults.trial import Trials
+from pt2kit._judge.reduce import shrink
+from pt2kit._runtime.bridge.from_exported import from_exported
 
 MOST_TOGETHER = 6  # More nodes than this are no fusion: their errors add up.
 _SHRINKING_TRIALS = 40
@@ -334,3 +329,50 @@ def _split(steps: list[Step], outcome: Outcome) -> list[list[Step]]:
     count = min(len(units), _CRASH_SPLIT if outcome.kind == CRASH else 2)
     parts = ([step for unit in units[start::count] for step in unit] for start in range(count))
     return [sorted(part, key=lambda step: step.index) for part in parts]
+
+
+class _Sum(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + x
+
+
+class _Product(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+
+def _input() -> torch.Tensor:
+    return torch.arange(6.0).reshape(2, 3)
+
+
+@cache
+def _canary(model: type[torch.nn.Module]) -> Program:
+    return from_exported(torch.export.export(model(), (_input(),)))
+
+
+def heeds_its_program(trials: Trials, whole: Outcome) -> bool:
+    """Whether the back end gets either of two programs of one operator right.
+
+    One that doesn't can't be asked about parts. Raises InputError if it fails on both just as it
+    did on the whole program, which is then not the cause.
+    """
+    backend = trials.backend
+    if backend.built_in and whole.kind == WRONG:
+        return True
+    outcomes = []
+    for model in (_Sum, _Product):
+        outcome = trials.attempt(_canary(model), [case_of(_canary(model), [_input()])])
+        if outcome is None:
+            return True
+        outcomes.append(outcome)
+    if whole.kind != WRONG and all(_is_alike(whole, outcome) for outcome in outcomes):
+        raise InputError(
+            f"the back end {backend.name!r} fails even on x + x: {outcomes[0].reason}",
+            "The fault is in the back end or its installation, and not in the program.",
+        )
+    return False
+
+
+def _is_alike(first: Outcome, second: Outcome) -> bool:
+    kinds = {(o.kind, o.stage, o.reason.partition(":")[0]) for o in (first, second)}
+    return len(kinds) == 1

@@ -13,23 +13,14 @@ from itertools import count
 
 import torch
 
-from pt2kit._edit.part_edit_naming import free_name
-from pt2kit._edit.part_edit_naming import is_valid_name
+from pt2kit._edit.rebuild import free_name, is_valid_name
 from pt2kit._errors import unsupported
-from pt2kit._ir.graph import control
-from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph import control, policy
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Device, Operand, Ref, Subgraph, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import RESULT_ROLES, Role
-from pt2kit._runtime.executor.operators import bind
-from pt2kit._runtime.executor.operators import kernels
+from pt2kit._runtime.executor.operators import bind, kernels
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._runtime.weights import Weights
 

@@ -10,31 +10,26 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from pt2kit._errors import Error, InputError
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.program import Program
 from pt2kit._judge.backends.adapters import Leftovers
-from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME
-from pt2kit._judge.backends.backend import Backend
+from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME, Backend
 from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.backends.host import median_milliseconds
 from pt2kit._judge.input_space import call_of
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.policy import Criteria
-from pt2kit._judge.sides.compiled import CompiledSide
-from pt2kit._judge.sides.compiled import feed_for
+from pt2kit._judge.sides.compiled import CompiledSide, feed_for
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import judging
+from pt2kit._judge.sides.protocol import Arguments, Ending, judging
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_sets import Data
-from pt2kit._judge.trial_sets import dataset_trials
-from pt2kit._judge.trial_sets import trial_set
-from pt2kit._errors import Error, InputError
-from pt2kit._ir.program import Program
-from pt2kit._judge.backend_faults.part_lower_chance import incomparable_outputs
-from pt2kit._report.text.part_render_verdict import describe
-from pt2kit._report.text.part_render_verdict import reasons
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Discrepancy
+from pt2kit._judge.trial_sets import Data, dataset_trials, trial_set
+from pt2kit._report.results.comparison import Comparison, Discrepancy
+from pt2kit._report.text.comparison import describe, reasons
+from pt2kit._runtime.executor.operators import draws_numbers, kernels, random_sources
+from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.run import run
 
 WRONG = "wrong"
@@ -222,3 +217,28 @@ def _outcome(judge: Judge, result: Comparison, case: Trial) -> Outcome | None:
         lines.insert(0, reasons(result).rstrip("."))
     detail = "\n".join(lines)
     return Outcome(kind=WRONG, stage="run", reason=lines[0], detail=detail, case=case, wrong=wrong)
+
+
+def draws(program: Program, step: Step) -> bool:
+    """Whether the step draws random numbers, or is a branch or loop in which one does."""
+    inner = (own for body in step.bodies for own in body.steps)
+    kernel = kernels(program).get(step.node.target)
+    return draws_numbers(step.node, kernel) or any(draws(program, own) for own in inner)
+
+
+def is_uninitialised(step: Step) -> bool:
+    return "empty" in step.node.op
+
+
+def incomparable_outputs(program: Program) -> list[str]:
+    """The outputs whose values are random, or were never set."""
+    flow, random = program.flow, random_sources(program)
+    names = []
+    for name, operand in program.user_outputs.items():
+        if isinstance(operand, Ref):
+            value = flow.root.names[operand.name]
+            maker = flow.values[value].step
+            is_unset = maker and is_uninitialised(maker) and not memory_of(program).writers(value)
+            if value in random or is_unset:
+                names.append(name)
+    return names

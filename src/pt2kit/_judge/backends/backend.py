@@ -11,26 +11,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pt2kit._judge.backends.catalog import BUILT_IN
-from pt2kit._judge.backends.catalog import built_in_or_none
-from pt2kit._judge.backends.failure import Failure
-from pt2kit._judge.backends.failure import messages_of
-from pt2kit._judge.backends.failure import refusal
-from pt2kit._judge.backends.worker import Setup
-from pt2kit._judge.backends.worker import Worker
-from pt2kit._judge.backends.worker import give_back
-from pt2kit._judge.backends.worker import take_worker
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph import policy
+from pt2kit._judge.backends.catalog import BUILT_IN, built_in_or_none
+from pt2kit._judge.backends.failure import Failure, messages_of, refusal
+from pt2kit._judge.backends.worker import Setup, Worker, give_back, take_worker
 from pt2kit._notices import notify
 
 if TYPE_CHECKING:
-    from pt2kit._judge.backends.adapters import Feed
-    from pt2kit._judge.backends.adapters import Leftovers
-    from pt2kit._judge.backends.host import Host
-    from pt2kit._judge.backends.interface import Interface
-    from pt2kit._judge.backends.part_backends_scopes import ScopeOutput
     from pt2kit._ir.program import Program
+    from pt2kit._judge.backends.adapters import Feed, Leftovers
+    from pt2kit._judge.backends.host import Host
+    from pt2kit._judge.backends.interface import Interface, ScopeOutput
 
 BackendLike: TypeAlias = str | Callable[[Any], Callable[..., Any]]
 DEFAULT_TIMEOUT = 600.0
@@ -116,8 +108,8 @@ class Backend:
 
     def convert(self, program: Program, path: Path | None = None) -> Leftovers | None:
         """Make the artefact, at `path` or else in a scratch folder, and load it."""
-        from pt2kit._judge.backends.part_backends_signature import with_plain_containers
         from pt2kit._edit.portability import with_plain_outputs
+        from pt2kit._judge.backends.interface import with_plain_containers
         from pt2kit._runtime.executor.operators import kernels
 
         kernels(program)  # What we refuse to run, no back end gets.
@@ -198,7 +190,6 @@ class Backend:
             raise refusal(stage, messages_of(error)) from error
 
     def _local_host(self) -> Host:
-        from pt2kit._judge.backends.host import FunctionHost
-        from pt2kit._judge.backends.host import host_for
+        from pt2kit._judge.backends.host import FunctionHost, host_for
 
         return host_for(self._given) if isinstance(self._given, str) else FunctionHost(self._given)

@@ -12,31 +12,23 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from pt2kit._judge.backends.adapters import Adapter
-from pt2kit._judge.backends.adapters import Feed
-from pt2kit._judge.backends.adapters import Leftovers
-from pt2kit._judge.backends.adapters import Names
-from pt2kit._judge.backends.adapters import Runnable
-from pt2kit._judge.backends.catalog import BUILT_IN
-from pt2kit._judge.backends.catalog import install_hint
-from pt2kit._judge.backends.interface import Interface
-from pt2kit._judge.backends.telemetry import stop_usage_reports
-from pt2kit._judge.backends.part_backends_scopes import ScopeOutput
-from pt2kit._data.part_backends_scripts import compiler_in
-from pt2kit._judge.backends.part_backends_signature import flattened
-from pt2kit._judge.backends.part_backends_signature import variable_names
-from pt2kit._runtime.bridge.to_exported import to_exported
+from pt2kit._data.user_code import compiler_in
 from pt2kit._errors import InputError, first_line
 from pt2kit._ir.graph import policy
 from pt2kit._ir.program import Program
+from pt2kit._judge.backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
+from pt2kit._judge.backends.catalog import BUILT_IN, install_hint
+from pt2kit._judge.backends.interface import Interface, ScopeOutput, flattened, variable_names
+from pt2kit._judge.backends.telemetry import stop_usage_reports
+from pt2kit._runtime.bridge.to_exported import to_exported
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._torch.dispatcher import find_kernel
-from pt2kit._torch.part_torch_generators import seeded_generators
 from pt2kit._torch.modes import full_float32
 from pt2kit._torch.provenance import our_imports, users_imports
 from pt2kit._torch.pytree import keyed_children
+from pt2kit._torch.settings import seeded_generators
 
 Compiler = Callable[[Any], Callable[..., Any]]
 _TIMED_RUNS = 20

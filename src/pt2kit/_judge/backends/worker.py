@@ -18,8 +18,8 @@ from typing import IO, Any
 
 from msgspec import Struct
 
-from pt2kit._judge.backends import failure
 from pt2kit._errors import Error, InputError
+from pt2kit._judge.backends import failure
 
 # Python puts the working folder first, where a user's file could shadow a package.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from pt2kit._backends.serving import main; main()"

@@ -12,12 +12,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
+from pt2kit._data.user_code import import_all
+from pt2kit._errors import Error
 from pt2kit._judge.backends.failure import messages_of
 from pt2kit._judge.backends.telemetry import stop_usage_reports
-from pt2kit._data.part_backends_scripts import import_all
-from pt2kit._judge.backends.worker import Reply
-from pt2kit._judge.backends.worker import Setup
-from pt2kit._errors import Error
+from pt2kit._judge.backends.worker import Reply, Setup
 from pt2kit._torch.provenance import our_imports
 
 if TYPE_CHECKING:

@@ -6,25 +6,18 @@ from collections import defaultdict
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._report.analysis.alignment import Site
-from pt2kit._judge.backends.failure import Failure
-from pt2kit._judge.backends.part_backends_scopes import ScopeOutput
+from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.select.addresses import Address
 from pt2kit._judge import verdict
+from pt2kit._judge.backends.failure import Failure
+from pt2kit._judge.backends.interface import ScopeOutput
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.compiled import ArtefactSide
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import judging
-from pt2kit._ir.select.addresses import Address
-from pt2kit._ir.graph.source import source_line
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Diagnosis
-from pt2kit._report.results.comparison import Errors
-from pt2kit._report.results.comparison import Row
+from pt2kit._judge.sides.protocol import Arguments, Point, Side, judging
+from pt2kit._report.analysis.alignment import Site
+from pt2kit._report.results.comparison import Comparison, Diagnosis, Errors, Row
+from pt2kit._runtime.metrics import Tolerance, measure
 
 _HEALED_DB = 40  # No node undoes so much of an error, so the pair before it was ill matched.
 _JUMP_DB = 10  # A smaller rise in the error is only what builds up from layer to layer.

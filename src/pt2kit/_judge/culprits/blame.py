@@ -4,21 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from pt2kit._report.analysis.alignment import Site
-from pt2kit._report.analysis.alignment import pair_sites
-from pt2kit._report.analysis.alignment import pair_values
-from pt2kit._judge.lockstep import Key
-from pt2kit._judge.lockstep import Lockstep
-from pt2kit._judge.lockstep import Pairing
-from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.sides.protocol import Side
 from pt2kit._errors import Error
 from pt2kit._ir.select.addresses import Address
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import Tolerance
+from pt2kit._judge.lockstep import Key, Lockstep, Pairing
+from pt2kit._judge.sides.program import ProgramSide
+from pt2kit._judge.sides.protocol import Arguments, Point, Side
+from pt2kit._report.analysis.alignment import Site, pair_sites, pair_values
 from pt2kit._report.results.comparison import Errors
+from pt2kit._runtime.metrics import Sums, Tolerance
 
 
 class Blame(Struct):

@@ -6,19 +6,14 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from pt2kit._errors import InputError
 from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.judge import Judge
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import judging
+from pt2kit._judge.sides.protocol import Arguments, judging
 from pt2kit._judge.verdict import failed
-from pt2kit._errors import InputError
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import measure
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Diagnosis
-from pt2kit._report.results.comparison import Discrepancy
-from pt2kit._report.results.comparison import Row
-from pt2kit._torch.part_torch_generators import seed_generators
+from pt2kit._report.results.comparison import Comparison, Diagnosis, Discrepancy, Row
+from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._torch.settings import seed_generators
 
 
 def with_gradients(

@@ -8,21 +8,16 @@ If that happens just once, the first run has already measured the only own error
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Operand, Ref, map_leaves
+from pt2kit._ir.spec import Spec
 from pt2kit._judge.culprits.blame import Match
-from pt2kit._judge.lockstep import Key
-from pt2kit._judge.lockstep import Pairing
+from pt2kit._judge.lockstep import Key, Pairing
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Point
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import map_leaves
-from pt2kit._ir.spec import Spec
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import same_bits
-from pt2kit._runtime.executor.operators import is_straight
-from pt2kit._runtime.executor.operators import writes
+from pt2kit._runtime.executor.operators import is_straight, writes
 from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.metrics import Sums, same_bits
 from pt2kit._runtime.weights import Weights
 
 

@@ -10,23 +10,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 from msgspec import structs
 
+from pt2kit._errors import InputError
 from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.judge import Judge
-from pt2kit._judge.lockstep import Key
-from pt2kit._judge.lockstep import Lockstep
-from pt2kit._judge.lockstep import Pairing
+from pt2kit._judge.lockstep import Key, Lockstep, Pairing
 from pt2kit._judge.outputs import pair_outputs
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.sides.protocol import judging
-from pt2kit._errors import InputError
-from pt2kit._runtime.metrics import Sums
-from pt2kit._runtime.metrics import Tolerance
-from pt2kit._runtime.metrics import summed
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Sensitivity
-from pt2kit._torch.part_torch_generators import seed_generators
+from pt2kit._judge.sides.protocol import Arguments, Ending, Point, judging
+from pt2kit._report.results.comparison import Comparison, Sensitivity
+from pt2kit._runtime.metrics import Sums, Tolerance, summed
+from pt2kit._torch.settings import seed_generators
 
 
 def with_sensitivity(result: Comparison, judge: Judge, call: Arguments) -> Comparison:

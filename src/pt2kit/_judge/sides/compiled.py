@@ -5,30 +5,22 @@ from pathlib import Path
 
 import torch
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._judge.backends.adapters import Feed
-from pt2kit._judge.backends.adapters import Leftovers
+from pt2kit._errors import InputError
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.program import Program, signature_only
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.weights import Role
+from pt2kit._judge.backends.adapters import Feed, Leftovers
 from pt2kit._judge.backends.backend import Backend
 from pt2kit._judge.backends.catalog import BuiltIn
 from pt2kit._judge.backends.failure import Failure
-from pt2kit._judge.backends.part_backends_signature import variable_names
+from pt2kit._judge.backends.interface import variable_names
 from pt2kit._judge.outputs import named_leaves
-from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.program import cast_float
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Player
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import Visit
-from pt2kit._judge.sides.protocol import unvisited
-from pt2kit._errors import InputError
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.program import Program
-from pt2kit._ir.part_ir_signatures import signature_only
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.weights import Role
-from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._judge.sides.program import ProgramSide, cast_float
+from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Side, Visit, unvisited
+from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.inputs import flat_inputs
 
 
 class CompiledSide(Side, Player):

@@ -11,25 +11,20 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pt2kit._report.analysis.alignment import Site
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import joined
-from pt2kit._report.analysis.precision import precision_of
-from pt2kit._report.analysis.precision import reads_only_shapes
-from pt2kit._report.analysis.precision import wraps_integers
-from pt2kit._judge.outputs import named_leaves
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Player
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import Visit
-from pt2kit._judge.sides.protocol import unvisited
-from pt2kit._runtime.bridge.eager_calls import CallFollower
-from pt2kit._runtime.bridge.frames import CallId
-from pt2kit._runtime.bridge.frames import address
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._ir.select.addresses import Address
+from pt2kit._judge.outputs import named_leaves
+from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
+from pt2kit._report.analysis.alignment import Site
+from pt2kit._report.analysis.precision import (
+    Precision,
+    joined,
+    precision_of,
+    reads_only_shapes,
+    wraps_integers,
+)
+from pt2kit._runtime.bridge.eager_calls import CallFollower
+from pt2kit._runtime.bridge.frames import CallId, address
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.modes import Watching
 from pt2kit._torch.pytree import tree_leaves, tree_map

@@ -6,46 +6,29 @@ from typing import Any
 
 import torch
 
-from pt2kit._report.analysis.alignment import Site
-from pt2kit._report.analysis.alignment import sites_of
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import output_precisions
-from pt2kit._judge.sides.protocol import Arguments
-from pt2kit._judge.sides.protocol import Ending
-from pt2kit._judge.sides.protocol import Player
-from pt2kit._judge.sides.protocol import Point
-from pt2kit._judge.sides.protocol import Side
-from pt2kit._judge.sides.protocol import Visit
-from pt2kit._judge.sides.protocol import unvisited
-from pt2kit._ir.select.addresses import Address
-from pt2kit._ir.select.addresses import value_address
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import outputs_of
-from pt2kit._ir.part_ir_dtypes import is_inexact
+from pt2kit._ir.calls.boundary import inputs_of, outputs_of
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import refs
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import select
+from pt2kit._ir.select.addresses import Address, value_address
+from pt2kit._ir.select.selection import Target, select
+from pt2kit._ir.spec import is_inexact
 from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES
-from pt2kit._runtime.probes.capture import capture
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
+from pt2kit._report.analysis.alignment import Site, sites_of
+from pt2kit._report.analysis.precision import Precision, output_precisions
+from pt2kit._runtime.batch.lanes import Joint
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.executor.machine import RUN
-from pt2kit._runtime.executor.machine import execute
+from pt2kit._runtime.executor.machine import RUN, execute
 from pt2kit._runtime.executor.operators import random_sources
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import compile_plan
-from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.executor.state import Held
-from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.executor.state import Held, Run
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.probes.capture import capture
+from pt2kit._runtime.probes.part_inputs import values_at
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.memory import in_vmap
 

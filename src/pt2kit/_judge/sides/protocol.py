@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias
 import torch
 from msgspec import Struct
 
+from pt2kit._ir.program import Program
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.analysis.precision import Precision
-from pt2kit._ir.program import Program
 from pt2kit._runtime.executor.state import Held
-from pt2kit._torch.part_torch_generators import seeded_generators
 from pt2kit._torch.modes import full_float32
+from pt2kit._torch.settings import seeded_generators
 
 Arguments: TypeAlias = tuple[Any, Any]  # args and kwargs
 

@@ -7,13 +7,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from pt2kit._ir.select.addresses import Address
-from pt2kit._ir.select.addresses import value_address
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
 from pt2kit._ir.calls.boundary import outputs_of
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
+from pt2kit._ir.select.addresses import Address, value_address
 
 _DEEPEST_WRAPPER = 4
 

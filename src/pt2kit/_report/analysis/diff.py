@@ -5,17 +5,15 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import structs
 
-from pt2kit._report.analysis.graph_diff import node_changes
-from pt2kit._report.analysis.weight_diff import steady_names
-from pt2kit._report.analysis.weight_diff import weight_changes
 from pt2kit._archive.trees import loose_json
 from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import symbols
 from pt2kit._ir.tree import Tree
-from pt2kit._report.results.part_results_difference import Change
-from pt2kit._report.results.part_results_difference import Difference
+from pt2kit._report.analysis.graph_diff import node_changes
+from pt2kit._report.analysis.weight_diff import steady_names, weight_changes
+from pt2kit._report.results.archives import Change, Difference
 
 _SYMBOL = re.compile(r"\b(?:s|u|zuf)\d+\b")
 

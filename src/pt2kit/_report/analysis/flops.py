@@ -10,14 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.graph.flow import Flow
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
+from pt2kit._ir.graph.flow import Flow, Scope, Step
+from pt2kit._ir.graph.nodes import Node, Operand, refs
 from pt2kit._ir.sizes.constraints import Sizes
 
 Shape = tuple[int, ...]

@@ -5,25 +5,20 @@ can't see is then checked for each pair: what it reads, which block or branch it
 order among writes and random draws. Two graphs that pass all of that compute the same.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 
-from pt2kit._report.analysis.part_analysis_effects import Effects
-from pt2kit._report.analysis.listing import call_text
-from pt2kit._report.analysis.listing import operand_text
-from pt2kit._report.analysis.part_analysis_sequences import paired
-from pt2kit._ir.select.addresses import value_address
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Graph
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph import policy
+from pt2kit._ir.graph.aliasing import Memory, operator_targets
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Graph, Node, Operand, Ref, Subgraph, refs
 from pt2kit._ir.program import Program
+from pt2kit._ir.select.addresses import value_address
 from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES, Role
-from pt2kit._report.results.part_results_difference import Change
+from pt2kit._report.analysis.listing import call_text, operand_text
+from pt2kit._report.results.archives import Change
 
 Partners = Mapping[Step, Step]
 
@@ -232,3 +227,102 @@ def _outputs(program: Program) -> dict[str, Operand]:
             kind = "mutation" if binding.role in MUTATION_ROLES else "gradient"
             outputs[f"{kind} of {inputs.get(binding.target, binding.target)}"] = value
     return outputs
+
+
+_RANDOM = frozenset(
+    """rand rand_like randn randn_like randint randint_like randperm random normal uniform
+    bernoulli binomial multinomial poisson exponential geometric cauchy log_normal
+    standard_gamma sample_dirichlet""".split()
+)
+_MODES = ("train", "training")
+
+
+class Effects:
+    """Only the steps in `counted` are waited for, so that one new write is one change."""
+
+    def __init__(self, program: Program, counted: Iterable[Step]) -> None:
+        self._steps = program.flow.steps
+        writes = dict(program.calls.memory.writes)
+        for step in self._steps:
+            if _is_opaque(step.node):  # The file doesn't say what it writes to.
+                writes[step.index] = step.reads
+        self._memory = Memory(program, writes)
+        self._writers: dict[str, list[int]] = defaultdict(list)
+        self._draws: list[int] = []
+        for step in sorted(counted, key=lambda step: step.index):
+            for name in writes.get(step.index, ()):
+                self._writers[self._memory.group(name)].append(step.index)
+            if _may_draw(step.node):
+                self._draws.append(step.index)
+
+    def awaited(self, step: Step) -> list[Step | None]:
+        """The last write before it to each value that it reads, then the draw before its own."""
+        earlier = [self._writers.get(self._memory.group(name), []) for name in step.reads]
+        if _may_draw(step.node):
+            earlier.append(self._draws)
+        return [self._last(indices, step) for indices in earlier]
+
+    def _last(self, indices: list[int], step: Step) -> Step | None:
+        count = bisect_left(indices, step.index)
+        return self._steps[indices[count - 1]] if count else None
+
+
+def _is_opaque(node: Node) -> bool:
+    return any(map(policy.is_custom, operator_targets(node)))
+
+
+def _may_draw(node: Node) -> bool:
+    op = node.op.strip("_").removesuffix("_functional")
+    if op in _RANDOM or _is_opaque(node) or node.argument("dropout_p"):
+        return True
+    is_training = any(node.argument(mode) is True for mode in _MODES)
+    return is_training and bool("dropout" in op or "rrelu" in op or node.argument("dropout"))
+
+
+_WINDOW = 48
+Pair = tuple[int | None, int | None]
+
+
+def paired(left: Sequence[Hashable], right: Sequence[Hashable]) -> Iterator[Pair]:
+    """Each position of either side once, in order, with its counterpart's or with None.
+
+    Counterparts are equal, or stand in each other's place. `SequenceMatcher` is quadratic or worse
+    on sequences that repeat, as an unrolled loop does, so it only ever sees a window that starts
+    at a difference. The window grows while it has no match, which costs little.
+    """
+    i = j = 0
+    window = _WINDOW
+    while i < len(left) or j < len(right):
+        if i < len(left) and j < len(right) and left[i] == right[j]:
+            yield i, j
+            i, j = i + 1, j + 1
+            continue
+        ours, theirs = left[i : i + window], right[j : j + window]
+        is_last = i + window >= len(left) and j + window >= len(right)
+        if not is_last and set(ours).isdisjoint(theirs):
+            window *= 2
+            continue
+        if window > _WINDOW and not set(ours).isdisjoint(theirs):
+            spans = [_up_to_first_match(ours, theirs)]
+        else:
+            spans = _spans(ours, theirs, is_last)
+        for own, other in spans:
+            for offset in range(max(own, other)):
+                yield i + offset if offset < own else None, j + offset if offset < other else None
+            i, j = i + own, j + other
+        window = _WINDOW
+
+
+def _spans(
+    ours: Sequence[Hashable], theirs: Sequence[Hashable], is_last: bool
+) -> list[tuple[int, int]]:
+    """The lengths on each side of the runs that are equal or differ."""
+    blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+    if not is_last and blocks[-1][0] != "equal":
+        blocks.pop()  # Its match may lie beyond the window.
+    return [(i_end - i, j_end - j) for _, i, i_end, j, j_end in blocks]
+
+
+def _up_to_first_match(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> tuple[int, int]:
+    first = {item: j for j, item in reversed(list(enumerate(theirs)))}
+    return min(((i, first[item]) for i, item in enumerate(ours) if item in first), key=sum)

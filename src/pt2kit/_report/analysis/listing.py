@@ -2,18 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Operator
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Program
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Device, Node, Operand, Operator, Ref, Subgraph, TorchEnum, refs
 from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.program import Program
 from pt2kit._report.results.summary import CodeLine
 
 _TO_THE_END = 2**63 - 1

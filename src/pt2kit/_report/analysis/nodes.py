@@ -1,24 +1,24 @@
 """The steps that selectors pick, described for the user's own analyses."""
 
 from pt2kit._errors import NotFoundError
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import (
+    Device,
+    Operand,
+    Operator,
+    Ref,
+    Subgraph,
+    TorchEnum,
+    map_leaves,
+    refs,
+)
+from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.addresses import value_address
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Operator
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import Subgraph
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import map_leaves
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selector import Selector
-from pt2kit._ir.select.selector import parse_selector
-from pt2kit._ir.graph.source import source_line
-from pt2kit._report.results.part_results_nodes import NodeInfo
-from pt2kit._report.results.part_results_nodes import NodeValue
+from pt2kit._ir.select.selector import Selector, parse_selector
+from pt2kit._report.results.summary import NodeInfo, NodeValue
 
 
 def selected_nodes(

@@ -4,9 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.graph.aliasing import written_operands
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS, written_operands
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program

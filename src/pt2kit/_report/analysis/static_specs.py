@@ -6,18 +6,14 @@ from typing import Any
 from msgspec import structs
 
 from pt2kit._ir.graph import control
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
-from pt2kit._ir.graph.aliasing import is_in_place
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS, is_in_place
 from pt2kit._ir.graph.attention import head_count
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
-from pt2kit._ir.part_ir_dtypes import is_inexact
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Operand
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
 from pt2kit._ir.sizes.constraints import Sizes
-from pt2kit._ir.spec import Quantization, Spec, contiguous_strides
+from pt2kit._ir.spec import ITEM_SIZES, Quantization, Spec, contiguous_strides, is_inexact
 
 _FORMATS = {
     "float32": "f",

@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from pt2kit._archive.blobs import Blob, elements
+from pt2kit._archive.container import Member
+from pt2kit._archive.pickles import Persistent, Record, read_pickle
+from pt2kit._archive.torch_save import find_pickle
+from pt2kit._ir.graph.state import layout_sensitive_weights, mutated_weights
 from pt2kit._ir.program import Program
-from pt2kit._ir.graph.state import layout_sensitive_weights
-from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.weights import Pickled, Storage, Weight
-from pt2kit._report.results.part_results_difference import Change
+from pt2kit._report.results.archives import Change
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
 
 _LIFTED = re.compile(r"lifted_tensor_\d+$")
 
@@ -158,7 +161,6 @@ def _same_storage(a: Storage, b: Storage) -> bool:
 def _same_object(a: Pickled, b: Pickled) -> bool:
     if a.key == b.key and _same_storage(a.storage, b.storage):
         return True
-    from pt2kit._report.analysis.part_archive_pickle_equality import same_content
 
     return a.format == b.format == "torch" and same_content(a, b)
 
@@ -217,3 +219,42 @@ def _numbers(weight: Weight) -> Iterator[NDArray[Any]]:
     for chunk in elements(weight, range(len(weight.spec.shape))):
         numbers = np.frombuffer(chunk, dtype)
         yield numbers.astype(float).view(complex) if name != weight.spec.dtype else numbers
+
+
+def same_content(first: Pickled, second: Pickled) -> bool:
+    """Their bytes may still differ, in a file's serial number or in how storages are numbered."""
+    (ours, our_blobs), (theirs, their_blobs) = _content(first), _content(second)
+    pending = [(ours, theirs)]
+    seen: set[tuple[int, int]] = set()  # A pickle can hold one object many times, or in a cycle.
+    while pending:
+        a, b = pending.pop()
+        if (id(a), id(b)) in seen:
+            continue
+        seen.add((id(a), id(b)))
+        match a, b:
+            case Persistent((_, kind, str(key), *_)), Persistent((_, other_kind, str(other), *_)):
+                if key not in our_blobs or other not in their_blobs:
+                    return False
+                if bytes(our_blobs[key].view()) != bytes(their_blobs[other].view()):
+                    return False
+                pending.append((kind, other_kind))
+            case Record(), Record() if a.maker == b.maker:
+                pending += [(a.args, b.args), (a.state, b.state)]
+                pending += [(a.pairs, b.pairs), (a.items, b.items)]
+            case (list() | tuple(), list() | tuple()):
+                if len(a) != len(b):
+                    return False
+                pending += zip(a, b, strict=True)
+            case float(), float() if a.hex() == b.hex():  # NaN is the same as NaN here.
+                continue
+            case _ if isinstance(a, float) or a != b:
+                return False
+    return True
+
+
+def _content(pickled: Pickled) -> tuple[object, Mapping[str, Member]]:
+    data, blobs = find_pickle(pickled.storage)
+    value = read_pickle(data)
+    if pickled.key is not None and isinstance(value, Record):
+        value = value.fields().get(pickled.key)
+    return value, blobs

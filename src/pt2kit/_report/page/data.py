@@ -1,7 +1,8 @@
 """What a page carries. `web/src/data.ts` has the same types; a float that isn't finite is null."""
 
-import math
 from __future__ import annotations
+
+import math
 
 from msgspec import Struct
 

@@ -4,9 +4,9 @@ import base64
 from collections.abc import Sequence
 from html import escape
 
+from pt2kit._report.results.explanation import Explanation
 from pt2kit._report.text import explanation as text
 from pt2kit._report.text.terminal import number
-from pt2kit._report.results.explanation import Explanation
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
 FOR, AGAINST = (255, 72, 0), (0, 120, 255)

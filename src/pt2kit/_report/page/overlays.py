@@ -5,26 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from pt2kit._report.page.data import add_figure
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.select.addresses import escape
-from pt2kit._report.page.data import GenerationStep
-from pt2kit._report.page.data import Item
-from pt2kit._report.page.data import Note
-from pt2kit._report.page.data import Preview
-from pt2kit._report.page.data import SourceText
-from pt2kit._report.page.outline import Outline
-from pt2kit._report.page.outline import source_of
-from pt2kit._report.text.terminal import number
-from pt2kit._report.text.terminal import plural
-from pt2kit._report.text.terminal import size
-from pt2kit._report.results.check import EXPORTS
-from pt2kit._report.results.check import CheckReport
-from pt2kit._report.results.comparison import Comparison
-from pt2kit._report.results.comparison import Errors
-from pt2kit._report.results.part_results_nan_origin import NanOrigin
-from pt2kit._report.results.part_results_profile import Profile
-from pt2kit._report.results.runs import TensorRow
+from pt2kit._report.page.data import GenerationStep, Item, Note, Preview, SourceText, add_figure
+from pt2kit._report.page.outline import Outline, source_of
+from pt2kit._report.results.archives import Change, Difference
+from pt2kit._report.results.check import EXPORTS, CheckReport
+from pt2kit._report.results.comparison import Comparison, Errors
+from pt2kit._report.results.lowering import BackendFinding, LowerReport, RuntimeTable
+from pt2kit._report.results.runs import NanOrigin, Profile, TensorRow
+from pt2kit._report.text.terminal import number, plural, size
 
 _SLOWEST = 50
 _FOLDERS = re.compile(r"(?<![^\s='\"])(?:[A-Za-z]:|~|\.\.?)?[/\\][^,'\"]*[/\\]")
@@ -196,3 +186,135 @@ def located(outline: Outline, addresses: list[str], what: str) -> list[Item]:
             "Pass the program that was run.",
         )
     return list(filter(None, items))
+
+
+def add_lowering(outline: Outline, result: LowerReport | RuntimeTable) -> None:
+    reports = result.reports if isinstance(result, RuntimeTable) else (result,)
+    page = outline.page
+    page.kind, page.ok = "lower", result.ok
+    page.verdict = "; ".join(map(_verdict, reports))
+    for report in reports:
+        page.facts += [(report.backend, fact) for fact in _facts(report)]
+        for finding in report.findings:
+            page.notes.append(_marked(outline, finding, finding.kind, finding.hint))
+        for fix in report.fixes:
+            page.notes.append(_marked(outline, fix.finding, "fixed", f"It is now {fix.form}."))
+    page.focus = page.notes[0].items[0] if page.notes else None
+    for report in reports:
+        for entry in report.undelegated:
+            item = outline.find(escape(entry.module)) or outline.root
+            text = f"{report.backend} leaves {', '.join(entry.operators)}"
+            page.notes.append(Note([item.key], "not delegated", item.key or item.label, text))
+
+
+def _verdict(report: LowerReport) -> str:
+    if report.ok:
+        return f"It lowers to {report.backend}"
+    return f"{plural(len(report.findings), 'finding')} on {report.backend}"
+
+
+def _facts(report: LowerReport) -> list[str]:
+    facts = [f"matches {run}" for run in report.verified]
+    if report.size is not None:
+        facts.append(size(report.size))
+    if report.milliseconds is not None and report.reference_milliseconds is not None:
+        ours = report.reference_milliseconds
+        facts.append(f"{report.milliseconds:,.2f} ms, against {ours:,.2f} on pt2kit's executor")
+    if report.partitions is not None:
+        facts.append(plural(report.partitions, "partition"))
+    return [*facts, *report.notes]
+
+
+def _marked(outline: Outline, finding: BackendFinding, mark: str, hint: str) -> Note:
+    """Mark the finding's modules and nodes, and give its line in the list."""
+    nodes = ("%" + escape(node[1:]) for node in finding.nodes)
+    items = list(filter(None, map(outline.find, (*finding.places, *nodes))))
+    if not items:
+        items = located(outline, list(filter(None, finding.places)), "report") or [outline.root]
+    for item in items:
+        if item.mark in ("", "fixed"):
+            item.mark = mark
+    module = finding.module or outline.root.label
+    return Note(
+        items=list(dict.fromkeys(item.key for item in items)),
+        mark=mark,
+        title=f"{finding.operator} in {module}" if finding.operator else module,
+        text=finding.message,
+        hint=hint,
+        error=finding.error,
+        source=source_of(finding.file, finding.line, finding.code) if finding.file else None,
+    )
+
+
+def add_difference(outline: Outline, difference: Difference, old: Outline | None) -> None:
+    """What was removed is put back as a box of its own, which `old` says the place of."""
+    page = outline.page
+    counts = Counter(change.kind for change in difference.changes)
+    page.kind, page.ok = "diff", difference.ok
+    page.verdict = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
+    if not page.verdict:
+        page.verdict = "The programs are the same" if difference.ok else "Other programs differ"
+    there = (c.name for c in difference.changes if c.what == "node" and c.kind != "removed")
+    located(outline, ["%" + escape(name[1:]) for name in there if name[-1] not in "%/"], "diff")
+    # A removed module has to be there before what was inside it.
+    in_order = sorted(difference.changes, key=lambda c: (c.what != "module", c.name.count(".")))
+    items = {change: _changed_item(outline, change) for change in in_order}
+    for change in difference.changes:
+        item = items[change]
+        is_whole = change.what in ("module", "node") and item is not outline.root
+        item.mark = item.mark or (change.kind if is_whole else "changed")
+        sides = dict.fromkeys(filter(None, (change.before, change.after)))
+        text = " \N{RIGHTWARDS ARROW} ".join(sides)
+        if change.max_abs is not None:
+            largest = f"largest change {change.max_abs:.3g}"
+            text = f"{text}, {largest}" if text else largest
+        if change.relative is not None:
+            text += f", {change.relative:.3g} of its norm"
+            add_figure(item, "change", change.relative, is_own=len(item.weights) == 1)
+        page.notes.append(Note([item.key], change.kind, f"{change.what} {change.name}", text))
+    if old is not None:
+        _put_in_place(outline, old)
+    page.focus = page.notes[0].items[0] if page.notes else None
+
+
+def _changed_item(outline: Outline, change: Change) -> Item:
+    module = outline.find(escape(change.module)) or outline.holder(change.module)
+    if change.what == "node":
+        if change.kind != "removed":
+            return outline.find("%" + escape(change.name[1:])) or module
+        return outline.add(module, Item("node", f"removed:{change.name}", change.name[1:]))
+    if change.what == "module":
+        found = outline.find(escape(change.name))
+        if not found and change.kind == "removed":
+            return outline.add_module(change.name, change.before)
+        return found or outline.holder(change.name)
+    if change.what == "weight":
+        return outline.holder(change.name.removeprefix("weight:"))
+    return outline.find(change.name) or outline.root
+
+
+def _put_in_place(outline: Outline, old: Outline) -> None:
+    """Move each removed item to where it ran, by walking a module's old and new children in step.
+
+    Nodes are numbered anew in each program, so those that stayed are matched by their operator.
+    """
+    for parent in set(outline.items.values()):
+        removed = {item.key: item for item in parent.children if item.mark == "removed"}
+        if not removed or parent.key not in old.items:
+            continue
+        rest = [item for item in parent.children if item.key not in removed]
+        placed: list[Item] = []
+        for before in old.items[parent.key].children:
+            if item := removed.pop(before.key, None) or removed.pop(f"removed:{before.key}", None):
+                placed.append(item)
+                continue
+            ends = (n + 1 for n, own in enumerate(rest) if _is_counterpart(own, before))
+            end = next(ends, 0)
+            placed, rest = placed + rest[:end], rest[end:]
+        parent.children = [*placed, *rest, *removed.values()]
+
+
+def _is_counterpart(item: Item, before: Item) -> bool:
+    if before.kind == "node":
+        return item.kind == "node" and item.type == before.type and item.mark != "added"
+    return item.key == before.key

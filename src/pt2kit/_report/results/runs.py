@@ -1,9 +1,10 @@
-"""Summaries of the tensors that a run produced."""
+"""What a run gave: its tensors, shapes, profile, generated text, recorded dataset or NaN."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from pt2kit._ir.spec import Spec
 from pt2kit._report.results.report import Report
 
 
@@ -58,3 +59,107 @@ class CaptureReport(Report, frozen=True):
     rows: tuple[TensorRow, ...]
     ambiguous: tuple[str, ...]
     empty: tuple[str, ...]
+
+
+class Generation(Report, frozen=True):
+    """`ids` are the new tokens, with the stop token. `text` is None without a tokenizer.
+
+    `ended_by` is `full` if the cache, or the model's positions, had no room for another token.
+    `traces` has what was selected, for each new token.
+    """
+
+    unprinted: ClassVar[tuple[str, ...]] = ("traces",)
+
+    text: str | None
+    ids: tuple[int, ...]
+    prompt_ids: tuple[int, ...]
+    ended_by: Literal["stop token", "max_new_tokens", "full"]
+    traces: tuple[Any, ...] = ()
+
+
+class NanOrigin(Report, frozen=True):
+    """`address` is the value, weight or input where the NaN or infinity first was.
+
+    `phase` is `forward` or `backward`, `reaches` the output or gradient that it spoils, and
+    `inputs` describes what the guilty node was given. If `ok`, there is none to report.
+    """
+
+    ok: bool
+    address: str | None = None
+    kind: str = ""
+    phase: str = "forward"
+    node: str | None = None
+    target: str = ""
+    module: str | None = None
+    source: str = ""
+    reaches: str = ""
+    inputs: tuple[TensorRow, ...] = ()
+
+
+class Cost(Struct, frozen=True):
+    """A module, operator or node. `bytes` is the memory of the tensors that it made."""
+
+    name: str
+    class_name: str
+    count: int
+    milliseconds: float
+    bytes: int
+
+
+class Span(Struct, frozen=True):
+    """One operator or module call on the timeline, in microseconds."""
+
+    name: str
+    category: str
+    start: float
+    duration: float
+    live_bytes: int = 0
+
+
+class Profile(Report, frozen=True):
+    """Each list is in order of time. A module's figures include the modules inside it."""
+
+    unprinted: ClassVar[tuple[str, ...]] = ("timeline",)
+
+    inputs: str
+    runs: int
+    milliseconds: float
+    peak_bytes: int
+    modules: tuple[Cost, ...]
+    operators: tuple[Cost, ...]
+    nodes: tuple[Cost, ...]
+    timeline: tuple[Span, ...]
+
+
+class StoredTensor(Struct, frozen=True):
+    """`shape` is that of the first row or batch. Only a store of statistics has the figures."""
+
+    name: str
+    per: str
+    dtype: str
+    shape: tuple[int, ...]
+    remark: str = ""
+    min: float | None = None
+    mean: float | None = None
+    max: float | None = None
+    std: float | None = None
+
+
+class RecordReport(Report, frozen=True):
+    """What a store holds. `skipped` has the indices of the samples that have no row."""
+
+    path: str
+    complete: bool
+    rows: int
+    shards: int
+    nbytes: int
+    skipped: tuple[int, ...]
+    tensors: tuple[StoredTensor, ...]
+
+
+class ShapesReport(Report, frozen=True):
+    """`source` says how the specs were found. `others` has the archive's other programs."""
+
+    source: str
+    specs: dict[str, Spec]
+    others: dict[str, "ShapesReport"] = {}

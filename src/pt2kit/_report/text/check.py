@@ -5,14 +5,9 @@ import re
 from collections import defaultdict
 from itertools import groupby
 
-from pt2kit._report.text.terminal import join
-from pt2kit._report.text.terminal import plural
-from pt2kit._report.text.terminal import style
-from pt2kit._report.text.terminal import wrapped
 from pt2kit._report.results import check as results
-from pt2kit._report.results.check import CheckReport
-from pt2kit._report.results.check import Finding
-from pt2kit._report.results.check import Fix
+from pt2kit._report.results.check import CheckReport, Finding, Fix
+from pt2kit._report.text.terminal import join, plural, style, wrapped
 
 _COLOURS = {results.EXPORTS: "green", results.FAILS: "red", results.FAILS_THROUGH_CHILD: "yellow"}
 _MOST_PLACES = 12

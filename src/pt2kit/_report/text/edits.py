@@ -1,22 +1,20 @@
-"""The text of `pt2 pack` and `pt2 edit`."""
+"""The text of `pt2 pack`, `edit` and `reduce`."""
 
 import math
+import os
 from collections.abc import Iterator
 
 from pt2kit._errors import listing
-from pt2kit._report.text import part_render_verdict as verdict
-from pt2kit._report.text.terminal import join
-from pt2kit._report.text.terminal import number
-from pt2kit._report.text.terminal import plural
-from pt2kit._report.text.terminal import safe
-from pt2kit._report.text.terminal import size
-from pt2kit._report.text.terminal import style
-from pt2kit._report.text.terminal import table
-from pt2kit._report.text.terminal import wrapped
-from pt2kit._report.results.edits import EditCheck
-from pt2kit._report.results.edits import Edited
-from pt2kit._report.results.edits import EditedArchive
-from pt2kit._report.results.edits import Packed
+from pt2kit._report.results.edits import (
+    EditCheck,
+    Edited,
+    EditedArchive,
+    Packed,
+    Reduction,
+    RemainingNode,
+)
+from pt2kit._report.text import comparison as verdict
+from pt2kit._report.text.terminal import join, number, plural, safe, size, style, table, wrapped
 
 _MOST_PORTS = 12
 _MOST_LAYERS = 24
@@ -109,3 +107,28 @@ def shortfall(check: EditCheck) -> str:
     if check.best is not None and check.best is not check.comparison:
         text += f" So it does with all but one layer in float: {verdict.reasons(check.best)}"
     return text
+
+
+_MOST_NODES = 12
+_CHECKS = {
+    True: ", and it fails in the same way.",
+    False: ", but it does not fail in the same way. Attach the archive to a report.",
+    None: ".",
+}
+
+
+def _reduction_lines(report: Reduction) -> list[str]:
+    result = _written_lines(report) if report.path else []
+    result += table(("operator", "module", "line"), map(_row, report.remaining[:_MOST_NODES]))
+    if len(report.remaining) > _MOST_NODES:
+        result.append(f"and {len(report.remaining) - _MOST_NODES} more")
+    if report.failure:
+        result += wrapped(f"It fails with: {report.failure}", hanging="  ")
+    if report.script:
+        result.append(join("Wrote ", style(report.script, "bold"), _CHECKS[report.script_fails]))
+    return result
+
+
+def _row(node: RemainingNode) -> tuple[str, str, str]:
+    line = f"{os.path.basename(node.file)}:{node.line}: {node.code}" if node.file else ""
+    return node.operator, node.module or "the model itself", line.removesuffix(": ")

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
-from pt2kit._report.text.terminal import join
-from pt2kit._report.text.terminal import number
-from pt2kit._report.text.terminal import safe
-from pt2kit._report.text.terminal import screen_width
-from pt2kit._report.text.terminal import style
-from pt2kit._report.text.terminal import table
-from pt2kit._report.text.terminal import width_of
-from pt2kit._report.text.terminal import wrapped
-from pt2kit._report.results.explanation import Explanation
-from pt2kit._report.results.explanation import InputPart
+from pt2kit._report.results.explanation import Explanation, InputPart
+from pt2kit._report.text.terminal import (
+    join,
+    number,
+    safe,
+    screen_width,
+    style,
+    table,
+    width_of,
+    wrapped,
+)
 
 _MOST_RANKED = 5
 _STRONG = 0.25  # of the largest weight

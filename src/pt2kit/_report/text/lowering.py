@@ -3,17 +3,9 @@
 import os
 from collections import defaultdict
 
-from pt2kit._report.text.terminal import join
-from pt2kit._report.text.terminal import plural
-from pt2kit._report.text.terminal import size
-from pt2kit._report.text.terminal import style
-from pt2kit._report.text.terminal import table
-from pt2kit._report.text.terminal import wrapped
-from pt2kit._report.text.part_render_verdict import figures
-from pt2kit._report.results.lowering import BackendFinding
-from pt2kit._report.results.lowering import LowerReport
-from pt2kit._report.results.lowering import Rewrite
-from pt2kit._report.results.lowering import RuntimeTable
+from pt2kit._report.results.lowering import BackendFinding, LowerReport, Rewrite, RuntimeTable
+from pt2kit._report.text.comparison import figures
+from pt2kit._report.text.terminal import join, plural, size, style, table, wrapped
 
 _MOST_PLACES = 4
 

@@ -1,18 +1,33 @@
-"""The tables of `pt2 run` and `pt2 capture`."""
+"""The text of `pt2 run`, `capture`, `generate` and `shapes`."""
+
+import json
+from collections.abc import Sequence
 
 from pt2kit._errors import listing
-from pt2kit._ir.spec import shape_text
-from pt2kit._report.text.terminal import join
-from pt2kit._report.text.terminal import number
-from pt2kit._report.text.terminal import style
-from pt2kit._report.text.terminal import table
-from pt2kit._report.text.terminal import wrapped
-from pt2kit._report.results.runs import CaptureReport
-from pt2kit._report.results.runs import RunReport
-from pt2kit._report.results.runs import TensorRow
+from pt2kit._ir.spec import Quantization, Spec, shape_text
+from pt2kit._report.results.runs import (
+    CaptureReport,
+    Cost,
+    Generation,
+    NanOrigin,
+    Profile,
+    RecordReport,
+    RunReport,
+    ShapesReport,
+    TensorRow,
+)
+from pt2kit._report.text.terminal import join, number, plural, safe, size, style, table, wrapped
 
 
-def lines(report: RunReport | CaptureReport | Generation | NanOrigin | Profile | RecordReport | ShapesReport) -> list[str]:
+def lines(
+    report: RunReport
+    | CaptureReport
+    | Generation
+    | NanOrigin
+    | Profile
+    | RecordReport
+    | ShapesReport,
+) -> list[str]:
     if isinstance(report, RunReport | CaptureReport):
         return _tensors_lines(report)
     if isinstance(report, Generation):
@@ -109,3 +124,123 @@ def _cells(row: TensorRow, gradients: bool) -> list[str]:
         (number(row.grad_norm) or "none") if gradients else "",
         "",
     ]
+
+
+def _generation_lines(report: Generation) -> list[str]:
+    if report.text is None:
+        return [" ".join(map(str, report.ids))]
+    return [safe(line) for line in report.text.split("\n")]
+
+
+def _nan_origin_lines(origin: NanOrigin) -> list[str]:
+    if origin.ok:
+        where = "an output or a gradient" if origin.phase == "backward" else "an output"
+        return [style(f"No NaN or infinity reaches {where}.", "green")]
+    if origin.node is None:
+        story = f"was already in {origin.address}"
+    else:
+        place = f"module {origin.module!r}" if origin.module else "the root module"
+        phase = "the backward pass of " if origin.phase == "backward" else ""
+        story = f"was born in {phase}{origin.address} ({origin.target}), in {place}"
+    sentence = wrapped(f"The {origin.kind} that reaches {origin.reaches} {story}.")
+    text: list[str] = [style(line, "red") for line in sentence]
+    text += [safe(f"  at {origin.source}")] if origin.source else []
+    return [*text, "", *tensor_table("input", origin.inputs, False)] if origin.inputs else text
+
+
+_MOST_ROWS = 10
+
+
+def _profile_lines(profile: Profile) -> list[str]:
+    intro = wrapped(
+        f"Ran on {profile.inputs} in {profile.milliseconds:.3g} ms "
+        f"(median of {profile.runs} runs), with at most {size(profile.peak_bytes)} of activations."
+    )
+    modules = _table("module", profile.modules, profile) if profile.modules else []
+    return [*intro, *modules, *_table("operator", profile.operators, profile)]
+
+
+def _table(title: str, costs: Sequence[Cost], profile: Profile) -> list[str]:
+    rows = (
+        (
+            c.name,
+            c.class_name,
+            c.count,
+            f"{c.milliseconds:.2f}",
+            f"{c.milliseconds / (profile.milliseconds or 1):.0%}",
+            size(c.bytes),
+        )
+        for c in costs[:_MOST_ROWS]
+    )
+    rest = [f"and {len(costs) - _MOST_ROWS} more (--json)"] if len(costs) > _MOST_ROWS else []
+    return ["", *table((title, "~class", ">calls", ">ms", ">share", ">allocated"), rows), *rest]
+
+
+def timeline_json(profile: Profile) -> str:
+    """The Trace Event format, which Perfetto and Chrome open."""
+    events: list[dict[str, object]] = []
+    for span in profile.timeline:
+        place = {"pid": 0, "tid": 0, "ts": span.start}
+        events.append(
+            {"name": span.name, "cat": span.category, "ph": "X", "dur": span.duration, **place}
+        )
+        if span.category == "operator":
+            events.append(
+                {"name": "activations", "ph": "C", "args": {"bytes": span.live_bytes}, **place}
+            )
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def _record_lines(report: RecordReport) -> list[str]:
+    amount = f"{plural(report.rows, 'row')} in {plural(report.shards, 'shard')}"
+    intro = f"{report.path} holds {amount}, {size(report.nbytes)}."
+    if not report.complete:
+        intro += " It is unfinished: its job was stopped, or other ranks are still at work."
+    if report.skipped:
+        intro += f" Skipped {plural(len(report.skipped), 'bad sample')}: {listing(report.skipped)}."
+    header = ("name", "per", "shape", "dtype", ">min", ">mean", ">max", ">std", "remark")
+    rows = [
+        [
+            *(tensor.name, tensor.per, shape_text(tensor.shape), tensor.dtype),
+            *map(number, (tensor.min, tensor.mean, tensor.max, tensor.std)),
+            tensor.remark,
+        ]
+        for tensor in report.tensors
+    ]
+    return [*wrapped(intro), "", *table(header, rows)]
+
+
+def _shapes_lines(report: ShapesReport) -> list[str]:
+    header = ("address", "shape", "dtype", "stride", "format", "grad", "device", "quantisation")
+    rows = ([address, *_spec_cells(spec)] for address, spec in report.specs.items())
+    result = [*wrapped(f"From {report.source}."), "", *table(header, rows)]
+    for name, other in report.others.items():
+        result += ["", *wrapped(f"The program {name!r}:"), *lines(other)]
+    return result
+
+
+def _spec_cells(spec: Spec) -> list[str]:
+    if spec.kind != "tensor":
+        return ["" if spec.value is None else f"= {spec.value}", spec.kind, *[""] * 5]
+    layout = spec.memory_format or ("" if spec.layout == "strided" else spec.layout)
+    return [
+        shape_text(spec.shape),
+        spec.dtype,
+        shape_text(spec.stride),
+        layout,
+        "yes" if spec.requires_grad else "no",
+        spec.device,
+        _quantization(spec.quantization) if spec.quantization else "",
+    ]
+
+
+def _quantization(parameters: Quantization) -> str:
+    axis = "" if parameters.axis is None else f" axis {parameters.axis}"
+    scheme = parameters.scheme.removesuffix("_affine")
+    return f"{scheme}{axis} scale {_span(parameters.scale)} zero {_span(parameters.zero_point)}"
+
+
+def _span(values: float | tuple[float, ...] | None) -> str:
+    if not isinstance(values, tuple):
+        return number(values) or "?"
+    return "..".join(dict.fromkeys((number(min(values)), number(max(values)))))

@@ -11,18 +11,14 @@ from msgspec import Struct, structs
 from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
 from pt2kit._errors import RunError
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Expr, Symbol, Term, evaluate
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Expr
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import evaluate
-from pt2kit._runtime.axes.fixed_size import Bounds
 from pt2kit._runtime.axes import rules
-from pt2kit._runtime.axes.part_runtime_axes_position import Position
+from pt2kit._runtime.axes.fixed_size import Bounds
+from pt2kit._runtime.axes.rules import Position
 from pt2kit._runtime.axes.tracking import Tracked, track
 from pt2kit._runtime.batch.batch_axes import step_text
 

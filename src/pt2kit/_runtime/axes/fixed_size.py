@@ -5,21 +5,16 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from pt2kit._edit.part_edit_mapping import map_graph
+from pt2kit._edit.rebuild import map_graph
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import InputError
-from pt2kit._ir.sizes import expressions
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._ir.sizes.constraints import Sizes
+from pt2kit._ir.sizes import expressions
+from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.sizes.symbolic import Expr, Symbol, Term, evaluate, symbols
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Expr
-from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.sizes.symbolic import Term
-from pt2kit._ir.sizes.symbolic import evaluate
-from pt2kit._ir.sizes.symbolic import symbols
 
 _CHECKS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
 Bounds = tuple[int, int | None]

@@ -1,24 +1,26 @@
 """How a position in one of a step's operands carries over to its results, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
 
 from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.aliasing import PASS_THROUGH
-from pt2kit._ir.graph.aliasing import VIEWS
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.nodes import Device, Operand, Ref, TorchEnum, map_leaves
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Number, symbols
 from pt2kit._ir.spec import Spec
-from pt2kit._ir.sizes.symbolic import Number
-from pt2kit._ir.sizes.symbolic import symbols
 from pt2kit._runtime.axes import rules
-from pt2kit._runtime.axes.part_runtime_axes_position import Position
-from pt2kit._runtime.axes.part_runtime_axes_position import Shape
-from pt2kit._runtime.axes.part_runtime_axes_position import after_reshape
-from pt2kit._runtime.axes.rules import Effect, Question, Use
+from pt2kit._runtime.axes.rules import Effect, Position, Question, Shape, Use, after_reshape
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
-from pt2kit._runtime.executor.operators import kernels
+from pt2kit._runtime.executor.operators import bind, kernels
+from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.tensors import torch_constant
+from pt2kit._torch.dispatcher import Kernel
+from pt2kit._torch.pytree import tree_leaves
 
 # Stands in for a size that depends on data. A prime divides no other size by chance.
 _UNKNOWN_SIZE = 31
@@ -160,3 +162,83 @@ def _is_reshape(step: Step) -> bool:
 def _free_axis(step: Step) -> int | None:
     sizes = step.node.argument("size", step.node.argument("shape"))
     return sizes.index(-1) if type(sizes) is tuple and -1 in sizes else None
+
+
+Outcome = tuple[Position | None, Effect]
+
+
+def joined(parts: list[torch.Tensor], position: Position) -> torch.Tensor:
+    """The tensors side by side along the followed axis."""
+    axis = position.axis
+    split = [part.unflatten(axis, (position.outer, -1)) for part in parts]
+    return torch.cat(split, axis + 1).flatten(axis, axis + 1)
+
+
+def try_out(
+    step: Step,
+    kernel: Kernel,
+    spec_of: Callable[[str], Spec],
+    positions: Mapping[str, Position],
+    span: int,
+) -> list[Outcome] | None:
+    """What becomes of the operands' `positions` in each result. None if the trial won't run.
+
+    The operator runs on two sets of operands, and then on both side by side. The slices stay apart
+    if that gives the two results side by side.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def made_up(name: str, scale: int) -> Any:
+        spec = spec_of(name)
+        if spec.kind != "tensor":
+            return spec.value
+        if "float" in spec.dtype or "complex" in spec.dtype:
+            values = torch.randn(spec.sizes, generator=generator, device="cpu") * scale
+        else:  # 0 and 1 suit nearly any index or mask.
+            values = torch.randint(0, 2, spec.sizes, generator=generator, device="cpu")
+        return values.to(torch_constant(spec.dtype))
+
+    try:
+        first = {name: made_up(name, 1) for name in step.reads}
+        second = first | {name: made_up(name, 3) for name in positions}
+        both = first | {n: joined([first[n], second[n]], at) for n, at in positions.items()}
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            runs = [_results(step, kernel, operands) for operands in (first, second, both)]
+        outcomes = [_outcome(a, b, both, span) for a, b, both in zip(*runs, strict=True)]
+    except KERNEL_ERRORS:
+        return None
+    return outcomes if len(outcomes) == len(step.defines) else None
+
+
+def _results(step: Step, kernel: Kernel, values: Mapping[str, Any]) -> list[Any]:
+    def real(operand: Operand) -> Any:
+        if type(operand) is Ref:
+            value = values[step.scope.names[operand.name]]
+            return value.clone() if isinstance(value, torch.Tensor) else value
+        if type(operand) is TorchEnum:
+            return torch_constant(operand.name)
+        return torch.device("cpu") if type(operand) is Device else operand
+
+    args, kwargs = bind(step.node, kernel)
+    return tree_leaves(kernel.call(*map_leaves(tuple(args), real), **map_leaves(kwargs, real)))
+
+
+def _outcome(first: Any, second: Any, both: Any, span: int) -> Outcome:
+    if not isinstance(both, torch.Tensor) or first.shape != second.shape:
+        return None, Effect.MIXED
+    grown = [axis for axis, size in enumerate(first.shape) if both.shape[axis] != size]
+    if len(grown) != 1 or both.shape[grown[0]] != 2 * first.shape[grown[0]]:
+        return None, Effect.MIXED
+    (axis,) = grown
+    others, remainder = divmod(first.shape[axis], span)
+    if remainder:
+        return Position(axis), Effect.MIXED
+    for position in (Position(axis, inner=others), Position(axis, outer=others)):
+        if _are_close(joined([first, second], position), both):
+            # Two results that are alike would fit even if the slices mixed.
+            return position, Effect.UNSURE if _are_close(first, second) else Effect.APART
+    return Position(axis, inner=others), Effect.MIXED
+
+
+def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return measure(a, b, Tolerance()).ok

@@ -18,13 +18,10 @@ from msgspec import Struct
 
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.source import SourceLine, frames, innermost_frame
 from pt2kit._ir.program import Program
-from pt2kit._ir.graph.source import SourceLine
-from pt2kit._ir.graph.source import frames
-from pt2kit._ir.graph.source import innermost_frame
 from pt2kit._runtime.axes import rules
-from pt2kit._runtime.axes.part_runtime_axes_position import Position
-from pt2kit._runtime.axes.rules import Effect
+from pt2kit._runtime.axes.rules import Effect, Position
 from pt2kit._runtime.axes.source_lines import ARITHMETIC, INDEX, Basis, LineReader, LineTerms, Term
 from pt2kit._runtime.axes.tracking import Tracked
 from pt2kit._runtime.executor.plan import memory_of

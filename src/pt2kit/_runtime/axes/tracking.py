@@ -14,15 +14,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct, structs
 
 from pt2kit._ir.graph import control
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
+from pt2kit._ir.graph.flow import Scope, Step
+from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes import rules
-from pt2kit._runtime.axes.links import Links
-from pt2kit._runtime.axes.part_runtime_axes_position import Position
-from pt2kit._runtime.axes.rules import Effect, Use
-from pt2kit._runtime.axes.part_runtime_axes_trial import try_out
+from pt2kit._runtime.axes.links import Links, try_out
+from pt2kit._runtime.axes.rules import Effect, Position, Use
 from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.executor.plan import memory_of
 
@@ -353,3 +350,16 @@ def _shifted(mark: Mark, by: int) -> Mark:
     """The mark on a tensor that has gained or lost a leading axis."""
     positions = tuple(at.on(at.axis + by) for at in mark.positions if at.axis + by >= 0)
     return structs.replace(mark, positions=positions)
+
+
+MASK = "attention_mask"
+
+
+def output_axes(program: Program, output: str, inputs: Mapping[str, int]) -> list[int]:
+    """The axes of an output that are the same as the given axis of each of some inputs."""
+    value = program.user_outputs[output]
+    if not isinstance(value, Ref):
+        return []
+    seeds = {program.user_inputs[name].name: axis for name, axis in inputs.items()}
+    mark = track(program, seeds).marks.get(program.flow.root.names[value.name])
+    return [position.axis for position in mark.positions if position.is_whole] if mark else []

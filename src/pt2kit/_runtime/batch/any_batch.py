@@ -9,14 +9,11 @@ import torch
 
 from pt2kit._errors import Error
 from pt2kit._ir.graph import policy
-from pt2kit._runtime.inputs import checked_inputs
-from pt2kit._runtime.batch.lanes import Batch
-from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.batch.lanes import in_step
-from pt2kit._runtime.batch.lanes import output_values
+from pt2kit._runtime.batch.lanes import Batch, Joint, in_step, output_values
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.inputs import checked_inputs
 
 T = TypeVar("T")
 

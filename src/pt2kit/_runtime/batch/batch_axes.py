@@ -6,15 +6,14 @@ from contextvars import ContextVar
 
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.program import Program
 from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
 from pt2kit._runtime.axes.literals import folded_sizes
-from pt2kit._runtime.axes.part_runtime_axes_position import Position
+from pt2kit._runtime.axes.rules import Position
 from pt2kit._runtime.axes.tracking import Mark, track
-from pt2kit._runtime.executor.operators import kernels
-from pt2kit._runtime.executor.operators import random_sources
+from pt2kit._runtime.executor.operators import kernels, random_sources
 
 _EXPORT_AGAIN = "Run it at its own batch size, or export it with a dynamic batch."
 _ROWS_ALONE = ContextVar("rows alone", default=False)

@@ -16,9 +16,7 @@ from pt2kit._errors import InputError
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import MUTATION_ROLES
-from pt2kit._runtime.executor.machine import Body
-from pt2kit._runtime.executor.machine import Instruction
-from pt2kit._runtime.executor.machine import execute
+from pt2kit._runtime.executor.machine import Body, Instruction, execute
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.tensors import overlaps

@@ -11,10 +11,9 @@ from functools import cache
 from types import FrameType
 
 import torch
-
-import pt2kit
 from msgspec import Struct
 
+import pt2kit
 from pt2kit._ir.select.addresses import Address
 
 CallId = tuple[str, int]  # A module's path, and how many calls of it came before.

@@ -12,8 +12,8 @@ from pt2kit._archive.decode_program import decode_program
 from pt2kit._archive.trees import context_keys, encode_tree, kept_context
 from pt2kit._errors import DamageError, InputError, first_line, unsupported
 from pt2kit._ir import tree as trees
-from pt2kit._ir.part_ir_dtypes import ITEM_SIZES
 from pt2kit._ir.program import Origin, Program
+from pt2kit._ir.spec import ITEM_SIZES
 from pt2kit._ir.tree import LEAF, Tree
 from pt2kit._ir.weights import BytesStorage, Pickled, Role, Weight
 from pt2kit._runtime.containers import flatten_arguments

@@ -10,13 +10,10 @@ from weakref import WeakKeyDictionary
 import torch
 from msgspec import structs
 
-from pt2kit._runtime.bridge.from_exported import from_exported
-from pt2kit._ir.calls.call_records import CallRecord
-from pt2kit._ir.calls.call_records import Nesting
-from pt2kit._ir.calls.call_records import RecordedSide
-from pt2kit._ir.calls.call_records import with_records
+from pt2kit._ir.calls.call_records import CallRecord, Nesting, RecordedSide, with_records
 from pt2kit._ir.graph.flow import Scope
 from pt2kit._ir.program import Program
+from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._torch import live_graph, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.pytree import keyed_children

@@ -12,23 +12,20 @@ from msgspec import structs
 
 from pt2kit._archive.encode_program import encode_program
 from pt2kit._archive.trees import STANDARD_FACTORIES
-from pt2kit._edit.portability import plain_tree
-from pt2kit._edit.portability import retargeted
-from pt2kit._edit.portability import with_plain_outputs
+from pt2kit._edit.portability import plain_tree, retargeted, with_plain_outputs
 from pt2kit._errors import Error, RunError, UnsupportedError, first_line, unsupported
-from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._ir import tree as trees
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import refs
+from pt2kit._ir.graph.nodes import Ref, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.tree import EnumKey, Key, Tree
 from pt2kit._ir.weights import Role
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs, sample_inputs
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import kernels
+from pt2kit._runtime.inputs import checked_inputs, sample_inputs
+from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import pytree
 from pt2kit._torch.serde import from_json

@@ -13,18 +13,13 @@ from typing import Any
 
 import torch
 
+from pt2kit._ir.calls.boundary import is_renaming, outputs_of, weight_derived
 from pt2kit._ir.graph.aliasing import is_in_place
-from pt2kit._ir.calls.boundary import is_renaming
-from pt2kit._ir.calls.boundary import outputs_of
-from pt2kit._ir.calls.boundary import weight_derived
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Program
+from pt2kit._ir.graph.nodes import Operand, Ref, TorchEnum, refs
 from pt2kit._ir.graph.source import source_line
 from pt2kit._ir.graph.state import is_state
+from pt2kit._ir.program import Program
 from pt2kit._runtime.tensors import torch_constant
 
 _CASTS = ("to", "_to_copy", "type_as", "_assert_tensor_metadata")

@@ -2,20 +2,23 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pt2kit._errors import RunError, UnsafeError, listing
-from pt2kit._ir.graph import control
-from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.aliasing import may_write_undeclared
-from pt2kit._ir.graph.aliasing import operator_targets
-from pt2kit._ir.graph.aliasing import written_operands
+from pt2kit._ir.graph import control, policy
+from pt2kit._ir.graph.aliasing import (
+    SPLITS,
+    may_write_undeclared,
+    operator_targets,
+    written_operands,
+)
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.nodes import Operand
+from pt2kit._ir.graph.nodes import Node, Operand
 from pt2kit._ir.program import Program
+from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._runtime.weights import INNER_TENSOR, inner_tensor
 from pt2kit._torch.dispatcher import Kernel, call_method, find_kernel, transform_function
 from pt2kit._torch.provenance import user_brought
@@ -178,3 +181,20 @@ def _written(node: Node, kernel: Kernel | None) -> list[Any]:
     args, kwargs = bind(node, kernel)
     named = dict(zip(kernel.parameters, args, strict=False)) | kwargs
     return [named.get(name) for name in kernel.written] + written_operands(node)
+
+
+def differentiable(node: Node, call: Callable[..., Any], is_written: bool) -> Callable[..., Any]:
+    if node.target == "aten.copy.default":
+        return _copy
+    if node.op in SPLITS and is_written:
+        return lambda base, *args, **kwargs: _separate_views(base, call(base, *args, **kwargs))
+    return call
+
+
+def _copy(self: torch.Tensor, src: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return copy_with_strides(self.detach()).copy_(src)
+
+
+def _separate_views(base: torch.Tensor, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Autograd forbids writing to one of several views that were made together."""
+    return [base.as_strided(p.shape, p.stride(), p.storage_offset()) for p in pieces]

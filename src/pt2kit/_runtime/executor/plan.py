@@ -10,37 +10,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from msgspec import Struct
+from torch.autograd.forward_ad import unpack_dual
 
 from pt2kit._errors import unsupported
-from pt2kit._ir.graph import control
-from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.aliasing import Memory
 from pt2kit._ir.allocation import paused_collection
-from pt2kit._ir.graph.flow import Flow
-from pt2kit._ir.graph.flow import Scope
-from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Device
-from pt2kit._ir.graph.nodes import Operand
-from pt2kit._ir.graph.nodes import Operator
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.nodes import TorchEnum
-from pt2kit._ir.graph.nodes import refs
-from pt2kit._ir.program import Program
+from pt2kit._ir.graph import control, policy
+from pt2kit._ir.graph.aliasing import Memory
 from pt2kit._ir.graph.dependencies import needed_steps
+from pt2kit._ir.graph.flow import Flow, Scope, Step
+from pt2kit._ir.graph.nodes import Device, Operand, Operator, Ref, TorchEnum, refs
+from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Role
-from pt2kit._runtime.executor import part_runtime_history as history
-from pt2kit._runtime.executor import higher_order as loops
-from pt2kit._runtime.executor import part_runtime_transforms as transforms
-from pt2kit._runtime.executor import part_runtime_wrappers as wrappers
 from pt2kit._runtime.devices import retarget
-from pt2kit._runtime.executor.part_runtime_differentiable import differentiable
-from pt2kit._runtime.executor.machine import DISCARD
-from pt2kit._runtime.executor.machine import RUN
-from pt2kit._runtime.executor.machine import Body
-from pt2kit._runtime.executor.machine import Operation
-from pt2kit._runtime.executor.operators import bind
-from pt2kit._runtime.executor.operators import kernels
-from pt2kit._runtime.executor.operators import writes
+from pt2kit._runtime.executor import higher_order as loops
+from pt2kit._runtime.executor import higher_order as transforms
+from pt2kit._runtime.executor import higher_order as wrappers
+from pt2kit._runtime.executor.machine import DISCARD, RUN, Body, Operation
+from pt2kit._runtime.executor.operators import bind, differentiable, kernels, writes
 from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import Kernel
@@ -48,6 +34,7 @@ from pt2kit._torch.fake import assume
 
 if TYPE_CHECKING:
     from pt2kit._runtime.executor.narrowing import Narrowing
+
 
 _METADATA_CHECK = "aten._assert_tensor_metadata.default"
 Probe: TypeAlias = "Callable[[Builder], object]"
@@ -138,7 +125,7 @@ class Builder:
         self._writes = writes(program)
         is_plain = not (probes or options.backward or options.fake or self._writes)
         has_history = is_plain and not self._shortcuts.skips_autograd
-        self._cuts = history.cuts(program.flow) if has_history else set()
+        self._cuts = cuts(program.flow) if has_history else set()
         self._home = program.home_device
         self._narrowing = narrowing or _narrowing(program, options)
         self._constants: dict[int, int] = {}
@@ -300,7 +287,7 @@ class Builder:
             results = results[0]
         self._results(step, results, function, reads)
         if step.index in self._cuts:
-            self.call(history.without_history, [self.slot(step.name)], self.slot(step.name), step)
+            self.call(without_history, [self.slot(step.name)], self.slot(step.name), step)
 
     def _results(
         self,
@@ -389,3 +376,40 @@ def _same(value: Any) -> Any:
 
 def _call_with_keywords(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands[:-1], **operands[-1])
+
+
+# Keeps autograd's history short in a run that nobody will differentiate.
+#
+# Autograd stays on there, because some kernels are chosen by `requires_grad`. Its records are
+# small, but they lie between large blocks that the allocator then can't reuse.
+
+
+_LARGE = 1 << 16
+
+
+def cuts(flow: Flow) -> set[int]:
+    """The steps to cut after: large sums, where a residual network's paths meet.
+
+    The program must write to nothing, since autograd forbids that after a cut.
+    """
+    targets = {step.node.target for step in flow.steps}
+    known = ("aten.", "higher_order.")
+    if not all(target.startswith(known) or target in policy.SCALAR_FUNCTIONS for target in targets):
+        return set()  # A custom operator may write without saying so, and vmap forbids cuts.
+    return {step.index for step in flow.root.steps if _is_large_sum(flow, step)}
+
+
+def _is_large_sum(flow: Flow, step: Step) -> bool:
+    if step.node.target != "aten.add.Tensor" or len(step.reads) != 2 or len(step.defines) != 1:
+        return False
+    spec = flow.spec(step.name)
+    return spec.numel is None or spec.nbytes >= _LARGE
+
+
+def without_history(value: Any) -> Any:
+    """The same memory, still requiring grad."""
+    if type(value) is not torch.Tensor or not value.requires_grad:
+        return value
+    if value.layout is not torch.strided or unpack_dual(value).tangent is not None:
+        return value
+    return value.detach().requires_grad_()[...]  # Autocast would keep each cast of a leaf.

@@ -10,18 +10,13 @@ import torch
 from msgspec import Struct
 
 from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Node
 from pt2kit._ir.program import Program
-from pt2kit._ir.spec import Spec
 from pt2kit._ir.sizes.symbolic import symbols
-from pt2kit._runtime.executor.operators import bind
-from pt2kit._runtime.executor.operators import draws_numbers
-from pt2kit._runtime.executor.operators import is_straight
-from pt2kit._runtime.executor.operators import kernels
-from pt2kit._runtime.executor.operators import writes
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.executor.part_runtime_warm_twins import out_of_place
+from pt2kit._ir.spec import Spec
+from pt2kit._runtime.executor.operators import bind, draws_numbers, is_straight, kernels, writes
+from pt2kit._runtime.executor.plan import Builder, Probes, memory_of
+from pt2kit._torch.dispatcher import Kernel, find_kernel
 from pt2kit._torch.memory import LiveStorage, storage_id
 from pt2kit._torch.modes import is_plain_tensor
 
@@ -167,3 +162,33 @@ class Rehearsal:
         if any(map(self._memory.writers, step.defines)):
             return False
         return all(name in self.constants or name in self.constant_weights for name in step.reads)
+
+
+# Both forms of each run the same kernel, so they give the same bits.
+_IN_PLACE = {
+    **{f"{op}.Tensor": f"{op}_.Tensor" for op in ("add", "sub", "mul", "div")},
+    **{
+        f"{op}.default": f"{op}_.default"
+        for op in ("neg", "relu", "tanh", "sigmoid", "exp", "rsqrt", "silu", "gelu", "hardtanh")
+    },
+    "hardswish.default": "hardswish_.default",
+    "leaky_relu.default": "leaky_relu_.default",
+    "pow.Tensor_Scalar": "pow_.Scalar",
+}
+_OUT_OF_PLACE = {writing: plain for plain, writing in _IN_PLACE.items()}
+
+
+def in_place(node: Node) -> Kernel | None:
+    return _twin(_IN_PLACE, node)
+
+
+def out_of_place(node: Node) -> Kernel | None:
+    return _twin(_OUT_OF_PLACE, node)
+
+
+def _twin(table: dict[str, str], node: Node) -> Kernel | None:
+    twin = table.get(node.target.removeprefix("aten."))
+    if twin is None:
+        return None
+    name, overload = twin.split(".")
+    return find_kernel("aten", name, overload)

@@ -7,21 +7,19 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from pt2kit._errors import RunError
+from pt2kit._errors import RunError, first_line
 from pt2kit._ir.allocation import paused_collection
+from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
+from pt2kit._ir.graph.source import SourceLine, source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES
 from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.executor.machine import RUN, StepFailure
+from pt2kit._runtime.executor.plan import Options, Plan
+from pt2kit._runtime.executor.state import Run, SharedWrite, restore_for_backward
 from pt2kit._runtime.inputs import restrided
-from pt2kit._runtime.executor.machine import RUN
-from pt2kit._runtime.executor.machine import StepFailure
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Plan
-from pt2kit._runtime.executor.state import Run
-from pt2kit._runtime.executor.state import SharedWrite
-from pt2kit._runtime.executor.state import restore_for_backward
-from pt2kit._runtime.tensors import copy_with_strides, tensor_on, weight_of
+from pt2kit._runtime.tensors import copy_with_strides, spec_of, tensor_on, weight_of
 from pt2kit._runtime.weights import Weights
 from pt2kit._torch.memory import in_vmap, storage_id
 from pt2kit._torch.modes import below_autograd
@@ -185,7 +183,6 @@ class Runner:
                     slots[slot] = copy
 
     def _explain(self, failure: StepFailure) -> RunError:
-        from pt2kit._runtime.executor.part_runtime_failures import node_error
 
         slots = failure.slots
 
@@ -206,3 +203,31 @@ def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _forget(_: Any) -> Any:
     return None
+
+
+def node_error(
+    program: Program, step: Step, error: BaseException, value_of: Callable[[str], Any]
+) -> RunError:
+    module = program.calls.owners[step.index].address
+    inputs = {program.weight_inputs.get(name, name): value_of(name) for name in step.reads}
+    return describe_failure(
+        step.name, step.node.target, module, source_line(step.node), inputs, error
+    )
+
+
+def describe_failure(
+    name: str,
+    target: str,
+    module: str,
+    source: SourceLine | None,
+    inputs: Mapping[str, Any],
+    error: BaseException,
+) -> RunError:
+    specs = ", ".join(
+        f"{key}: {spec_of(value)}" for key, value in inputs.items() if value is not None
+    )
+    place = f"module {module!r}" if module else "the root module"
+    hint = f"Its inputs: {specs or 'none'}"
+    if source:
+        hint = f"At {source}\n  {hint}"
+    return RunError(f"node %{name} ({target}) failed in {place}: {first_line(error)}", hint)

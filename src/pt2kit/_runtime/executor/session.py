@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from pt2kit._ir.select.addresses import Address
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
+from pt2kit._ir.select.addresses import Address
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.tensors import copy_with_strides

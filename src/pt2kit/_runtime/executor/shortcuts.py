@@ -9,11 +9,8 @@ from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._runtime.executor.operators import writes
-from pt2kit._runtime.executor.plan import Shortcuts
-from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.executor.rehearsal import Rehearsal
-from pt2kit._runtime.executor.part_runtime_warm_twins import in_place
-from pt2kit._runtime.executor.part_runtime_warm_twins import out_of_place
+from pt2kit._runtime.executor.plan import Shortcuts, memory_of
+from pt2kit._runtime.executor.rehearsal import Rehearsal, in_place, out_of_place
 
 # Whether these give back their operand depends on dtypes and literals, and never on strides.
 _CAN_RETURN_OPERAND = ("to", "type_as", "dropout", "feature_dropout", "alpha_dropout")

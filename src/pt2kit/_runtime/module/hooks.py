@@ -1,43 +1,34 @@
 """Probes that route a module call through a real `nn.Module.__call__`, so that its hooks fire."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
-from pt2kit._errors import InputError, RunError
-from pt2kit._ir.select.addresses import escape
-from pt2kit._ir.select.part_ir_aliases import aliased_calls
-from pt2kit._ir.graph.aliasing import alias_sources
-from pt2kit._ir.graph.aliasing import is_in_place
-from pt2kit._ir.calls.boundary import inputs_of
-from pt2kit._ir.calls.boundary import outputs_of
-from pt2kit._ir.calls.call_tree import Call
-from pt2kit._ir.calls.call_tree import is_torch_leaf
-from pt2kit._ir.calls.ambiguity import Doubt
-from pt2kit._ir.calls.ambiguity import input_doubt
-from pt2kit._ir.calls.ambiguity import output_doubt
-from pt2kit._ir.calls.part_ir_guesses import describe_guesses
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
-from pt2kit._ir.calls.later_readers import Handoff
-from pt2kit._ir.calls.later_readers import handoff
-from pt2kit._ir.calls.later_readers import result_handoff
+from pt2kit._errors import InputError, RunError, damaged
+from pt2kit._ir.calls.ambiguity import (
+    Doubt,
+    describe_guesses,
+    input_doubt,
+    notify_of_guesses,
+    output_doubt,
+)
+from pt2kit._ir.calls.boundary import inputs_of, outputs_of
+from pt2kit._ir.calls.call_records import Nesting
+from pt2kit._ir.calls.call_tree import Call, is_torch_leaf
+from pt2kit._ir.calls.later_readers import Handoff, handoff, result_handoff
+from pt2kit._ir.graph.aliasing import alias_sources, is_in_place
 from pt2kit._ir.program import Program
-from pt2kit._runtime.module.part_observe_nesting import flat
-from pt2kit._runtime.module.part_observe_nesting import nested
-from pt2kit._runtime.probes.part_observe_scoping import hand_back
-from pt2kit._runtime.probes.part_observe_scoping import passes_through
-from pt2kit._runtime.probes.part_observe_scoping import shadow
+from pt2kit._ir.select.addresses import escape
+from pt2kit._ir.select.selection import aliased_calls
 from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.executor.machine import RUN
-from pt2kit._runtime.executor.machine import Body
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Probe
-from pt2kit._runtime.executor.plan import Probes
+from pt2kit._runtime.executor.machine import RUN, Body
+from pt2kit._runtime.executor.plan import Builder, Probe, Probes
 from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.probes.taps import hand_back, passes_through, shadow
 from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._torch.memory import storage_id
 
@@ -249,3 +240,35 @@ class _HookedCall:
     def _warn_if_replaced(self, later: Handoff, old: Any, new: Any) -> None:
         if later.doubt and storage_id(old) != storage_id(new):
             notify_of_guesses("a hook replaced the tensor at", [(self._call.address, later.doubt)])
+
+
+def nested(form: Nesting, tensors: Sequence[Any]) -> Any:
+    """An object that the record doesn't describe is None."""
+    if form.kind == "tensor":
+        if type(form.value) is not int or not 0 <= form.value < len(tensors):
+            raise damaged("the record of a module call names a tensor that it doesn't list")
+        return tensors[form.value]
+    items = [nested(item, tensors) for item in form.items]
+    if form.kind == "dict":
+        return dict(zip(form.keys, items, strict=False))
+    return {"tuple": tuple(items), "list": items}.get(form.kind, form.value)
+
+
+def flat(form: Nesting, value: Any, path: str) -> list[Any]:
+    """The reverse of `nested`, for what a hook on the module at `path` gave."""
+    try:
+        found = dict(_placed(form, value))
+    except (TypeError, LookupError) as error:
+        raise InputError(f"a hook on {path!r} must keep the structure that it was given") from error
+    return [found[place] for place in sorted(found)]
+
+
+def _placed(form: Nesting, value: Any) -> Iterator[tuple[int, Any]]:
+    if form.kind == "tensor":
+        yield int(form.value or 0), value
+    elif form.items and not isinstance(value, dict | tuple | list):
+        raise TypeError(form.kind)
+    keys: Sequence[Any] = form.keys or range(len(form.items))
+    for key, item in zip(keys, form.items, strict=False):
+        if item.kind not in ("constant", "other"):
+            yield from _placed(item, value[key])

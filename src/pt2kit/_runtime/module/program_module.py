@@ -7,29 +7,21 @@ import torch
 from torch import nn
 
 from pt2kit._errors import InputError, RunError, listing
-from pt2kit._ir.select.part_ir_aliases import aliased_calls
-from pt2kit._ir.select.part_ir_aliases import may_be_tied_only
-from pt2kit._ir.program import Program
 from pt2kit._ir.graph.state import is_training
+from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import aliased_calls, may_be_tied_only
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._notices import notify
-from pt2kit._runtime.module.hooks import hook_probes
-from pt2kit._runtime.module.hooks import hook_warning
-from pt2kit._runtime.module.submodules import Holder
-from pt2kit._runtime.module.submodules import fix_mode
-from pt2kit._runtime.module.submodules import new_submodule
 from pt2kit._runtime.batch.any_batch import run_batch
-from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.batch.lanes import Batch
-from pt2kit._runtime.executor.narrowing import Narrowing
-from pt2kit._runtime.executor.narrowing import is_narrowing
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Plan
-from pt2kit._runtime.executor.plan import compile_plan
-from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.runner import structured
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.executor.narrowing import Narrowing, is_narrowing
+from pt2kit._runtime.executor.plan import Options, Plan, compile_plan
+from pt2kit._runtime.executor.runner import Runner, structured
 from pt2kit._runtime.executor.session import write_back
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.module.hooks import hook_probes, hook_warning
+from pt2kit._runtime.module.submodules import Holder, fix_mode, new_submodule
 from pt2kit._runtime.tensors import short_name
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import modules as tables

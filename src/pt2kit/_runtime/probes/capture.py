@@ -1,52 +1,92 @@
-"""Activations and gradients at any address."""
+"""Activations and gradients at any address, and the `Trace` that holds them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import xxhash
 from msgspec import Struct
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pt2kit._errors import InputError, RunError, first_line, listing
-from pt2kit._ir.select.addresses import ByAddress
-from pt2kit._ir.select.addresses import Repeats
-from pt2kit._ir.calls.ambiguity import Doubt
-from pt2kit._ir.calls.part_ir_guesses import notify_of_guesses
+from pt2kit._ir.calls.ambiguity import Doubt, notify_of_guesses
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import as_tuple
-from pt2kit._ir.select.selection import runs_once
-from pt2kit._ir.select.selection import select
-from pt2kit._ir.select.selection import silent_modules
-from pt2kit._runtime.probes.part_observe_fingerprint import deferred_fingerprint
-from pt2kit._runtime.probes.part_observe_headroom import highest_block
-from pt2kit._runtime.probes.patch import check_replacements
-from pt2kit._runtime.probes.patch import patch_doubt
-from pt2kit._runtime.probes.patch import patch_targets
-from pt2kit._runtime.probes.patch import replaced
-from pt2kit._runtime.probes.taps import add_taps
-from pt2kit._runtime.probes.taps import shown_as
+from pt2kit._ir.select.addresses import ByAddress, Repeats
+from pt2kit._ir.select.selection import (
+    Selectors,
+    Target,
+    as_tuple,
+    runs_once,
+    select,
+    silent_modules,
+)
 from pt2kit._runtime.batch.any_batch import run_batch
-from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.part_runtime_forms import calls_of
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.batch.lanes import Batch
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.runner import structured
+from pt2kit._runtime.containers import calls_of
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.executor.plan import Options, Probes
+from pt2kit._runtime.executor.runner import Runner, structured
 from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.executor.state import Held
-from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.executor.state import Held, Run
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets, replaced
+from pt2kit._runtime.probes.taps import add_taps, shown_as
+from pt2kit._runtime.run import WarmPlans
 from pt2kit._runtime.tensors import overlaps, spec_of
-from pt2kit._runtime.probes.part_runtime_trace import RetainedGradients
-from pt2kit._runtime.probes.part_runtime_trace import Trace
-from pt2kit._runtime.part_runtime_warm_plans import WarmPlans
 from pt2kit._runtime.weights import Parts
+from pt2kit._torch.memory import in_vmap
+from pt2kit._torch.modes import is_plain_tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """What one run produced, keyed by address in order of execution.
+
+    `ambiguous` lists the selected or replaced addresses whose tensor had to be guessed, and `empty`
+    the selected modules that left no node in the graph.
+    """
+
+    output: Any
+    activations: Mapping[str, torch.Tensor]
+    gradients: Mapping[str, torch.Tensor | None]
+    ambiguous: tuple[str, ...]
+    empty: tuple[str, ...]
+    _inputs: Callable[[], str | None] | None = None  # gives their fingerprint
+
+    def __repr__(self) -> str:
+        addresses = list(self.activations)
+        span = f" ({addresses[0]} ... {addresses[-1]})" if len(addresses) > 2 else f" {addresses}"
+        gradients = sum(gradient is not None for gradient in self.gradients.values())
+        parts = [f"{len(addresses)} activations{span}", f"{gradients} gradients"]
+        if self.ambiguous:
+            parts.append(f"{len(self.ambiguous)} ambiguous")
+        return f"<Trace: {', '.join(parts)}>"
+
+
+def made_on(trace: Trace) -> str | None:
+    """The fingerprint of the inputs that a trace was made on, if that is known."""
+    return trace._inputs() if trace._inputs else None
+
+
+class RetainedGradients(Mapping[str, torch.Tensor | None]):
+    """What the caller's own backward passes have left on the activations so far."""
+
+    def __init__(self, activations: ByAddress[torch.Tensor]) -> None:
+        self._activations = activations
+
+    def __getitem__(self, address: str) -> torch.Tensor | None:
+        tensor = self._activations[address]
+        return tensor.grad if getattr(tensor, "requires_grad", False) else None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._activations)
+
+    def __len__(self) -> int:
+        return len(self._activations)
 
 
 def capture(
@@ -289,3 +329,68 @@ def _trace(
     guessed = [address for address, record in records.items() if record.target.guessed]
     ambiguous = tuple(dict.fromkeys([*guessed, *selection.doubted_patches]))
     return Trace(output, activations, by_address, ambiguous, selection.empty)
+
+
+# Keeps a dropped trace's memory in the process, for the next capture to use.
+#
+# glibc hands the top of its heap back to the system as soon as that is free. The next capture would
+# then pay a page fault for every page that it fills, which can take longer than the run itself. The
+# heap can't shrink past a block that is in use, so it is enough to hold the highest one. All that
+# lies below it stays free for any use.
+
+
+# glibc maps a larger block apart from its heap, so holding one would keep nothing else.
+_LARGEST_HEAP_BLOCK = 32 << 20
+_LEAST_KEPT, _MOST_KEPT = 1 << 20, 512 << 20
+
+
+def highest_block(captured: Iterable[object]) -> torch.UntypedStorage | None:
+    """The storage to hold, unless there is too little memory to matter or too much to keep."""
+    storages = [value.untyped_storage() for value in captured if is_plain_tensor(value)]
+    blocks = {own.data_ptr(): own for own in storages if own.nbytes() < _LARGEST_HEAP_BLOCK}
+    total = sum(block.nbytes() for block in blocks.values())
+    return blocks[max(blocks)] if _LEAST_KEPT <= total <= _MOST_KEPT else None
+
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def fingerprint(inputs: Sequence[Any]) -> str:
+    """Capture files hold this, so it can't change."""
+    digest = xxhash.xxh3_64()
+    for leaf in inputs:
+        if isinstance(leaf, torch.Tensor):
+            values = leaf.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
+            digest.update(repr(tuple(leaf.shape)).encode())
+            flat = values.as_strided((values.numel(),), (1,))
+            digest.update(flat.view(torch.uint8).numpy().data)
+        else:
+            digest.update(repr(leaf).encode())
+    return digest.hexdigest()
+
+
+def fingerprints(inputs: Sequence[Any]) -> Iterator[str]:
+    """Of the inputs as they are, and as a model of each floating dtype would get them."""
+    yield fingerprint(inputs)
+    for dtype in _FLOATS:
+        yield fingerprint([v.to(dtype) if _is_float(v) else v for v in inputs])
+
+
+def deferred_fingerprint(inputs: Sequence[Any]) -> Callable[[], str] | None:
+    """For a run that is about to start. Reading a device now would stall it, so that is put off."""
+    tensors = [leaf for leaf in inputs if isinstance(leaf, torch.Tensor)]
+    if in_vmap() or not all(map(_has_plain_data, tensors)):
+        return None
+    if all(tensor.is_cpu for tensor in tensors):
+        return partial(str, fingerprint(inputs))
+    copies = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in inputs]
+    return partial(fingerprint, copies)
+
+
+def _has_plain_data(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -7,20 +7,17 @@ import torch
 from msgspec import structs
 
 from pt2kit._errors import Error, RunError
-from pt2kit._ir.sizes import expressions
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.sizes import expressions
 from pt2kit._ir.sizes.symbolic import Symbol
+from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.probes.taps import add_taps
-from pt2kit._runtime.probes.taps import shown_as
 from pt2kit._runtime.devices import retarget
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import compile_plan
+from pt2kit._runtime.executor.plan import Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.probes.taps import add_taps, shown_as
 from pt2kit._runtime.tensors import is_inexact, spec_of, torch_constant
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.fake import new_fake_mode

@@ -9,14 +9,12 @@ import torch
 from pt2kit._edit.extract import Part
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
+from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.executor.plan import Options, Probes, compile_plan
+from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.probes.capture import Collector
 from pt2kit._runtime.probes.taps import add_taps
-from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.executor.plan import Options
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import compile_plan
-from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.tensors import sample_of
 
 

@@ -8,12 +8,9 @@ import torch
 
 from pt2kit._errors import InputError
 from pt2kit._ir.calls.ambiguity import Doubt
-from pt2kit._ir.calls.later_readers import Handoff
-from pt2kit._ir.calls.later_readers import handoff
-from pt2kit._ir.calls.later_readers import result_handoff
+from pt2kit._ir.calls.later_readers import Handoff, handoff, result_handoff
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import select
+from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.spec import shape_text
 from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.tensors import copy_with_strides, overlaps

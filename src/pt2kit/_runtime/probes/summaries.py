@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from pt2kit._ir.select.selection import Target
-from pt2kit._report.results.runs import CaptureReport
-from pt2kit._report.results.runs import TensorRow
+from pt2kit._report.results.runs import CaptureReport, TensorRow
+from pt2kit._runtime.probes.capture import Trace
 from pt2kit._runtime.tensors import short_name
-from pt2kit._runtime.probes.part_runtime_trace import Trace
 
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor:

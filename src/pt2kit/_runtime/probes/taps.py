@@ -1,5 +1,6 @@
 """Probes that show an observer the tensors at some addresses, as hooks would see them."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -7,25 +8,17 @@ from typing import Any, Protocol
 
 import torch
 
-from pt2kit._ir.graph.attention import head_count
+from pt2kit._ir.calls.boundary import outputs_of
 from pt2kit._ir.calls.call_tree import Call
+from pt2kit._ir.graph.attention import head_count
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Target
-from pt2kit._ir.select.selection import defined_at
-from pt2kit._ir.select.selection import execution_order
-from pt2kit._runtime.probes import part_observe_attention as attention
-from pt2kit._runtime.probes.patch import patch_handoff
-from pt2kit._runtime.probes.part_observe_scoping import hand_back
-from pt2kit._runtime.probes.part_observe_scoping import passes_through
-from pt2kit._runtime.probes.part_observe_scoping import shadow
+from pt2kit._ir.select.selection import Target, defined_at, execution_order
 from pt2kit._runtime.batch.lanes import Joint
 from pt2kit._runtime.executor.machine import RUN
-from pt2kit._runtime.executor.plan import Builder
-from pt2kit._runtime.executor.plan import Probe
-from pt2kit._runtime.executor.plan import Probes
-from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.executor.plan import Builder, Probe, Probes, memory_of
 from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.probes.patch import patch_handoff
 from pt2kit._runtime.tensors import is_inexact, overlaps
 from pt2kit._torch.memory import in_vmap, storage_id, unbatched
 
@@ -172,7 +165,7 @@ def _tap_fused(
     kept, and is only linked to them so that a gradient reaches them.
     """
     step = builder.program.flow.steps[target.time]
-    operands = [step.node.argument(name) for name in attention.ARGUMENTS]
+    operands = [step.node.argument(name) for name in ARGUMENTS]
     inputs = [(target.value, builder.slot(target.value))]
     inputs += [
         (step.value(operand) or "", builder.operand(step.scope, operand)) for operand in operands
@@ -182,17 +175,15 @@ def _tap_fused(
         result, query, key, value, mask, bias, is_causal, scale = values
         if not is_patched:
             query, key = query.detach(), key.detach()
-        probs = attention.probabilities(
-            query, key, bias if mask is None else mask, is_causal, scale
-        )
+        probs = probabilities(query, key, bias if mask is None else mask, is_causal, scale)
         follows = gradients and torch.is_grad_enabled()
         if is_patched:
             probs = run.observer.patch(target, probs)
             probs = probs.requires_grad_() if follows else probs
-            result = torch.empty_like(result).copy_(probs @ attention.for_each_head(value, query))
+            result = torch.empty_like(result).copy_(probs @ for_each_head(value, query))
         elif follows:
             probs = probs.detach().requires_grad_()
-            result = attention.Weighted.apply(result, probs, value.detach())  # type: ignore[no-untyped-call]
+            result = Weighted.apply(result, probs, value.detach())  # type: ignore[no-untyped-call]
         if is_seen:
             run.observer.see(run, target, probs, probs if follows else None)
         return [result]
@@ -272,3 +263,70 @@ def _not_differentiable(program: Program) -> set[str]:
             if fixed and type(argument.value) is Ref:
                 found.add(step.scope.names[argument.value.name])
     return found
+
+
+ARGUMENTS = ("query", "key", "value", "attn_mask", "attn_bias", "is_causal", "scale")
+
+
+def probabilities(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool | None,
+    scale: float | None,
+) -> torch.Tensor:
+    """The softmax of the masked scores, which a fused attention kernel never hands out."""
+    precise = torch.promote_types(query.dtype, torch.float32)
+    keys = for_each_head(key, query).to(precise).transpose(-2, -1)
+    scores = query.to(precise) @ keys
+    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if is_causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores.masked_fill_(future, -math.inf)
+    if mask is not None:
+        is_flags = mask.dtype is torch.bool
+        scores = scores.masked_fill(~mask, -math.inf) if is_flags else scores + mask
+    # The fused kernels give zeros, and not NaN, for a row that is masked whole.
+    blind = scores.isneginf().all(-1, keepdim=True)
+    return scores.softmax(-1).masked_fill(blind, 0).to(query.dtype)
+
+
+def for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    """Grouped-query attention shares each key and value among several heads."""
+    if query.dim() < 3 or shared.dim() < 3 or not 1 < shared.shape[-3] < query.shape[-3]:
+        return shared
+    return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], dim=-3)
+
+
+class Weighted(torch.autograd.Function):
+    """The fused result as it is, with the gradient that it implies for the probabilities."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, probs: torch.Tensor, value: torch.Tensor) -> Any:
+        ctx.save_for_backward(value)
+        ctx.dtype = probs.dtype
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        (gradient,), (value,) = gradients, ctx.saved_tensors
+        values = for_each_head(value, gradient).to(gradient.dtype).transpose(-2, -1)
+        return gradient, (gradient @ values).to(ctx.dtype), None
+
+
+def shadow(builder: Builder, value: str) -> tuple[int, int]:
+    """Give a value a new slot from here on. Returns the old slot and the new."""
+    old = builder.slot(value)
+    builder.value_slots[value] = builder.new_slot()
+    return old, builder.value_slots[value]
+
+
+def hand_back(builder: Builder, names: Iterable[str], slot: int) -> None:
+    """From here on, these values are the tensor that the caller kept in the slot."""
+    builder.value_slots.update(dict.fromkeys(names, slot))
+
+
+def passes_through(builder: Builder, call: Call, value: str) -> bool:
+    """Whether the input is also the call's result, so that its new slot outlives the call."""
+    always_runs = all(scope.kind in ("root", "block") for scope in call.entry.scope.lineage())
+    return always_runs and value in outputs_of(builder.program, call).values

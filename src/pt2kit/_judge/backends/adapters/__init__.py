@@ -4,11 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+import ml_dtypes
+import numpy as np
+import torch
 from msgspec import Struct
 from torch.export import ExportedProgram
 
-from pt2kit._judge.backends.interface import Interface
 from pt2kit._errors import InputError, listing
+from pt2kit._judge.backends.interface import Interface
 
 # A program's flat inputs by name, in order. Those that export fixed are there too.
 Feed = dict[str, Any]
@@ -58,3 +61,14 @@ def fed_by_position(feed: Feed, count: int, described: str) -> list[Any]:
         f"the artefact takes {described}, but the program takes {listing(feed)}",
         "Was it made from this program?",
     )
+
+
+def to_array(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    tensor = value.detach().cpu().resolve_conj().contiguous()
+    if tensor.is_complex():  # Neither has complex numbers, and a last axis of two stands for them.
+        tensor = torch.view_as_real(tensor)
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()

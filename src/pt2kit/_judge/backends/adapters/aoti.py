@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._judge.backends.adapters import Feed
-from pt2kit._judge.backends.adapters import Names
-from pt2kit._judge.backends.adapters import Runnable
+from pt2kit._judge.backends.adapters import Feed, Names, Runnable
 from pt2kit._judge.backends.interface import Interface
+from pt2kit._report.analysis.precision import Precision
 from pt2kit._torch.inductor import compile_package, load_package
 
 _QUANTIZED = "pt2kit_quantized"

@@ -10,16 +10,9 @@ import onnxruntime
 import torch
 from torch.export import ExportedProgram
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import precision_of
-from pt2kit._judge.backends.adapters import Feed
-from pt2kit._judge.backends.adapters import Names
-from pt2kit._judge.backends.adapters import Runnable
-from pt2kit._judge.backends.adapters import fed_by_name
-from pt2kit._judge.backends.adapters.part_backends_adapters_arrays import to_array
-from pt2kit._judge.backends.interface import Interface
-from pt2kit._judge.backends.interface import input_spec
-from pt2kit._judge.backends.interface import propagated
+from pt2kit._judge.backends.adapters import Feed, Names, Runnable, fed_by_name, to_array
+from pt2kit._judge.backends.interface import Interface, input_spec, propagated
+from pt2kit._report.analysis.precision import Precision, precision_of
 
 _DTYPES = {"float": "float32", "double": "float64"}
 _QUANTIZED = re.compile(r"uantize|Integer|QLinear|NBits|^Q[A-Z]")

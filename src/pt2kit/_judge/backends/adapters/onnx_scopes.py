@@ -9,10 +9,8 @@ import onnx
 import onnxruntime
 from msgspec import Struct
 
-from pt2kit._judge.backends.adapters import Feed
-from pt2kit._judge.backends.adapters import fed_by_name
-from pt2kit._judge.backends.adapters.part_backends_adapters_arrays import to_array
-from pt2kit._judge.backends.part_backends_scopes import ScopeOutput
+from pt2kit._judge.backends.adapters import Feed, fed_by_name, to_array
+from pt2kit._judge.backends.interface import ScopeOutput
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 

@@ -13,15 +13,10 @@ from executorch.runtime import Runtime
 from flatbuffers import Table, encode, packer
 from torch.export import ExportedProgram
 
-from pt2kit._report.analysis.precision import Precision
-from pt2kit._report.analysis.precision import joined
-from pt2kit._report.analysis.precision import precision_of
-from pt2kit._judge.backends.adapters import Feed
-from pt2kit._judge.backends.adapters import Names
-from pt2kit._judge.backends.adapters import Runnable
-from pt2kit._judge.backends.adapters import fed_by_position
-from pt2kit._judge.backends.interface import Interface
 from pt2kit._ir.spec import Spec
+from pt2kit._judge.backends.adapters import Feed, Names, Runnable, fed_by_position
+from pt2kit._judge.backends.interface import Interface
+from pt2kit._report.analysis.precision import Precision, joined, precision_of
 
 _FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
 _XNNPACK_FLOATS = {2: "float16", 14: "bfloat16"}

@@ -7,12 +7,8 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
-from pt2kit._judge.backends.adapters import Leftovers
-from pt2kit._judge.backends.adapters import Names
-from pt2kit._judge.backends.adapters.portable import interface
-from pt2kit._judge.backends.adapters.portable import load
-from pt2kit._judge.backends.adapters.portable import whole_ranges
-from pt2kit._judge.backends.adapters.portable import write
+from pt2kit._judge.backends.adapters import Leftovers, Names
+from pt2kit._judge.backends.adapters.portable import interface, load, whole_ranges, write
 
 __all__ = ["convert", "interface", "load"]
 
