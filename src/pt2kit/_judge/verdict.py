@@ -1,4 +1,4 @@
-"""From what was measured to a `Comparison`. It is data: `_report/text/comparison.py` has the words."""
+"""From what was measured to a `Comparison`, which is data. Its sentences are made when shown."""
 
 import math
 from collections.abc import Mapping, Sequence
