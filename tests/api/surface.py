@@ -16,7 +16,8 @@ import click
 from click.testing import CliRunner
 
 import pt2kit
-from pt2kit import _cli, _results
+from pt2kit import _cli
+from pt2kit._report import results
 from tests.files import ARCHIVES
 
 RELEASED = Path(__file__).with_name("released.txt")
@@ -132,7 +133,7 @@ def json_lines():
     """The fields of every record that can be printed, and the keys that each verb does print."""
     import numpy as np
 
-    for module in pkgutil.iter_modules(_results.__path__, "pt2kit._results."):
+    for module in pkgutil.iter_modules(results.__path__, f"{results.__name__}."):
         for kind in vars(importlib.import_module(module.name)).values():
             if isinstance(kind, type) and kind.__module__ == module.name:
                 printed = [n for n in members(kind) if n not in getattr(kind, "unprinted", ())]

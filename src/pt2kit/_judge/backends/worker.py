@@ -22,7 +22,10 @@ from pt2kit._errors import Error, InputError
 from pt2kit._judge.backends import failure
 
 # Python puts the working folder first, where a user's file could shadow a package.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from pt2kit._backends.serving import main; main()"
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[1:]; "
+    "from pt2kit._judge.backends.worker_main import main; main()"
+)
 _START_SECONDS = 600.0
 _LOG_BYTES = 1 << 16
 
