@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 
 from pt2kit._api.load import load
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
+from pt2kit._deliver.decompose import decompose as decomposed
 from pt2kit._runtime.bridge import to_exported as bridge
 from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
@@ -90,4 +91,4 @@ def decompose(program: Loadables, *, name: str | None = None, trust: bool = Fals
     Example:
         pt2kit.save(pt2kit.decompose("model.pt2"), "core.pt2")
     """
-    return ProgramSet(program, name).edited(lambda own: bridge.decompose(own, trust=trust))
+    return ProgramSet(program, name).edited(lambda own: decomposed(own, trust=trust))

@@ -1,4 +1,7 @@
-"""Fake tensors, which have shapes and dtypes but no data, and their symbolic sizes."""
+"""Fake tensors, which have shapes and dtypes but no data, and their symbolic sizes.
+
+Sympy and Dynamo take seconds to import, and a plain run needs neither, so they load on use.
+"""
 
 import copy
 import logging
@@ -6,11 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import sympy  # type: ignore[import-untyped]
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, _constrain_range_for_size
 
 from pt2kit._torch.serde import quiet_logs
 
@@ -57,6 +57,9 @@ def symbolic_run() -> Iterator[Any]:
 
 def new_size(mode: Any, name: str, example: int, low: int | None, high: int | None) -> Any:
     """An unknown size. Like export, the run takes it to be at least 2."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, _constrain_range_for_size
+
     env, source, example = mode.shape_env, ConstantSource(name), max(example, 2)
     symbol = env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
     size = env.create_symintnode(symbol, hint=example, source=source)
@@ -67,6 +70,8 @@ def new_size(mode: Any, name: str, example: int, low: int | None, high: int | No
 
 def formula(number: Any) -> str:
     """A symbolic number as the file format spells it."""
+    import sympy  # type: ignore[import-untyped]
+
     return str(sympy.srepr(number.node.expr))
 
 

@@ -76,12 +76,12 @@ def full_float32() -> Iterator[None]:
     with suppress(RuntimeError):
         convolutions = backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision("highest")
-    backends.cudnn.allow_tf32 = False
+    _C._set_cudnn_allow_tf32(False)  # The public switch refuses once torch's test tools are loaded.
     try:
         yield
     finally:
         torch.set_float32_matmul_precision(products)
-        backends.cudnn.allow_tf32 = convolutions
+        _C._set_cudnn_allow_tf32(convolutions)
         for owner, setting in zip(owners, before, strict=True):
             owner.fp32_precision = setting
 

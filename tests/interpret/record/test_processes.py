@@ -162,7 +162,7 @@ def test_the_last_rank_to_end_completes_the_store(job, pt2, tmp_path, monkeypatc
 SOCKETS = """
 import ray  # It brings psutil along.
 import json, os, psutil
-from pt2kit._dataset.cluster import _connected
+from pt2kit._interpret.record.cluster import _connected
 
 with _connected("local", 1):
     ray.get(ray.remote(lambda: 0).remote())

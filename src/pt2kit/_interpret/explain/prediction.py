@@ -10,6 +10,7 @@ from pt2kit._interpret.explain.sources import DataInput, data_inputs
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
+from pt2kit._runtime.batch.batch_axes import rows_alone
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.executor.operators import first_used_draw
@@ -135,7 +136,7 @@ class Prediction:
             return self.of_targets(self.scores_in(result)).sum()
 
         args, kwargs = unflatten(self.program.in_tree, iter(leaves))
-        with torch.no_grad():
+        with torch.no_grad(), rows_alone():
             trace: Trace = capture(
                 program or self.program,
                 args,

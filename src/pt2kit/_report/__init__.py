@@ -1,0 +1,1 @@
+"""Results, and the text and pages that show them."""
