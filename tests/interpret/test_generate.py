@@ -295,3 +295,10 @@ def test_a_dynamic_cache_from_transformers(registered_cache):
             sizes[layer.keys] = sizes[layer.values] = {2: free}
         exported = torch.export.export(model, (), inputs, dynamic_shapes=sizes)
     assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).ids == greedy(llama())
+
+
+def test_a_cache_s_keys_and_values_are_tried_at_one_length(translator):
+    decoder = pt2kit.load(translator, name="model")
+    result = pt2kit.compare(decoder, pt2kit.decompose(decoder))
+    assert result.ok, result
+    assert len(result.sizes["encoder_states:1"]) > 1

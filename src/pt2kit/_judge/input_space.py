@@ -223,7 +223,8 @@ class ProgramSpace(InputSpace):
         return {name: found[name] for name in names.values() if name in found}
 
     def _equal_pairs(self) -> Iterator[tuple[str, str]]:
-        """A mask's symbols with its data's, and pairs that a guard lets move only together."""
+        """A mask's symbols with its data's, and pairs that can move only together."""
+        yield from self._keys_and_values() if len(self._given) > 1 else ()
         shapes = {port.name: port.spec.shape for port in self.program.inputs}
         for mask in self.masks().values() if len(self._given) > 1 else ():
             for name in mask.covers[:1]:
@@ -236,6 +237,20 @@ class ProgramSpace(InputSpace):
                 holds = [evaluate(guard, {pair[0]: 7, pair[1]: size}) for size in (7, 6, 8, 14, 1)]
                 if holds[0] and not any(holds[1:]):
                     yield pair[0], pair[1]
+
+    def _keys_and_values(self) -> Iterator[tuple[str, str]]:
+        """Attention needs as many keys as values, which neither export nor its kernel checks."""
+        flow = self.program.flow
+        for step in flow.steps:
+            if "scaled_dot_product" not in step.node.op:
+                continue
+            operands = [step.node.argument(name, None) for name in ("key", "value")]
+            values = [step.scope.names[own.name] for own in operands if isinstance(own, Ref)]
+            specs = [flow.spec(value) for value in values]
+            lengths = [set(symbols(spec.shape[-2])) for spec in specs if spec.shape]
+            pair = sorted(lengths[0] ^ lengths[1]) if len(lengths) == 2 else []
+            if len(pair) == 2 and self._given.get(pair[0], -1) == self._given.get(pair[1]):
+                yield pair[0], pair[1]
 
     def _size(self, name: str, group: list[str]) -> DynamicSize:
         low, high = 1, min(self._highest.get(symbol, math.inf) for symbol in group)
