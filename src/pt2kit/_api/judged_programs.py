@@ -1,20 +1,17 @@
 """The programs of an archive, for a verb that judges all of them."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
 
 from pt2kit._api.load import load, load_all
+from pt2kit._api.program_set import Loadables
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._data.decoder import ENCODER
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.inputs import flat_inputs
 
-Programs: TypeAlias = "Loadable | Mapping[str, Loadable]"
 
-
-def programs_in(source: Programs, trust: bool) -> dict[str, Program]:
+def programs_in(source: Loadables, trust: bool) -> dict[str, Program]:
     """By name, with the main one first."""
     if isinstance(source, Mapping):
         programs = {name: load(own, trust=trust) for name, own in source.items()}

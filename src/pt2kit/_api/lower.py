@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from pt2kit._api.judged_programs import Programs, programs_in, taker
+from pt2kit._api.judged_programs import programs_in, taker
+from pt2kit._api.program_set import Loadables
 from pt2kit._archive.atomic import check_writable, is_same_file
 from pt2kit._data.datasets.files import Dataset
 from pt2kit._data.datasets.raw_columns import ReadAs
@@ -32,7 +33,7 @@ PathLike = str | os.PathLike[str]
 
 
 def lower(
-    program: Programs,
+    program: Loadables,
     backend: BackendLike,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from pt2kit._api.judged_programs import Programs, programs_in, taker
+from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._api.load import load
+from pt2kit._api.program_set import Loadables
 from pt2kit._api.save import save
 from pt2kit._archive.atomic import is_same_file, replacing
 from pt2kit._errors import InputError
@@ -61,7 +62,7 @@ PathLike = str | os.PathLike[str]
 
 
 def reproduce(
-    program: Programs,
+    program: Loadables,
     backend: BackendLike,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
