@@ -76,7 +76,7 @@ def members(kind):
         return list(kind.__members__)
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind) if field.name[0] != "_"]
-    return list(getattr(kind, "__struct_fields__", ()))
+    return [*getattr(kind, "__struct_fields__", ()), *getattr(kind, "derived", ())]
 
 
 def has_member(kind, name):

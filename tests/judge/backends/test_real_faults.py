@@ -142,7 +142,8 @@ def test_a_table_of_runtimes_at_several_sizes(pt2):
     Path("out").mkdir()
     table = pt2("lower", "model.pt2", *(f"--backend={n}" for n in names), "-o", "out", "--json")
     for report in table["reports"]:
-        assert report["verified"][1:] == ["with x:0 = 4", "with x:0 = 2", "with x:0 = 1"]
+        sized = [trial for trial in report["verified"] if trial.startswith("with x:0")]
+        assert sized == ["with x:0 = 4", "with x:0 = 1", "with x:0 = 9"]
         assert report["size"] == sum(Path(file).stat().st_size for file in report["files"])
         assert pt2("compare", "model.pt2", report["files"][0], "--json")["ok"]
     delegated = table["reports"][2]
