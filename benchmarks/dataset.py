@@ -43,7 +43,7 @@ def throughput(name):
     program, stock = pt2kit.load(zoo.archive(name)), torch.export.load(zoo.archive(name)).module()
     samples, plain = samples_of(name, count), []
 
-    def infer(done, _=None):
+    def infer(done, *_):
         start = time.perf_counter()
         with torch.no_grad():
             stock(**{key: value[None] for key, value in samples[done - 1].items()})

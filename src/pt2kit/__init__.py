@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pt2kit._api.diff import diff, nodes
     from pt2kit._api.edit import expose, extract, rename
     from pt2kit._api.explain import explain, save_explanation
-    from pt2kit._api.export import export
+    from pt2kit._api.export import check, export
     from pt2kit._api.generate import generate
     from pt2kit._api.inspect import inspect
     from pt2kit._api.load import load, load_all
@@ -27,12 +27,11 @@ if TYPE_CHECKING:
     from pt2kit._api.reduce import reduce, reproduce
     from pt2kit._api.reshape import cast, quantize, resize, rewrite
     from pt2kit._api.run import run
-    from pt2kit._api.save import save
+    from pt2kit._api.save import pack, save
     from pt2kit._api.shapes import shapes
     from pt2kit._api.view import view
     from pt2kit._api.weights import save_weights, with_weights
     from pt2kit._errors import Error
-    from pt2kit._export.check.check import check
     from pt2kit._interpret.record.store import open_store
     from pt2kit._ir.program import Program
     from pt2kit._report.analysis.audit import audit
@@ -63,6 +62,7 @@ __all__ = [
     "lower",
     "nodes",
     "open_store",
+    "pack",
     "profile",
     "quantize",
     "record",
@@ -92,7 +92,7 @@ _HOMES = {
     "audit": "_report.analysis.audit",
     "capture": "_api.capture",
     "cast": "_api.reshape",
-    "check": "_export.check.check",
+    "check": "_api.export",
     "compare": "_api.compare",
     "compare_generation": "_api.compare_generation",
     "decompose": "_api.convert",
@@ -109,6 +109,7 @@ _HOMES = {
     "lower": "_api.lower",
     "nodes": "_api.diff",
     "open_store": "_interpret.record.store",
+    "pack": "_api.save",
     "profile": "_api.diagnostics",
     "quantize": "_api.reshape",
     "record": "_api.record",

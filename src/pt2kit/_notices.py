@@ -1,4 +1,8 @@
-"""What pt2kit assumed or left out while it went on: a warning in Python, a note in a terminal."""
+"""What pt2kit says while it works: notices and progress.
+
+A notice is something that it assumed or left out: a warning in Python, a note in a terminal.
+Progress goes to the function that the caller gave as `progress`, however deep the work is.
+"""
 
 import sys
 import warnings
@@ -8,6 +12,8 @@ from contextvars import ContextVar
 from types import FrameType
 
 Listener = Callable[[str], None]
+Progress = Callable[[int, int | None, str], object]
+_PROGRESS: ContextVar[Progress | None] = ContextVar("progress", default=None)
 _LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
@@ -39,3 +45,20 @@ def notices_to(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _LISTENER.reset(token)
+
+
+def advance(done: int, total: int | None, stage: str) -> None:
+    """Say how far a stage has come. `total` is None where it isn't known."""
+    if progress := _PROGRESS.get():
+        # Whatever the function itself asks of pt2kit is no part of this work.
+        with progress_to(None):
+            progress(done, total, stage)
+
+
+@contextmanager
+def progress_to(progress: Progress | None) -> Iterator[None]:
+    token = _PROGRESS.set(progress)
+    try:
+        yield
+    finally:
+        _PROGRESS.reset(token)

@@ -33,7 +33,7 @@ def assert_exportable(
         pt2kit.testing.assert_exportable(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),))
     """
     __tracebackhide__ = True  # For pytest.
-    from pt2kit._export.check.check import check
+    from pt2kit._api.export import check
 
     report = check(model, args, kwargs, **options)
     if report.interrupted:

@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import logging
 
 import pytest
 import torch
@@ -54,10 +53,9 @@ def test_a_swap_carries_the_guards_and_samples():
         in_stock(swapped).module()(randn(5), randn(4))
 
 
-def test_a_name_that_is_taken_moves_its_holder(caplog, pt2):
-    with caplog.at_level(logging.WARNING):
+def test_a_name_that_is_taken_moves_its_holder(pt2):
+    with pytest.warns(UserWarning, match="'linear' was taken, so its holder is now 'linear_2'"):
         renamed = pt2kit.rename(pt2kit.load(DYNAMIC), {"x": "linear"})
-    assert "'linear' was taken, so its holder is now 'linear_2'" in caplog.text
     before, after = (
         pt2kit.capture(pt2kit.load(DYNAMIC), select="%linear"),
         pt2kit.capture(renamed, select="%linear_2"),

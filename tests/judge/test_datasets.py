@@ -79,7 +79,7 @@ def test_a_stream_is_let_go_of_and_progress_is_told():
     result = pt2kit.compare(
         model, program, dataset=stream(), progress=lambda *now: told.append(now)
     )
-    assert (result.ok, result.samples, told[-1]) == (True, 40, (40, None))
+    assert (result.ok, result.samples, told[-1]) == (True, 40, (40, None, "reading the dataset"))
 
 
 def test_a_back_end_is_compiled_once():

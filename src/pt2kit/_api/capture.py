@@ -11,6 +11,7 @@ from pt2kit._data.capture_file import write_capture
 from pt2kit._errors import InputError
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.probes import capture as observe
 from pt2kit._runtime.probes.capture import Trace
@@ -107,9 +108,8 @@ def capture(
         hidden = trace.activations["layers.1"]
     """
     traces: Trace | list[Trace] = observe.capture(
-        load(program),
-        args,
-        kwargs,
+        load(program, trust=trust),
+        Inputs(args, kwargs),
         select=select,
         skip=skip,
         grad_of=grad_of,
@@ -120,7 +120,6 @@ def capture(
         through_no_grad=through_no_grad,
         any_batch=any_batch,
         device=device,
-        trust=trust,
     )
     return traces
 

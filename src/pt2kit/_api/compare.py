@@ -37,9 +37,10 @@ from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Side
 from pt2kit._judge.sides.saved import SavedSide, minding_saved_inputs
 from pt2kit._judge.trial_sets import Data, dataset_trials, steps_set, trial_set
+from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._runtime.containers import calls_of
+from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.probes.capture import Trace, made_on
 
@@ -64,7 +65,7 @@ def compare(
     max_kl: float | None = None,
     batch_size: int | None = None,
     processor: str | None = None,
-    progress: Callable[[int, int | None], None] | None = None,
+    progress: Progress | None = None,
     outputs_only: bool = False,
     other_sizes: bool = True,
     sensitivity: bool = False,
@@ -97,7 +98,7 @@ def compare(
         max_kl: The most that the mean KL divergence of the scores may be, in nats. Likewise.
         batch_size: The dataset's samples in one batch.
         processor: `hf:ID` or a folder, whose processor reads the dataset's text and images.
-        progress: Called as `progress(done, total)` with the dataset's samples.
+        progress: Is called as `progress(done, total, stage)`. `total` is None if it isn't known.
         outputs_only: Compare no modules, and name no culprit.
         other_sizes: Also compare the outputs on made-up inputs: at other sizes, on other values,
             down each branch, and on a second call.
@@ -128,14 +129,14 @@ def compare(
     criteria = Criteria(
         rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
     )
-    data = Data.of(dataset, progress, labels=labels, batch_size=batch_size, processor=processor)
+    data = Data.of(dataset, labels=labels, batch_size=batch_size, processor=processor)
     if data and any(given is not None for given in (args, kwargs, steps, grad_of)):
         raise InputError("a dataset can't go with inputs, steps or gradients")
     if outputs_only and (grad_of or sensitivity):
         raise InputError("gradients and sensitivity need the modules, so not outputs_only")
     if backend is not None and (steps or grad_of or sensitivity):
         raise InputError("steps, gradients and sensitivity need a program or a model on both sides")
-    calls = calls_of(args, kwargs, steps)
+    calls = calls_of(Inputs(args, kwargs), steps)
     question = BackendQuestion(
         call=calls[0],
         data=data,
@@ -144,9 +145,8 @@ def compare(
         stops_early=False,
         skips_random=False,
         search_time=search_time,
-        trust=trust,
     )
-    with ExitStack() as stack:
+    with ExitStack() as stack, progress_to(progress):
         job = _Job(
             question=question,
             steps=calls if steps else None,
@@ -156,8 +156,9 @@ def compare(
             sensitivity=sensitivity,
             on_verdict=on_verdict or (lambda _: None),
             device=device,
+            runs_native_code=trust,
             open=lambda name, place: stack.enter_context(
-                Backend(name, imports=imports, timeout=timeout, device=place, trust=trust)
+                Backend(name, imports=imports, timeout=timeout, device=place)
             ),
         )
         return _every_program(_opened(reference, trust), _opened(candidate, trust), job)
@@ -167,13 +168,14 @@ class _Job(Struct, frozen=True, kw_only=True):
     """`open` starts a back end on a device, and it is closed when the comparison ends."""
 
     question: BackendQuestion
-    steps: list[tuple[Any, Any]] | None
+    steps: list[Inputs] | None
     backend: BackendLike | None
     grad_of: Callable[[Any], torch.Tensor] | None
     outputs_only: bool
     sensitivity: bool
     on_verdict: Callable[[Comparison], None]
     device: DeviceLike
+    runs_native_code: bool
     open: Callable[[BackendLike, str], Backend]
 
 
@@ -191,7 +193,7 @@ def _every_program(reference: Any, candidate: Any, job: _Job) -> Comparison:
     if all(len(programs) == 1 for programs in archives):
         return _one_pair(_program(reference, None), _program(candidate, None), job)
     names = list(dict.fromkeys(name for programs in archives for name in programs))
-    fed, results, left_out = taker(archives[0], *job.question.call), [], []
+    fed, results, left_out = taker(archives[0], job.question.call), [], []
     for name in names:
         pair = [_program(side, name, is_main=name == names[0]) for side in (reference, candidate)]
         if all(side is not None for side in pair[: 1 if job.backend else 2]):
@@ -227,7 +229,7 @@ def _for_program(job: _Job, is_fed: bool, is_main: bool) -> _Job:
         question = structs.replace(question, criteria=question.criteria.without_scores())
         job = structs.replace(job, grad_of=None)
     if not is_fed:
-        question = structs.replace(question, call=(None, None), data=None)
+        question = structs.replace(question, call=SAMPLES, data=None)
         job = structs.replace(job, steps=None)
     return structs.replace(job, question=question)
 
@@ -243,7 +245,6 @@ def _one_pair(reference: Any, candidate: Any, job: _Job) -> Comparison:
             reference,
             searches=not job.outputs_only,
             on_verdict=job.on_verdict,
-            progress=lambda *_: None,
         )
     sides = _sides([reference, candidate], job)
     has_artefact = any(side.engine == "runtime" for side in sides)
@@ -273,16 +274,16 @@ def _one_pair(reference: Any, candidate: Any, job: _Job) -> Comparison:
 
 def _sides(sources: list[Any], job: _Job) -> list[Side]:
     """An artefact comes last, since a program on the other side says how it takes its inputs."""
-    runtimes, trust = [runtime_for(source) for source in sources], job.question.trust
+    runtimes = [runtime_for(source) for source in sources]
     sides = {
-        position: _side(source, job.device, trust)
+        position: _side(source, job.device)
         for position, source in enumerate(sources)
         if runtimes[position] is None
     }
     like = next((side for side in sides.values() if isinstance(side, ProgramSide)), None)
     for position, runtime in enumerate(runtimes):
         if runtime is not None:
-            path = _artefact_path(sources[position], runtime, trust)
+            path = _artefact_path(sources[position], runtime, job.runs_native_code)
             place = str(like.options.device if like else job.device or "cpu")
             sides[position] = artefact = ArtefactSide(path, job.open(runtime, place), like)
             if all(runtimes):
@@ -305,7 +306,7 @@ def is_capture_file(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".safetensors"
 
 
-def _side(source: Any, device: DeviceLike, trust: bool) -> Side:
+def _side(source: Any, device: DeviceLike) -> Side:
     if isinstance(source, torch.nn.Module):
         return EagerSide(source)
     if isinstance(source, Trace):
@@ -321,4 +322,4 @@ def _side(source: Any, device: DeviceLike, trust: bool) -> Side:
         tensors, gradients, inputs = read_capture(source)
         name, guessed = repr(os.fspath(source)), guessed_in(source)
         return SavedSide(tensors, gradients, inputs=inputs, name=name, guessed=guessed)
-    return ProgramSide(source, device, trust)
+    return ProgramSide(source, device)

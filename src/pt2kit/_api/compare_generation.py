@@ -10,12 +10,13 @@ from msgspec import structs
 from pt2kit._api.compare import compare
 from pt2kit._api.generate import decoder_and_encoder
 from pt2kit._errors import InputError
-from pt2kit._interpret.compare_generation import Arguments, first_difference, greedy_tokens
+from pt2kit._interpret.compare_generation import first_difference, greedy_tokens
 from pt2kit._interpret.generate import Prompt, prompted, prompted_alike
 from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike
 
 Generator: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module]  # noqa: UP007
@@ -85,7 +86,7 @@ def compare_generation(
         raise InputError("only one side has a program for its encoder", "Export both alike.")
     decoder, encoder = archives[0]
 
-    def judged(like: Program, calls: Sequence[Arguments], *, is_plain: bool) -> Comparison:
+    def judged(like: Program, calls: Sequence[Inputs], *, is_plain: bool) -> Comparison:
         one, other = (_part(side, like, is_decoder=like is decoder) for side in sides)
         return compare(
             one,
@@ -105,7 +106,7 @@ def compare_generation(
     has_gate = min_agreement is not None or max_kl is not None
     is_by_tokens = has_gate and (rtol, atol, min_sqnr) == (None, None, None)
     # An encoder's program also runs the decoder once, so only its outputs count against it.
-    reading = [((), start.source)]
+    reading = [Inputs((), start.source)]
     if encoder and not is_by_tokens and not judged(encoder, reading, is_plain=True).ok:
         inputs = f"the encoder's reading of {start.phrase}, before the first step"
         found = judged(encoder, reading, is_plain=outputs_only)
@@ -121,7 +122,7 @@ def compare_generation(
     if encoder and is_by_tokens:
         gaps.append("the encoder, which has no top class: give a tolerance too")
 
-    def judged_step(calls: Sequence[Arguments]) -> Comparison:
+    def judged_step(calls: Sequence[Inputs]) -> Comparison:
         result = judged(decoder, calls, is_plain=outputs_only)
         if minds_tokens and rival is None and result.agreement not in (None, 1):
             return verdict.failed(

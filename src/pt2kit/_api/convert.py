@@ -34,7 +34,7 @@ def to_exported(
     Example:
         print(pt2kit.to_exported("model.pt2").graph_signature)
     """
-    return bridge.to_exported(load(program), device=device, trust=trust)
+    return bridge.to_exported(load(program, trust=trust), device=device)
 
 
 def to_module(
@@ -67,9 +67,9 @@ def to_module(
         model.get_submodule("layers.1").register_forward_hook(lambda *_: print("called"))
     """
     if isinstance(program, Mapping):
-        programs = {name: load(source) for name, source in program.items()}
-        return module.to_module(programs, any_batch=any_batch, device=device, trust=trust)
-    return module.to_module(load(program), any_batch=any_batch, device=device, trust=trust)
+        programs = {name: load(source, trust=trust) for name, source in program.items()}
+        return module.to_module(programs, any_batch=any_batch, device=device)
+    return module.to_module(load(program, trust=trust), any_batch=any_batch, device=device)
 
 
 @typed_by_source
@@ -91,4 +91,4 @@ def decompose(program: Loadables, *, name: str | None = None, trust: bool = Fals
     Example:
         pt2kit.save(pt2kit.decompose("model.pt2"), "core.pt2")
     """
-    return ProgramSet(program, name).edited(lambda own: decomposed(own, trust=trust))
+    return ProgramSet(program, name).edited(lambda own: decomposed(load(own, trust=trust)))

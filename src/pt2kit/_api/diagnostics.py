@@ -14,7 +14,7 @@ from pt2kit._report.results.runs import NanOrigin, Profile
 from pt2kit._report.text.runs import timeline_json
 from pt2kit._runtime import seeded_inputs as seeded
 from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs
 from pt2kit._runtime.probes import profile as observe
@@ -50,7 +50,7 @@ def profile(
         slowest = pt2kit.profile("model.pt2").operators[0]
         print(slowest.name, slowest.milliseconds)
     """
-    program = load(program)
+    program = load(program, trust=trust)
     if timeline is not None:
         if is_same_file(timeline, program.origin.path):
             raise InputError(
@@ -60,7 +60,9 @@ def profile(
     is_given = args is not None or kwargs is not None
     source = "the given inputs" if is_given else "the archive's sample inputs"
     with torch.no_grad():
-        report = observe.profile(program, flat_inputs(program, args, kwargs), source, device, trust)
+        report = observe.profile(
+            program, flat_inputs(program, Inputs(args, kwargs)), source, device
+        )
     if timeline is not None:
         with replacing(timeline) as partial:
             partial.write_text(timeline_json(report), encoding="utf-8")
@@ -99,7 +101,9 @@ def find_nan(
     Example:
         print(pt2kit.find_nan("model.pt2").address)
     """
-    return nan.find_nan(load(program), args, kwargs, grad_of=grad_of, device=device, trust=trust)
+    return nan.find_nan(
+        load(program, trust=trust), Inputs(args, kwargs), grad_of=grad_of, device=device
+    )
 
 
 def seeded_inputs(

@@ -90,9 +90,10 @@ def _part(
     has_inputs = args is not None or kwargs is not None or program.read_samples() is not None
     if not has_inputs or not all(weight.has_data for weight in program.weights.values()):
         return part.program
+    from pt2kit._runtime.containers import Inputs
     from pt2kit._runtime.probes.part_inputs import with_samples
 
-    return with_samples(program, part, args, kwargs)
+    return with_samples(program, part, Inputs(args, kwargs))
 
 
 def _one_call(program: Program, module: str) -> Call:
@@ -141,16 +142,22 @@ def expose(
 
 
 @typed_by_source
-def rename(program: Loadables, names: Mapping[str, str], *, name: str | None = None) -> OneOrMore:
+def rename(
+    program: Loadables,
+    names: Mapping[str, str],
+    *,
+    like: Loadables | None = None,
+    name: str | None = None,
+) -> OneOrMore:
     """Rename inputs, outputs or values.
 
-    Whatever held a new name moves to the next free numbered one, and each such move is logged as
-    a warning.
+    Whatever held a new name moves to the next free numbered one, and a warning says so.
 
     Args:
         program: Anything that `load` takes, or `{name: program}`.
         names: The new name for each old one. `input:`, `output:` or `%` before an old name says
             which is meant.
+        like: Another program, whose input names this one takes.
         name: Which of several programs to edit. By default, all.
 
     Returns:
@@ -163,7 +170,8 @@ def rename(program: Loadables, names: Mapping[str, str], *, name: str | None = N
     Example:
         renamed = pt2kit.rename("model.pt2", {"input_ids": "tokens"})
     """
-    return rename_all(ProgramSet(program, name), names, lambda _, moves: report_moves(moves))
+    pattern = None if like is None else ProgramSet(like)
+    return rename_all(ProgramSet(program, name), names, lambda _, own: report_moves(own), pattern)
 
 
 def rename_all(

@@ -15,6 +15,7 @@ from pt2kit._interpret.trace_page import pictures
 from pt2kit._report.page.explanation import explanation_page
 from pt2kit._report.results.explanation import Explanation
 from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs
 
@@ -67,7 +68,7 @@ def explain(
         by_token = why.attributions["input_ids"]
     """
     program = load(program)
-    prediction = Prediction(program, flat_inputs(program, args, kwargs), output, device)
+    prediction = Prediction(program, flat_inputs(program, Inputs(args, kwargs)), output, device)
     answers_tokens = prediction.positions is not None and prediction.has_classes
     words = Words(program, processor, labels, answers_tokens=answers_tokens)
     if position is None:

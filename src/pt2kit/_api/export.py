@@ -1,24 +1,95 @@
-"""pt2kit.export"""
+"""pt2kit.check and pt2kit.export"""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, overload
 
 import torch
+from msgspec import structs
 
-from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._data.processors.describe import described
-from pt2kit._data.processors.hugging_face import is_pretrained
 from pt2kit._errors import ExportError, InputError
 from pt2kit._export.caches import pretrained_with_cache
-from pt2kit._export.pretrained import HubOptions, pretrained_model, with_example
+from pt2kit._export.check.check import examine
+from pt2kit._export.pretrained import HubOptions, pretrained_model
 from pt2kit._export.repair.repair import export_report, program_of
+from pt2kit._export.source import ModelSource, Request, opened
 from pt2kit._ir.program import Program
+from pt2kit._ir.select.selection import as_tuple
 from pt2kit._judge.policy import Criteria
-from pt2kit._notices import notify
+from pt2kit._notices import Progress, notify, progress_to
 from pt2kit._report.results.check import GUARDED, CheckReport
-from pt2kit._runtime.bridge import frames as places
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.tensors import short_name
+
+
+def check(
+    model: ModelSource,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    dynamic_shapes: object = None,
+    more_inputs: Iterable[object] = (),
+    strict: bool = False,
+    decompose: bool = False,
+    task: str | None = None,
+    dtype: torch.dtype | str = "float32",
+    dims: Mapping[str, tuple[int, int]] | None = None,
+    processor: str | None = None,
+    text: str | Sequence[str] = (),
+    image: str | Sequence[str] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    progress: Progress | None = None,
+) -> CheckReport:
+    """Find every reason why the model won't export, or would give a wrong program.
+
+    The model, the inputs, the random state and torch's settings are left as they were.
+
+    Args:
+        model: The eager model, `hf:ID`, or the folder of a Hugging Face model or PEFT adapter. Or
+            `script.py:func`, a function that returns a model and its inputs.
+        args: The positional inputs, as in `torch.export.export`.
+        kwargs: The keyword inputs. A Hugging Face model gets an example if it is given none.
+        dynamic_shapes: As in `torch.export.export`.
+        more_inputs: Further `args` tuples that the program must get right.
+        strict: Judge strict export.
+        decompose: Also judge lowering to core ATen.
+        task: Load a Hugging Face model for this task, such as "feature-extraction".
+        dtype: Load it in this dtype: float32, bfloat16 or float16.
+        dims: For each `"input:axis"` of the example that it gets, a range `(low, high)`.
+        processor: `hf:ID` or a folder, whose processor makes the example. By default, the model's.
+        text: One text or several, to make the example from.
+        image: Likewise, the paths of images.
+        rtol: The relative tolerance of the comparison with the model. By default it follows the
+            dtype.
+        atol: The absolute one. By default it follows each output's size.
+        progress: As for `compare`.
+
+    Returns:
+        A `CheckReport`. On Ctrl-C it has what was found so far.
+
+    Raises:
+        InputError: The model fails in eager mode, or the inputs or sizes are malformed.
+
+    Example:
+        report = pt2kit.check(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),))
+        for finding in report.findings:
+            print(finding.module, finding.message, finding.hint)
+    """
+    request = Request(
+        source=model,
+        inputs=Inputs(args, kwargs),
+        dynamic_shapes=dynamic_shapes,
+        more_inputs=more_inputs,
+        hub=HubOptions(task=task, dtype=short_name(dtype), dims=dims or {}, processor=processor),
+        texts=as_tuple(text),
+        images=as_tuple(image),
+    )
+    criteria, found = Criteria(rtol=rtol, atol=atol), opened(request)
+    with progress_to(progress):
+        report, _ = examine(found.origin, found.given, criteria, strict=strict, decompose=decompose)
+    return structs.replace(report, notes=(*found.notes, *report.notes))
 
 
 @overload
@@ -36,66 +107,80 @@ def export(
 
 @overload
 def export(
-    model: torch.nn.Module | str | os.PathLike[str],
+    model: ModelSource,
     args: object = (),
     kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_shapes: Any = None,
-    more_inputs: Iterable[Any] = (),
+    dynamic_shapes: object = None,
+    more_inputs: Iterable[object] = (),
     fix: bool | Literal["exact"] = False,
+    force: bool = False,
     cache: Literal[False] = False,
+    strict: bool = False,
+    decompose: bool = False,
     task: str | None = None,
     dtype: torch.dtype | str = "float32",
     dims: Mapping[str, tuple[int, int]] | None = None,
     processor: str | None = None,
+    text: str | Sequence[str] = (),
+    image: str | Sequence[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
     on_report: Callable[[CheckReport], object] | None = None,
-    progress: Callable[[int, int, str], object] | None = None,
+    progress: Progress | None = None,
 ) -> Program: ...
 
 
 def export(
-    model: torch.nn.Module | str | os.PathLike[str],
+    model: ModelSource,
     args: object = (),
     kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_shapes: Any = None,
-    more_inputs: Iterable[Any] = (),
+    dynamic_shapes: object = None,
+    more_inputs: Iterable[object] = (),
     fix: bool | Literal["exact"] = False,
+    force: bool = False,
     cache: bool = False,
+    strict: bool = False,
+    decompose: bool = False,
     task: str | None = None,
     dtype: torch.dtype | str = "float32",
     dims: Mapping[str, tuple[int, int]] | None = None,
     processor: str | None = None,
+    text: str | Sequence[str] = (),
+    image: str | Sequence[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
     on_report: Callable[[CheckReport], object] | None = None,
-    progress: Callable[[int, int, str], object] | None = None,
+    progress: Progress | None = None,
 ) -> Program | dict[str, Program]:
     """Export a model, verify the program against it, and record what each module call returned.
 
     The model, its classes and its files are left as they were. The program shares its weights.
 
     Args:
-        model: The eager model, `hf:ID`, or the folder of a Hugging Face model or PEFT adapter.
-        args: The positional inputs, as in `torch.export.export`.
-        kwargs: The keyword inputs. A Hugging Face model gets an example if it is given none.
-        dynamic_shapes: As in `torch.export.export`.
-        more_inputs: Further `args` tuples to verify the program on.
+        model: As for `check`.
+        args: As for `check`.
+        kwargs: As for `check`.
+        dynamic_shapes: As for `check`.
+        more_inputs: As for `check`.
         fix: Repair the faults that are found. With True, the program may be guarded: it refuses
             inputs that would leave the example's path, and a warning says when. "exact" allows
             only fixes that hold for every input.
+        force: Return even a program that has silent faults, with a warning.
         cache: Give a Hugging Face language model a cache, for `generate`. It takes no inputs.
-        task: Load a Hugging Face model for this task, such as "feature-extraction".
-        dtype: Load it in this dtype: float32, bfloat16 or float16.
-        dims: For each `"input:axis"` of the example that it gets, a range `(low, high)`.
-        processor: `hf:ID` or a folder, whose processor is stored. By default, the model's own.
-        rtol: The relative tolerance of the comparison with the model. By default it follows the
-            dtype.
-        atol: The absolute one. By default it follows each output's size.
+        strict: As for `check`.
+        decompose: As for `check`.
+        task: As for `check`.
+        dtype: As for `check`.
+        dims: As for `check`.
+        processor: As for `check`. It is stored with the program.
+        text: As for `check`.
+        image: As for `check`.
+        rtol: As for `check`.
+        atol: As for `check`.
         on_report: Is called with the `CheckReport`, which lists the fixes and has their patch.
-        progress: `progress(done, total, detail)` is called along the way.
+        progress: As for `compare`.
 
     Returns:
         The `Program`. With `cache`, an encoder and its decoder come as a dict, which `save` and
@@ -109,57 +194,57 @@ def export(
         program = pt2kit.export(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),), fix=True)
         print(program.outputs)
     """
-    source = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-    if source is not None and not is_pretrained(source):
-        raise InputError(
-            f"{source!r} is not a model source", "Give a module, hf:OWNER/NAME or a model's folder."
-        )
-    hub = HubOptions(task=task, dtype=short_name(dtype), dims=dims or {}, processor=processor)
-    criteria = Criteria(rtol=rtol, atol=atol)
-    has_inputs = bool(kwargs) or not isinstance(args, tuple) or bool(args)
-    if cache:
-        if source is None or has_inputs or dynamic_shapes or dims or fix:
-            raise InputError(
-                "cache makes its own example", "Give only hf:OWNER/NAME, or a model's folder."
-            )
-        programs = pretrained_with_cache(
-            pretrained_model(source, hub, notify), source, hub, criteria
-        )
-        return programs if len(programs) > 1 else next(iter(programs.values()))
-    if source is None:
-        hub.refuse_for_a_module()
-    if dims and (has_inputs or dynamic_shapes):
-        raise InputError("dims can't go with inputs or dynamic_shapes", "Use dynamic_shapes alone.")
-    module: Any = model if source is None else pretrained_model(source, hub, notify)
-    if source is not None and not has_inputs:
-        example = with_example(module, processor or source, hub.dims)
-        kwargs, dynamic_shapes = example.kwargs, dynamic_shapes or example.dynamic_shapes
-    inputs: Any = args, kwargs
-    given = ModelAndInputs(
-        model=module,
-        args=inputs[0],
-        kwargs=inputs[1],
+    request = Request(
+        source=model,
+        inputs=Inputs(args, kwargs),
         dynamic_shapes=dynamic_shapes,
         more_inputs=more_inputs,
+        hub=HubOptions(task=task, dtype=short_name(dtype), dims=dims or {}, processor=processor),
+        texts=as_tuple(text),
+        images=as_tuple(image),
     )
-    report = export_report(
-        places.caller(),
-        given,
-        criteria=criteria,
-        fix=fix,
-        plain_outputs=source is not None,
-        progress=progress,
-    )
-    if report.interrupted:
-        raise KeyboardInterrupt
+    criteria = Criteria(rtol=rtol, atol=atol)
+    if cache:
+        has_example = request.has_inputs or dynamic_shapes or more_inputs or dims or text or image
+        if has_example or fix or force or strict or decompose:
+            raise InputError(
+                "cache makes its own example",
+                "It goes only with a processor, a task, a dtype and tolerances.",
+            )
+        return _with_cache(request, criteria)
+    found = opened(request)
+    with progress_to(progress):
+        report = export_report(
+            found.origin,
+            found.given,
+            criteria=criteria,
+            fix=fix,
+            plain_outputs=request.is_pretrained,
+            strict=strict,
+            decompose=decompose,
+        )
+    report = structs.replace(report, notes=(*found.notes, *report.notes))
     if on_report:
         on_report(report)
+    if report.interrupted:
+        raise KeyboardInterrupt
     if not report.ok:
-        raise _failure(report, was_fixing=bool(fix))
+        failure = _failure(report, was_fixing=bool(fix))
+        if not force or report.exported is None:
+            raise failure
+        notify(failure.message)
     if conditions := [each.condition for each in report.fixes if each.sort == GUARDED]:
         notify(f"the program is guarded, and refuses to run unless {'; and '.join(conditions)}")
-    program = program_of(report, plain_outputs=source is not None)
-    return described(program, source, processor, task)
+    program = program_of(report, plain_outputs=request.is_pretrained)
+    return described(program, request.name, processor, task)
+
+
+def _with_cache(request: Request, criteria: Criteria) -> Program | dict[str, Program]:
+    if request.name is None or not request.is_pretrained:
+        raise InputError("cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
+    model = pretrained_model(request.name, request.hub, notify)
+    programs = pretrained_with_cache(model, request.name, request.hub, criteria)
+    return programs if len(programs) > 1 else next(iter(programs.values()))
 
 
 def _failure(report: CheckReport, *, was_fixing: bool) -> ExportError:

@@ -8,10 +8,11 @@ from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._data.decoder import ENCODER
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.inputs import flat_inputs
 
 
-def programs_in(source: Loadables, trust: bool) -> dict[str, Program]:
+def programs_in(source: Loadables, trust: bool = False) -> dict[str, Program]:
     """By name, with the main one first."""
     if isinstance(source, Mapping):
         programs = {name: load(own, trust=trust) for name, own in source.items()}
@@ -20,15 +21,13 @@ def programs_in(source: Loadables, trust: bool) -> dict[str, Program]:
     return {name: programs[name] for name in sorted(programs, key=lambda n: n != DEFAULT_NAME)}
 
 
-def taker(
-    programs: Mapping[str, Program], args: object, kwargs: Mapping[str, object] | None
-) -> str:
+def taker(programs: Mapping[str, Program], inputs: Inputs = SAMPLES) -> str:
     """The program that the user's inputs or dataset are for. The others run on their samples."""
-    if args is None and kwargs is None:
+    if not inputs.is_given:
         return ENCODER if ENCODER in programs else next(iter(programs))
     for name, program in programs.items():
         try:
-            flat_inputs(program, args, kwargs)
+            flat_inputs(program, inputs)
         except InputError:
             continue
         return name

@@ -1,6 +1,9 @@
 """pt2kit.load and pt2kit.load_all"""
 
+import dataclasses
 from typing import cast
+
+from msgspec import structs
 
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
 from pt2kit._archive.source import Readable
@@ -13,7 +16,7 @@ def load(source: Loadable, *, name: str | None = None, trust: bool = False) -> P
 
     Args:
         source: A path, bytes, a binary file or an `ExportedProgram`. A `Program` is returned as
-            it is.
+            it is, unless `trust` is new to it.
         name: Which of several programs in the archive.
         trust: Lets later runs unpickle the weights that need it, which runs code from the file.
 
@@ -28,12 +31,20 @@ def load(source: Loadable, *, name: str | None = None, trust: bool = False) -> P
         program = pt2kit.load("model.pt2")
     """
     if isinstance(source, Program):
-        return source
+        return _trusted(source) if trust else source
     if is_exported(source):
         from pt2kit._runtime.bridge.from_exported import from_exported
 
         return from_exported(source, name or DEFAULT_NAME)
     return Archive(cast(Readable, source)).program(name, trust=trust)
+
+
+def _trusted(program: Program) -> Program:
+    """A trusting copy. It is kept, so that its plans and weights serve the next call too."""
+    if program.origin.trusted:
+        return program
+    origin = structs.replace(program.origin, trusted=True)
+    return program.memo("trusted", lambda: dataclasses.replace(program, origin=origin))
 
 
 def load_all(source: Loadable, *, trust: bool = False) -> dict[str, Program]:
@@ -53,7 +64,7 @@ def load_all(source: Loadable, *, trust: bool = False) -> dict[str, Program]:
         names = list(pt2kit.load_all("model.pt2"))
     """
     if isinstance(source, Program) or is_exported(source):
-        program = load(source)
+        program = load(source, trust=trust)
         return {program.name: program}
     archive = Archive(cast(Readable, source))
     names = archive.names or [archive.pick(None)]

@@ -25,8 +25,10 @@ from pt2kit._judge.backends.backend import (
 from pt2kit._judge.backends.catalog import BuiltIn, built_in_or_none
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.trial_sets import Data
+from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import LowerReport
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike, choose_device
 
 PathLike = str | os.PathLike[str]
@@ -55,7 +57,7 @@ def lower(
     imports: Sequence[str] = (),
     device: DeviceLike = None,
     trust: bool = False,
-    progress: Callable[[int, str], None] | None = None,
+    progress: Progress | None = None,
     on_verdict: Callable[[Comparison], None] | None = None,
 ) -> LowerReport:
     """Convert a program for a back end, check the artefact, and find every operator that fails.
@@ -86,7 +88,7 @@ def lower(
         imports: Modules or scripts that the worker needs, such as those with custom operators.
         device: Where the program runs, and "aoti" or a function too. The others use the CPU.
         trust: Allow weights that need real unpickling.
-        progress: Called with the number of conversions so far, and a phrase for what comes next.
+        progress: As for `compare`.
         on_verdict: Gets the judge's verdict as soon as it is known, before any search.
 
     Returns:
@@ -123,22 +125,23 @@ def lower(
     criteria = Criteria(
         rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
     )
-    fed, questions = taker(programs, args, kwargs), {}
+    inputs = Inputs(args, kwargs)
+    fed, questions = taker(programs, inputs), {}
     for name, own in programs.items():
         asked = criteria if own is main else criteria.without_scores()
-        question = BackendQuestion(criteria=asked, search_time=search_time, trust=trust)
+        question = BackendQuestion(criteria=asked, search_time=search_time)
         if name == fed:
-            question = structs.replace(question, call=(args, kwargs), data=data)
+            question = structs.replace(question, call=inputs, data=data)
         questions[name] = own, question
     request = Request(
         out=None if out is None else Path(out),
         fix=fix,
         force=force,
-        progress=progress or (lambda *_: None),
         on_verdict=on_verdict or (lambda _: None),
     )
     place = str(choose_device(main, device))
-    with Backend(backend, imports=imports, timeout=timeout, device=place, trust=trust) as opened:
+    opened = Backend(backend, imports=imports, timeout=timeout, device=place)
+    with opened, progress_to(progress):
         return lowered(opened, questions, request)
 
 

@@ -11,13 +11,13 @@ import torch
 from msgspec import structs
 
 from pt2kit._api.load import load
-from pt2kit._data.datasets.batches import Progress
 from pt2kit._data.datasets.files import Dataset
 from pt2kit._interpret.record.job import Job
 from pt2kit._interpret.record.launch import driver_device, open_job, run_job, sample_counter
 from pt2kit._interpret.record.settings import Settings
 from pt2kit._interpret.record.store import Store, open_store
 from pt2kit._ir.select.selection import Selectors, as_tuple
+from pt2kit._notices import Progress
 from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.tensors import short_name
@@ -78,7 +78,7 @@ def record(
         skip_bad: List bad samples in the manifest, and go on.
         seed: The seed for random operators.
         device: As for `run`.
-        progress: `progress(done, total)` counts the samples of this call. By default a terminal
+        progress: As for `compare`, with the samples of this call. By default a terminal
             or a notebook shows the count.
         processor: `hf:ID` or a folder, whose processor reads the `text`, `image` and `audio`
             columns. By default, the one that the archive stores.

@@ -2,7 +2,9 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._api.load import load
@@ -17,12 +19,18 @@ from pt2kit._judge.backend_faults.bug_report import BugReport, checked_script
 from pt2kit._judge.backend_faults.reduce import Failing, NothingToReduce, reduce_on_backend
 from pt2kit._judge.backend_faults.trial import BackendQuestion, Trials
 from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
+from pt2kit._judge.command_test import CommandTest
 from pt2kit._judge.policy import Criteria
+from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.edits import Reduction, RemainingNode
 from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.containers import SAMPLES, Inputs, unflatten
 from pt2kit._runtime.devices import choose_device
-from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._runtime.inputs import flat_inputs, sample_inputs
 from pt2kit._runtime.metrics import as_numbers
+from pt2kit._runtime.seeded_inputs import seeded_inputs
+
+PathLike = str | os.PathLike[str]
 
 
 def reduce(
@@ -31,7 +39,8 @@ def reduce(
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
     *,
-    on_progress: Callable[[Program, int], None] | None = None,
+    out: PathLike | None = None,
+    progress: Progress | None = None,
 ) -> Program:
     """Shrink a failing program to a few nodes that still fail.
 
@@ -41,7 +50,8 @@ def reduce(
             reached it.
         args: As for `run`.
         kwargs: As for `run`.
-        on_progress: Gets the best part so far and the number of tests, after every test.
+        out: Where to keep the smallest failing program so far.
+        progress: As for `compare`.
 
     Returns:
         A part of the program, as small as can be found, for which `fails` is still true.
@@ -55,18 +65,19 @@ def reduce(
 
         small = pt2kit.reduce("model.pt2", has_linear)
     """
-    return debug.reduce(load(program), fails, args, kwargs, on_progress=on_progress)
-
-
-PathLike = str | os.PathLike[str]
+    whole = load(program)
+    _refuse_the_input(whole, out)
+    with progress_to(progress):
+        return debug.reduce(whole, fails, Inputs(args, kwargs), on_smaller=_keeper(out))
 
 
 def reproduce(
     program: Loadables,
-    backend: BackendLike,
+    backend: BackendLike | None = None,
     args: object = None,
     kwargs: Mapping[str, object] | None = None,
     *,
+    test: str | None = None,
     out: PathLike | None = None,
     script: PathLike | None = None,
     fail_regex: str | None = None,
@@ -79,15 +90,18 @@ def reproduce(
     timeout: float = DEFAULT_TIMEOUT,
     imports: Sequence[str] = (),
     trust: bool = False,
-    progress: Callable[[Program, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Reduction:
-    """Reduce a program to a few nodes on which a back end still fails, for a bug report.
+    """Reduce a program to a few nodes that still fail a back end or a command, for a report.
 
     Args:
-        program: As for `lower`. Of several, the first that fails is reduced.
+        program: As for `lower`. Of several, the first that fails is reduced. A `test` gets
+            the main one.
         backend: As for `lower`.
         args: The inputs, as for `run`. By default, the archive's samples.
         kwargs: The keyword inputs.
+        test: In place of a back end: a command that fails, by its exit status, on the file `{}`.
+            No shell is used.
         out: Where to keep the smallest failing program so far.
         script: Where to write the result as a script that needs only torch and the back end.
         fail_regex: Count a failure if this is found in its whole message. By default, one counts
@@ -98,10 +112,11 @@ def reproduce(
         min_sqnr: As for `compare`.
         min_agreement: As for `compare`.
         max_kl: As for `compare`.
-        timeout: The seconds that one conversion or run may take before it counts as a crash.
+        timeout: The seconds that one conversion or run may take before it counts as a crash. A
+            `test` that takes longer doesn't fail.
         imports: Modules or scripts that the worker needs, such as those with custom operators.
         trust: Allow weights that need real unpickling.
-        progress: Gets each smaller program that fails, and the number of conversions so far.
+        progress: As for `compare`.
 
     Returns:
         A `Reduction`, with the program and the module and line of each of its nodes.
@@ -117,35 +132,44 @@ def reproduce(
 
         (node,) = pt2kit.reproduce("model.pt2", backend).remaining
     """
-    if script is not None and not isinstance(backend, str):
+    if (test is None) == (backend is None):
+        raise InputError("give either --test or --backend (test=, backend=)")
+    if script is not None and not isinstance(backend, str | None):
         raise InputError("a script can't call a Python object", "Name it as script.py:func.")
-    pattern = None if fail_regex is None else compiled_pattern(fail_regex)
-    programs = programs_in(program, trust)
-    main = next(iter(programs.values()))
-    for path in filter(None, (out, script)):
-        if is_same_file(path, main.origin.path):
-            raise InputError(f"the output {os.fspath(path)!r} is also the input", "Choose another.")
-    device, fed = choose_device(main, None), taker(programs, args, kwargs)
     criteria = Criteria(
         rtol=rtol, atol=atol, min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl
     )
+    pattern = None if fail_regex is None else _compiled(fail_regex)
+    programs, inputs = programs_in(program, trust), Inputs(args, kwargs)
+    main = next(iter(programs.values()))
+    _refuse_the_input(main, out, script)
+    if backend is None:
+        if not criteria.is_default:
+            raise InputError("a tolerance can't go with --test, whose command decides what fails")
+        command = CommandTest(str(test), pattern, timeout, any_failure)
+        with progress_to(progress):
+            small = _reduced_by(command, main, inputs, out)
+        if script is not None:  # It exports the program and saves it, for the command to run on.
+            leaves = flat_inputs(small)
+            saving = BugReport(
+                program=small, example=leaves, failing=leaves, imports=tuple(imports)
+            )
+            _write_script(saving, script, DEFAULT_TIMEOUT)
+        return _reduction(small, out, script)
 
-    def keep(best: Program, conversions: int) -> None:
-        if out is not None:
-            save(best, out)
-        if progress:
-            progress(best, conversions)
-
-    with Backend(backend, imports=imports, timeout=timeout, device=str(device), trust=trust) as own:
+    fed = taker(programs, inputs)
+    opened = Backend(
+        backend, imports=imports, timeout=timeout, device=str(choose_device(main, None))
+    )
+    with opened, progress_to(progress):
         for number, (name, whole) in enumerate(programs.items(), 1):
             question = BackendQuestion(
-                call=(args, kwargs) if name == fed else (None, None),
+                call=inputs if name == fed else SAMPLES,
                 criteria=criteria if whole is main else criteria.without_scores(),
-                trust=trust,
             )
-            trials = Trials(own, whole, question)
+            trials = Trials(opened, whole, question)
             try:
-                best = reduce_on_backend(trials, whole, pattern, any_failure, keep)
+                best = reduce_on_backend(trials, whole, pattern, any_failure, _keeper(out))
                 break
             except NothingToReduce:
                 if number == len(programs):
@@ -153,21 +177,39 @@ def reproduce(
     script_fails = None
     if script is not None:
         script_fails = _write_script(_bug_report(trials, best, tuple(imports)), script, timeout)
-    return reduction_of(best.program, out, script, best.outcome.reason, script_fails)
+    return _reduction(best.program, out, script, best.outcome.reason, script_fails)
 
 
-def compiled_pattern(text: str) -> re.Pattern[str]:
+def _refuse_the_input(program: Program, *outputs: PathLike | None) -> None:
+    for path in filter(None, outputs):
+        if is_same_file(path, program.origin.path):
+            raise InputError(f"the output {os.fspath(path)!r} is also the input", "Choose another.")
+
+
+def _keeper(out: PathLike | None) -> Callable[[Program], None]:
+    """Each smaller program is saved at once, so that an interrupted search still leaves one."""
+    return lambda best: None if out is None else save(best, out)
+
+
+def _compiled(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
     except re.error as error:
         raise InputError(f"--fail-regex is not a regular expression: {error}") from None
 
 
-def write_saving_script(program: Program, path: PathLike, imports: tuple[str, ...]) -> None:
-    """For a test that isn't a back end: a script that exports the program and saves it."""
-    leaves = flat_inputs(program, None, None)
-    report = BugReport(program=program, example=leaves, failing=leaves, imports=imports)
-    _write_script(report, path, DEFAULT_TIMEOUT)
+def _reduced_by(
+    command: CommandTest, program: Program, inputs: Inputs, out: PathLike | None
+) -> Program:
+    if not inputs.is_given and sample_inputs(program) is None:
+        inputs = Inputs(*unflatten(program.in_tree, iter(seeded_inputs(program))))
+    with tempfile.TemporaryDirectory() as folder:
+
+        def fails(part: Program) -> bool:
+            save(part, path := Path(folder, "part.pt2"))
+            return command.fails(str(path))
+
+        return debug.reduce(program, fails, inputs, on_smaller=_keeper(out))
 
 
 def _write_script(report: BugReport, path: PathLike, timeout: float) -> bool:
@@ -178,7 +220,7 @@ def _write_script(report: BugReport, path: PathLike, timeout: float) -> bool:
     return fails
 
 
-def reduction_of(
+def _reduction(
     program: Program,
     out: PathLike | None,
     script: PathLike | None,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from msgspec import Struct, structs
@@ -23,7 +22,7 @@ from pt2kit._ir.weights import bytes_in_use
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.trial_sets import Data
 from pt2kit._judge.verdict import worst_output
-from pt2kit._notices import notify
+from pt2kit._notices import Progress, notify, progress_to
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.edits import EditCheck
 from pt2kit._report.text.edits import shortfall
@@ -36,8 +35,8 @@ _MAX_SAMPLES = 512
 @typed_by_source
 def rewrite(
     program: Loadables,
-    select: Selectors,
-    function: Callable[..., Any],
+    select: Selectors | Mapping[str, Callable[..., object]],
+    function: Callable[..., object] | None = None,
     *,
     dataset: Dataset | None = None,
     labels: str | int | None = None,
@@ -56,7 +55,8 @@ def rewrite(
 
     Args:
         program: Anything that `load` takes, or `{name: program}`.
-        select: The selectors of the operators, values or module calls.
+        select: The selectors of the operators, values or module calls. Or `{selector: function}`,
+            for several rewrites in turn that are measured as one.
         function: It is traced for each. For an operator it gets that operator's arguments, or just
             the tensors if it takes no more. For a module call it gets the call's tensors. A module
             is traced in eval mode, unless the program trains.
@@ -95,13 +95,16 @@ def rewrite(
         force=force,
         report=report,
     )
-    return rewrite_each(job, [(select, function)])
+    if isinstance(select, Mapping) and function is None:
+        return _rewrite_each(job, list(select.items()))
+    if isinstance(select, Mapping) or function is None:
+        raise InputError("give a selector and a function, or a dict of them")
+    return _rewrite_each(job, [(select, function)])
 
 
-def rewrite_each(
-    job: "EditJob", replacements: Sequence[tuple[Selectors, Callable[..., Any]]]
+def _rewrite_each(
+    job: "EditJob", replacements: Sequence[tuple[Selectors, Callable[..., object]]]
 ) -> OneOrMore:
-    """Several rewrites in turn, measured as one."""
     shares = [(job.programs.selectors(select), function) for select, function in replacements]
 
     def rewritten(program: Program) -> Program:
@@ -193,7 +196,7 @@ def cast(
     force: bool = False,
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
-    progress: Callable[[int, int | None, str], None] | None = None,
+    progress: Progress | None = None,
     report: Callable[[EditCheck], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
@@ -215,7 +218,7 @@ def cast(
         force: If no choice of layers meets the target, return the edit with none of them kept.
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset. Every second one is held out.
-        progress: Called as `progress(done, total, stage)`.
+        progress: As for `compare`.
         report: Is called with the verdict, the sizes, and what was kept, also on a miss.
         name: Which of several programs to edit. By default, all, and they come as a dict.
 
@@ -246,10 +249,11 @@ def cast(
 
     def halved(own: Program) -> Program:
         acceptance = job.acceptance(own)
-        found = precision.cast(acceptance, narrow, kept[own.name], shared, progress or _silent)
+        found = precision.cast(acceptance, narrow, kept[own.name], shared)
         return job.chosen(own, found)
 
-    return job.programs.edited(halved)
+    with progress_to(progress):
+        return job.programs.edited(halved)
 
 
 @typed_by_source
@@ -268,7 +272,7 @@ def quantize(
     force: bool = False,
     processor: str | None = None,
     max_samples: int = _MAX_SAMPLES,
-    progress: Callable[[int, int | None, str], None] | None = None,
+    progress: Progress | None = None,
     report: Callable[[EditCheck], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
@@ -290,7 +294,7 @@ def quantize(
         force: As for `cast`.
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset.
-        progress: As for `cast`.
+        progress: As for `compare`.
         report: As for `cast`.
         name: Which of several programs to edit. By default, all, and they come as a dict.
 
@@ -325,12 +329,11 @@ def quantize(
                 )
             notify(f"no dataset calibrates {own.name!r}, so it is quantised dynamically")
         is_dynamic = dynamic or not acceptance.fitting
-        found = precision.quantize(
-            acceptance, kept[own.name], progress or _silent, dynamic=is_dynamic
-        )
+        found = precision.quantize(acceptance, kept[own.name], dynamic=is_dynamic)
         return job.chosen(own, found)
 
-    return job.programs.edited(quantized)
+    with progress_to(progress):
+        return job.programs.edited(quantized)
 
 
 class EditJob(Struct, frozen=True, kw_only=True):
@@ -345,10 +348,10 @@ class EditJob(Struct, frozen=True, kw_only=True):
 
     def acceptance(self, program: Program) -> Acceptance:
         """As in `compare`, one program takes the dataset, and the main one has the scores."""
-        picked = programs_in(self.programs.picked, trust=False)
+        picked = programs_in(self.programs.picked)
         is_main = program.name == next(iter(picked))
         criteria = self.criteria if is_main else self.criteria.without_scores()
-        data = self.data if program.name == taker(picked, None, None) else None
+        data = self.data if program.name == taker(picked) else None
         return Acceptance(program, criteria, data, self.max_samples)
 
     def chosen(self, original: Program, found: Choice) -> Program:
@@ -376,10 +379,6 @@ class EditJob(Struct, frozen=True, kw_only=True):
             )
         if not check.ok and not self.report:
             notify(f"the edit misses its target. {shortfall(check)}")
-
-
-def _silent(done: int, total: int | None, stage: str) -> None:
-    pass
 
 
 def _check_of(original: Program, edited: Program, verdict: Comparison, inputs: str) -> EditCheck:

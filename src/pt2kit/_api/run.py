@@ -6,6 +6,7 @@ from typing import Any
 from pt2kit._api.load import load
 from pt2kit._runtime import run as runtime
 from pt2kit._runtime.bridge.sources import Loadable
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike
 
 
@@ -39,4 +40,6 @@ def run(
     Example:
         output = pt2kit.run("model.pt2", torch.tensor([[1, 2, 3]]))
     """
-    return runtime.run(load(program), args, kwargs, any_batch=any_batch, device=device, trust=trust)
+    return runtime.run(
+        load(program, trust=trust), Inputs(args, kwargs), any_batch=any_batch, device=device
+    )

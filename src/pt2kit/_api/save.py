@@ -1,16 +1,28 @@
-"""pt2kit.save"""
+"""pt2kit.save and pt2kit.pack"""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from pt2kit._api import weights as checkpoints
 from pt2kit._api.load import load, load_all
-from pt2kit._archive.reader import DEFAULT_NAME
+from pt2kit._archive.description import with_description
+from pt2kit._archive.packing import Packing
+from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._errors import InputError, listing
+from pt2kit._ir.program import Program
+from pt2kit._ir.weights import Storage
+from pt2kit._notices import notify
+from pt2kit._report.results.edits import Packed
 from pt2kit._runtime.bridge.save import prepared, write
 from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import torch
+
+PathLike = str | os.PathLike[str]
 
 
 def save(
@@ -59,3 +71,140 @@ def save(
         for name, source in named.items()
     }
     write(ready, file)
+
+
+def pack(
+    files: Sequence[PathLike | tuple[str, PathLike]],
+    out: PathLike | None,
+    *,
+    name: str | None = None,
+    strip: bool = False,
+    weights: bool = True,
+    device: str | None = None,
+    plain_outputs: bool = False,
+    drop_unused: bool = False,
+    processor: str | None = None,
+    load_weights: PathLike | None = None,
+    save_weights: PathLike | None = None,
+) -> Packed:
+    """Write the programs of several archives into one, and say where the bytes went.
+
+    Args:
+        files: Paths, or `(name, path)` pairs. A program with no name of its own takes its file's.
+        out: The archive to write, which may be one of `files`. None writes only `save_weights`.
+        name: Which program to take from an archive of several. By default, all.
+        strip: As for `save`.
+        weights: As for `save`.
+        device: As for `save`.
+        plain_outputs: As for `save`.
+        drop_unused: As for `save`.
+        processor: `hf:ID` or a folder, whose labels and processor are stored.
+        load_weights: A safetensors checkpoint to swap in, as `with_weights` does.
+        save_weights: Where to write the weights that the program came with, as safetensors.
+
+    Returns:
+        The sizes before and after, and the bytes that each cause saved.
+
+    Raises:
+        InputError: Two programs would have one name, or a file can't be written.
+
+    Example:
+        print(pt2kit.pack([("a", "model.pt2"), ("b", "model.pt2")], "both.pt2").savings)
+    """
+    programs, paths = _gathered([files] if isinstance(files, str | os.PathLike) else files, name)
+    before = sum(map(os.path.getsize, paths))
+    if save_weights is not None:
+        if len(programs) > 1:
+            raise InputError(
+                "--save-weights takes one program", "Choose it with --program (name=)."
+            )
+        checkpoints.save_weights(next(iter(programs.values())), save_weights)
+    if out is None:
+        if save_weights is None:
+            raise InputError("there is nothing to write", "Give out, or save_weights.")
+        path = os.fspath(save_weights)
+        return Packed(path, tuple(programs), before, os.path.getsize(path), {})
+    if load_weights is not None:
+        programs = checkpoints.with_weights(programs, load_weights)
+    if processor:
+        from pt2kit._data.processors.describe import describe
+
+        description = describe(processor)
+        programs = {own: with_description(p, description) for own, p in programs.items()}
+    ready = {
+        own: prepared(
+            program,
+            strip=strip,
+            weights=weights,
+            device=device,
+            plain_outputs=plain_outputs,
+            drop_unused=drop_unused,
+        )
+        for own, program in programs.items()
+    }
+    packing = write(ready, out)
+    after = os.path.getsize(out)
+
+    held = _storages(programs)
+    unread = held - _storages(ready) if drop_unused and weights else set()
+    savings = _savings(packing, sum(storage.nbytes for storage in held - unread), weights)
+    savings["weights that no node reads"] = sum(storage.nbytes for storage in unread)
+    rest = "graphs, samples and padding"
+    if strip:
+        rest = f"source text, {rest}"
+    if name:
+        rest = f"other programs, {rest}"
+    savings[rest] = before - after - sum(savings.values())
+    savings = {cause: count for cause, count in savings.items() if count}
+    return Packed(os.fspath(out), tuple(programs), before, after, savings)
+
+
+def _storages(programs: Mapping[str, Program]) -> set[Storage]:
+    return {weight.storage for own in programs.values() for weight in own.weights.values()}
+
+
+def _gathered(
+    files: Sequence[PathLike | tuple[str, PathLike]], wanted: str | None
+) -> tuple[dict[str, Program], set[str]]:
+    """A lone program is called `model`, as torch.export.load needs. Several go by their files."""
+    programs: dict[str, Program] = {}
+    archives: dict[str, Archive] = {}
+    for entry in files:
+        label, file = entry if isinstance(entry, tuple) else ("", entry)
+        path = os.fspath(file)
+        archive = archives.get(path) or archives.setdefault(path, Archive(path))
+        is_picked = wanted is not None and (len(files) == 1 or len(archive.names) > 1)
+        if is_picked:
+            names = [archive.pick(wanted)]
+        elif label or len(archive.names) < 2:
+            names = [archive.pick(None)]
+        else:
+            names = archive.names
+        if archive.compiled:
+            notify(f"left out the compiled library in {path}, which would no longer match")
+        for name in names:
+            if label:
+                own = label
+            elif len(names) == 1 and len(files) == 1:
+                own = DEFAULT_NAME
+            elif len(names) == 1 and name == DEFAULT_NAME:
+                own = re.sub(r"\W", "_", Path(path).stem)
+            else:
+                own = name
+            if own in programs:
+                raise InputError(
+                    f"two programs would be named {own!r}",
+                    f"Name them, as in NAME={path}. There are {listing(programs)}.",
+                )
+            programs[own] = archive.program(name)
+    return programs, set(archives)
+
+
+def _savings(packing: Packing, held: int, has_weights: bool) -> dict[str, int]:
+    removed = held - sum(blob.nbytes for blob in packing.blobs.values())
+    if not has_weights:
+        return {"weights left out": removed}
+    return {
+        "weights that several programs have, stored once": max(0, removed - packing.unused_bytes),
+        "bytes of storages that no weight reads": packing.unused_bytes,
+    }

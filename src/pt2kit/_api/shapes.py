@@ -57,7 +57,7 @@ def shapes(
     Example:
         print(pt2kit.shapes("model.pt2", select="layers.*", dims={})["layers.1"])
     """
-    program = load(program)
+    program = load(program, trust=trust)
     has_inputs = args is not None or kwargs is not None
     if dims and has_inputs:
         raise InputError("give either inputs or dims, not both", "Inputs have their own sizes.")
@@ -67,7 +67,7 @@ def shapes(
         sizes = Constraints.of(program).solve(dims) if dims else {}
         found = {target.address: static_spec(program, target, sizes) for target in targets}
     else:
-        found = _by_running(program, targets, (args, kwargs), fake, dims, device, trust)
+        found = _by_running(program, targets, args, kwargs, fake, dims, device)
     known = quantizations(program)
     specs = {
         target.address: structs.replace(
@@ -84,25 +84,26 @@ def shapes(
 def _by_running(
     program: Program,
     targets: tuple[Target, ...],
-    call: tuple[Any, Any],
+    args: object,
+    kwargs: Mapping[str, object] | None,
     fake: bool,
     dims: Mapping[Any, int] | None,
     device: "str | torch.device | None",
-    trust: bool,
 ) -> dict[str, Spec]:
     """The specs from a real run, or from a fake one at the sizes of the inputs or of `dims`."""
+    from pt2kit._runtime.containers import Inputs
     from pt2kit._runtime.devices import choose_device
     from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs
     from pt2kit._runtime.probes.observed_specs import fake_specs, real_specs
     from pt2kit._runtime.tensors import spec_of
 
-    place = choose_device(program, device)
+    place, call = choose_device(program, device), Inputs(args, kwargs)
     if not fake:
-        inputs = checked_inputs(program, flat_inputs(program, *call), place)
-        return real_specs(program, targets, inputs, place, trust)
-    if call[0] is None and call[1] is None:
+        inputs = checked_inputs(program, flat_inputs(program, call), place)
+        return real_specs(program, targets, inputs, place)
+    if not call.is_given:
         constraints = Constraints.of(program)
         return fake_specs(program, targets, constraints.specs_at(constraints.solve(dims)), place)
-    inputs = flat_inputs(program, *call)
+    inputs = flat_inputs(program, call)
     check_inputs(program, inputs)
     return fake_specs(program, targets, list(map(spec_of, inputs)), place)

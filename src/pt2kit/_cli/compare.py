@@ -1,7 +1,6 @@
 """pt2 compare"""
 
 import sys
-from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import click
@@ -131,7 +130,7 @@ def command(
         call, source = own_call or call, "the model's own inputs" if own_call else ""
         fed = feeding.feed(program) if program and grad and not own_call else None
 
-    with progress("Comparing") if dataset else nullcontext() as update:
+    with progress("Comparing") as update:
         result = compare(
             sides[0],
             sides[1] if len(sides) > 1 else None,

@@ -20,8 +20,8 @@ from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
-    from pt2kit._data.datasets.batches import Progress
     from pt2kit._interpret.record.job import Job
+    from pt2kit._notices import Progress
     from pt2kit._runtime.devices import DeviceLike
 
 _LOG_SECONDS = 30
@@ -187,7 +187,7 @@ def _progress_bar(shown: bool) -> Iterator[Progress]:
         return
     start = logged = time.monotonic()
 
-    def update(done: int, total: int | None) -> None:
+    def update(done: int, total: int | None, stage: str) -> None:
         nonlocal logged
         now = time.monotonic()
         rate = done / max(now - start, 1e-6)

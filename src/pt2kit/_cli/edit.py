@@ -1,6 +1,5 @@
 """pt2 edit"""
 
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -224,59 +223,33 @@ def rewrite(
     Example:
       pt2 edit rewrite model.pt2 op:gelu=fast.py:gelu -o fast.pt2
     """
-    from pt2kit._api.reshape import EditJob, rewrite_each
-    from pt2kit._judge.policy import Criteria
-    from pt2kit._judge.trial_sets import Data
+    from pt2kit._api.reshape import rewrite
 
     pairs = [text.rpartition("=")[::2] for text in replacements]
     if not all(selector for selector, _ in pairs):
         raise InputError("give each as SELECTOR=FUNC", "For example, op:gelu=script.py:func.")
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("a selector is given twice", "Give each one function.")
     programs, checks = _opened(file, opening), list[EditCheck]()
-    functions = [(selector, user_code.named(reference)) for selector, reference in pairs]
-    job = EditJob(
-        programs=programs,
-        data=Data.of(
-            reading.opened(), labels=choices.pop("labels"), processor=choices.pop("processor")
-        ),
-        max_samples=choices.pop("max_samples"),
-        criteria=Criteria(**choices),
-        force=True,
-        report=checks.append,
-    )
+    functions = {selector: user_code.named(reference) for selector, reference in pairs}
     with user_code.running("the replacement"):
-        edited = rewrite_each(job, functions)
+        edited = rewrite(
+            programs.all,
+            functions,
+            name=opening.program,
+            dataset=reading.opened(),
+            report=checks.append,
+            force=True,  # A miss is reported, and not raised.
+            **choices,
+        )
     _finish(programs, edited, out, as_json, checks=checks, force=force)
-
-
-def _ranges(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, Any]:
-    sizes: dict[str, Any] = {}
-    for text in texts:
-        match = re.fullmatch(r"(.+)=([0-9]+)(\.\.([0-9]*))?", text)
-        if match is None:
-            raise click.BadParameter(
-                "write INPUT:AXIS=SIZE or INPUT:AXIS=LOW..HIGH, as in x:0=1..64"
-            )
-        low, high = int(match[2]), int(match[4]) if match[4] else None
-        sizes[match[1]] = (low, high) if match[3] else low
-    return sizes
 
 
 @options.verb("resize", group=command)
 @_file
-@click.option(
-    "--dim",
-    "dims",
-    multiple=True,
-    required=True,
-    metavar="INPUT:AXIS=SIZE",
-    callback=_ranges,
-    help="A size, or a range such as 1..64 or 1... Repeatable.",
-)
-@click.option("--rtol", type=float, help="The relative tolerance of the check.")
-@click.option("--atol", type=float, help="The absolute tolerance of the check.")
-@click.option(
-    "--min-sqnr", type=float, metavar="DB", help="Check by signal-to-noise ratio instead."
-)
+@options.dim("A size, or a range such as 1..64 or 1...", ranges=True, required=True)
+@options.tolerances
+@options.min_sqnr
 @_output
 @options.opening
 def resize(file: str, out: str, opening: options.Opening, as_json: bool, **choices: Any) -> None:

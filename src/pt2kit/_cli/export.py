@@ -3,13 +3,18 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any, NoReturn
 
 import click
 
+import pt2kit
 from pt2kit._cli.shared import options
-from pt2kit._cli.shared.checking import Checking, checking
-from pt2kit._cli.shared.console import INTERRUPTED, note, show
-from pt2kit._errors import InputError
+from pt2kit._cli.shared.checking import checking
+from pt2kit._cli.shared.console import note, progress, show
+from pt2kit._data.user_code import import_all
+from pt2kit._errors import ExportError
+from pt2kit._ir.weights import bytes_in_use
+from pt2kit._report.results.check import CheckReport
 from pt2kit._report.results.edits import Packed
 from pt2kit._report.text.terminal import size
 
@@ -33,10 +38,9 @@ def command(
     out: str,
     fix: str | None,
     diff: bool,
-    force: bool,
-    cache: bool,
-    checking: Checking,
+    imports: tuple[str, ...],
     as_json: bool,
+    **choices: Any,
 ) -> None:
     """Check a model, repair it if asked, and save it if it passed.
 
@@ -47,54 +51,52 @@ def command(
       pt2 export hf:microsoft/resnet-50 -o resnet.pt2
       pt2 export model.py:build --fix -o model.pt2
     """
-    if cache:
-        if fix or diff or force:
-            raise click.UsageError("--cache can't go with --fix, --diff or --force.")
-        export_with_cache(source, out, checking, as_json)
-        return
-    report = checking.export(source, fix=fix if fix == "exact" else bool(fix or diff))
+    import_all(imports)
+    reports: list[CheckReport] = []
+    try:
+        with progress("Exporting") as update:
+            exported = pt2kit.export(
+                source,
+                fix="exact" if fix == "exact" else bool(fix or diff),
+                on_report=reports.append,
+                progress=update,
+                **choices,
+            )
+    except ExportError:
+        if not reports:
+            raise
+        _show(reports[0], diff, as_json)
+        _give_up(reports[0], was_fixing=bool(fix or diff))
+    except KeyboardInterrupt:
+        for report in reports:
+            _show(report, diff, as_json)
+        raise
+    for report in reports:
+        _show(report, diff, as_json)
+    pt2kit.save(exported, out)
+    written = Path(out).stat().st_size
+    if reports:
+        note(f"saved {out} ({size(written)})")
+    else:  # A cache is checked by generating, and a difference there is an error.
+        programs = exported if isinstance(exported, dict) else {exported.name: exported}
+        weights = bytes_in_use(w for own in programs.values() for w in own.weights.values())
+        note("with its cache, it gives the scores that it gives with none")
+        show(Packed(out, tuple(programs), weights, written, {}), as_json)
+
+
+def _show(report: CheckReport, diff: bool, as_json: bool) -> None:
+    """A patch has standard output to itself, so that it can be piped."""
     if diff and not as_json:
         with redirect_stdout(sys.stderr):
             show(report, as_json)
         click.echo(report.patch, nl=False)
     else:
         show(report, as_json)
-    if report.interrupted:
-        sys.exit(INTERRUPTED)
-    if report.exported is None or not (report.ok or force):
-        remedy = "torch can't export it" if report.exported is None else "--force saves it as it is"
-        note(f"nothing was saved: {remedy}")
-        if not (fix or diff) and any(finding.fix for finding in report.findings):
-            note("--fix may repair it")
-        sys.exit(1)
-
-    import pt2kit
-    from pt2kit._data.processors.describe import described
-    from pt2kit._data.processors.hugging_face import is_pretrained
-    from pt2kit._export.repair.repair import program_of
-
-    program = program_of(report, plain_outputs=is_pretrained(source))
-    pt2kit.save(described(program, source, checking.processor, checking.task), out)
-    note(f"saved {out} ({size(Path(out).stat().st_size)})")
 
 
-def export_with_cache(source: str, out: str, checking: Checking, as_json: bool) -> None:
-    from pt2kit._api.save import save
-    from pt2kit._data.processors.hugging_face import is_pretrained
-    from pt2kit._export.caches import pretrained_with_cache
-    from pt2kit._export.pretrained import pretrained_model
-
-    if not is_pretrained(source):
-        raise InputError("--cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
-    usable = ("processor", "task", "dtype", "rtol", "atol")
-    if checking != Checking(**{name: getattr(checking, name) for name in usable}):
-        raise InputError(
-            "--cache makes its own example",
-            "It goes with --processor, --task, --dtype, --rtol and --atol.",
-        )
-    model = pretrained_model(source, checking.hub, note)
-    programs = pretrained_with_cache(model, source, checking.hub, checking.criteria)
-    note(f"{type(model).__name__}: with its cache, it gives the scores that it gives with none")
-    save(programs, out)
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    show(Packed(out, tuple(programs), weights, Path(out).stat().st_size, {}), as_json)
+def _give_up(report: CheckReport, *, was_fixing: bool) -> NoReturn:
+    remedy = "torch can't export it" if report.exported is None else "--force saves it as it is"
+    note(f"nothing was saved: {remedy}")
+    if not was_fixing and any(finding.fix for finding in report.findings):
+        note("--fix may repair it")
+    sys.exit(1)

@@ -81,9 +81,8 @@ def command(
                 out=path,
                 dataset=reading.opened(),
                 imports=opening.imports,
-                progress=lambda done, doing: update(done, detail=f"conversions; {doing}"),
+                progress=update,
                 on_verdict=announce,
-                trust=opening.trust,
                 **choices,
             )
         reports.append(structs.replace(report, inputs=fed.source if fed else ""))

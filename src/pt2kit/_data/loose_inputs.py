@@ -48,7 +48,7 @@ class LooseInputs:
         elif isinstance(content, Mapping):
             self._add_named(content, source)
         elif isinstance(content, tuple) and (call := as_call(content, self._program)):
-            for own, leaf in zip(self._names, flatten_arguments(self._program, *call), strict=True):
+            for own, leaf in zip(self._names, flatten_arguments(self._program, call), strict=True):
                 self._put(own, leaf, source)
         else:
             open_names = self._open()

@@ -7,7 +7,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError, listing
-from pt2kit._runtime.containers import as_call, given_call
+from pt2kit._runtime.containers import Inputs, as_call, given_call
 
 _FIELDS = ("model", "args", "kwargs", "dynamic_shapes", "more_inputs")
 _FORMS = "Return (model, args), (model, args, kwargs) or (model, args, kwargs, dynamic_shapes)."
@@ -68,4 +68,4 @@ def _call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...] | None, dict[str, Any
         return None, None
     if kwargs is None and type(args) is tuple:
         return as_call(args)
-    return given_call(args, kwargs)
+    return given_call(Inputs(args, kwargs))

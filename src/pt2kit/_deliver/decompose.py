@@ -28,14 +28,14 @@ from pt2kit._torch.serde import quiet_logs
 _PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
-def decompose(program: Program, *, trust: bool = False) -> Program:
+def decompose(program: Program) -> Program:
     """`pt2kit.decompose`, for a program that is loaded.
 
     Torch does the lowering, and carries only some metadata through it. So each node goes in with a
     mark in its stack trace, and each new node takes the metadata of the one whose mark it has.
     """
     marked, origins = _marked(program)
-    exported = as_exported(marked, None, trust, copy=False)
+    exported = as_exported(marked, None, copy=False)
     try:
         with quiet_logs(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

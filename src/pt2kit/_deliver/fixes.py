@@ -4,17 +4,15 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from torch import fx
 
 from pt2kit._deliver.equivalent_forms import Form, forms_of
-from pt2kit._edit.rebuild import free_name, map_operands
+from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import Error, RunError, first_line
-from pt2kit._ir.graph.flow import Scope, Step
-from pt2kit._ir.graph.nodes import Graph, Node, Operand, Ref, Subgraph, refs
-from pt2kit._ir.graph.validate import validate_edit
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Graph, Subgraph, refs
 from pt2kit._ir.program import Binding, Program
-from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import LEAF, dict_of, tuple_of
 from pt2kit._ir.weights import Role
 from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
@@ -108,36 +106,43 @@ def rewritten(program: Program, steps: Sequence[Step], function: Callable[..., A
 
     Raises RunError if the function can't stand for one of the steps.
     """
-    replacements = {step: _traced(program, step, function) for step in steps}
-    taken = {name.rpartition("/")[2] for name in program.flow.synonyms}
-    taken |= {step.node.name for step in program.flow.steps}
+    surgery = Surgery(program)
+    for step in reachable_steps(program):
+        if step in steps:
+            _replace(surgery, step, function)
+        for position, argument in enumerate(step.node.arguments):
+            if isinstance(argument.value, Subgraph):
+                body = _rewritten_body(program, argument.value.graph, steps, function)
+                surgery.change(step, position, Subgraph(argument.value.name, body))
+    return surgery.finish()
 
-    def rebuilt(scope: Scope) -> Graph:
-        nodes: list[Node] = []
-        specs = dict(scope.graph.specs)
-        for step in scope.steps:
-            if step in replacements:
-                nodes += _spliced(step.node, replacements[step], specs, taken)
-            else:
-                nodes.append(with_bodies(step))
-        return structs.replace(scope.graph, nodes=tuple(nodes), specs=specs)
 
-    def with_bodies(step: Step) -> Node:
-        bodies = {id(body.graph): rebuilt(body) for body in step.bodies}
+def _replace(surgery: Surgery, step: Step, function: Callable[..., object]) -> None:
+    traced = _traced(surgery.program, step, function)
+    operands = dict.fromkeys(refs(step.node.operands))
+    inputs = {
+        own.name: surgery.operand(step, operand)
+        for own, operand in zip(refs(traced.inputs), operands, strict=True)
+    }
+    provenance = {key: step.node.metadata[key] for key in _PROVENANCE if key in step.node.metadata}
+    surgery.drop(step)
+    surgery.inline(step, traced, inputs, step.defines, lambda _: provenance)
 
-        def inside(operand: Operand) -> Operand:
-            if isinstance(operand, Subgraph):
-                return Subgraph(operand.name, bodies.get(id(operand.graph), operand.graph))
-            return operand
 
-        return map_operands(step.node, inside) if bodies else step.node
-
-    return validate_edit(dataclasses.replace(program, graph=rebuilt(program.flow.root)))
+def _rewritten_body(
+    program: Program, body: Graph, steps: Sequence[Step], function: Callable[..., object]
+) -> Graph:
+    """Surgery treats a branch or a loop as one step, so its body is edited as a program."""
+    nodes = {id(s.node) for s in steps if any(scope.graph is body for scope in s.scope.lineage())}
+    if not nodes:
+        return body
+    inner = _as_program(program, body)
+    return rewritten(inner, [s for s in inner.flow.steps if id(s.node) in nodes], function).graph
 
 
 def _traced(program: Program, step: Step, function: Callable[..., Any]) -> Graph:
     """A graph from the step's operands to its results, with the same symbols for their sizes."""
-    exported = as_exported(_alone(program, step), None, trust=False, copy=False)
+    exported = as_exported(_alone(program, step), None, copy=False)
     graph = exported.graph
     node = next(own for own in graph.nodes if own.op == "call_function")
     try:
@@ -177,9 +182,15 @@ def _alone(program: Program, step: Step) -> Program:
     inputs = tuple(dict.fromkeys(refs(node.operands)))
     outputs = tuple(refs(node.results))
     specs = {ref.name: around.spec_of(ref) for ref in (*inputs, *outputs)}
+    return _as_program(program, Graph(inputs=inputs, nodes=(node,), outputs=outputs, specs=specs))
+
+
+def _as_program(program: Program, graph: Graph) -> Program:
+    """A graph that has no weights, with the size symbols of the program that it is from."""
+    inputs, outputs = refs(graph.inputs), graph.outputs
     return dataclasses.replace(
         program,
-        graph=Graph(inputs=inputs, nodes=(node,), outputs=outputs, specs=specs),
+        graph=graph,
         input_bindings=tuple(Binding(Role.USER_INPUT, ref.name) for ref in inputs),
         output_bindings=(Binding(Role.USER_OUTPUT),) * len(outputs),
         weights={},
@@ -191,24 +202,3 @@ def _alone(program: Program, step: Step) -> Program:
         modules={},
         read_samples=lambda: None,
     )
-
-
-def _spliced(old: Node, new: Graph, specs: dict[str, Spec], taken: set[str]) -> list[Node]:
-    """The new graph's nodes under names that fit where the old node was. Adds to `specs`."""
-    names: dict[Operand, Ref] = dict(
-        zip(new.inputs, dict.fromkeys(refs(old.operands)), strict=True)
-    )
-    names |= zip(new.outputs, refs(old.results), strict=True)
-    provenance = {key: old.metadata[key] for key in _PROVENANCE if key in old.metadata}
-
-    def renamed(operand: Operand) -> Operand:
-        if not isinstance(operand, Ref):
-            return operand
-        if operand not in names:
-            names[operand] = Ref(free_name(operand.name, taken), operand.kind)
-            taken.add(names[operand].name)
-            specs[names[operand].name] = new.spec_of(operand)
-        return names[operand]
-
-    nodes = (map_operands(node, renamed) for node in new.nodes)
-    return [structs.replace(node, metadata=provenance, name="", position=-1) for node in nodes]

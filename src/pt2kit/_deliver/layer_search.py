@@ -9,8 +9,8 @@ from pt2kit._deliver.acceptance import Acceptance, Gate, GateResult, first_sampl
 from pt2kit._ir.program import Program
 from pt2kit._judge.culprits.sensitivity import sensitivities
 from pt2kit._judge.trial_inputs import Trial
+from pt2kit._notices import advance
 
-Progress = Callable[[int, int | None, str], None]
 _RANKING_SAMPLES = 8
 _SEARCH_SAMPLES = 64
 
@@ -41,13 +41,11 @@ class LayerSearch:
         build: Callable[[Collection[str]], Program],
         layers: Collection[str],
         weighty: Collection[str],
-        progress: Progress,
     ) -> None:
         self._acceptance = acceptance
         self._build = build
         self._layers = layers
         self._weighty = weighty
-        self._progress = progress
         self._tries = 0
 
     def choice(self, plain: Program, before: GateResult) -> Choice:
@@ -79,7 +77,6 @@ class LayerSearch:
             self._acceptance.judge(edited),
             [trial.calls[0] for trial in trials],
             self._layers,
-            lambda done, total: self._progress(done, total, "ranking the layers"),
         )
         ranked = list(dict.fromkeys([*(effect.address for effect in effects), *self._layers]))
         least_harmful = [layer for layer in ranked if layer in self._weighty][-1:]
@@ -91,7 +88,7 @@ class LayerSearch:
         def passes(count: int) -> bool:
             self._tries += 1
             expected = max(self._tries, 2 * math.ceil(math.log2(len(ranked) + 1)))
-            self._progress(self._tries, expected, f"trying {count} in float")
+            advance(self._tries, expected, f"trying {count} in float")
             program = self._build(ranked[:count])
             return self._acceptance.at(gate, program).verdict.ok
 

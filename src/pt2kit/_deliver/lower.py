@@ -17,7 +17,7 @@ from pt2kit._deliver.fixes import Fixer
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults import findings
 from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
-from pt2kit._judge.backend_faults.search import BackendFault, Progress
+from pt2kit._judge.backend_faults.search import BackendFault
 from pt2kit._judge.backend_faults.trial import (
     BackendQuestion,
     Checked,
@@ -31,6 +31,7 @@ from pt2kit._judge.backends.catalog import companion_path
 from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.input_space import size_names
 from pt2kit._judge.sides.compiled import size_limits, state_writers
+from pt2kit._notices import advance
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
 
@@ -43,7 +44,6 @@ class Request(Struct, frozen=True, kw_only=True):
     out: Path | None = None
     fix: bool = False
     force: bool = False
-    progress: Progress = lambda *_: None
     on_verdict: Callable[[Comparison], None] = lambda _: None
 
 
@@ -106,7 +106,7 @@ class _Lowering:
         fixes: list[Rewrite] = []
         for rounds_left in reversed(range(_FIXING_ROUNDS + 1)):
             checked = self._check(program)
-            found = diagnosed(self._trials, program, checked, request.progress)
+            found = diagnosed(self._trials, program, checked)
             if not (request.fix and rounds_left):
                 break
             program, new_fixes = self._fix(program, found, checked)
@@ -136,7 +136,7 @@ class _Lowering:
     def _check(self, program: Program) -> Checked:
         """Convert the whole program into an empty folder, and run that very file on everything."""
         path = self._path
-        self._request.progress(self._backend.conversions, "the whole program")
+        advance(self._backend.conversions, None, "converting the whole program")
         shutil.rmtree(path.parent, ignore_errors=True)
         path.parent.mkdir()
         checked = self._trials.check(program, path)

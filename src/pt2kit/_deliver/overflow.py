@@ -11,7 +11,6 @@ import torch
 from msgspec import Struct
 
 from pt2kit._deliver.cast import WIDE, Dtypes
-from pt2kit._deliver.layer_search import Progress
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import Error
 from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
@@ -20,6 +19,7 @@ from pt2kit._ir.graph.nodes import refs
 from pt2kit._ir.program import Program
 from pt2kit._judge.sides.protocol import judging
 from pt2kit._judge.trial_inputs import Trial
+from pt2kit._notices import advance
 from pt2kit._runtime.axes.rules import bare_name
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
@@ -55,7 +55,7 @@ class Ranges(Struct):
         self.largest[name] = max(most, self.largest.get(name, 0.0))
 
 
-def ranges_of(program: Program, trials: Iterable[Trial], progress: Progress) -> Ranges:
+def ranges_of(program: Program, trials: Iterable[Trial]) -> Ranges:
     flow, ranges, probes = program.flow, Ranges(), Probes()
 
     def watch(name: str, builder: Builder) -> None:
@@ -71,7 +71,7 @@ def ranges_of(program: Program, trials: Iterable[Trial], progress: Progress) -> 
     runner = Runner(program, compile_plan(program, options, probes), options)
     with judging():
         for done, first_choice in enumerate(trials):
-            progress(done, None, "looking for overflows")
+            advance(done, None, "looking for overflows")
             trial: Trial | None = first_choice
             while trial is not None:
                 try:

@@ -9,7 +9,7 @@ import torch
 from pt2kit._deliver import overflow
 from pt2kit._deliver.acceptance import Acceptance, Gate
 from pt2kit._deliver.cast import WIDE, Casting
-from pt2kit._deliver.layer_search import Choice, LayerSearch, Progress
+from pt2kit._deliver.layer_search import Choice, LayerSearch
 from pt2kit._deliver.quantize import Quantizing, with_batch_norms_folded, with_weight_norms_folded
 from pt2kit._errors import RunError
 from pt2kit._ir.graph.flow import Step
@@ -31,14 +31,13 @@ def cast(
     dtype: str,
     keep: Selectors,
     shared: Collection[Hashable],
-    progress: Progress,
 ) -> Choice:
     """`shared` has the storages, inputs and outputs that tie it to other programs."""
     limits = torch.finfo(torch_constant(dtype))
     program = overflow.with_masks_fitted(acceptance.original, limits.max)
     casting, kept = Casting(program, dtype, shared), _picked_steps(program, keep)
     trials = acceptance.every_trial(casting.program(casting.dtypes(kept)))
-    ranges = overflow.ranges_of(program, trials, progress)
+    ranges = overflow.ranges_of(program, trials)
     unfit, wide_steps = overflow.too_large_values(program, ranges, limits.max)
     kept |= wide_steps
     overflowed: dict[str, None] = {}
@@ -84,14 +83,12 @@ def cast(
         owners[s.index].address: None for s in free if program.flow.spec(s.name).dtype == WIDE
     }
     weighty = {owners[step.index].address for step in free if _reads_weight(program, step)}
-    found = LayerSearch(acceptance, build, layers, weighty, progress).choice(plain, outcome)
+    found = LayerSearch(acceptance, build, layers, weighty).choice(plain, outcome)
     found.program, found.overflowed = with_inferred_specs(found.program), list(overflowed)
     return found
 
 
-def quantize(
-    acceptance: Acceptance, keep: Selectors, progress: Progress, *, dynamic: bool
-) -> Choice:
+def quantize(acceptance: Acceptance, keep: Selectors, *, dynamic: bool) -> Choice:
     program = acceptance.original
     names = {program.flow.steps[index].name for index in _picked_steps(program, keep)}
 
@@ -102,7 +99,7 @@ def quantize(
     if not dynamic:
         folded = with_batch_norms_folded(folded, kept(folded))
     batches = acceptance.fitting or [acceptance.trials(acceptance.judge(program), Gate()).first]
-    quantizing = Quantizing(folded, kept(folded), batches, progress, dynamic=dynamic)
+    quantizing = Quantizing(folded, kept(folded), batches, dynamic=dynamic)
 
     # With rounding off nothing may change, which shows any fault in folding or in the quantiser.
     gate = Gate(batches=batches[:1] if acceptance.fitting else None, makes_up=False)
@@ -118,7 +115,7 @@ def quantize(
 
     layers = dict.fromkeys(folded.calls.owners[step.index].address for step in quantizing.layers)
     plain = build(())
-    search = LayerSearch(acceptance, build, layers, layers, progress)
+    search = LayerSearch(acceptance, build, layers, layers)
     found = search.choice(plain, acceptance.outcome(plain))
     found.program = with_inferred_specs(found.program)
     return found

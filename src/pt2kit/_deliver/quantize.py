@@ -12,7 +12,6 @@ import torch
 from msgspec import structs
 from torch import fx
 
-from pt2kit._deliver.layer_search import Progress
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.graph.flow import Step
@@ -21,7 +20,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._notices import notify
+from pt2kit._notices import advance, notify
 from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.executor.plan import memory_of
@@ -41,7 +40,6 @@ class Quantizing:
         program: Program,
         kept: Collection[int],
         batches: Sequence[Trial],
-        progress: Progress,
         *,
         dynamic: bool,
     ) -> None:
@@ -56,7 +54,7 @@ class Quantizing:
         def calibrate(module: Any) -> None:
             self._float_weights = pt2e.float_weights(module, {step.name for step in layers})
             for done, batch in enumerate(batches[:1] if dynamic else batches):
-                progress(done, len(batches), "calibrating")
+                advance(done, len(batches), "calibrating")
                 leaves = [
                     copy_with_strides(leaf) if isinstance(leaf, torch.Tensor) else leaf
                     for leaf in batch.leaves
@@ -65,9 +63,7 @@ class Quantizing:
                 module(*args, **kwargs)
 
         is_written = any(map(memory_of(program).writers, program.weight_inputs))
-        module = as_exported(program, "cpu", trust=False, copy=is_written).module(
-            check_guards=False
-        )
+        module = as_exported(program, "cpu", copy=is_written).module(check_guards=False)
         # The quantiser would fold a batch norm that our graph keeps. And it watches a tensor where
         # that is made, so it would miss a later write through a view.
         pt2e.hide_batch_norms(module)

@@ -7,12 +7,12 @@ import torch
 
 from pt2kit._ir.program import Program
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Side, Visit, unvisited
+from pt2kit._judge.sides.protocol import Ending, Player, Side, Visit, unvisited
 from pt2kit._judge.trial_inputs import stretched
 from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.axes.rules import Position
 from pt2kit._runtime.axes.tracking import Tracked
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.masks import Mask, padding_masks
 
 _MOST_LANES = 5
@@ -33,13 +33,13 @@ class FreedReference(Side):
         assert isinstance(size, int)
         self.size = size
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         return self.original.precisions(call)
 
     def player(self, addresses: Collection[str]) -> Player:
         return _Lanes(self)
 
-    def split(self, call: Arguments) -> tuple[list[list[Any]], int]:
+    def split(self, call: Inputs) -> tuple[list[list[Any]], int]:
         """The flat inputs of each run of the original, and the size that the call has."""
         leaves = self._freed.leaves(call)
         first, axis = next(iter(self.axes.items()))
@@ -111,7 +111,7 @@ class _Lanes(Player):
         self._side = side
         self._players: list[Player] = []
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         original = self._side.original
         lanes, given = self._side.split(call)
         self._players += [original.player(()) for _ in lanes[len(self._players) :]]

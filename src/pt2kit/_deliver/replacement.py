@@ -23,6 +23,7 @@ from pt2kit._judge.trial_sets import trial_set
 from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.axes.links import Links
 from pt2kit._runtime.bridge.from_exported import from_exported
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.probes.part_inputs import values_at
 from pt2kit._runtime.seeded_inputs import seeded_inputs
@@ -192,7 +193,9 @@ class Replacement:
             if isinstance(own, Symbol) and str(size) in ranges:
                 allowed[own.name] = ranges[str(size)]
         judge = Judge(EagerSide(caller), ProgramSide(dataclasses.replace(traced, ranges=allowed)))
-        verdict = judge.verdict(trial_set(judge, (tuple(seen[value] for value in values), {})))
+        verdict = judge.verdict(
+            trial_set(judge, Inputs(tuple(seen[value] for value in values), {}))
+        )
         if verdict.comparable and not verdict.ok:
             where = f" {verdict.failed_on}" if verdict.failed_on else ""
             raise InputError(

@@ -15,7 +15,7 @@ from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.calls.stacks import stack_down_to
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand, Ref, Subgraph, refs
+from pt2kit._ir.graph.nodes import Node, Operand, Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
@@ -177,33 +177,23 @@ def _inlined(
             own = f"{prefix}.{name.removeprefix('function.')}"
             weights[prefix, name] = surgery.add_weight(own, inner.weights[name])
         names[value] = weights[prefix, name]
-    for ref in refs(node.results for node in inner.graph.nodes):
-        names[ref.name] = surgery.fresh(ref.name, Spec(kind=ref.kind))
-    # What the site made keeps its name, so that `%name` goes on meaning it.
-    made = set(refs(node.results for node in inner.graph.nodes))
-    for result, value in zip(inner.graph.outputs, site.results, strict=False):
-        maker = surgery.program.flow.values[value].step
-        if result in made and maker in site.steps and result.kind == "tensor":
-            made.remove(result)
-            names[result.name] = surgery.ref(value)
-
-    def renamed(leaf: Operand) -> Operand:
-        if type(leaf) is Subgraph:
-            return Subgraph(surgery.fresh(leaf.name, Spec()).name, leaf.graph)
-        return names[leaf.name] if type(leaf) is Ref else leaf
-
+    values = surgery.program.flow.values
+    made = [
+        name if values[name].step in site.steps and values[name].ref.kind == "tensor" else None
+        for name in site.results
+    ]
     stacks = (step.node.metadata.get("nn_module_stack", "") for step in site.steps)
     stack = stack_down_to(max(stacks, key=len), site.call.depth)
-    for node in inner.graph.nodes:
-        node = map_operands(node, renamed)
-        metadata = {"nn_module_stack": stack} if stack else {}
-        metadata |= {
+
+    def metadata(node: Node) -> dict[str, str]:
+        """The site's module, and the line of the user's function."""
+        own = {
             key: node.metadata[key] for key in ("stack_trace", "torch_fn") if key in node.metadata
         }
-        only = node.results[0] if len(node.results) == 1 else None
-        name = only.name if type(only) is Ref else surgery.fresh(node.name or node.op, Spec()).name
-        surgery.insert(last, structs.replace(node, metadata=metadata, name=name, position=-1))
-    return list(map(renamed, inner.graph.outputs))
+        return {"nn_module_stack": stack, **own} if stack else own
+
+    # The function was traced with sizes of its own, so its specs don't hold here.
+    return surgery.inline(last, structs.replace(inner.graph, specs={}), names, made, metadata)
 
 
 def _hand_over(surgery: Surgery, site: Replaced, results: list[Operand]) -> None:

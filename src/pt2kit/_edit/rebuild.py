@@ -7,7 +7,6 @@ whatever must now cross their edges.
 from __future__ import annotations
 
 import keyword
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ from pt2kit._ir.graph.flow import Scope, Step
 from pt2kit._ir.graph.nodes import Argument, Graph, Node, Operand, Ref, Subgraph, map_leaves, refs
 from pt2kit._ir.program import ModuleSignature, Program
 from pt2kit._ir.spec import Spec
+from pt2kit._notices import notify
 
 
 class _Block(Struct):
@@ -266,4 +266,4 @@ def displaced(names: Iterable[str], wanted: Mapping[str, str]) -> dict[str, str]
 
 def report_moves(moves: Mapping[str, str]) -> None:
     for old, new in moves.items():
-        logging.getLogger("pt2kit").warning("%r was taken, so its holder is now %r", old, new)
+        notify(f"{old!r} was taken, so its holder is now {new!r}")

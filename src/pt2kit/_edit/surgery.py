@@ -6,15 +6,16 @@ they must be inferred again.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from msgspec import structs
 
-from pt2kit._edit.rebuild import Rebuild, free_name, map_signatures
+from pt2kit._edit.rebuild import Rebuild, free_name, map_operands, map_signatures
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Argument, Graph, Node, Operand, Ref, map_leaves, refs
+from pt2kit._ir.graph.nodes import Argument, Graph, Node, Operand, Ref, Subgraph, map_leaves, refs
 from pt2kit._ir.graph.validate import validate_edit
 from pt2kit._ir.program import Binding, ModuleSignature, Program
+from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role, Weight
 
 # Stock torch wants the graph's inputs in this order.
@@ -95,6 +96,42 @@ class Surgery(Rebuild):
         named = tuple(Argument(name, value, None) for name, value in arguments.items())
         self.insert(step, Node(target, named, (result,), step.node.metadata, result.name))
         return result
+
+    def inline(
+        self,
+        step: Step,
+        graph: Graph,
+        inputs: Mapping[str, Operand],
+        replaced: Sequence[str | None],
+        metadata: Callable[[Node], dict[str, str]],
+    ) -> list[Operand]:
+        """Insert another graph's nodes before a step, and give what stands for its outputs.
+
+        `inputs` has an operand for each of its inputs, by name. An output takes over the name of
+        the old value at its position in `replaced`, so that `%name` goes on meaning it.
+        """
+        names = dict(inputs)
+        made = refs(node.results for node in graph.nodes)
+        for result, value in zip(graph.outputs, replaced, strict=False):
+            if value and type(result) is Ref and result in made and result.name not in names:
+                names[result.name] = self.ref(value)
+        for ref in made:
+            if ref.name not in names:
+                names[ref.name] = self.fresh(ref.name, graph.spec_of(ref))
+
+        def renamed(leaf: Operand) -> Operand:
+            if type(leaf) is Subgraph:
+                return Subgraph(self.fresh(leaf.name, Spec()).name, leaf.graph)
+            return names[leaf.name] if type(leaf) is Ref else leaf
+
+        for node in graph.nodes:
+            node = map_operands(node, renamed)
+            only = node.results[0] if len(node.results) == 1 else None
+            name = only.name if type(only) is Ref else self.fresh(node.name or node.op, Spec()).name
+            self.insert(
+                step, structs.replace(node, metadata=metadata(node), name=name, position=-1)
+            )
+        return list(map(renamed, graph.outputs))
 
     def set_weight(self, name: str, weight: Weight) -> None:
         self._weights[name] = weight

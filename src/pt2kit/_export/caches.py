@@ -151,7 +151,7 @@ def cached_programs(model: Any, criteria: Criteria | None = None) -> dict[str, P
         ) from error
     _verify(model, calls, programs, criteria or Criteria())
     for program in programs.values():
-        as_exported(program, None, trust=False, copy=False)  # Raises if stock torch won't load it.
+        as_exported(program, None, copy=False)  # Raises if stock torch won't load it.
     return programs
 
 

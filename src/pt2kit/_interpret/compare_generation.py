@@ -12,11 +12,10 @@ from pt2kit._interpret.generate import Prompted, Sampling, continuation
 from pt2kit._ir.program import Program
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.stepper import Stepper
 
-Arguments = tuple[Any, Any]
 _TOKENS_QUOTED = 8
 
 
@@ -42,7 +41,7 @@ def first_difference(
     prompted: Prompted,
     most: int,
     device: DeviceLike,
-    compare: Callable[[Sequence[Arguments]], Comparison],
+    compare: Callable[[Sequence[Inputs]], Comparison],
     rival: Sequence[int] | None,
 ) -> Comparison:
     """The comparison of the first step that differs, or else of the last.
@@ -56,7 +55,7 @@ def first_difference(
     stepper = Stepper(program, device)
     unjudged: list[list[Any]] = []
     decoder = Decoder(stepper, prompted.context, unjudged.append)
-    steps: list[list[Arguments]] = []
+    steps: list[list[Inputs]] = []
     tokens: list[int] = []
     results: list[Comparison] = []
 

@@ -18,9 +18,8 @@ from pt2kit._ir.select.selection import Target
 from pt2kit._ir.sizes.constraints import Constraints, Sizes
 from pt2kit._ir.sizes.symbolic import Symbol, evaluate, symbols
 from pt2kit._judge.language_models import embedded_inputs
-from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._report.analysis.flops import Workload
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.masks import Mask, padding_masks
 from pt2kit._runtime.probes.part_inputs import values_at
 from pt2kit._runtime.tensors import spec_of, torch_constant
@@ -48,13 +47,12 @@ class InputSpace:
 
     sizes: Sequence[DynamicSize] = ()
 
-    def __init__(self, call: Arguments) -> None:
+    def __init__(self, call: Inputs) -> None:
         self.leaves, self._structure = containers.flatten((call[0] or (), call[1] or {}))
 
-    def call(self, leaves: list[Any]) -> Arguments:
+    def call(self, leaves: list[Any]) -> Inputs:
         """Flat inputs as the arguments of both sides."""
-        args, kwargs = containers.unflatten(leaves, self._structure)
-        return args, kwargs
+        return Inputs(*containers.unflatten(leaves, self._structure))
 
     def columns(self, leaves: list[Any]) -> dict[str, Any]:
         """Flat inputs by name, where they have one."""
@@ -112,20 +110,18 @@ class ProgramSpace(InputSpace):
         limits: Sequence[Program] = (),
         highest: Mapping[str, int] | None = None,
         by_position: bool = False,
-        trust: bool = False,
     ) -> None:
         self.program = program
         self.leaves = leaves
         self._others = limits
         self._highest = highest or {}
         self._by_position = by_position
-        self._trust = trust
         self._constraints = Constraints.of(program)
         self._given = self._constraints.check(list(map(spec_of, self.leaves)))
         self._symbols = self._grouped_symbols()
         self.sizes = [self._size(name, group) for name, group in self._symbols.items()]
 
-    def call(self, leaves: list[Any]) -> Arguments:
+    def call(self, leaves: list[Any]) -> Inputs:
         return call_of(self.program, leaves, by_position=self._by_position)
 
     def columns(self, leaves: list[Any]) -> dict[str, Any]:
@@ -177,7 +173,7 @@ class ProgramSpace(InputSpace):
             for leaf, spec in zip(leaves, self._constraints.specs, strict=True)
         ]
         try:
-            seen = values_at(self.program, self._conditions, own, trust=self._trust)
+            seen = values_at(self.program, self._conditions, own)
         except Error:
             return set()
         # A condition inside a loop has a value for each turn.
@@ -277,6 +273,8 @@ def size_names(program: Program) -> dict[str, str]:
     return names
 
 
-def call_of(program: Program, leaves: list[Any], *, by_position: bool = False) -> Arguments:
+def call_of(program: Program, leaves: list[Any], *, by_position: bool = False) -> Inputs:
     args, kwargs = unflatten(program.in_tree, iter(leaves))
-    return ((*args, *kwargs.values()), {}) if by_position else (args, kwargs)
+    if by_position:
+        return Inputs((*args, *kwargs.values()), {})
+    return Inputs(args, kwargs)

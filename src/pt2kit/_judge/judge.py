@@ -24,11 +24,12 @@ from pt2kit._judge.measurements import LabelError, Measurements, Yardsticks
 from pt2kit._judge.outputs import OutputPair
 from pt2kit._judge.policy import Criteria, Policy, policy_for
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments, Ending, Side, judging
+from pt2kit._judge.sides.protocol import Ending, Side, judging
 from pt2kit._judge.trial_inputs import Trial, TrialMaker, nudged
 from pt2kit._notices import notify
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
 from pt2kit._report.results.comparison import Comparison, Discrepancy
+from pt2kit._runtime.containers import Inputs
 from pt2kit._torch import containers
 from pt2kit._torch.settings import seed_generators
 
@@ -120,7 +121,7 @@ class Judge:
         """Whether calls must name no argument, since the sides' names differ."""
         return len({tuple(sorted(map(str, own.arguments))) for own in self.signatures}) > 1
 
-    def as_call(self, leaves: list[Any]) -> Arguments:
+    def as_call(self, leaves: list[Any]) -> Inputs:
         """The flat inputs of `program` as the arguments of both sides."""
         assert self.program is not None
         return call_of(self.program, leaves, by_position=self.by_position)
@@ -131,7 +132,7 @@ class Judge:
             return None
         return LanguageModel.of(self.program, self.reference, self.as_call)
 
-    def policy(self, call: Arguments) -> Policy:
+    def policy(self, call: Inputs) -> Policy:
         """The standard for the modules, which is that of the coarsest output."""
         if not self._precisions:
             with judging():
@@ -158,7 +159,7 @@ class Judge:
             found.append(own | precision_of(dtype, is_computed=False))
         return self._policy(*found)
 
-    def match(self, call: Arguments) -> Match:
+    def match(self, call: Inputs) -> Match:
         return Match(*self.sides, self.reference.sites(call), self.candidate.sites(call))
 
     def verdict(self, trials: TrialSet, *, stops_early: bool = False) -> Comparison:
@@ -298,7 +299,7 @@ class Judge:
                 match = None  # The candidate refuses the inputs, which the trial will show.
         return self.tally, match
 
-    def _new_tally(self, call: Arguments) -> Measurements:
+    def _new_tally(self, call: Inputs) -> Measurements:
         yardsticks = Yardsticks(
             program=self.program,
             language_model=self.language_model,
@@ -432,7 +433,7 @@ class Judge:
         differing = (k for k, s in found.items() if not (s.problem or s.errors(tally.tolerance)))
         return {key: call for key in differing if (call := side.drawn_in(key.address))}
 
-    def _tell_casts(self, call: Arguments) -> None:
+    def _tell_casts(self, call: Inputs) -> None:
         self._has_told_casts = True
         for role, side in zip(("reference", "candidate"), self.sides, strict=True):
             for name, value, dtype in side.input_dtypes(call):

@@ -12,14 +12,15 @@ from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._judge.sides.protocol import Arguments, Ending, Side, judging
+from pt2kit._judge.sides.protocol import Ending, Side, judging
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import Mask, padding_masks
 from pt2kit._runtime.metrics import Tolerance, measure
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 
 TEXT_LENGTH = 64
-AsCall = Callable[[list[Any]], Arguments]
+AsCall = Callable[[list[Any]], Inputs]
 
 
 def embedded_inputs(program: Program) -> dict[str, int]:

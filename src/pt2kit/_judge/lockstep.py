@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from pt2kit._ir.select.addresses import Address
 from pt2kit._judge.outputs import pair_outputs
-from pt2kit._judge.sides.protocol import Arguments, Ending, Point, Side
+from pt2kit._judge.sides.protocol import Ending, Point, Side
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.executor.state import Held
 from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._runtime.tensors import overlaps
@@ -83,7 +84,7 @@ class Lockstep:
         self._stream: Iterator[Ending | None] = iter(())
         self._last: tuple[Any, ...] = ()
 
-    def run(self, call: Arguments, step: int = 0) -> tuple[Ending, Ending]:
+    def run(self, call: Inputs, step: int = 0) -> tuple[Ending, Ending]:
         """Gives how the reference and the candidate end. Only a corrected run measures that."""
         self._step, self._ending, self._seen = step, None, {}
         self._wanted = {Point(a, side) for side, t in self._tables.items() for a in t.values()}

@@ -1,7 +1,7 @@
 """Where the NaN or infinity that reaches an output was born."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES, Role
 from pt2kit._report.results.runs import NanOrigin
+from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import RUN
 from pt2kit._runtime.executor.operators import writes
@@ -45,12 +46,10 @@ class _Birth(Struct, frozen=True):
 
 def find_nan(
     program: Program,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    call: Inputs = SAMPLES,
     *,
     grad_of: Callable[[Any], torch.Tensor] | None = None,
     device: DeviceLike = None,
-    trust: bool = False,
 ) -> NanOrigin:
     """`pt2kit.find_nan`, for a program that is loaded.
 
@@ -58,8 +57,8 @@ def find_nan(
     So a flaw in an output leads back to its birth, and one that a later step removes is ignored.
     """
     options = Options(choose_device(program, device), backward=grad_of is not None)
-    leaves = flat_inputs(program, args, kwargs)
-    rerun = partial(values_at, program, leaves=leaves, device=options.device, trust=trust)
+    leaves = flat_inputs(program, call)
+    rerun = partial(values_at, program, leaves=leaves, device=options.device)
     probes = Probes()
     picks = []
     if program.flow.root.resolve(list(program.user_inputs.values())):
@@ -77,7 +76,7 @@ def find_nan(
             probes.after[step.index].append(
                 partial(_probe, _FlawTracker.after, step, (*step.reads, *step.defines))
             )
-    runner = Runner(program, compile_plan(program, options, probes), options, trust)
+    runner = Runner(program, compile_plan(program, options, probes), options)
     with torch.inference_mode(False), torch.set_grad_enabled(options.backward):
         outputs, tracker = runner.observed(
             checked_inputs(program, leaves, options.device), partial(_FlawTracker, program)

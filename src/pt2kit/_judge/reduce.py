@@ -1,14 +1,16 @@
 """Shrinks a failing program to a few nodes that still fail."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from pt2kit._edit.extract import cut
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program, require_program
+from pt2kit._notices import advance
+from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.inputs import flat_inputs
 from pt2kit._runtime.probes.part_inputs import with_samples
 from pt2kit._runtime.tensors import sample_of
@@ -19,25 +21,24 @@ _FEW = 256  # steps
 def reduce(
     program: Program,
     fails: Callable[[Program], object],
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    call: Inputs = SAMPLES,
     *,
-    on_progress: Callable[[Program, int], None] | None = None,
+    on_smaller: Callable[[Program], object],
 ) -> Program:
     """A part of the program, as small as can be found, for which `fails` is still true.
 
-    Each part has as its sample inputs the real tensors that reached it. `on_progress` gets the
-    best part so far and the number of tests, after every test.
+    Each part has as its sample inputs the real tensors that reached it. `on_smaller` gets each
+    part that is the best so far.
     """
     require_program(program)
-    samples = tuple(map(sample_of, flat_inputs(program, args, kwargs)))
+    samples = tuple(map(sample_of, flat_inputs(program, call)))
     program = dataclasses.replace(program, read_samples=lambda: samples)
     if not fails(program):
         raise InputError(
             "the whole program passes the test, so there is nothing to reduce",
             "The test must fail on it.",
         )
-    search = _Search(program, fails, on_progress or (lambda *_: None))
+    search = _Search(program, fails, on_smaller)
     steps = search.restart()
     # A test costs as much as the program that its part is cut from, so that is halved first.
     while len(steps) > _FEW and any(map(search.fails, _halves(steps))):
@@ -68,14 +69,14 @@ class _Search:
         self,
         program: Program,
         fails: Callable[[Program], object],
-        report: Callable[[Program, int], None],
+        on_smaller: Callable[[Program], object],
     ) -> None:
         self._program = self.best = program
         self._fails = fails
-        self._report = report
+        self._on_smaller = on_smaller
         self._results: dict[frozenset[int], bool] = {}
         self._tests = 1
-        report(program, self._tests)
+        on_smaller(program)
 
     def restart(self) -> list[Step]:
         """Cut all further parts from the best so far. Gives the steps that may be dropped."""
@@ -90,7 +91,8 @@ class _Search:
             self._tests += part is not None
             if part is not None and self._results[indices]:
                 self.best = part
-            self._report(self.best, self._tests)
+                self._on_smaller(part)
+            advance(self._tests, None, f"testing, and {len(self.best.flow.steps)} nodes still fail")
         return self._results[indices]
 
     def _part(self, steps: Sequence[Step], indices: frozenset[int]) -> Program | None:
@@ -107,7 +109,7 @@ class _Search:
             return None
         try:
             part = cut(self._program, set(indices), (), returned)
-            return with_samples(self._program, part, None, None)
+            return with_samples(self._program, part)
         except Error:
             return None
 

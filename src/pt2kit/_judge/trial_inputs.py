@@ -14,7 +14,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._judge.input_space import DynamicSize, InputSpace, Shapes
-from pt2kit._judge.sides.protocol import Arguments
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.masks import Mask
 from pt2kit._torch.modes import is_plain_values
 
@@ -43,7 +43,7 @@ class Trial(Struct, frozen=True, eq=False, kw_only=True):
     """
 
     label: str
-    calls: Sequence[Arguments]
+    calls: Sequence[Inputs]
     kind: Literal["given", "samples", "dataset", "text", "made up"] = "given"
     leaves: list[Any] = []
     columns: Mapping[str, Any] = {}

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._archive.description import description_of
-from pt2kit._data.datasets.batches import Progress, batches_of, open_feed
+from pt2kit._data.datasets.batches import batches_of, open_feed
 from pt2kit._data.datasets.raw_columns import Preparation
 from pt2kit._data.datasets.rows import Batching, Rows
 from pt2kit._errors import Error, InputError, did_you_mean, listing
@@ -20,12 +20,11 @@ from pt2kit._judge.input_space import InputSpace, ProgramSpace
 from pt2kit._judge.judge import Judge, TrialSet
 from pt2kit._judge.language_models import LanguageModel
 from pt2kit._judge.quality import IGNORED_LABEL
-from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._judge.trial_inputs import QUICK_RUN, Trial, TrialMaker, Variations, trial_of
 from pt2kit._notices import notify
 from pt2kit._report.analysis.diff import diff_programs
 from pt2kit._runtime.axes.tracking import MASK
-from pt2kit._runtime.containers import given_call
+from pt2kit._runtime.containers import SAMPLES, Inputs, given_call
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import spec_of
@@ -43,7 +42,6 @@ class Data(Struct, frozen=True, kw_only=True):
     labels: str | int | None = None
     batch_size: int | None = None
     processor: str | None = None
-    progress: Progress | None = None
 
     def __post_init__(self) -> None:
         size = self.batch_size
@@ -51,10 +49,10 @@ class Data(Struct, frozen=True, kw_only=True):
             raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
 
     @staticmethod
-    def of(source: Any, progress: Progress | None = None, **options: Any) -> "Data | None":
+    def of(source: Any, **options: Any) -> "Data | None":
         """None without a source, which each of the other options needs."""
         if source is not None:
-            return Data(source=source, progress=progress, **options)
+            return Data(source=source, **options)
         if given := [name for name, value in options.items() if value is not None]:
             raise InputError(f"{' and '.join(given)} can't go without a dataset")
         return None
@@ -62,7 +60,7 @@ class Data(Struct, frozen=True, kw_only=True):
 
 def trial_set(
     judge: Judge,
-    call: Arguments = (None, None),
+    call: Inputs = SAMPLES,
     *,
     data: Iterable[Trial] | None = None,
     makes_up: bool = True,
@@ -111,7 +109,7 @@ def trial_set(
     return TrialSet(given=given, data=data, maker=maker, uncovered=_fixed_on_one_side(judge))
 
 
-def steps_set(judge: Judge, calls: Sequence[Arguments]) -> TrialSet:
+def steps_set(judge: Judge, calls: Sequence[Inputs]) -> TrialSet:
     """Just these calls, between which the sides carry their state."""
     spaces = [_space(judge, call) for call in calls]
     first = trial_of(spaces[0], spaces[0].leaves, "on the given steps")
@@ -134,12 +132,12 @@ def _peeked(data: Iterable[Trial]) -> tuple[Trial, Iterable[Trial]]:
     return first, data if isinstance(data, Sequence) else itertools.chain([first], rest)
 
 
-def _samples(judge: Judge) -> Arguments:
+def _samples(judge: Judge) -> Inputs:
     """The first archive's that both sides take, or else seeded inputs."""
     program = judge.program
     if program is None or judge.program_side is None:
         if not any(side.can_run for side in judge.sides):
-            return (), {}
+            return Inputs((), {})
         is_file = any(side.engine == "runtime" for side in judge.sides)
         what = "an artefact" if is_file else "an eager model"
         raise InputError(f"{what} has no sample inputs", "Give some: args, or --input.")
@@ -159,12 +157,12 @@ def _all_take(judge: Judge, leaves: list[Any]) -> bool:
     return True
 
 
-def _space(judge: Judge, call: Arguments, *, for_data: bool = False) -> InputSpace:
+def _space(judge: Judge, call: Inputs, *, for_data: bool = False) -> InputSpace:
     """The candidate must take all that the reference does, unless a dataset is fit to both."""
     program = judge.program
     if program is None:
-        return InputSpace(given_call(*call))
-    leaves = checked_inputs(program, flat_inputs(program, *call), None, any_float=True)
+        return InputSpace(given_call(call))
+    leaves = checked_inputs(program, flat_inputs(program, call), None, any_float=True)
     others = [own for own in judge.signatures if own is not program]
     limits = [own for own in others if for_data or RESIZED in own.origin.metadata]
     return ProgramSpace(
@@ -173,7 +171,6 @@ def _space(judge: Judge, call: Arguments, *, for_data: bool = False) -> InputSpa
         limits=limits,
         highest={**judge.reference.size_limits, **judge.candidate.size_limits},
         by_position=judge.by_position,
-        trust=bool(judge.program_side and judge.program_side.trust),
     )
 
 
@@ -232,7 +229,7 @@ def dataset_trials(judge: Judge, data: Data) -> Iterator[Trial]:
         return _texts_in(judge, model, data)
     batching = narrowest_batching(judge.signatures)
     feed = open_feed(batching, data.source, notify, Preparation(batching.program, data.processor))
-    batches = batches_of(feed, batching, data.batch_size, data.progress)
+    batches = batches_of(feed, batching, data.batch_size)
     return (batch_trial(judge, batching, rows, data.labels) for rows in batches)
 
 
@@ -285,7 +282,7 @@ def _texts_in(judge: Judge, model: LanguageModel, data: Data) -> Iterator[Trial]
         label = f"on sample {rows.samples[0]}"
         return structs.replace(own, kind="dataset", label=label, samples=rows.samples)
 
-    return map(trial, batches_of(feed, batching, None, data.progress))
+    return map(trial, batches_of(feed, batching, None))
 
 
 def _classes(program: Program, columns: dict[str, Any], wanted: str) -> torch.Tensor:

@@ -6,7 +6,7 @@ import enum
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pt2kit._archive.trees import STANDARD_FACTORIES, loose_json
 from pt2kit._errors import InputError, did_you_mean, listing
@@ -36,15 +36,30 @@ class Fields(collections.OrderedDict[Any, Any]):
 pytree.register_mapping(Fields)
 
 
-def flatten_arguments(program: Program, args: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
+class Inputs(NamedTuple):
+    """The inputs of one call, as the user gave them. With neither field, the archive's samples."""
+
+    args: Any = None
+    kwargs: Any = None
+
+    @property
+    def is_given(self) -> bool:
+        return self.args is not None or self.kwargs is not None
+
+
+SAMPLES = Inputs()
+
+
+def flatten_arguments(program: Program, inputs: Inputs) -> list[Any]:
     """The user inputs in order. An argument may be passed by name or by position."""
+    args, kwargs = inputs
     expected = program.arguments
     only = next(iter(expected.values())) if len(expected) == 1 else None
     if isinstance(args, Mapping) and kwargs is None and only and only.keys is not None:
         args = args if args.keys() <= expected.keys() else (args,)  # Its one input is a mapping.
     elif isinstance(args, tuple) and not (only and only.type == trees.NAMED_TUPLE):
         args = tuple(args)
-    args, kwargs = given_call(args, kwargs)
+    args, kwargs = given_call(Inputs(args, kwargs))
     if len(args) > len(expected):
         raise InputError(
             f"the program takes {len(expected)} argument(s), but got {len(args)}",
@@ -330,38 +345,40 @@ def _equal(first: object, second: object) -> bool:
         return False
 
 
-def given_call(
-    args: Any, kwargs: Mapping[str, Any] | None
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """From a function's own `args` and `kwargs`. `args` may be one input, or a dict of keywords."""
+def given_call(inputs: Inputs) -> Inputs:
+    """As a tuple and a dict. The user's `args` may be one input, or a dict of keywords."""
+    args, kwargs = inputs
     if isinstance(args, Mapping) and kwargs is None:
-        return (), dict(args)
+        return Inputs((), dict(args))
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise InputError(
             f"kwargs must be a dict, not a {type(kwargs).__name__}", "Pass args as a tuple."
         )
     if args is None:
-        return (), dict(kwargs or {})
-    # A named tuple is one input, and not a list of them.
-    return tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
+        args = ()
+    elif type(args) not in (tuple, list):  # A named tuple is one input, and not a list of them.
+        args = (args,)
+    return Inputs(tuple(args), dict(kwargs or {}))
 
 
-def as_call(content: Any, program: Program | None = None) -> tuple[Any, Any]:
-    """`(args, kwargs)` from what a function returned: that pair, args, kwargs or a tensor."""
+def as_call(content: object, program: Program | None = None) -> Inputs:
+    """From what a function returned: `(args, kwargs)`, args, kwargs or a tensor."""
     match content:
         case tuple((tuple() | list() as args, Mapping() as kwargs)):
             if program is None or kwargs.keys() <= program.arguments.keys():
-                return tuple(args), dict(kwargs)
+                return Inputs(tuple(args), dict(kwargs))
         case Mapping():
-            return (), dict(content)
-    return (tuple(content) if isinstance(content, tuple | list) else (content,)), {}
+            return Inputs((), dict(content))
+    if isinstance(content, tuple | list):
+        return Inputs(tuple(content), {})
+    return Inputs((content,), {})
 
 
-def calls_of(args: Any, kwargs: Any, steps: Sequence[Any] | None) -> list[tuple[Any, Any]]:
-    """`(args, kwargs)` for each step. A step is a tensor, args, kwargs, or `(args, kwargs)`."""
+def calls_of(inputs: Inputs, steps: Sequence[object] | None) -> list[Inputs]:
+    """The inputs of each step. A step is a tensor, args, kwargs, or `(args, kwargs)`."""
     if steps is None:
-        return [(args, kwargs)]
-    if args is not None or kwargs is not None:
+        return [inputs]
+    if inputs.is_given:
         raise InputError("give either inputs or steps, not both", "Each step has its own inputs.")
     if not isinstance(steps, list | tuple) or not steps:
         raise InputError("steps must be a list with the inputs of at least one call")

@@ -1,7 +1,6 @@
 """Checks a call's inputs against the program before anything runs."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.containers import flatten_arguments
+from pt2kit._runtime.containers import SAMPLES, Inputs, flatten_arguments
 from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.tensors import spec_of, tensor_on, untyped_storage
 
@@ -21,10 +20,10 @@ _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
 _MOST_REMEMBERED = 256
 
 
-def flat_inputs(program: Program, args: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
-    """The user inputs in order, as tensors. With neither args nor kwargs, the sample inputs."""
-    if args is not None or kwargs is not None:
-        leaves = flatten_arguments(program, args, kwargs)
+def flat_inputs(program: Program, inputs: Inputs = SAMPLES) -> list[Any]:
+    """The user inputs in order, as tensors."""
+    if inputs.is_given:
+        leaves = flatten_arguments(program, inputs)
         return [from_numpy(v) if isinstance(v, np.ndarray | np.generic) else v for v in leaves]
     samples = sample_inputs(program)
     if samples is None:

@@ -1,11 +1,12 @@
 """One plain run of a program, and the choice of its plan: general, rehearsal or warm."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 
 from pt2kit._ir.program import Program
+from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured
@@ -15,26 +16,24 @@ from pt2kit._torch.modes import is_plain_tensor, plain_settings
 
 def run(
     program: Program,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    call: Inputs = SAMPLES,
     *,
     any_batch: bool = False,
     device: DeviceLike = None,
-    trust: bool = False,
 ) -> Any:
     """`pt2kit.run`, for a program that is loaded. The plans are kept on the program."""
-    leaves = flat_inputs(program, args, kwargs)
+    leaves = flat_inputs(program, call)
     backward = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in leaves)
     options = Options(choose_device(program, device), backward)
     plans = program.memo(options, lambda: WarmPlans(program, options))
     if any_batch:
         from pt2kit._runtime.batch.any_batch import run_any
 
-        runner = Runner(program, plans.general, options, trust)
+        runner = Runner(program, plans.general, options)
         outputs, _ = run_any(runner, leaves, lambda: None)
     else:
         inputs = checked_inputs(program, leaves, options.device)
-        outputs, _ = plans.observed(inputs, lambda: None, trust)
+        outputs, _ = plans.observed(inputs, lambda: None)
     return structured(program, outputs)
 
 
@@ -62,15 +61,13 @@ class WarmPlans:
         self._warm: dict[Hashable, Plan] = {}
         self._can_warm = options == Options(torch.device("cpu"))
 
-    def observed(
-        self, inputs: list[Any], make_observer: Callable[[], T], trust: bool
-    ) -> tuple[list[Any], T]:
+    def observed(self, inputs: list[Any], make_observer: Callable[[], T]) -> tuple[list[Any], T]:
         """`Runner.observed`, on the fastest plan that is known to fit these inputs."""
         key = _call_key(inputs) if self._can_warm else None
         plan = self._warm.get(key)
         if plan is None and key is not None and self._is_repeated(key):
-            return self._rehearse(key, inputs, make_observer, trust)
-        runner = Runner(self._program, plan or self.general, self._options, trust)
+            return self._rehearse(key, inputs, make_observer)
+        runner = Runner(self._program, plan or self.general, self._options)
         return runner.observed(inputs, make_observer)
 
     def _probes(self) -> Probes | None:
@@ -83,7 +80,7 @@ class WarmPlans:
         return calls > _CALLS_BEFORE_REHEARSAL and len(self._warm) < _MOST_PLANS
 
     def _rehearse(
-        self, key: Hashable, inputs: list[Any], make_observer: Callable[[], T], trust: bool
+        self, key: Hashable, inputs: list[Any], make_observer: Callable[[], T]
     ) -> tuple[list[Any], T]:
         """Answer the call with a run that is watched, and keep a plan for what it showed."""
         from pt2kit._runtime.executor.rehearsal import Rehearsal, can_rehearse
@@ -92,10 +89,10 @@ class WarmPlans:
         program, options = self._program, self._options
         if not can_rehearse(program):
             self._can_warm = False
-            return self.observed(inputs, make_observer, trust)
+            return self.observed(inputs, make_observer)
         probes = self._probes() or Probes()
         rehearsal = Rehearsal(program, probes)
-        runner = Runner(program, compile_plan(program, options, probes), options, trust)
+        runner = Runner(program, compile_plan(program, options, probes), options)
         result = runner.observed(inputs, make_observer)
         if rehearsal.is_repeatable:
             shortcuts = find_shortcuts(program, rehearsal, probes.wanted)

@@ -47,22 +47,19 @@ def _copied_object(name: str, value: Any) -> Any:
 class Weights:
     """`shared` has the ids of the storages that nothing may write to."""
 
-    def __init__(
-        self, program: Program, device: torch.device, trust: bool, inert: bool = True
-    ) -> None:
+    def __init__(self, program: Program, device: torch.device, *, inert: bool = True) -> None:
         """Without `inert`, every subclass is really rebuilt, which takes trust."""
         self._inert = inert
         self._program = program
         self._device = device
-        self._trust = trust or program.origin.trusted
         self._storages: dict[Storage, torch.UntypedStorage] = {}
         self._values: dict[str, Any] = {}
         self._unpickled: dict[Storage, Any] = {}
         self.shared: set[int] = set()
 
     @staticmethod
-    def of(program: Program, device: torch.device, trust: bool = False) -> "Weights":
-        return program.memo(("weights", device, trust), lambda: Weights(program, device, trust))
+    def of(program: Program, device: torch.device) -> "Weights":
+        return program.memo(("weights", device), lambda: Weights(program, device))
 
     def mapped(self, name: str) -> Any:
         """The weight for reading only."""
@@ -113,7 +110,7 @@ class Weights:
             value = weight.live
         elif self._inert and self._is_inert(name, weight):
             return self._parts(weight, copies)
-        elif self._trust and weight.pickled:
+        elif self._program.origin.trusted and weight.pickled:
             value = self._unpickle(weight.pickled, fresh=copies is not None)
         else:
             kind = weight.pickled.class_name if weight.pickled else "tensor subclass"

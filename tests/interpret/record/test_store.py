@@ -66,7 +66,7 @@ def test_an_unfinished_store_says_so(unfinished):
 
 def test_resuming_computes_only_what_is_missing(unfinished, tmp_path):
     done = []
-    record(unfinished, iter(X), progress=lambda count, _: done.append(count))
+    record(unfinished, iter(X), progress=lambda count, *_: done.append(count))
     record(tmp_path / "whole", iter(X))
     assert done == [2]
     assert contents(unfinished) == contents(tmp_path / "whole")

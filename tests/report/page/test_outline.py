@@ -76,7 +76,7 @@ def test_every_captured_tensor_and_timed_node_has_a_box(name):
     assert len(keys) == len(trace.activations)
     assert set(keys) <= items_of(view).keys()
 
-    timed = profile(program, flat_inputs(program, None, None), "", None)
+    timed = profile(program, flat_inputs(program), "", None)
     total = items_of(pt2kit.view(program, timed))[""]["metrics"]["time"]
     assert 0 < total <= timed.milliseconds * 1.0001
 

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
 
 from pt2kit._errors import Error
+from pt2kit._notices import Progress
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.report import Report
 from pt2kit._report.text.terminal import safe, style
@@ -51,10 +52,10 @@ def complain(error: Error) -> None:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[..., None]]:
-    """Gives `update(done, total=None, detail="")`, which draws only on a terminal."""
+def progress(title: str) -> Iterator[Progress]:
+    """Gives a function for `progress=`, which draws only on a terminal."""
     if not sys.stderr.isatty():
-        yield lambda *_, **__: None
+        yield lambda *_: None
         return
     from rich import progress as bars
     from rich.console import Console
@@ -69,7 +70,7 @@ def progress(title: str) -> Iterator[Callable[..., None]]:
     with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=None)
 
-        def update(done: int, total: int | None = None, detail: str = "") -> None:
-            bar.update(task, completed=done, total=total, description=safe(detail))
+        def update(done: int, total: int | None, stage: str) -> None:
+            bar.update(task, completed=done, total=total, description=safe(stage))
 
         yield update

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import Struct
 
+from pt2kit._data.user_code import import_all
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
@@ -96,11 +97,7 @@ class Opening(Struct):
         return programs
 
     def import_modules(self) -> None:
-        if self.imports:
-            from pt2kit._data.user_code import import_module
-
-            for name in self.imports:
-                import_module(name)
+        import_all(self.imports)
 
 
 program_option = click.option("--program", metavar="NAME", help="Which of several programs to use.")
@@ -128,14 +125,18 @@ any_batch = click.option(
 device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
 
 
-criteria = together(
+tolerances = together(
     click.option(
         "--rtol", type=float, help="The relative tolerance. By default it follows the dtype."
     ),
-    click.option("--atol", type=float, help="The absolute tolerance."),
-    click.option(
-        "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
-    ),
+    click.option("--atol", type=float, help="The absolute one. By default it follows the values."),
+)
+min_sqnr = click.option(
+    "--min-sqnr", type=float, metavar="DB", help="Judge by signal-to-noise ratio instead."
+)
+criteria = together(
+    tolerances,
+    min_sqnr,
     click.option(
         "--min-agreement",
         type=click.FloatRange(0, 1),
@@ -180,21 +181,33 @@ def selecting(default: str | None) -> Callable[[Verb], Verb]:
     return lambda function: select(skip(function))
 
 
-def _dims(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, int]:
-    pairs = [text.rpartition("=")[::2] for text in texts]
-    if not all(key and size.isdecimal() for key, size in pairs):
-        raise click.BadParameter("write INPUT:AXIS=SIZE, as in input_ids:0=4")
-    return {key: int(size) for key, size in pairs}
+def dim(help: str, *, ranges: bool, required: bool = False) -> Callable[[Verb], Verb]:
+    """--dim says what an input's axis is: a size or, where a program is made, a range."""
+    form = "INPUT:AXIS=SIZE|LOW..HIGH" if ranges else "INPUT:AXIS=SIZE"
+
+    def parse(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, object]:
+        sizes: dict[str, object] = {}
+        for text in texts:
+            match = re.fullmatch(r"(.+)=([0-9]+)(\.\.([0-9]*))?", text)
+            if match is None or (match[3] and not ranges):
+                example = "input_ids:1=2..128" if ranges else "input_ids:0=4"
+                raise click.BadParameter(f"write {form}, as in {example}")
+            name, low, is_range, high = match.groups()
+            sizes[name] = (int(low), int(high) if high else None) if is_range else int(low)
+        return sizes
+
+    return click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        required=required,
+        metavar=form,
+        callback=parse,
+        help=f"{help} Repeatable.",
+    )
 
 
-dims = click.option(
-    "--dim",
-    "dims",
-    multiple=True,
-    metavar="INPUT:AXIS=SIZE",
-    callback=_dims,
-    help="Set a dynamic size. Repeatable.",
-)
+dims = dim("Set a dynamic size.", ranges=False)
 
 
 def timeout(default: float, help: str) -> Callable[[Verb], Verb]:
@@ -225,7 +238,7 @@ _FUNCTIONS = ("grad", "steps", "backend", "backends", "pool")
 _INPUTS = (
     *_ARCHIVES,
     *_FUNCTIONS,
-    *("old", "new", "reference", "candidate", "source", "inputs", "images", "patches"),
+    *("old", "new", "reference", "candidate", "source", "inputs", "image", "images", "patches"),
     *("load_weights", "processor", "imports", "test", "dataset", "replacements"),
 )
 # The verbs whose -o is a new version of the archive that they read.

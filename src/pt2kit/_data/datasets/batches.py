@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ from pt2kit._data.datasets.raw_columns import Preparation, ReadAs
 from pt2kit._data.datasets.rows import Bad, Batching, Rows, call_user
 from pt2kit._data.loose_inputs import Note
 from pt2kit._errors import InputError
+from pt2kit._notices import advance
 
 Items = Iterator[Rows | Bad]
 
@@ -137,7 +138,6 @@ class Feed:
 
 
 BATCH_SIZE = 16
-Progress = Callable[[int, int | None], None]
 
 
 def open_feed(
@@ -169,9 +169,7 @@ def open_feed(
     return Feed(source, ItemParser(batching, note, prepare), indexed=is_indexed)
 
 
-def batches_of(
-    feed: Feed, batching: Batching, size: int | None = None, progress: Progress | None = None
-) -> Iterator[Rows]:
+def batches_of(feed: Feed, batching: Batching, size: int | None = None) -> Iterator[Rows]:
     """Every sample in order, neighbours of one shape together. The last batch may be short.
 
     A source's own batches stay as they are unless `size` is given. A bad sample is an error.
@@ -187,8 +185,7 @@ def batches_of(
             for rows in batching.split(batching.join(list(alike)), size):
                 yield rows
                 done += len(rows.samples)
-                if progress:
-                    progress(done, total and max(done, total))
+                advance(done, total and max(done, total), "reading the dataset")
 
 
 def _good(item: Rows | Bad) -> Rows:

@@ -10,7 +10,7 @@ from pt2kit._data.datasets.rows import Batching, Rows
 from pt2kit._data.loose_inputs import Note, as_tensor, fitted
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.spec import shape_text
-from pt2kit._runtime.containers import flatten_arguments
+from pt2kit._runtime.containers import Inputs, flatten_arguments
 
 
 class ItemParser:
@@ -68,28 +68,32 @@ class ItemParser:
             given = {key: item[key] for key in item if key in arguments}
             if given:
                 extras = {key: item[key] for key in item if key not in given}
-                return flatten_arguments(program, (), given), extras, "dict"
+                return flatten_arguments(program, Inputs((), given)), extras, "dict"
             keys = next(iter(arguments.values())).keys or ()
             if keys and all(key in item for key in keys):
                 extras = {key: item[key] for key in item if key not in keys}
                 inner = {key: item[key] for key in keys}
-                return flatten_arguments(program, (inner,), {}), extras, "dict"
+                return flatten_arguments(program, Inputs((inner,), {})), extras, "dict"
             if len(item) != 1:
                 raise InputError(
                     f"it has {listing(item)}, but the program takes {listing(arguments)}",
                     "Name the columns after the inputs.",
                 )
-            return flatten_arguments(program, tuple(item.values()), {}), {}, "dict"
+            return flatten_arguments(program, Inputs(tuple(item.values()), {})), {}, "dict"
         is_numbers = isinstance(item, list) and (
             not item or isinstance(item[0], int | float | list)
         )
         if not isinstance(item, tuple | list) or is_numbers:
-            return flatten_arguments(program, (item,), {}), {}, "tensor"
+            return flatten_arguments(program, Inputs((item,), {})), {}, "tensor"
         if item and isinstance(item[0], Mapping) and item[0].keys() & arguments.keys():
             leaves, named, form = self._taken_apart(item[0])
             return leaves, {**named, **dict(list(enumerate(item))[1:])}, form
         extras = dict(list(enumerate(item))[len(arguments) :])
-        return flatten_arguments(program, tuple(item[: len(arguments)]), {}), extras, "tuple"
+        return (
+            flatten_arguments(program, Inputs(tuple(item[: len(arguments)]), {})),
+            extras,
+            "tuple",
+        )
 
     def _note_once(self, message: str) -> None:
         if message not in self._noted:

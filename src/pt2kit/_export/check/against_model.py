@@ -19,7 +19,7 @@ from pt2kit._export.check.sides import (
 )
 from pt2kit._export.check.sizes import Size, resized
 from pt2kit._export.check.space import DeclaredSpace
-from pt2kit._export.check.subject import EagerRun, Inputs
+from pt2kit._export.check.subject import EagerRun, Example
 from pt2kit._export.check.tracer import Tracer
 from pt2kit._export.diagnose.mismatch import departures, explain
 from pt2kit._export.diagnose.node_lines import failing_node, node_place, unplaced
@@ -50,7 +50,7 @@ class Verifier:
         self._program, self._baked = program, baked
         self._is_stock = program is evidence.exported
         example = self._case.eager.inputs
-        self._space = DeclaredSpace(self._case, (example.args, example.kwargs), program)
+        self._space = DeclaredSpace(self._case, example.call, program)
         self._original = self._judge_of(program)
 
     def _judge_of(self, program: Any) -> ExportJudge:
@@ -160,7 +160,7 @@ class Verifier:
             return None
         self._case.subject.reset()
         with self._case.subject.running():
-            output, inputs = self._original.model.call((run.inputs.args, run.inputs.kwargs))
+            output, inputs = self._original.model.call(run.inputs.call)
         if not difference(run.result, comparable((output, *inputs))):
             return None
         details = {"difference": problem, "when": run.inputs.when}
@@ -183,7 +183,7 @@ def _lowered(exported: Any) -> Any:
         return error
 
 
-def _enum_of_keys(inputs: Inputs) -> type | None:
+def _enum_of_keys(inputs: Example) -> type | None:
     """Torch prints the keys of the inputs into code, which an enum's members are not."""
     pending: list[Any] = [inputs.args, inputs.kwargs]
     while pending:

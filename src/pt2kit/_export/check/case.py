@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.sizes import Size
-from pt2kit._export.check.subject import EagerRun, Inputs, Subject
+from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.eager.snapshot import StateChange
 from pt2kit._judge.policy import Criteria
 from pt2kit._runtime.bridge.frames import ROOT, CallId, Place
@@ -43,9 +43,9 @@ class Case:
             return value
         return unflatten([None if type(v) in self.opaque else v for v in leaves], structure)
 
-    def visible(self, inputs: Inputs) -> Inputs:
+    def visible(self, inputs: Example) -> Example:
         args, kwargs = self.without_opaque((inputs.args, inputs.kwargs))
-        return Inputs(args, kwargs, inputs.when)
+        return Example(args, kwargs, inputs.when)
 
 
 class Evidence(Struct):
@@ -57,7 +57,7 @@ class Evidence(Struct):
     called: set[str] | None = None
     traced: set[str] = set()
     verified: list[str] = []
-    passed: list[Inputs] = []
+    passed: list[Example] = []
     notes: list[str] = []
     exported: Any = None
     case: Case | None = None

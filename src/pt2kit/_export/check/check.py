@@ -4,118 +4,59 @@ import ast
 import linecache
 import os
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
+from pt2kit._archive.source import is_utf8
+from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._errors import Error, InputError
 from pt2kit._export.check.advice import Fault, describe, known_fix
 from pt2kit._export.check.case import Case, Evidence
 from pt2kit._export.check.reload import needed_imports
 from pt2kit._export.check.sizes import resolved
-from pt2kit._export.check.stages import Progress, Stages
-from pt2kit._export.check.subject import Inputs, Subject
+from pt2kit._export.check.stages import Stages
+from pt2kit._export.check.subject import Example, Subject
 from pt2kit._export.eager.process_state import quiet, young_garbage_only
 from pt2kit._export.eager.walker import SeenCall
 from pt2kit._judge.policy import Criteria
 from pt2kit._report.results import check as results
 from pt2kit._report.results.check import CheckReport, Finding
-from pt2kit._runtime.bridge import frames as places
 from pt2kit._runtime.bridge.frames import Place, address, is_installed, is_plumbing, parsed
-from pt2kit._runtime.containers import given_call
-
-
-def check(
-    model: torch.nn.Module,
-    args: object = (),
-    kwargs: Mapping[str, object] | None = None,
-    *,
-    dynamic_shapes: Any = None,
-    more_inputs: Iterable[Any] = (),
-    strict: bool = False,
-    decompose: bool = False,
-    rtol: float | None = None,
-    atol: float | None = None,
-    progress: Progress | None = None,
-) -> CheckReport:
-    """Find every reason why the model won't export, or would give a wrong program.
-
-    The model, the inputs, the random state and torch's settings are left as they were.
-
-    Args:
-        model: The eager model.
-        args: The positional inputs, as in `torch.export.export`.
-        kwargs: The keyword inputs.
-        dynamic_shapes: As in `torch.export.export`.
-        more_inputs: Further `args` tuples that the program must get right.
-        strict: Judge strict export.
-        decompose: Also judge lowering to core ATen.
-        rtol: The relative tolerance of the comparison with the model. By default it follows the
-            dtype.
-        atol: The absolute one. By default it follows each output's size.
-        progress: `progress(done, total, detail)` is called along the way.
-
-    Returns:
-        A `CheckReport`. On Ctrl-C it has what was found so far.
-
-    Raises:
-        InputError: The model fails in eager mode, or the inputs or sizes are malformed.
-
-    Example:
-        report = pt2kit.check(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),))
-        for finding in report.findings:
-            print(finding.module, finding.message, finding.hint)
-    """
-    report, _ = examine(
-        places.caller(),
-        model,
-        args,
-        kwargs,
-        dynamic_shapes,
-        more_inputs,
-        strict,
-        decompose,
-        progress,
-        criteria=Criteria(rtol=rtol, atol=atol),
-    )
-    return report
+from pt2kit._runtime.containers import Inputs, given_call
 
 
 def examine(
     origin: Place,
-    model: torch.nn.Module,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    more_inputs: Iterable[Any] = (),
+    given: ModelAndInputs,
+    criteria: Criteria,
+    *,
     strict: bool = False,
     decompose: bool = False,
-    progress: Progress | None = None,
-    *,
-    criteria: Criteria,
     records_calls: bool = False,
 ) -> tuple[CheckReport, Evidence]:
     """`check`, and its evidence. `origin` is blamed for a fault in none of the model's lines."""
+    model, more_inputs = given.model, given.more_inputs
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"check takes an nn.Module, not a {type(model).__name__}",
             "Wrap a function in a module. For an exported program, see pt2kit.compare.",
         )
-    example = _inputs(args, kwargs, "on the example")
+    example = Example(*given_call(Inputs(given.args, given.kwargs)))
     if isinstance(more_inputs, torch.Tensor):
         raise InputError("more_inputs must be a list of args tuples", "Write more_inputs=[(x,)].")
     more = [
-        _inputs(each, kwargs, f"on more_inputs[{i}]") for i, each in enumerate(more_inputs or ())
+        Example(*given_call(Inputs(each, given.kwargs)), f"on more_inputs[{i}]")
+        for i, each in enumerate(more_inputs or ())
     ]
-    shapes, interrupted = resolved(model, example, dynamic_shapes), False
+    shapes, interrupted = resolved(model, example, given.dynamic_shapes), False
     evidence = Evidence()
     with quiet(), young_garbage_only():
         subject = Subject(model, origin, records_calls=records_calls)
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
             if not evidence.faults:
-                stages = Stages(subject, evidence, criteria, progress)
+                stages = Stages(subject, evidence, criteria)
                 stages.run(example, shapes, more, strict=strict, decompose=decompose)
         except KeyboardInterrupt:
             interrupted = True
@@ -127,6 +68,8 @@ def examine(
         finally:
             subject.close()
     findings = findings_of(evidence)
+    if evidence.exported is None:
+        _refuse_odd_paths(findings)
     report = CheckReport(
         ok=not findings and not interrupted,
         findings=findings,
@@ -141,8 +84,14 @@ def examine(
     return report, evidence
 
 
-def _inputs(args: Any, kwargs: Any, when: str) -> Inputs:
-    return Inputs(*given_call(args, kwargs), when)
+def _refuse_odd_paths(findings: Iterable[Finding]) -> None:
+    """Torch fails on every line of such a file, which is no fault of the model's."""
+    for finding in findings:
+        if not is_utf8(finding.file):
+            raise InputError(
+                f"torch can't trace the code in {finding.file!r}, since that path isn't UTF-8",
+                "Rename the file, or its folder.",
+            )
 
 
 def _lazy(model: torch.nn.Module) -> list[str]:

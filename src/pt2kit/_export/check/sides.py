@@ -11,16 +11,17 @@ from msgspec import Struct
 from pt2kit._errors import RunError, first_line
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.space import DeclaredSpace
-from pt2kit._export.check.subject import SEED, Inputs
+from pt2kit._export.check.subject import SEED, Example
 from pt2kit._export.eager.snapshot import Snapshot
 from pt2kit._export.eager.values import copy_inputs
 from pt2kit._ir.select.addresses import Address
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.outputs import named_leaves
-from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Side, Visit, judging, unvisited
+from pt2kit._judge.sides.protocol import Ending, Player, Side, Visit, judging, unvisited
 from pt2kit._judge.trial_inputs import Trial, TrialMaker, Variations
 from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._report.results.comparison import Comparison
+from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.memory import is_fake
 from pt2kit._torch.settings import seed_generators
 
@@ -42,11 +43,11 @@ class _Called(Side):
         """Go back to the first state."""
         self.case.subject.reset()
 
-    def call(self, call: Arguments) -> tuple[Any, Arguments]:
+    def call(self, call: Inputs) -> tuple[Any, Inputs]:
         """The output, and the inputs as the call left them."""
         raise NotImplementedError
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         """The two compute alike, so the graph speaks for both."""
         return output_precisions(self._space.program) if self._space.program else {}
 
@@ -67,7 +68,7 @@ class ModelSide(_Called):
         super().__init__(case, space)
         self._as_given, self._as_returned = as_given, as_returned
 
-    def call(self, call: Arguments) -> tuple[Any, Arguments]:
+    def call(self, call: Inputs) -> tuple[Any, Inputs]:
         args, kwargs = copy_inputs(self._as_given(call))
         output = self.case.subject.model(*args, **kwargs)
         return self._as_returned(output), self._as_returned((args, kwargs))
@@ -93,9 +94,9 @@ class StockSide(_Called):
         if self._first_state:
             self._first_state.restore()
 
-    def call(self, call: Arguments) -> tuple[Any, Arguments]:
+    def call(self, call: Inputs) -> tuple[Any, Inputs]:
         args, kwargs = copy_inputs(self.case.without_opaque(call))
-        return self.module(*args, **kwargs), (args, kwargs)
+        return self.module(*args, **kwargs), Inputs(args, kwargs)
 
 
 class _Caller(Player):
@@ -103,9 +104,9 @@ class _Caller(Player):
 
     def __init__(self, side: _Called) -> None:
         self._side = side
-        self._calls: list[Arguments] = []
+        self._calls: list[Inputs] = []
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         side = self._side
         self._calls.append(call)
         side.start()
@@ -148,8 +149,8 @@ class Finish(Struct):
         return not self.difference and self.error is None
 
     @property
-    def inputs(self) -> Inputs:
-        return Inputs(*self.trial.calls[0], self.trial.label)
+    def inputs(self) -> Example:
+        return Example(*self.trial.calls[0], self.trial.label)
 
 
 class ExportJudge(Judge):
@@ -204,7 +205,7 @@ def _difference(result: Comparison) -> str:
     return f"values differ by up to {row.max_abs:.3g}"
 
 
-def given_trial(inputs: Inputs, convert: Callable[[Any], Any] = lambda call: call) -> Trial:
+def given_trial(inputs: Example, convert: Callable[[Any], Any] = lambda call: call) -> Trial:
     return Trial(label=inputs.when, calls=[convert((inputs.args, inputs.kwargs))])
 
 

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._errors import InputError, first_line
-from pt2kit._export.check.subject import Inputs, Subject
+from pt2kit._export.check.subject import Example, Subject
 from pt2kit._judge.trial_inputs import stretched
 from pt2kit._torch.containers import declared_sizes, flatten, named_leaves, unflatten
 
@@ -45,14 +45,14 @@ class Size(Struct, eq=False):
         return sorted(inside, key=lambda size: (abs(size - n), size))
 
 
-def resolved(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> Any:
+def resolved(model: torch.nn.Module, inputs: Example, shapes: Any) -> Any:
     """A `ShapesCollection` knows tensors by identity, so it is read before they are copied."""
     if hasattr(shapes, "dynamic_shapes"):
         return shapes.dynamic_shapes(model, inputs.args, inputs.kwargs)
     return shapes
 
 
-def declared(subject: Subject, inputs: Inputs, shapes: Any) -> list[Size]:
+def declared(subject: Subject, inputs: Example, shapes: Any) -> list[Size]:
     """The dynamic sizes that `shapes` declares, each with all the axes that have it.
 
     Named sizes are one by name. Unnamed ones are one if they are equal in the example, and the
@@ -96,7 +96,7 @@ def _joined(sizes: list[Size]) -> Size:
     )
 
 
-def _apart(subject: Subject, inputs: Inputs, equal: list[Size]) -> list[list[Size]]:
+def _apart(subject: Subject, inputs: Example, equal: list[Size]) -> list[list[Size]]:
     """Equal axes, in the smallest parts that the model lets change alone.
 
     Each axis is tried, and then all that have one place in their tensors, as a batch has.
@@ -132,7 +132,7 @@ def _size(dim: Any, name: str, length: int) -> Size | None:
     return Size(getattr(dim, "__name__", name), mode, length, int(dim.min or 0), high, [])
 
 
-def leaf_names(model: torch.nn.Module, inputs: Inputs) -> list[str]:
+def leaf_names(model: torch.nn.Module, inputs: Example) -> list[str]:
     """A name for each input leaf, such as `masks[0]`."""
     try:
         parameters = list(inspect.signature(model.forward).parameters.values())
@@ -154,11 +154,11 @@ def shapes_at(leaves: list[Any], new: Mapping[Size, int]) -> dict[int, tuple[int
     return {place: tuple(shape) for place, shape in shapes.items()}
 
 
-def resized(inputs: Inputs, new: Mapping[Size, int]) -> Inputs:
+def resized(inputs: Example, new: Mapping[Size, int]) -> Example:
     """The inputs at sizes that a guard or an example calls for."""
     leaves, structure = flatten((inputs.args, inputs.kwargs))
     for place, shape in shapes_at(leaves, new).items():
         leaves[place] = stretched(leaves[place], shape)
     when = " and ".join(f"{size.name} = {value}" for size, value in new.items())
     args, kwargs = unflatten(leaves, structure)
-    return Inputs(args, kwargs, f"with {when}")
+    return Example(args, kwargs, f"with {when}")

@@ -14,10 +14,10 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints, Sizes
 from pt2kit._ir.spec import Spec
 from pt2kit._judge.input_space import Arm, DynamicSize, InputSpace, ProgramSpace, Shapes
-from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._judge.trial_inputs import LARGE
 from pt2kit._report.analysis.flops import Workload
 from pt2kit._runtime.bridge.from_exported import from_exported
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.masks import Mask
 from pt2kit._runtime.tensors import spec_of
 
@@ -38,7 +38,7 @@ class DeclaredSpace(InputSpace):
     `call` is the example in the form that it takes, with the example's own tensors.
     """
 
-    def __init__(self, case: Case, call: Arguments, exported: Any = None) -> None:
+    def __init__(self, case: Case, call: Inputs, exported: Any = None) -> None:
         super().__init__(call)
         self._example = case.eager.inputs.leaves()
         self.declared = {size.name: size for size in case.sizes if size.example > 1}

@@ -1,6 +1,5 @@
 """The stages of one check, from the first eager run to the last comparison."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +9,7 @@ from pt2kit._export.check.against_model import Verifier, narrowing_faults
 from pt2kit._export.check.case import Case, Evidence
 from pt2kit._export.check.reload import reload_faults, round_trip
 from pt2kit._export.check.sizes import declared, resized
-from pt2kit._export.check.subject import EagerRun, Inputs, Subject
+from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.check.tracer import Tracer
 from pt2kit._export.diagnose import eager_faults
 from pt2kit._export.diagnose.container_types import opaque_types, unsaveable_faults
@@ -19,22 +18,20 @@ from pt2kit._export.diagnose.node_lines import unplaced
 from pt2kit._export.diagnose.state import state_faults, unmoved_numbers
 from pt2kit._export.diagnose.strict import strict_faults
 from pt2kit._judge.policy import Criteria
+from pt2kit._notices import advance
 from pt2kit._runtime.bridge.frames import ROOT, address
 from pt2kit._torch import tracing
 
-Progress = Callable[[int, int, str], Any]
 _STAGES = ("running the model", "exporting", "saving and loading", "comparing with the model")
 
 
 class Stages:
-    def __init__(
-        self, subject: Subject, evidence: Evidence, criteria: Criteria, progress: Progress | None
-    ) -> None:
+    def __init__(self, subject: Subject, evidence: Evidence, criteria: Criteria) -> None:
         self._criteria = criteria
-        self._subject, self._evidence, self._progress = subject, evidence, progress
+        self._subject, self._evidence = subject, evidence
 
     def run(
-        self, example: Inputs, shapes: Any, more: list[Inputs], *, strict: bool, decompose: bool
+        self, example: Example, shapes: Any, more: list[Example], *, strict: bool, decompose: bool
     ) -> None:
         """Add to the evidence, stage by stage.
 
@@ -86,10 +83,9 @@ class Stages:
             comparison.after_lowering()
 
     def _stage(self, index: int, detail: str = "") -> None:
-        if self._progress:
-            self._progress(index, len(_STAGES), f"{_STAGES[index]} {detail}".strip())
+        advance(index, len(_STAGES), f"{_STAGES[index]} {detail}".strip())
 
-    def _case(self, example: Inputs, shapes: Any, more: list[Inputs]) -> Case:
+    def _case(self, example: Example, shapes: Any, more: list[Example]) -> Case:
         subject, evidence = self._subject, self._evidence
         eager = self._eager(example)
         evidence.called, evidence.order = set(eager.reached), list(eager.calls)
@@ -103,7 +99,7 @@ class Stages:
         case.eager.changes += case.unmoved.values()
         return case
 
-    def _eager(self, inputs: Inputs) -> EagerRun:
+    def _eager(self, inputs: Example) -> EagerRun:
         run = self._subject.run(inputs)
         if run.error is None and ROOT in run.calls:
             return run
@@ -153,7 +149,7 @@ def _widen(case: Case) -> list[Fault]:
         return []
     details = {"size": " and ".join(size.name for size in small), "value": small[0].example}
     wider = resized(example, dict.fromkeys(small, 2))
-    run = case.subject.run(Inputs(wider.args, wider.kwargs))
+    run = case.subject.run(Example(wider.args, wider.kwargs))
     if run.error or any(size.high < 2 for size in small):
         case.shapes, case.sizes = None, []
     else:

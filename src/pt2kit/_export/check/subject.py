@@ -16,6 +16,7 @@ from pt2kit._export.eager.values import comparable, copy_inputs
 from pt2kit._export.eager.walker import SeenCall, Walker
 from pt2kit._runtime.bridge.frames import CallId, Place
 from pt2kit._runtime.bridge.module_records import recorded_export
+from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.containers import flatten
 from pt2kit._torch.settings import GeneratorStates, seed_generators
 from pt2kit._torch.tracing import without_leftover_hooks
@@ -23,7 +24,7 @@ from pt2kit._torch.tracing import without_leftover_hooks
 SEED = 0x5EED
 
 
-class Inputs(Struct, frozen=True):
+class Example(Struct, frozen=True):
     """`when` names these inputs in a sentence."""
 
     args: tuple[Any, ...]
@@ -33,15 +34,18 @@ class Inputs(Struct, frozen=True):
     def leaves(self) -> list[Any]:
         return flatten((self.args, self.kwargs))[0]
 
-    def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = copy_inputs((self.args, self.kwargs))
-        return args, kwargs
+    @property
+    def call(self) -> Inputs:
+        return Inputs(self.args, self.kwargs)
+
+    def copied(self) -> Inputs:
+        return Inputs(*copy_inputs((self.args, self.kwargs)))
 
 
 class EagerRun(Struct):
     """One eager run. `result` is the output, then the inputs as the run left them."""
 
-    inputs: Inputs
+    inputs: Example
     calls: dict[CallId, SeenCall]
     reached: set[str]
     output: Any = None
@@ -100,7 +104,7 @@ class Subject:
 
     def run(
         self,
-        inputs: Inputs,
+        inputs: Example,
         *,
         prepare: Callable[[], Any] = lambda: None,
         watch: Callable[[Walker], Any] = lambda _: None,
@@ -140,7 +144,7 @@ class Subject:
         self._has_run, self._first_calls = True, self._first_calls or run.calls
         return run
 
-    def takes(self, inputs: Inputs) -> bool:
+    def takes(self, inputs: Example) -> bool:
         """Whether the model runs on these inputs, which we made up."""
         self.reset()
         args, kwargs = inputs.copied()
@@ -151,7 +155,7 @@ class Subject:
             return False
         return True
 
-    def export(self, inputs: Inputs, shapes: Any = None, *, strict: bool = False) -> Any:
+    def export(self, inputs: Example, shapes: Any = None, *, strict: bool = False) -> Any:
         """Stock export: its program, or its exception."""
         self.reset()
         return self.export_as_is(*inputs.copied(), shapes, strict=strict)

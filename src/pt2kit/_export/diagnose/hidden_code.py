@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
-from pt2kit._export.check.subject import Inputs
+from pt2kit._export.check.subject import Example
 from pt2kit._export.check.tracer import Tracer
 from pt2kit._export.eager.walker import LineLog
 from pt2kit._ir.calls.call_sites import mentions
@@ -37,7 +37,7 @@ class _Fork(Struct, eq=False):
     has_one_arm: bool
 
 
-def hidden_faults(case: Case, passed: Iterable[Inputs]) -> list[Fault]:
+def hidden_faults(case: Case, passed: Iterable[Example]) -> list[Fault]:
     """The forks in the user's own code at which the program lacks what the model may do.
 
     One with a single arm is a fault. With two arms, the author has written the same thing twice,

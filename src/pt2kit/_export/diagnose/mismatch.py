@@ -8,7 +8,7 @@ from pt2kit._errors import Error
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case, Evidence
 from pt2kit._export.check.space import decoded
-from pt2kit._export.check.subject import EagerRun, Inputs, Subject
+from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.check.tracer import Tracer
 from pt2kit._export.eager.walker import LineLog, SeenCall, parting, parting_step
 from pt2kit._ir.select.addresses import Address
@@ -122,14 +122,14 @@ def _likeliest(call: SeenCall) -> Place:
     return call.place
 
 
-def departures(subject: Subject, exported: Any, inputs: Inputs, visible: Inputs) -> list[CallId]:
+def departures(subject: Subject, exported: Any, inputs: Example, visible: Example) -> list[CallId]:
     """Every call whose own code makes a difference, in order. Empty if that can't be told.
 
     The program is the reference, and the model is corrected, because only a model can go on with a
     tensor of another shape. `visible` are the inputs as the program takes them.
     """
     try:
-        program = ProgramSide(decoded(exported), None, False)
+        program = ProgramSide(decoded(exported))
         call = visible.copied()
         sites = program.sites(call)  # The program has the model's own addresses.
         match = Match(program, EagerSide(subject.model, inputs.copied()), sites, sites)

@@ -10,7 +10,7 @@ import torch
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.space import DeclaredSpace
-from pt2kit._export.check.subject import EagerRun, Inputs, Subject
+from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.diagnose.eager_faults import differs, partings
 from pt2kit._export.eager.snapshot import MISSING, Content, StateChange, apply, same
 from pt2kit._export.eager.values import is_dense
@@ -38,9 +38,9 @@ def state_faults(case: Case, kept_up: set[str], baked: Callable[[], list[Fault]]
         return []
     is_noisy = baked() and differs(eager, subject.run(eager.inputs))
     noisy = {fault.place.call[0] for fault in baked() if is_noisy}
-    space = DeclaredSpace(case, (eager.inputs.args, eager.inputs.kwargs))
+    space = DeclaredSpace(case, eager.inputs.call)
     trials = TrialMaker(space, Variations()).trials()
-    others = [Inputs(*trial.calls[0]) for trial in trials if not trial.is_large]
+    others = [Example(*trial.calls[0]) for trial in trials if not trial.is_large]
     others += [run.inputs for run in case.more]
     baselines = [eager, *(run for run in map(subject.run, others) if not run.error)]
 

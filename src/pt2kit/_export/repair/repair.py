@@ -11,12 +11,12 @@ from pt2kit._export.check.advice import Fault, known_fix
 from pt2kit._export.check.case import Evidence
 from pt2kit._export.check.check import examine, findings_of
 from pt2kit._export.check.reload import needed_imports
-from pt2kit._export.check.stages import Progress
 from pt2kit._export.eager.process_state import quiet
 from pt2kit._export.repair import source
 from pt2kit._export.repair.search import FixSearch, JudgedAttempt
 from pt2kit._ir.program import Program
 from pt2kit._judge.policy import Criteria
+from pt2kit._notices import advance
 from pt2kit._report.results.check import EXACT, EXPORTS, GUARDED, NEVER_CALLED, CheckReport, Fix
 from pt2kit._runtime.bridge.frames import Place
 from pt2kit._runtime.bridge.module_records import recorded_program
@@ -29,9 +29,7 @@ _ALWAYS_FIXED = (
 )
 
 
-def repaired(
-    report: CheckReport, evidence: Evidence, *, exact_only: bool, progress: Progress | None
-) -> CheckReport:
+def repaired(report: CheckReport, evidence: Evidence, *, exact_only: bool) -> CheckReport:
     """The report of a check, once all that can be fixed is. If that fails, its findings stay."""
     case = evidence.case
     if report.ok or report.interrupted or case is None:
@@ -40,8 +38,7 @@ def repaired(
         return report
 
     def on_export(detail: str) -> None:
-        if progress:
-            progress(3, 4, f"repairing: {detail}")
+        advance(3, 4, f"repairing: {detail}")
 
     with quiet():
         try:
@@ -156,31 +153,20 @@ def export_report(
     plain_outputs: bool = False,
     strict: bool = False,
     decompose: bool = False,
-    progress: Progress | None = None,
 ) -> CheckReport:
     """Check the model while recording its calls, and with `fix` repair what that finds."""
     if fix not in (True, False, EXACT):
         raise InputError(f"fix can't be {fix!r}", "Give True, False or 'exact'.")
     if fix and (strict or decompose):
         raise InputError(
-            "a repair can't be combined with --strict or --decompose",
+            "a repair can't be combined with --strict or --decompose (strict=, decompose=)",
             "Repair first. `pt2kit.decompose` then lowers the program.",
         )
     report, evidence = examine(
-        origin,
-        given.model,
-        given.args,
-        given.kwargs,
-        dynamic_shapes=given.dynamic_shapes,
-        more_inputs=given.more_inputs,
-        strict=strict,
-        decompose=decompose,
-        progress=progress,
-        criteria=criteria,
-        records_calls=True,
+        origin, given, criteria, strict=strict, decompose=decompose, records_calls=True
     )
     if fix:
-        report = repaired(report, evidence, exact_only=fix == EXACT, progress=progress)
+        report = repaired(report, evidence, exact_only=fix == EXACT)
     imports = needed_imports(report.exported, plain_outputs=plain_outputs)
     return structs.replace(report, imports=imports)
 

@@ -17,8 +17,8 @@ from pt2kit._export.repair.attempt import Attempt, attempt
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan, SourceRewrite, candidates
 from pt2kit._export.repair.tracer import Assumption
-from pt2kit._judge.sides.protocol import Arguments
 from pt2kit._judge.trial_inputs import Trial
+from pt2kit._runtime.containers import Inputs
 
 _FARTHEST_TRIED = 600  # the largest size tried only because a guard names it
 
@@ -85,7 +85,7 @@ def _judge(case: Case, program: Any, given: list[Trial], graph: Any = None) -> E
     originals = [(run.inputs.args, run.inputs.kwargs) for run in (case.eager, *case.more)]
     by_call = {id(trial.calls[0]): own for trial, own in zip(given, originals, strict=False)}
 
-    def as_given(call: Arguments) -> Any:
+    def as_given(call: Inputs) -> Any:
         return by_call.get(id(call)) or restored(originals[0], call, torch.Tensor.numpy)
 
     space = DeclaredSpace(case, given[0].calls[0], graph)

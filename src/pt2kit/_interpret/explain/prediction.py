@@ -11,7 +11,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
 from pt2kit._runtime.batch.batch_axes import rows_alone
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.executor.operators import first_used_draw
 from pt2kit._runtime.executor.runner import named_outputs
@@ -139,8 +139,7 @@ class Prediction:
         with torch.no_grad(), rows_alone():
             trace: Trace = capture(
                 program or self.program,
-                args,
-                kwargs,
+                Inputs(args, kwargs),
                 select=select,
                 replace=replace,
                 grad_of=objective if gradients else None,

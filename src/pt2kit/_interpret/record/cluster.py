@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 from unittest import mock
 
-from pt2kit._data.datasets.batches import Items, Progress
+from pt2kit._data.datasets.batches import Items
 from pt2kit._data.datasets.rows import Bad, Rows
 from pt2kit._errors import Error, InputError, RunError, first_line
 from pt2kit._interpret.record.job import Job
-from pt2kit._notices import notify
+from pt2kit._notices import Progress, notify
 from pt2kit._torch.provenance import our_imports
 
 _RETRIES = 3
@@ -85,7 +85,7 @@ def run_on_ray(
             if isinstance(result, Error):
                 raise result
             done += result
-            progress(done, left and max(done, left))
+            progress(done, left and max(done, left), "recording")
 
         def submit(index: int, items: Items, *, is_replay: bool = False) -> None:
             nonlocal unstarted

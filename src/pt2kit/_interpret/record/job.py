@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from pt2kit._data.datasets.batches import BATCH_SIZE, Feed, Items, Progress
+from pt2kit._data.datasets.batches import BATCH_SIZE, Feed, Items
 from pt2kit._data.datasets.rows import Bad, Batching, Rows, SettingError
 from pt2kit._errors import InputError, RunError, listing
 from pt2kit._interpret.record import folder as store_folder
@@ -36,6 +36,7 @@ from pt2kit._interpret.record.shards import (
 )
 from pt2kit._ir.graph.policy import is_vouched_for
 from pt2kit._ir.select.selection import select
+from pt2kit._notices import Progress
 from pt2kit._report.text.terminal import size
 from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.metrics import Tolerance, measure, same_bits
@@ -252,7 +253,7 @@ class Job:
         def advance(count: int) -> None:
             nonlocal done
             done += count
-            progress(done, left and max(done, left // ranks))
+            progress(done, left and max(done, left // ranks), "recording")
 
         with background_writer() as write:
             for index, items in self.remaining(rank, ranks):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from pt2kit._data.datasets.batches import Feed, Progress, open_feed
+from pt2kit._data.datasets.batches import Feed, open_feed
 from pt2kit._data.datasets.raw_columns import Preparation, read_as
 from pt2kit._data.datasets.rows import Batching
 from pt2kit._data.loose_inputs import Note
@@ -17,6 +17,7 @@ from pt2kit._errors import InputError
 from pt2kit._interpret.record.job import Job
 from pt2kit._interpret.record.settings import Settings, own_rank
 from pt2kit._ir.program import Program
+from pt2kit._notices import Progress
 from pt2kit._runtime.devices import DeviceLike
 
 
@@ -88,7 +89,7 @@ def sample_counter() -> Iterator[Progress]:
     is_shown = is_watched and own_rank().index == 0
     line, drawn = "", 0.0
 
-    def update(done: int, total: int | None) -> None:
+    def update(done: int, total: int | None, stage: str) -> None:
         nonlocal line, drawn
         line = (
             f"\rRecorded {done:,} of {total:,} samples" if total else f"\rRecorded {done:,} samples"

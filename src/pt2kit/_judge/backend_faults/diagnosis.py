@@ -12,7 +12,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._judge import verdict
 from pt2kit._judge.backend_faults import findings
-from pt2kit._judge.backend_faults.search import BackendFault, Progress, Search, heeds_its_program
+from pt2kit._judge.backend_faults.search import BackendFault, Search, heeds_its_program
 from pt2kit._judge.backend_faults.subgraphs import Cutter
 from pt2kit._judge.backend_faults.trial import (
     Checked,
@@ -42,7 +42,7 @@ class Diagnosed(Struct, kw_only=True):
     notes: list[str] = []
 
 
-def diagnosed(trials: Trials, program: Program, checked: Checked, progress: Progress) -> Diagnosed:
+def diagnosed(trials: Trials, program: Program, checked: Checked) -> Diagnosed:
     """All that can be found in the search's time. A failure always gives a finding or a fault."""
     found, whole = Diagnosed(cases=list(checked.cases)), checked.outcome
     if whole is None and not (trials.question.skips_random and incomparable_outputs(program)):
@@ -56,7 +56,7 @@ def diagnosed(trials: Trials, program: Program, checked: Checked, progress: Prog
         if whole and not heeds_its_program(trials, whole):
             why = "this back end ignores the program that it is given"
         else:
-            search = Search(trials, Cutter(program, found.cases), progress)
+            search = Search(trials, Cutter(program, found.cases))
             found.faults = search.run(whole)
             found.notes = _notes(search, program, trials.question.search_time)
             why = why if search.is_cut_short else "no part of it fails alone"
@@ -138,7 +138,6 @@ def backend_comparison(
     *,
     searches: bool,
     on_verdict: Callable[[Comparison], None],
-    progress: Progress,
 ) -> Comparison:
     """`lower`'s verdict and search, as `compare` gives them. With no artefact, it raises."""
     checked = trials.check(program)
@@ -148,7 +147,7 @@ def backend_comparison(
     on_verdict(result)
     if whole is None or not searches or any(d.kind == "mismatch" for d in result.discrepancies):
         return result
-    found = diagnosed(trials, program, checked, progress)
+    found = diagnosed(trials, program, checked)
     if not found.faults:
         return verdict.unlocated(result, found.findings[0].message)
     placed = [_finding(trials, program, own, checked) for own in findings.grouped(found.faults)]
@@ -181,7 +180,7 @@ def _refusal(trials: Trials, program: Program, checked: Checked, whole: Outcome)
     with trials.searching(), suppress(OutOfTime):
         try:
             if heeds_its_program(trials, whole):
-                search = Search(trials, Cutter(program, [checked.given]), lambda *_: None)
+                search = Search(trials, Cutter(program, [checked.given]))
                 faults = search.failures(whole)
         except InputError:
             if trials.backend.is_named:  # The caller gets a RunError from a function of their own.

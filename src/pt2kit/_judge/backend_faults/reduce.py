@@ -15,6 +15,7 @@ from pt2kit._judge.backend_faults.trial import WRONG, Outcome, Trials
 from pt2kit._judge.backends.failure import CRASH
 from pt2kit._judge.reduce import shrink
 from pt2kit._judge.trial_inputs import Trial
+from pt2kit._notices import advance
 from pt2kit._runtime.tensors import sample_of
 
 
@@ -35,7 +36,7 @@ def reduce_on_backend(
     program: Program,
     pattern: re.Pattern[str] | None,
     any_failure: bool,
-    on_progress: Callable[[Program, int], None],
+    on_smaller: Callable[[Program], object],
 ) -> Failing:
     """`pattern` is searched for in the whole message, and replaces the test for sameness."""
     backend = trials.backend
@@ -59,7 +60,7 @@ def reduce_on_backend(
     samples = tuple(map(sample_of, given.leaves))
     whole = dataclasses.replace(program, read_samples=lambda: samples)
     best = Failing(program=whole, cases=cases, outcome=first)
-    on_progress(best.program, backend.conversions)
+    on_smaller(best.program)
     cutter = Cutter(program, cases)
     operators = {step.node.op for step in cutter.steps}
 
@@ -70,6 +71,8 @@ def reduce_on_backend(
 
     def fails(steps: Sequence[Step]) -> bool:
         nonlocal best
+        size = len(best.program.flow.steps)
+        advance(backend.conversions, None, f"testing, and {size} nodes still fail")
         piece = cutter.piece(steps, ())
         if piece is None:
             return False
@@ -80,7 +83,7 @@ def reduce_on_backend(
         if outcome is None or not counts(outcome):
             return False
         best = Failing(program=piece.program, cases=piece.cases, outcome=outcome)
-        on_progress(best.program, backend.conversions)
+        on_smaller(best.program)
         return True
 
     shrink(cutter.steps, fails)

@@ -27,14 +27,13 @@ from pt2kit._judge.backend_faults.trial import WRONG, Outcome, Trials, case_of, 
 from pt2kit._judge.backends.backend import OutOfTime
 from pt2kit._judge.backends.failure import CRASH
 from pt2kit._judge.reduce import shrink
+from pt2kit._notices import advance
 from pt2kit._runtime.bridge.from_exported import from_exported
 
 MOST_TOGETHER = 6  # More nodes than this are no fusion: their errors add up.
 _SHRINKING_TRIALS = 40
 _SCREEN_BYTES = 256 << 20
 _CRASH_SPLIT = 8  # Each crash costs a new worker, so fewer and wider splits are quicker.
-
-Progress = Callable[[int, str], None]
 
 
 class BackendFault(Struct, frozen=True, kw_only=True):
@@ -51,7 +50,7 @@ class Search:
     time ran out, the search `is_cut_short`, and `unconfirmed` has the suspects that were left.
     """
 
-    def __init__(self, trials: Trials, cutter: Cutter, progress: Progress) -> None:
+    def __init__(self, trials: Trials, cutter: Cutter) -> None:
         self.faults: list[BackendFault] = []
         self.untried: list[Step] = []
         self.has_passed_rest = False
@@ -59,7 +58,6 @@ class Search:
         self._trials = trials
         self._cutter = cutter
         self._flow = cutter.program.flow
-        self._progress = progress
         self._avoided: set[int] = set()
         self._suspects: dict[int, Outcome] = {}
         self._known: dict[Hashable, tuple[Outcome | None, list[int]]] = {}
@@ -127,7 +125,8 @@ class Search:
         """How the steps fail as one program, and which of them make its wrong outputs."""
         key = self._key(steps)
         if key not in self._known:
-            self._progress(self._trials.backend.conversions, f"{len(self.faults)} faulty so far")
+            stage = f"converting parts, with {len(self.faults)} faulty so far"
+            advance(self._trials.backend.conversions, None, stage)
             result = self._attempt_piece(self._cutter.piece(steps, self._avoided))
             if result is None:
                 self._unusable.add(key)

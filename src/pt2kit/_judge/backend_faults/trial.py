@@ -23,11 +23,12 @@ from pt2kit._judge.judge import Judge
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.sides.compiled import CompiledSide, feed_for
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments, Ending, judging
+from pt2kit._judge.sides.protocol import Ending, judging
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._judge.trial_sets import Data, dataset_trials, trial_set
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._report.text.comparison import describe, reasons
+from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.executor.operators import draws_numbers, kernels, random_sources
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.run import run
@@ -63,14 +64,13 @@ class Outcome(Struct, frozen=True, kw_only=True):
 class BackendQuestion(Struct, frozen=True, kw_only=True):
     """What the judge is asked of a back end. With `skips_random`, no random value counts."""
 
-    call: Arguments = (None, None)
+    call: Inputs = SAMPLES
     data: Data | None = None
     criteria: Criteria = Criteria()
     makes_up: bool = True
     stops_early: bool = True
     skips_random: bool = True
     search_time: float = DEFAULT_SEARCH_TIME
-    trust: bool = False
 
     def __post_init__(self) -> None:
         if not self.search_time >= 0:
@@ -171,7 +171,7 @@ class Trials:
         """The last artefact's latency, and the original's on our executor. May raise `Failure`."""
         side, device = self._whole, self.backend.device
         theirs = self.backend.milliseconds(feed_for(side, case.calls[0]))
-        once = partial(run, side.program, *case.calls[0], device=device, trust=side.trust)
+        once = partial(run, side.program, case.calls[0], device=device)
         with judging():
             return theirs, median_milliseconds(once, device)
 
@@ -188,7 +188,7 @@ class Trials:
         return True
 
     def _side(self, program: Program) -> ProgramSide:
-        return ProgramSide(program, self.backend.device, self.question.trust)
+        return ProgramSide(program, self.backend.device)
 
     def _cast(self, trial: Trial) -> Trial:
         """As a case for the search, with its inputs in the program's own dtypes."""

@@ -60,7 +60,6 @@ class Backend:
         imports: Sequence[str] = (),
         timeout: float = DEFAULT_TIMEOUT,
         device: str = "cpu",
-        trust: bool = False,
     ) -> None:
         if not timeout > 0:
             raise InputError(f"the time limit must be above 0 seconds, not {timeout}")
@@ -83,7 +82,6 @@ class Backend:
         self.conversions = 0
         self.deadline = math.inf
         self._timeout = timeout
-        self._trust = trust
         self._folder = Path(tempfile.mkdtemp(prefix="pt2-"))
         self._path = self._folder
 
@@ -121,7 +119,7 @@ class Backend:
         self._time_left()
         self.conversions += 1
         leftovers: Leftovers | None = self._ask(
-            "convert", "convert", program, path, self._run_device, self._trust
+            "convert", "convert", program, path, self._run_device
         )
         self.load(path)
         return leftovers

@@ -54,7 +54,7 @@ class Host(ABC):
         return all(find_kernel(*name) is not None for name in names)
 
     @abstractmethod
-    def convert(self, program: Program, path: Path, device: str, trust: bool) -> Leftovers | None:
+    def convert(self, program: Program, path: Path, device: str) -> Leftovers | None:
         """Make the artefact, and say which nodes a delegate left out."""
 
     @abstractmethod
@@ -97,7 +97,7 @@ class BuiltInHost(Host):
                 f"the back end {name!r} can't be imported: {first_line(error)}", install_hint(name)
             ) from error
 
-    def convert(self, program: Program, path: Path, device: str, trust: bool) -> Leftovers | None:
+    def convert(self, program: Program, path: Path, device: str) -> Leftovers | None:
         self.forget()
         inputs = variable_names(program.user_inputs)
         # ONNX has one namespace for both, and a bare number makes a poor name.
@@ -107,7 +107,7 @@ class BuiltInHost(Host):
         )
         if self._name != "aoti":  # Its package is called as the model was.
             program = flattened(program)
-        exported = to_exported(program, device=device, trust=trust)
+        exported = to_exported(program, device=device)
         with our_imports(), full_float32():
             return self._adapter.convert(exported, Names(inputs, outputs), path)
 
@@ -137,10 +137,10 @@ class FunctionHost(Host):
         self._compile_again: Callable[[], None] | None = None
         self._has_run = False
 
-    def convert(self, program: Program, path: Path, device: str, trust: bool) -> None:
+    def convert(self, program: Program, path: Path, device: str) -> None:
         def compile_program() -> None:
             with seeded_generators(0):
-                compiled = self._compiler(to_exported(program, device=device, trust=trust))
+                compiled = self._compiler(to_exported(program, device=device))
             if not callable(compiled):
                 raise InputError(
                     f"the back end returned a {type(compiled).__name__}, which can't be called",

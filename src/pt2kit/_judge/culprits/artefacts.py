@@ -14,9 +14,10 @@ from pt2kit._judge.backends.interface import ScopeOutput
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.compiled import ArtefactSide
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments, Point, Side, judging
+from pt2kit._judge.sides.protocol import Point, Side, judging
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.results.comparison import Comparison, Diagnosis, Errors, Row
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.metrics import Tolerance, measure
 
 _HEALED_DB = 40  # No node undoes so much of an error, so the pair before it was ill matched.
@@ -52,7 +53,7 @@ def located_in_artefact(judge: Judge, result: Comparison) -> Comparison:
 
 
 def _pairs(
-    model: Side, artefact: ArtefactSide, call: Arguments, tolerance: Tolerance
+    model: Side, artefact: ArtefactSide, call: Inputs, tolerance: Tolerance
 ) -> dict[str, _Pair]:
     """By the value's name, in order of execution, less those that prove to be ill matched."""
     if artefact.backend.name != "onnxruntime" or model.engine == "runtime":
@@ -76,7 +77,7 @@ def _pairs(
     return _well_matched(outputs, pairs)
 
 
-def _blaming(result: Comparison, guilty: _Pair, model: Side, call: Arguments) -> Comparison:
+def _blaming(result: Comparison, guilty: _Pair, model: Side, call: Inputs) -> Comparison:
     """The exporter folds a batch norm into the layer before it, and records only the norm."""
     site = guilty.site
     owners = {weight.rpartition(".")[0] for weight in guilty.output.weights}
@@ -111,7 +112,7 @@ def _path(site: Site) -> str:
 
 
 def _results_by_path(
-    side: Side, call: Arguments, paths: set[str]
+    side: Side, call: Inputs, paths: set[str]
 ) -> dict[str, list[tuple[Site, torch.Tensor]]]:
     """What every call of these modules returns, with the norm's result for one that absorbs it."""
     sites = {site.address: site for site in side.sites(call)}

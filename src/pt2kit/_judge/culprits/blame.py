@@ -8,9 +8,10 @@ from pt2kit._errors import Error
 from pt2kit._ir.select.addresses import Address
 from pt2kit._judge.lockstep import Key, Lockstep, Pairing
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments, Point, Side
+from pt2kit._judge.sides.protocol import Point, Side
 from pt2kit._report.analysis.alignment import Site, pair_sites, pair_values
 from pt2kit._report.results.comparison import Errors
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.metrics import Sums, Tolerance
 
 
@@ -51,7 +52,7 @@ class Match:
         self.partners = {address: partner for partner, address in results.items()}
 
     def own_errors(
-        self, calls: Sequence[Arguments], tolerance: Tolerance, *, by_shape: bool
+        self, calls: Sequence[Inputs], tolerance: Tolerance, *, by_shape: bool
     ) -> dict[Key, Sums]:
         """The errors that are left when the candidate is corrected after every pair."""
         lockstep = Lockstep(

@@ -9,15 +9,16 @@ from msgspec import structs
 from pt2kit._errors import InputError
 from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.judge import Judge
-from pt2kit._judge.sides.protocol import Arguments, judging
+from pt2kit._judge.sides.protocol import judging
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Diagnosis, Discrepancy, Row
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.metrics import Tolerance, measure
 from pt2kit._torch.settings import seed_generators
 
 
 def with_gradients(
-    result: Comparison, judge: Judge, call: Arguments, grad_of: Callable[[Any], Any]
+    result: Comparison, judge: Judge, call: Inputs, grad_of: Callable[[Any], Any]
 ) -> Comparison:
     """The result with a row for each gradient, last module first, and their verdict."""
     if result.failed_on or not result.rows:
@@ -43,7 +44,7 @@ def with_gradients(
 def _rows(
     result: Comparison,
     match: Match,
-    call: Arguments,
+    call: Inputs,
     grad_of: Callable[[Any], Any],
     tolerance: Tolerance,
 ) -> list[Row]:

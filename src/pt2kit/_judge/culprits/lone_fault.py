@@ -80,7 +80,7 @@ def _same_weight(name: str, reference: ProgramSide, candidate: ProgramSide) -> H
     sides = (reference, candidate)
     weights = [side.program.weights.get(name) for side in sides]
     if weights[0] and weights[1] and weights[0].spec == weights[1].spec:
-        a, b = (Weights.of(s.program, s.options.device, s.trust).mapped(name) for s in sides)
+        a, b = (Weights.of(s.program, s.options.device).mapped(name) for s in sides)
         if same_bits(a, b):
             return name
     return ("changed", name)

@@ -13,9 +13,10 @@ from pt2kit._judge.judge import Judge
 from pt2kit._judge.lockstep import Key
 from pt2kit._judge.measurements import Measurements
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Arguments, Side, judging
+from pt2kit._judge.sides.protocol import Side, judging
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._report.results.comparison import Comparison, Diagnosis, Errors, Row
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.metrics import Sums, Tolerance, measure
 
 
@@ -113,7 +114,7 @@ def _blaming(result: Comparison, match: Match, guilty: Sequence[Blame]) -> Compa
     return structs.replace(result, culprit=first.address, culprits=culprits, diagnosis=diagnosis)
 
 
-def guilty_line(match: Match, blame: Blame, call: Arguments, tolerance: Tolerance) -> str:
+def guilty_line(match: Match, blame: Blame, call: Inputs, tolerance: Tolerance) -> str:
     """The candidate's line if its file has one, or else the reference's. Empty if none is sure."""
     key, partner = blame.key, match.partners.get(blame.owner, blame.owner)
     views = (
@@ -171,7 +172,7 @@ def _wrong_steps(
     last: list[Step],
     other: Side,
     others_owner: str,
-    call: Arguments,
+    call: Inputs,
     tolerance: Tolerance,
 ) -> list[Step]:
     """The steps behind the `last` ones, back to the values that the other side computes too.

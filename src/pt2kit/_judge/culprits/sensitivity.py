@@ -5,7 +5,7 @@ one that feeds the residual stream. So each layer's result, as the candidate com
 reference's inputs, is put alone into a run of the reference.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from msgspec import structs
@@ -15,21 +15,22 @@ from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.lockstep import Key, Lockstep, Pairing
 from pt2kit._judge.outputs import pair_outputs
-from pt2kit._judge.sides.protocol import Arguments, Ending, Point, judging
+from pt2kit._judge.sides.protocol import Ending, Point, judging
+from pt2kit._notices import advance
 from pt2kit._report.results.comparison import Comparison, Sensitivity
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._torch.settings import seed_generators
 
 
-def with_sensitivity(result: Comparison, judge: Judge, call: Arguments) -> Comparison:
+def with_sensitivity(result: Comparison, judge: Judge, call: Inputs) -> Comparison:
     return structs.replace(result, sensitivity=tuple(sensitivities(judge, [call])))
 
 
 def sensitivities(
     judge: Judge,
-    calls: Sequence[Arguments],
+    calls: Sequence[Inputs],
     among: Collection[str] | None = None,
-    progress: Callable[[int, int], None] | None = None,
 ) -> list[Sensitivity]:
     """The layers that have an error, the most harmful first. It costs a run for each."""
     if not (judge.reference.can_be_corrected and judge.candidate.can_be_corrected):
@@ -42,8 +43,8 @@ def sensitivities(
             for done, (layer, outputs) in enumerate(_effects(judge, layers, call)):
                 own = totals.setdefault(layer, {})
                 own |= {name: own.get(name, Sums()) + sums for name, sums in outputs.items()}
-                if progress:
-                    progress(number * len(layers) + done + 1, len(calls) * len(layers))
+                total = len(calls) * len(layers)
+                advance(number * len(layers) + done + 1, total, "ranking the layers")
     classes = {site.address: site.class_name for site in match.candidate_sites}
     found = [
         Sensitivity(layer, classes.get(layer, ""), min(sums.sqnr for sums in outputs.values()))
@@ -63,7 +64,7 @@ def _layers(match: Match, among: Collection[str] | None) -> dict[str, str]:
 
 
 def _effects(
-    judge: Judge, layers: dict[str, str], call: Arguments
+    judge: Judge, layers: dict[str, str], call: Inputs
 ) -> Iterator[tuple[str, dict[str, Sums]]]:
     results: dict[Point, dict[int, torch.Tensor]] = {}
 

@@ -17,8 +17,9 @@ from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.backends.interface import variable_names
 from pt2kit._judge.outputs import named_leaves
 from pt2kit._judge.sides.program import ProgramSide, cast_float
-from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Side, Visit, unvisited
+from pt2kit._judge.sides.protocol import Ending, Player, Side, Visit, unvisited
 from pt2kit._report.analysis.precision import Precision
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.inputs import flat_inputs
 
@@ -45,7 +46,7 @@ class CompiledSide(Side, Player):
         self._conversion, self._needs_loading = self._backend.conversions, False
         return leftovers
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         return self._like.precisions(call)
 
     def player(self, addresses: Collection[str]) -> Player:
@@ -56,7 +57,7 @@ class CompiledSide(Side, Player):
         self._needs_loading = False
         return self
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         feed = feed_for(self._like, call)
         self._needs_loading = True  # If the run fails, nothing is known of what it leaves.
         result = self._backend.run(feed)
@@ -95,14 +96,14 @@ class ArtefactSide(Side, Player):
         if self._interface.is_named:
             self.signature = signature_only(self._interface.inputs, self._interface.outputs)
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         own = self._interface.outputs
         names = variable_names(self._like.program.user_outputs) if self._like else tuple(own)
         if self._like and not self._interface.inputs:  # It may well be made from that program.
             return {name: p | own[""] for name, p in self._like.precisions(call).items()}
         return dict(zip(names, own.values(), strict=True)) if len(names) == len(own) else own
 
-    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+    def input_dtypes(self, call: Inputs) -> list[tuple[str, torch.Tensor, torch.dtype]]:
         given, cast = self._given(call), self.feed(call)
         return [(n, v, cast[n].dtype) for n, v in given.items() if isinstance(v, torch.Tensor)]
 
@@ -112,7 +113,7 @@ class ArtefactSide(Side, Player):
         self._needs_loading = False
         return self
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         self._needs_loading = True
         result = self.backend.run(self.feed(call))
         self._needs_loading = self._keeps_state
@@ -121,7 +122,7 @@ class ArtefactSide(Side, Player):
             return Ending(dict(zip(names, ending.outputs.values(), strict=True)))
         return ending
 
-    def feed(self, call: Arguments) -> Feed:
+    def feed(self, call: Inputs) -> Feed:
         """The inputs by name, with floats in the dtypes that the file takes."""
         given, specs = self._given(call), self._interface.inputs
         if not specs:
@@ -133,9 +134,9 @@ class ArtefactSide(Side, Player):
         cast = zip(names, specs.values(), strict=False)
         return given | {name: cast_float(given[name], spec.dtype) for name, spec in cast}
 
-    def _given(self, call: Arguments) -> Feed:
+    def _given(self, call: Inputs) -> Feed:
         if program := self._like.program if self._like else self.signature:
-            return dict(zip(program.user_inputs, flat_inputs(program, *call), strict=True))
+            return dict(zip(program.user_inputs, flat_inputs(program, call), strict=True))
         args, kwargs = call
         named = {**{str(position): arg for position, arg in enumerate(args)}, **(kwargs or {})}
         return named_leaves(named)
@@ -167,7 +168,7 @@ def _ending(result: object, like: ProgramSide | None) -> Ending:
     return Ending(ports | computed)
 
 
-def feed_for(side: ProgramSide, call: Arguments) -> Feed:
+def feed_for(side: ProgramSide, call: Inputs) -> Feed:
     return dict(zip(side.program.user_inputs, side.leaves(call), strict=True))
 
 

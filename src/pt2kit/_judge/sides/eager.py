@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._ir.select.addresses import Address
 from pt2kit._judge.outputs import named_leaves
-from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
+from pt2kit._judge.sides.protocol import Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.analysis.precision import (
     Precision,
@@ -25,6 +25,7 @@ from pt2kit._report.analysis.precision import (
 )
 from pt2kit._runtime.bridge.eager_calls import CallFollower
 from pt2kit._runtime.bridge.frames import CallId, address
+from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.modes import Watching
 from pt2kit._torch.pytree import tree_leaves, tree_map
@@ -45,28 +46,28 @@ class EagerSide(Side):
     can_be_corrected = True
     takes_any_shape = True
 
-    def __init__(self, model: nn.Module, own_inputs: Arguments | None = None) -> None:
+    def __init__(self, model: nn.Module, own_inputs: Inputs | None = None) -> None:
         self.model = model
         self.own_inputs = own_inputs
         tensors = list(itertools.chain(model.parameters(), model.buffers()))
         self.example = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         self.device_type = tensors[0].device.type if tensors else "cpu"
-        self._surveyed: tuple[Arguments, list[Site], dict[str, Precision]] | None = None
+        self._surveyed: tuple[Inputs, list[Site], dict[str, Precision]] | None = None
 
-    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+    def input_dtypes(self, call: Inputs) -> list[tuple[str, torch.Tensor, torch.dtype]]:
         if self.example is None:
             return []
         named = named_leaves({**dict(enumerate(call[0] or ())), **(call[1] or {})})
         floats = {n: v for n, v in named.items() if torch.is_tensor(v) and v.is_floating_point()}
         return [(name, value, self.example.dtype) for name, value in floats.items()]
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         return self._survey(call)[1]
 
-    def sites(self, call: Arguments) -> list[Site]:
+    def sites(self, call: Inputs) -> list[Site]:
         return self._survey(call)[0]
 
-    def _survey(self, call: Arguments) -> tuple[list[Site], dict[str, Precision]]:
+    def _survey(self, call: Inputs) -> tuple[list[Site], dict[str, Precision]]:
         """A model shows its calls and its dtypes only by running, and one run shows both."""
         if self._surveyed is None or self._surveyed[0] is not call:
             tracker = _PrecisionTracker()
@@ -79,7 +80,7 @@ class EagerSide(Side):
             self._surveyed = call, sites, {name: tracker.of(value) for name, value in outputs}
         return self._surveyed[1:]
 
-    def _followed(self, call: Arguments, mode: Watching | None) -> tuple[list[Site], Any]:
+    def _followed(self, call: Inputs, mode: Watching | None) -> tuple[list[Site], Any]:
         sites: dict[str, Site] = {}
         last_address, last_result = "", None
 
@@ -105,7 +106,7 @@ class EagerSide(Side):
         return _EagerPlayer(self, addresses)
 
     def gradients(
-        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
     ) -> Mapping[str, Any]:
         kept: dict[str, torch.Tensor] = {}
 
@@ -126,7 +127,7 @@ class EagerSide(Side):
             found = torch.autograd.grad(objective, list(kept.values()), allow_unused=True)
         return dict(zip(kept, found, strict=True))
 
-    def made_by(self, address: str, call: Arguments) -> list[torch.Tensor]:
+    def made_by(self, address: str, call: Inputs) -> list[torch.Tensor]:
         collector = _OwnResults(address)
         _EagerPlayer(self, ()).watched(call, lambda *shown: shown[-1], collector)
         return collector.tensors
@@ -144,7 +145,7 @@ class _EagerPlayer(Player):
             with suppress(RuntimeError, TypeError):
                 self._model = copy.deepcopy(side.model, shared)
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         def watch(
             point: Point, _: object, __: int, tensors: list[torch.Tensor]
         ) -> list[torch.Tensor]:
@@ -156,7 +157,7 @@ class _EagerPlayer(Player):
         return Ending(outputs, {str(Address("weight", name)): tensor for name, tensor in buffers})
 
     def watched(
-        self, call: Arguments, watch: Watch | None, mode: "_OwnResults | Watching | None" = None
+        self, call: Inputs, watch: Watch | None, mode: "_OwnResults | Watching | None" = None
     ) -> Any:
         args, kwargs = self._side.own_inputs or tree_map(self._own, call)
         follower = _Showing(self._model, watch) if watch else None

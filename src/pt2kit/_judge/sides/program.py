@@ -14,11 +14,11 @@ from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.spec import is_inexact
 from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES
-from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
+from pt2kit._judge.sides.protocol import Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._report.analysis.alignment import Site, sites_of
 from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import RUN, execute
 from pt2kit._runtime.executor.operators import random_sources
@@ -37,10 +37,9 @@ class ProgramSide(Side):
     engine = "program"
     can_be_corrected = True
 
-    def __init__(self, program: Program, device: DeviceLike = None, trust: bool = False) -> None:
+    def __init__(self, program: Program, device: DeviceLike = None) -> None:
         self.program = self.signature = program
         self.options = Options(choose_device(program, device), owns_inputs=True)
-        self.trust = trust
         self.device_type = self.options.device.type
         self.is_random = bool(random_sources(program))
         memory = memory_of(program)
@@ -49,13 +48,13 @@ class ProgramSide(Side):
         self.is_stateful = returns_state or any(map(memory.writers, inputs))
         self._calls = {call.address: call for call in reversed(program.calls.all)}
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         return output_precisions(self.program)
 
-    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+    def input_dtypes(self, call: Inputs) -> list[tuple[str, torch.Tensor, torch.dtype]]:
         return float_inputs(self.program, call)
 
-    def sites(self, call: Arguments) -> list[Site]:
+    def sites(self, call: Inputs) -> list[Site]:
         return sites_of(self.program)
 
     def values(self, point: Point) -> Sequence[str]:
@@ -120,21 +119,21 @@ class ProgramSide(Side):
         source = next((sources[step.name] for step in steps if step.name in sources), None)
         return None if source is None else self.owner(source) or value_address(source.name)
 
-    def made_by(self, address: str, call: Arguments) -> list[torch.Tensor] | None:
+    def made_by(self, address: str, call: Inputs) -> list[torch.Tensor] | None:
         own = self._calls.get(address) if address else self.program.calls.root
         if own is None:
             return None
         steps = [step for step in own.steps if self.owner(step) == address]
         return list(self.values_made(steps, call).values())
 
-    def values_made(self, steps: Sequence[Step], call: Arguments) -> dict[str, torch.Tensor]:
+    def values_made(self, steps: Sequence[Step], call: Inputs) -> dict[str, torch.Tensor]:
         """The tensors that some steps compute, by the value's name."""
         targets = [
             Target(name, name, step.index)
             for step in steps
             for name in filter(self.program.flow.is_tensor, step.defines)
         ]
-        seen = values_at(self.program, targets, self.leaves(call), self.options.device, self.trust)
+        seen = values_at(self.program, targets, self.leaves(call), self.options.device)
         return {
             t.value: seen[t.address]
             for t in targets
@@ -168,23 +167,21 @@ class ProgramSide(Side):
         if pairs := [(value, builder.slot(value)) for value in self.values(point)]:
             builder.call(Joint(show, pairs, pairs), [RUN, *(slot for _, slot in pairs)])
 
-    def leaves(self, call: Arguments) -> list[Any]:
+    def leaves(self, call: Inputs) -> list[Any]:
         """The inputs, cast to the program's own floating dtypes."""
         return cast_inputs(self.program, call)
 
     def gradients(
-        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
     ) -> Mapping[str, Any]:
         args, kwargs = unflatten(self.program.in_tree, iter(self.leaves(call)))
         picks = [a if _is_value(a) or self._calls[a].index else f"{a}@0" for a in addresses]
         trace = capture(
             self.program,
-            args,
-            kwargs,
+            Inputs(args, kwargs),
             select=picks,
             grad_of=grad_of,
             device=self.options.device,
-            trust=self.trust,
         )
         return {a: gradient for a, gradient in trace.gradients.items() if a not in trace.ambiguous}
 
@@ -197,16 +194,14 @@ class _ProgramPlayer(Player):
             ("compare", options, *addresses),
             lambda: compile_plan(program, options, side.probes(addresses)),
         )
-        self._session = Session(program, options.device, side.trust)
+        self._session = Session(program, options.device)
 
-    def _start(self, call: Arguments) -> tuple[Runner, list[Any]]:
+    def _start(self, call: Inputs) -> tuple[Runner, list[Any]]:
         side = self._side
         inputs = checked_inputs(
             side.program, self._session.own(side.leaves(call)), side.options.device
         )
-        return Runner(
-            side.program, self._plan, side.options, side.trust, self._session.state
-        ), inputs
+        return Runner(side.program, self._plan, side.options, self._session.state), inputs
 
     def _ending(self, outputs: list[Any], inputs: list[Any]) -> Ending:
         program = self._side.program
@@ -221,7 +216,7 @@ class _ProgramPlayer(Player):
             places={name: place for place, name in program.output_names.items()},
         )
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         runner, inputs = self._start(call)
 
         memory = memory_of(self._side.program)
@@ -241,7 +236,7 @@ class _ProgramPlayer(Player):
 
         return self._ending(runner.observed(inputs, lambda: observe)[0], inputs)
 
-    def stream(self, call: Arguments, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
+    def stream(self, call: Inputs, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
         runner, inputs = self._start(call)
 
         def observe(run: Run, point: Point, tensors: list[Any]) -> list[Any]:
@@ -261,18 +256,18 @@ def _is_value(address: str) -> bool:
     return Address.parse(address).kind == "value"
 
 
-def float_inputs(program: Program, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+def float_inputs(program: Program, call: Inputs) -> list[tuple[str, torch.Tensor, torch.dtype]]:
     """Each float input's name and value, and the dtype that the program takes it in."""
     return [
         (port.name, leaf, torch_constant(port.spec.dtype))
-        for leaf, port in zip(flat_inputs(program, *call), program.inputs, strict=True)
+        for leaf, port in zip(flat_inputs(program, call), program.inputs, strict=True)
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
         if is_inexact(port.spec.dtype)
     ]
 
 
-def cast_inputs(program: Program, call: Arguments) -> list[Any]:
-    pairs = zip(flat_inputs(program, *call), program.inputs, strict=True)
+def cast_inputs(program: Program, call: Inputs) -> list[Any]:
+    pairs = zip(flat_inputs(program, call), program.inputs, strict=True)
     return [cast_float(leaf, port.spec.dtype) for leaf, port in pairs]
 
 

@@ -11,11 +11,10 @@ from msgspec import Struct
 from pt2kit._ir.program import Program
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.analysis.precision import Precision
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.executor.state import Held
 from pt2kit._torch.modes import full_float32
 from pt2kit._torch.settings import seeded_generators
-
-Arguments: TypeAlias = tuple[Any, Any]  # args and kwargs
 
 
 @contextmanager
@@ -57,10 +56,10 @@ class Player(ABC):
     """A side from its first call on, with fresh state."""
 
     @abstractmethod
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         """Make one call, and show each point to `visit`."""
 
-    def stream(self, call: Arguments, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
+    def stream(self, call: Inputs, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
         """Make one call, adding to `seen`. A player that can pause yields None until its ending."""
 
         def keep(point: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -88,22 +87,22 @@ class Side(ABC):
         """A player that shows the points of these sites."""
 
     @abstractmethod
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         """That of each output, by name."""
 
-    def input_dtypes(self, call: Arguments) -> list[tuple[str, torch.Tensor, torch.dtype]]:
+    def input_dtypes(self, call: Inputs) -> list[tuple[str, torch.Tensor, torch.dtype]]:
         """Each float input's name and value, and the dtype that this side takes it in."""
         return []
 
-    def sites(self, call: Arguments) -> list[Site]:
+    def sites(self, call: Inputs) -> list[Site]:
         """The module calls or values that it can show, in the order in which they return."""
         return []
 
     def gradients(
-        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
     ) -> Mapping[str, Any]:
         return {}
 
-    def made_by(self, address: str, call: Arguments) -> list[torch.Tensor] | None:
+    def made_by(self, address: str, call: Inputs) -> list[torch.Tensor] | None:
         """Every tensor that a module call's own code computes, if the side can tell."""
         return None

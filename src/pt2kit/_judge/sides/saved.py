@@ -10,11 +10,12 @@ from pt2kit._errors import listing
 from pt2kit._ir.select.addresses import Address
 from pt2kit._judge import verdict
 from pt2kit._judge.judge import Judge
-from pt2kit._judge.sides.protocol import Arguments, Ending, Player, Point, Side, Visit, unvisited
+from pt2kit._judge.sides.protocol import Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._notices import notify
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
 from pt2kit._report.results.comparison import Comparison
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.probes.capture import fingerprints
 from pt2kit._torch.pytree import tree_leaves
 
@@ -49,7 +50,7 @@ class SavedSide(Side):
         }
         self._ending = Ending(outputs) if outputs is not None else self._saved_outputs()
 
-    def precisions(self, call: Arguments) -> Mapping[str, Precision]:
+    def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         """Which tensor flows into which wasn't saved, so all count for each output."""
         names = {str(tensor.dtype).removeprefix("torch.") for tensor in self._tensors.values()}
         return {"": joined(map(precision_of, names))}
@@ -58,7 +59,7 @@ class SavedSide(Side):
         named = {a.name: tensor for a, tensor in self._tensors.items() if a.kind == "output"}
         return Ending(named, is_partial=True)
 
-    def sites(self, call: Arguments) -> list[Site]:
+    def sites(self, call: Inputs) -> list[Site]:
         own = (a for a in self._tensors if a.kind in ("module", "value") and a == a.site)
         return [Site(str(address), depth=address.name.count(".") + 1) for address in own]
 
@@ -71,7 +72,7 @@ class SavedSide(Side):
         return _Replay(points, self._ending)
 
     def gradients(
-        self, call: Arguments, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
     ) -> Mapping[str, Any]:
         return self._gradients
 
@@ -81,13 +82,13 @@ class _Replay(Player):
         self._points = points
         self._ending = ending
 
-    def play(self, call: Arguments, visit: Visit = unvisited) -> Ending:
+    def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         for point, tensor in self._points.items():
             visit(point, [tensor])
         return self._ending
 
 
-def minding_saved_inputs(result: Comparison, judge: Judge, call: Arguments) -> Comparison:
+def minding_saved_inputs(result: Comparison, judge: Judge, call: Inputs) -> Comparison:
     """Tensors that were made on other inputs differ through no module's fault."""
     saved = [side for side in judge.sides if isinstance(side, SavedSide)]
     if guessed := [address for side in saved for address in side.guessed]:

@@ -16,7 +16,7 @@ from pt2kit._ir.program import Origin, Program
 from pt2kit._ir.spec import ITEM_SIZES
 from pt2kit._ir.tree import LEAF, Tree
 from pt2kit._ir.weights import BytesStorage, Pickled, Role, Weight
-from pt2kit._runtime.containers import flatten_arguments
+from pt2kit._runtime.containers import Inputs, flatten_arguments
 from pt2kit._runtime.tensors import is_literal, sample_of, short_name, weight_of
 from pt2kit._torch import pytree
 from pt2kit._torch.dispatcher import save_script_object
@@ -105,7 +105,7 @@ def _with_quoted_keys(guard: str, tree: Tree) -> str:
 
 def _samples(program: Program, example_inputs: Any) -> tuple[Any, ...] | None:
     try:
-        leaves = flatten_arguments(program, *example_inputs) if example_inputs else None
+        leaves = flatten_arguments(program, Inputs(*example_inputs)) if example_inputs else None
     except InputError:
         return None
     if leaves is None:

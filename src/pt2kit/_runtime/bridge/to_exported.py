@@ -33,15 +33,13 @@ from pt2kit._torch.serde import from_json
 _QUOTABLE = re.compile(r"""[^"'\\\x00-\x1f]*""")
 
 
-def to_exported(
-    program: Program, *, device: DeviceLike = None, trust: bool = False
-) -> torch.export.ExportedProgram:
+def to_exported(program: Program, *, device: DeviceLike = None) -> torch.export.ExportedProgram:
     """`pt2kit.to_exported`, for a program that is loaded."""
-    return as_exported(program, device, trust, copy=True)
+    return as_exported(program, device, copy=True)
 
 
 def as_exported(
-    program: Program, device: DeviceLike, trust: bool, *, copy: bool
+    program: Program, device: DeviceLike, *, copy: bool
 ) -> torch.export.ExportedProgram:
     """Without `copy`, the weights are mapped, and nothing may write to them."""
     kernels(program)
@@ -50,7 +48,7 @@ def as_exported(
     _check_names(program)
     program.check_unchanged()
     place = choose_device(program, device)
-    tensors = _weights(program, place, trust, copy)
+    tensors = _weights(program, place, copy)
     try:
         leaves = checked_inputs(program, sample_inputs(program) or seeded_inputs(program), place)
     except Error:
@@ -121,8 +119,8 @@ def _is_registered(tree: Tree) -> bool:
     return pytree.registered_class(str(tree.type), tree.context) is not None
 
 
-def _weights(program: Program, device: torch.device, trust: bool, copy: bool) -> dict[str, Any]:
-    weights = Weights(program, device, trust, inert=False)
+def _weights(program: Program, device: torch.device, copy: bool) -> dict[str, Any]:
+    weights = Weights(program, device, inert=False)
     present = [name for name, weight in program.weights.items() if weight.has_data]
     tensors = weights.private(present) if copy else {name: weights.mapped(name) for name in present}
     parameters: dict[object, torch.nn.Parameter] = {}

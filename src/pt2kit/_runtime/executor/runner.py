@@ -52,13 +52,12 @@ class Runner:
         program: Program,
         plan: Plan,
         options: Options,
-        trust: bool = False,
         state: Mapping[str, Any] | None = None,
     ) -> None:
         self.program = program
         self.plan = plan
         self.options = options
-        self._weights = Weights.of(program, options.device, trust)
+        self._weights = Weights.of(program, options.device)
         self._state = state or {}
         self._entries: dict[int, list[int]] = {}
 

@@ -18,7 +18,7 @@ from pt2kit._torch.memory import storage_id
 class Session:
     """Owns copies of what the program mutates. Its runs need `Options.owns_inputs`."""
 
-    def __init__(self, program: Program, device: torch.device, trust: bool = False) -> None:
+    def __init__(self, program: Program, device: torch.device) -> None:
         self._program = program
         memory = memory_of(program)
         returned = {b.target for b in program.output_bindings if b.role in MUTATION_ROLES}
@@ -29,7 +29,7 @@ class Session:
         }
         storages = {program.weights[name].storage for name in mutated}
         names = [name for name, weight in program.weights.items() if weight.storage in storages]
-        self.state = _detached(Weights.of(program, device, trust).private(names))
+        self.state = _detached(Weights.of(program, device).private(names))
         self._written = [
             isinstance(value, Ref) and (value.name in returned or bool(memory.writers(value.name)))
             for value in program.user_inputs.values()

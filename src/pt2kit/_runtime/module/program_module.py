@@ -14,6 +14,7 @@ from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._notices import notify
 from pt2kit._runtime.batch.any_batch import run_batch
 from pt2kit._runtime.batch.lanes import Batch
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.narrowing import Narrowing, is_narrowing
 from pt2kit._runtime.executor.plan import Options, Plan, compile_plan
@@ -32,16 +33,15 @@ def to_module(
     *,
     any_batch: bool = False,
     device: DeviceLike = None,
-    trust: bool = False,
 ) -> nn.Module:
     """`pt2kit.to_module`, for programs that are loaded."""
     copies: dict[Hashable, Any] = {}
     if isinstance(program, Mapping):
         members = nn.ModuleDict()
         for name, own in program.items():
-            tables.children_of(members)[name] = ProgramModule(own, copies, any_batch, device, trust)
+            tables.children_of(members)[name] = ProgramModule(own, copies, any_batch, device)
         return members
-    return ProgramModule(program, copies, any_batch, device, trust)
+    return ProgramModule(program, copies, any_batch, device)
 
 
 class _Edge(NamedTuple):
@@ -61,7 +61,6 @@ class ProgramModule(Holder):
         copies: dict[Hashable, Any],
         any_batch: bool,
         device: DeviceLike,
-        trust: bool,
     ) -> None:
         """Build the tree of submodules, and give each its own weights.
 
@@ -78,7 +77,7 @@ class ProgramModule(Holder):
         self._places: dict[str, tuple[nn.Module, bool, str]] = {}
         for path in (*program.calls.listed, *program.calls.by_path):
             self._part(path)
-        weights = Weights.of(program, self._device, trust)
+        weights = Weights.of(program, self._device)
         weights.require_data(program.weights)
         for name, tensor in weights.private(program.weights, copies).items():
             self._adopt(name, tensor, copies)
@@ -144,7 +143,7 @@ class ProgramModule(Holder):
         options = Options(
             self._device, torch.is_grad_enabled(), cast=self._cast(state), owns_inputs=True
         )
-        leaves = flat_inputs(program, args, kwargs)
+        leaves = flat_inputs(program, Inputs(args, kwargs))
         batch = Batch.of(program, leaves) if self._any_batch else None
         plan = self._plan(options, has_lanes=bool(batch))
         state |= self._constants

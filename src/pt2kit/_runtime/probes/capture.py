@@ -26,7 +26,7 @@ from pt2kit._ir.select.selection import (
 )
 from pt2kit._runtime.batch.any_batch import run_batch
 from pt2kit._runtime.batch.lanes import Batch
-from pt2kit._runtime.containers import calls_of
+from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.plan import Options, Probes
 from pt2kit._runtime.executor.runner import Runner, structured
@@ -91,8 +91,7 @@ class RetainedGradients(Mapping[str, torch.Tensor | None]):
 
 def capture(
     program: Program,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    call: Inputs = SAMPLES,
     *,
     select: Selectors = "**",
     skip: Selectors = (),
@@ -104,7 +103,6 @@ def capture(
     through_no_grad: bool = False,
     any_batch: bool = False,
     device: DeviceLike = None,
-    trust: bool = False,
 ) -> Any:
     """`pt2kit.capture`, for a program that is loaded.
 
@@ -127,7 +125,7 @@ def capture(
     )
     changes = check_replacements({} if replace is None else replace)
     picks = (as_tuple(select), as_tuple(skip), tuple(changes))
-    session = None if steps is None else Session(program, options.device, trust)
+    session = None if steps is None else Session(program, options.device)
 
     def one(leaves: list[Any]) -> Trace:
         """Run once, take the gradients, and carry the state on to the next step."""
@@ -137,7 +135,7 @@ def capture(
         notify_of_guesses("replacing", selection.doubted_patches.items())
         patches = {target: changes[selector] for target, selector in selection.patched.items()}
         plans = selection.plans
-        runner = Runner(program, plans.general, options, trust, session.state if session else None)
+        runner = Runner(program, plans.general, options, session.state if session else None)
         observer = partial(Collector, keep_graph, patches)
         if batch:
             outputs, recorder = run_batch(runner, batch, observer)
@@ -147,7 +145,7 @@ def capture(
             outputs, recorder = runner.observed(inputs, observer)
         else:
             inputs = checked_inputs(program, leaves, options.device)
-            outputs, recorder = plans.observed(inputs, observer, trust)
+            outputs, recorder = plans.observed(inputs, observer)
         records, gradients = recorder.records, None
         if grad_of is not None:
             gradients = gradients_of(grad_of(structured(program, outputs)), records, keep_graph)
@@ -169,7 +167,7 @@ def capture(
         if options.backward:
             modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.enable_grad())
-        traces = [one(flat_inputs(program, *call)) for call in calls_of(args, kwargs, steps)]
+        traces = [one(flat_inputs(program, step)) for step in calls_of(call, steps)]
     return traces[0] if steps is None else traces
 
 

@@ -63,9 +63,8 @@ def real_specs(
     targets: Sequence[Target],
     inputs: list[Any],
     device: torch.device,
-    trust: bool,
 ) -> dict[str, Spec]:
-    return _observe(program, targets, inputs, Options(device), trust, None)
+    return _observe(program, targets, inputs, Options(device), None)
 
 
 def fake_tensor(program: Program, spec: Spec, device: torch.device) -> Any:
@@ -100,7 +99,7 @@ def fake_specs(
     with new_fake_mode():
         tensors = [fake_tensor(program, spec, device) for spec in inputs]
         state = fake_weights(program, device)
-        return _observe(program, targets, tensors, Options(device, fake=True), False, state)
+        return _observe(program, targets, tensors, Options(device, fake=True), state)
 
 
 def _observe(
@@ -108,10 +107,9 @@ def _observe(
     targets: Sequence[Target],
     inputs: list[Any],
     options: Options,
-    trust: bool,
     state: dict[str, Any] | None,
 ) -> dict[str, Spec]:
     probes = Probes()
     add_taps(program, probes, targets)
-    runner = Runner(program, compile_plan(program, options, probes), options, trust, state)
+    runner = Runner(program, compile_plan(program, options, probes), options, state)
     return runner.observed(inputs, lambda: _Specs(program))[1].found

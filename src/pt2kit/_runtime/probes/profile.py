@@ -65,9 +65,7 @@ class _Clock:
         self._live_bytes -= self._live.pop(key)
 
 
-def profile(
-    program: Program, leaves: list[Any], source: str, device: DeviceLike, trust: bool = False
-) -> Profile:
+def profile(program: Program, leaves: list[Any], source: str, device: DeviceLike) -> Profile:
     """After one run to warm up, the run with the median time."""
     options = Options(choose_device(program, device))
     inputs = checked_inputs(program, leaves, options.device)
@@ -76,7 +74,7 @@ def profile(
         if step.control is None:
             probes.before[step.index].append(_start)
             probes.after[step.index].append(partial(_stop, step))
-    runner = Runner(program, compile_plan(program, options, probes), options, trust)
+    runner = Runner(program, compile_plan(program, options, probes), options)
     runs = []
     for _ in range(1 + RUNS):
         clock = runner.observed(inputs, lambda: _Clock(options.device))[1]
