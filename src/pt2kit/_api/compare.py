@@ -51,9 +51,9 @@ def compare(
     reference: Comparable,
     candidate: Comparable | None = None,
     args: object = None,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
-    steps: Sequence[Any] | None = None,
+    steps: Sequence[object] | None = None,
     backend: str | Callable[[Any], Callable[..., Any]] | None = None,
     grad_of: Callable[[Any], torch.Tensor] | None = None,
     rtol: float | None = None,
@@ -179,7 +179,7 @@ class _Job(Struct, frozen=True, kw_only=True):
     open: Callable[[BackendLike, str], Backend]
 
 
-def _opened(source: Any, trust: bool) -> Any:
+def _opened(source: Any, trust: bool) -> object:
     """An archive as its programs by name, and any other side as it is."""
     is_other = source is None or isinstance(source, torch.nn.Module | Trace)
     if is_other or is_capture_file(source) or runtime_for(source):
@@ -187,7 +187,7 @@ def _opened(source: Any, trust: bool) -> Any:
     return programs_in(source, trust)
 
 
-def _every_program(reference: Any, candidate: Any, job: _Job) -> Comparison:
+def _every_program(reference: object, candidate: object, job: _Job) -> Comparison:
     """The first comparison that fails, or else the main program's, with the others in it."""
     archives = [side for side in (reference, candidate) if isinstance(side, dict)]
     if all(len(programs) == 1 for programs in archives):
@@ -234,7 +234,7 @@ def _for_program(job: _Job, is_fed: bool, is_main: bool) -> _Job:
     return structs.replace(job, question=question)
 
 
-def _one_pair(reference: Any, candidate: Any, job: _Job) -> Comparison:
+def _one_pair(reference: object, candidate: object, job: _Job) -> Comparison:
     question = job.question
     if job.backend is not None:
         if not isinstance(reference, Program):

@@ -216,7 +216,7 @@ def _check_major(major: int, minor: object, torch_version: object) -> None:
         )
 
 
-def _normalised(item: Any) -> Any:
+def _normalised(item: object) -> Any:
     if isinstance(item, float) and not math.isfinite(item):
         return json.dumps(item)
     if isinstance(item, list):

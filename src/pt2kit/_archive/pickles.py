@@ -47,7 +47,7 @@ _LITERALS = frozenset(
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
-def read_pickle(data: bytes, names: list[str] | None = None) -> Any:
+def read_pickle(data: bytes, names: list[str] | None = None) -> object:
     """The pickle's value. Each global is appended to `names` when met, also if reading fails."""
     machine = _Machine([] if names is None else names)
     try:
@@ -85,7 +85,7 @@ class _Machine:
             value = self._make(opcode, argument)
             self.stack.append(value)
 
-    def _make(self, opcode: str, argument: Any) -> Any:
+    def _make(self, opcode: str, argument: Any) -> object:
         """The value that an opcode pushes. A call becomes a `Record` of it, and is never made."""
         match opcode:
             case "GET" | "BINGET" | "LONG_BINGET":
@@ -141,10 +141,10 @@ class _Machine:
             raise TypeError("it fills something that is not an object")
         return self.stack[-1]
 
-    def _take(self, count: int) -> list[Any]:
+    def _take(self, count: int) -> list[object]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def _marked(self) -> list[Any]:
+    def _marked(self) -> list[object]:
         items, self.stack = self.stack, self._marks.pop()
         return items
 
@@ -162,5 +162,5 @@ def _record(maker: object, args: object) -> Record:
     return Record(maker.name if isinstance(maker, Global) else "<computed>", args)
 
 
-def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
+def _pairs(items: list[object]) -> list[tuple[object, object]]:
     return list(zip(items[::2], items[1::2], strict=True))

@@ -1,7 +1,5 @@
 """Sample inputs: a pickled `(args, kwargs)`, flattened along the program's call structure."""
 
-from typing import Any
-
 from pt2kit._archive.pickles import Record
 from pt2kit._archive.torch_save import SavedFile
 from pt2kit._errors import UnsafeError, UnsupportedError
@@ -10,7 +8,7 @@ from pt2kit._ir.weights import Storage, Weight
 from pt2kit._notices import notify
 
 
-def read_samples(storage: Storage | None, tree: Tree) -> tuple[Any, ...] | None:
+def read_samples(storage: Storage | None, tree: Tree) -> tuple[object, ...] | None:
     """A Weight or a literal for each user input, or None if the file has no usable samples.
 
     Nothing needs them, so those that we can't read are left out, with a notice. Damage is raised.
@@ -33,7 +31,7 @@ def _unreadable(value: object) -> UnsupportedError:
     return UnsupportedError(f"only unpickling could rebuild what they hold ({maker[:200]})")
 
 
-def _leaves(saved: SavedFile, value: Any, tree: Tree) -> list[Any]:
+def _leaves(saved: SavedFile, value: object, tree: Tree) -> list[object]:
     if tree.type is not None:
         children = zip(_children(saved, value, tree), tree.children, strict=True)
         return [leaf for child, subtree in children for leaf in _leaves(saved, child, subtree)]
@@ -45,7 +43,7 @@ def _leaves(saved: SavedFile, value: Any, tree: Tree) -> list[Any]:
     return [weight]
 
 
-def _children(saved: SavedFile, value: Any, tree: Tree) -> list[Any]:
+def _children(saved: SavedFile, value: object, tree: Tree) -> list[object]:
     count = len(tree.children)
     if count == 0:
         return []

@@ -1,7 +1,6 @@
 """The allow-list reader for `torch.save` files: it knows tensors and containers, and no more."""
 
 import re
-from typing import Any
 
 from msgspec import structs
 
@@ -214,5 +213,5 @@ class SavedFile:
 _MAPPINGS = (DICT, "collections.OrderedDict")
 
 
-def _dtype(value: Any) -> str:
+def _dtype(value: object) -> str:
     return value.name.removeprefix("torch.") if isinstance(value, Global) else ""

@@ -4,7 +4,6 @@ import collections
 import json
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from typing import Any
 
 from pt2kit._archive import limits
 from pt2kit._errors import damaged
@@ -32,7 +31,7 @@ def decode_tree(text: str, fields: Mapping[str, Sequence[str]]) -> Tree:
 def encode_tree(tree: Tree) -> str:
     """The tree as torch's pytree JSON, where most contexts are themselves JSON in a string."""
 
-    def encode(node: Tree) -> dict[str, Any]:
+    def encode(node: Tree) -> dict[str, object]:
         kind, context = node.type, node.context
         keys = json.dumps(node.keys, default=_key_json)
         if kind == trees.DEQUE:
@@ -72,7 +71,7 @@ def loose_json(context: object) -> object:
         return context
 
 
-def _loads(text: object) -> Any:
+def _loads(text: object) -> object:
     try:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):

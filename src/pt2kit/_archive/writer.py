@@ -140,7 +140,7 @@ _STORAGE_CLASSES = {dtype: name for name, dtype in torch_save.STORAGE_DTYPES.ite
 _LARGEST_DENSE_PLACEHOLDER = 256 << 20
 
 
-def placeholders(program: Program) -> list[Any]:
+def placeholders(program: Program) -> list[object]:
     """Zeros of the sizes seen at export. Without sample inputs, stock torch skips its guards."""
     constraints = Constraints.of(program)
     return [
@@ -156,7 +156,7 @@ def _zeros(spec: Spec) -> Weight:
     return Weight(spec, BytesStorage(bytes(spec.extent)))
 
 
-def samples_file(tree: Tree, leaves: Sequence[Any]) -> bytes:
+def samples_file(tree: Tree, leaves: Sequence[object]) -> bytes:
     blobs: list[Blob] = []
     data = pickle.PROTO + b"\x02" + _container(tree, iter(leaves), blobs) + pickle.STOP
     archive = ZipWriter(buffer := io.BytesIO())
@@ -169,7 +169,7 @@ def samples_file(tree: Tree, leaves: Sequence[Any]) -> bytes:
     return buffer.getvalue()
 
 
-def _container(tree: Tree, leaves: Iterator[Any], blobs: list[Blob]) -> bytes:
+def _container(tree: Tree, leaves: Iterator[object], blobs: list[Blob]) -> bytes:
     if tree.type is None:
         leaf = next(leaves)
         return _tensor(leaf, blobs) if isinstance(leaf, Weight) else _literal(leaf)
@@ -198,7 +198,7 @@ def _tensor(weight: Weight, blobs: list[Blob]) -> bytes:
     return _call(torch_save.TENSOR_V3, *arguments, _global(f"torch.{spec.dtype}"))
 
 
-def _literal(value: Any) -> bytes:
+def _literal(value: object) -> bytes:
     if isinstance(value, tuple):
         return _tuple(*map(_literal, value))
     if isinstance(value, int | float | None):

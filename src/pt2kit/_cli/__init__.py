@@ -44,7 +44,7 @@ class _Verbs(click.Group):
             with formatter.section(job):
                 formatter.write_dl(rows)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             with notices_to(note):
                 return super().invoke(ctx)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from typing import Any
 
 import msgspec
 
@@ -44,7 +43,9 @@ def guessed_in(path: str | os.PathLike[str]) -> list[str]:
         return []  # Another writer means something else by it.
 
 
-def read_capture(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+def read_capture(
+    path: str | os.PathLike[str],
+) -> tuple[dict[str, object], dict[str, object], str | None]:
     """Activations in order of execution, gradients, and the inputs' fingerprint.
 
     Any safetensors file that is keyed by address will do, so another runtime can write one.

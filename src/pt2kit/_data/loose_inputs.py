@@ -95,7 +95,7 @@ class LooseInputs:
         for key in keys or content:  # A capture holds other addresses beside its inputs.
             self._put(str(key), content[key], source)
 
-    def _put(self, key: str, value: Any, source: str) -> None:
+    def _put(self, key: str, value: object, source: str) -> None:
         tree = self._program.arguments.get(key)
         if key not in self._aliases and tree is None:
             raise InputError(
@@ -107,7 +107,7 @@ class LooseInputs:
         elif self._given.setdefault(self._aliases[key], value) is not value:
             raise InputError(f"the input {self._aliases[key]!r} was given twice")
 
-    def _put_container(self, argument: Any, value: Any, source: str) -> None:
+    def _put_container(self, argument: object, value: object, source: str) -> None:
         """Its leaves, checked as in a call. The rows of one array may stand in for a list."""
         inputs = zip(self._names, self._program.input_paths, strict=True)
         paths = {name: path for name, path in inputs if path[0] == argument}
@@ -119,7 +119,7 @@ class LooseInputs:
             self._put(name, leaf, source)
 
 
-def _follow(value: Any, path: tuple[Any, ...], source: str) -> Any:
+def _follow(value: Any, path: tuple[Any, ...], source: str) -> object:
     try:
         for key in path[1:]:
             value = value[key]
@@ -128,7 +128,7 @@ def _follow(value: Any, path: tuple[Any, ...], source: str) -> Any:
     return value
 
 
-def fitted(name: str, value: Any, spec: Spec, note: Note) -> Any:
+def fitted(name: str, value: object, spec: Spec, note: Note) -> Any:
     """The value as a tensor of the input's dtype, unless the cast would change its meaning."""
     if spec.kind != "tensor":
         return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
@@ -154,7 +154,7 @@ def fitted(name: str, value: Any, spec: Spec, note: Note) -> Any:
     return cast
 
 
-def as_tensor(name: str, value: Any) -> torch.Tensor:
+def as_tensor(name: str, value: object) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     try:

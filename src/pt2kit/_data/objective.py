@@ -59,7 +59,7 @@ class Objective(Struct, frozen=True):
         """`columns` are the run's inputs by name, with the mask that shows their padding."""
         return self.of_tensor(self.tensor_in(result), columns or {})
 
-    def tensor_in(self, result: Any) -> torch.Tensor:
+    def tensor_in(self, result: object) -> torch.Tensor:
         tensor = tree_leaves(result)[list(self.program.user_outputs).index(self.output)]
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             raise InputError(
@@ -130,7 +130,7 @@ def parse_objective(program: Program, text: str) -> Objective:
     return Objective(program=program, output=name, index=index, text=text)
 
 
-def _item(part: str, text: str) -> Any:
+def _item(part: str, text: str) -> object:
     if part == "...":
         return ...
     if part in (_ARGMAX, _LAST):

@@ -53,10 +53,10 @@ def read_tensors(path: str | os.PathLike[str]) -> Any:
     raise InputError(f"can't tell the format of {str(file)!r}", f"Use {', '.join(SUFFIXES)}.")
 
 
-def parse_json(data: bytes | str) -> Any:
+def parse_json(data: bytes | str) -> object:
     """JSON in any Unicode encoding, with or without a byte-order mark."""
 
-    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def once(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(fields := dict(pairs)) != len(pairs):
             raise ValueError("an object gives one name twice")
         return fields
@@ -72,14 +72,14 @@ def _from_safetensors(file: Path) -> dict[str, torch.Tensor]:
         return {name: copy_of(weight) for name, weight in read_weights(file).items()}
 
 
-def _from_numpy_file(loaded: Any) -> Any:
+def _from_numpy_file(loaded: Any) -> object:
     if isinstance(loaded, np.ndarray):
         return from_numpy(loaded)
     with loaded:
         return {name: from_numpy(np.asarray(loaded[name])) for name in loaded.files}
 
 
-def _from_saved(saved: SavedFile, value: Any, budget: list[int]) -> Any:
+def _from_saved(saved: SavedFile, value: object, budget: list[int]) -> object:
     budget[0] -= 1
     if budget[0] < 0:
         raise ValueError("it holds too many items")
@@ -96,7 +96,9 @@ def _from_saved(saved: SavedFile, value: Any, budget: list[int]) -> Any:
 
 
 def write_tensors(
-    path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: dict[str, str] | None = None
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, object],
+    metadata: dict[str, str] | None = None,
 ) -> None:
     """Save as safetensors, which takes only dense tensors."""
     weights = {}

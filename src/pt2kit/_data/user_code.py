@@ -70,7 +70,7 @@ def import_module(name: str) -> ModuleType:
     return script
 
 
-def named(reference: str) -> Callable[..., Any]:
+def named(reference: str) -> Callable[..., object]:
     """The function or module that `script.py:name` stands for."""
     match = _REFERENCE.fullmatch(reference)
     if match is None:

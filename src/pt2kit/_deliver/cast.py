@@ -62,8 +62,8 @@ class _Watching(Narrowing):
         self._kept = kept
 
     def adapted(
-        self, step: Step, args: Sequence[Operand], function: Callable[..., Any]
-    ) -> Callable[..., Any]:
+        self, step: Step, args: Sequence[Operand], function: Callable[..., object]
+    ) -> Callable[..., object]:
         watched = partial(self._watch, step, function)
         if step.index not in self._kept:
             return super().adapted(step, args, watched)
@@ -80,7 +80,9 @@ class _Watching(Narrowing):
             return partial(self._like_target, places, watched)
         return partial(self._with_dtype, self._wide, places, watched)
 
-    def _watch(self, step: Step, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _watch(
+        self, step: Step, function: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         result = function(*args, **kwargs)
         self.seen.given[step.index] = list(map(_described, args))
         tensors = [ref for ref in refs(step.node.results) if ref.kind == "tensor"]
@@ -90,11 +92,11 @@ class _Watching(Narrowing):
         return result
 
 
-def _tensors_among(result: Any) -> list[torch.Tensor]:
+def _tensors_among(result: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def _described(value: Any) -> Any:
+def _described(value: object) -> Any:
     if isinstance(value, list):
         return tuple(map(_described, value))
     return short_name(value.dtype) if isinstance(value, torch.Tensor) else value

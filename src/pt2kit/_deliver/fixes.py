@@ -101,7 +101,7 @@ def _step_named(program: Program, value: str) -> Step:
 _PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
-def rewritten(program: Program, steps: Sequence[Step], function: Callable[..., Any]) -> Program:
+def rewritten(program: Program, steps: Sequence[Step], function: Callable[..., object]) -> Program:
     """The new nodes have the module and source line of the old, and its results keep their names.
 
     Raises RunError if the function can't stand for one of the steps.
@@ -140,7 +140,7 @@ def _rewritten_body(
     return rewritten(inner, [s for s in inner.flow.steps if id(s.node) in nodes], function).graph
 
 
-def _traced(program: Program, step: Step, function: Callable[..., Any]) -> Graph:
+def _traced(program: Program, step: Step, function: Callable[..., object]) -> Graph:
     """A graph from the step's operands to its results, with the same symbols for their sizes."""
     exported = as_exported(_alone(program, step), None, copy=False)
     graph = exported.graph

@@ -6,7 +6,6 @@ graph, layer by layer. So every address survives, and leaving a layer out needs 
 
 import operator
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -51,7 +50,7 @@ class Quantizing:
 
         self._float_weights: dict[str, torch.Tensor] = {}
 
-        def calibrate(module: Any) -> None:
+        def calibrate(module: torch.nn.Module) -> None:
             self._float_weights = pt2e.float_weights(module, {step.name for step in layers})
             for done, batch in enumerate(batches[:1] if dynamic else batches):
                 advance(done, len(batches), "calibrating")
@@ -108,7 +107,7 @@ def _is_layer(program: Program, step: Step, dynamic: bool) -> bool:
     return is_fixed and program.flow.spec(weight).dtype == "float32"
 
 
-def _is_quantizing(node: Any) -> bool:
+def _is_quantizing(node: object) -> bool:
     if not isinstance(node, fx.Node):
         return False
     if node.target is operator.getitem:
@@ -117,7 +116,7 @@ def _is_quantizing(node: Any) -> bool:
 
 
 class _Graft:
-    def __init__(self, program: Program, module: Any) -> None:
+    def __init__(self, program: Program, module: torch.nn.Module) -> None:
         self.surgery = Surgery(program)
         self._program = program
         self._module = module
@@ -155,7 +154,7 @@ class _Graft:
             surgery.redirect(last.name, result)
             self._rounded[last.name] = rounding
 
-    def _before(self, step: Step, node: Any, value: str, weight: str) -> Operand:
+    def _before(self, step: Step, node: object, value: str, weight: str) -> Operand:
         made: list[Node] = []
         result = self._copied(node, value, weight, made, {})
         for own in made:
@@ -163,7 +162,12 @@ class _Graft:
         return result
 
     def _copied(
-        self, operand: Any, value: str, weight: str, made: list[Node], seen: dict[fx.Node, Any]
+        self,
+        operand: object,
+        value: str,
+        weight: str,
+        made: list[Node],
+        seen: dict[fx.Node, object],
     ) -> Operand:
         """One of the quantiser's operands as ours. Its chain of nodes starts at `value`."""
         if isinstance(operand, torch.dtype):

@@ -1,7 +1,6 @@
 """What a program with a freed size must give, worked out with the original at its one size."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 
@@ -39,7 +38,7 @@ class FreedReference(Side):
     def player(self, addresses: Collection[str]) -> Player:
         return _Lanes(self)
 
-    def split(self, call: Inputs) -> tuple[list[list[Any]], int]:
+    def split(self, call: Inputs) -> tuple[list[list[object]], int]:
         """The flat inputs of each run of the original, and the size that the call has."""
         leaves = self._freed.leaves(call)
         first, axis = next(iter(self.axes.items()))

@@ -69,7 +69,7 @@ class _Caller(torch.nn.Module):
         return (*map(_laid_out, results, self._orders), *results[len(self._orders) :])
 
 
-def _laid_out(result: Any, order: Order) -> Any:
+def _laid_out(result: object, order: Order) -> object:
     """As the tensor that it replaces was, since later views count on that."""
     if not isinstance(result, torch.Tensor) or result.dim() != len(order):
         return result
@@ -78,7 +78,7 @@ def _laid_out(result: Any, order: Order) -> Any:
     return result.permute(order).contiguous().permute([order.index(axis) for axis in sorted(order)])
 
 
-def _split(operands: Operands) -> tuple[list[Any], dict[str, Any]]:
+def _split(operands: Operands) -> tuple[list[object], dict[str, object]]:
     args = [value for key, value in operands.items() if isinstance(key, int)]
     return args, {key: value for key, value in operands.items() if isinstance(key, str)}
 

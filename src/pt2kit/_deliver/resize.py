@@ -231,7 +231,7 @@ def _with_companions(
     return found
 
 
-def _bounds(key: object, size: Any) -> Bounds:
+def _bounds(key: object, size: object) -> Bounds:
     match size:
         case int() if type(size) is int and size > 0:
             return size, size

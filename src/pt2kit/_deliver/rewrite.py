@@ -1,7 +1,6 @@
 """Replaces operators or module calls with what the user's function computes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from msgspec import Struct, structs
 
@@ -91,7 +90,9 @@ def _operator_site(program: Program, step: Step) -> Replaced:
     return Replaced(f"%{step.name}", owner, [step], operands, step.defines, False)
 
 
-def rewritten(program: Program, sites: Sequence[Replaced], function: Callable[..., Any]) -> Program:
+def rewritten(
+    program: Program, sites: Sequence[Replaced], function: Callable[..., object]
+) -> Program:
     """Its specs are still to be inferred."""
     surgery, replacement = Surgery(program), Replacement(program, function)
     dropped = [step for site in sites for step in _droppable(program, site)]

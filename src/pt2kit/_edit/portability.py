@@ -89,7 +89,7 @@ def retargeted(program: Program, device: str) -> Program:
             node = structs.replace(node, arguments=(first, *node.arguments[1:]))
         return map_operands(node, move_operand)
 
-    def move(leaf: Any, name: str = "") -> Any:
+    def move(leaf: object, name: str = "") -> Any:
         if not isinstance(leaf, Weight):
             return leaf
         if (

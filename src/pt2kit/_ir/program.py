@@ -287,7 +287,7 @@ def signature_only(
     )
 
 
-def portable_fields(program: Program) -> dict[str, Any]:
+def portable_fields(program: Program) -> dict[str, object]:
     """The program's fields for `restored`. Storages that were one stay one, which keeps ties."""
 
     @cache

@@ -54,7 +54,7 @@ class InputSpace:
         """Flat inputs as the arguments of both sides."""
         return Inputs(*containers.unflatten(leaves, self._structure))
 
-    def columns(self, leaves: list[Any]) -> dict[str, Any]:
+    def columns(self, leaves: list[object]) -> dict[str, Any]:
         """Flat inputs by name, where they have one."""
         return dict(self.call(leaves)[1])
 
@@ -92,7 +92,7 @@ class InputSpace:
         """Both arms of every branch."""
         return set()
 
-    def arms_taken(self, leaves: list[Any]) -> set[Arm]:
+    def arms_taken(self, leaves: list[object]) -> set[Arm]:
         return set()
 
 
@@ -124,7 +124,7 @@ class ProgramSpace(InputSpace):
     def call(self, leaves: list[Any]) -> Inputs:
         return call_of(self.program, leaves, by_position=self._by_position)
 
-    def columns(self, leaves: list[Any]) -> dict[str, Any]:
+    def columns(self, leaves: list[object]) -> dict[str, Any]:
         return dict(zip(self.program.user_inputs, leaves, strict=True))
 
     def shapes(self, values: Mapping[str, int]) -> Shapes | None:
@@ -167,7 +167,7 @@ class ProgramSpace(InputSpace):
     def branches(self) -> set[Arm]:
         return {(target.address, arm) for target in self._conditions for arm in (True, False)}
 
-    def arms_taken(self, leaves: list[Any]) -> set[Arm]:
+    def arms_taken(self, leaves: list[object]) -> set[Arm]:
         own = [
             leaf.to(torch_constant(spec.dtype)) if isinstance(leaf, torch.Tensor) else leaf
             for leaf, spec in zip(leaves, self._constraints.specs, strict=True)
@@ -273,7 +273,7 @@ def size_names(program: Program) -> dict[str, str]:
     return names
 
 
-def call_of(program: Program, leaves: list[Any], *, by_position: bool = False) -> Inputs:
+def call_of(program: Program, leaves: list[object], *, by_position: bool = False) -> Inputs:
     args, kwargs = unflatten(program.in_tree, iter(leaves))
     if by_position:
         return Inputs((*args, *kwargs.values()), {})

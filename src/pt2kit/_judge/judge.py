@@ -121,7 +121,7 @@ class Judge:
         """Whether calls must name no argument, since the sides' names differ."""
         return len({tuple(sorted(map(str, own.arguments))) for own in self.signatures}) > 1
 
-    def as_call(self, leaves: list[Any]) -> Inputs:
+    def as_call(self, leaves: list[object]) -> Inputs:
         """The flat inputs of `program` as the arguments of both sides."""
         assert self.program is not None
         return call_of(self.program, leaves, by_position=self.by_position)

@@ -114,7 +114,7 @@ def _probe(
     builder.call(lambda run, *given: method(run.observer, step, list(map(unbatched, given))), reads)
 
 
-def _flaw(value: Any) -> str | None:
+def _flaw(value: object) -> str | None:
     """The worst that a value holds."""
     if (
         isinstance(value, torch.Tensor)
@@ -153,7 +153,7 @@ class _FlawTracker:
                 target, Held(handle), torch.autograd.graph.get_gradient_edge(handle)
             )
 
-    def birth_of(self, value: Any) -> _Birth | None:
+    def birth_of(self, value: object) -> _Birth | None:
         if not (kind := _flaw(value)):
             return None
         key = storage_id(value)
@@ -205,7 +205,9 @@ class _FlawTracker:
                 node.register_hook(partial(self._backward, step, node, targets))
                 pending += targets
 
-    def _backward(self, step: Step, node: Any, targets: list[Any], made: Any, given: Any) -> None:
+    def _backward(
+        self, step: Step, node: object, targets: list[Any], made: Any, given: Any
+    ) -> None:
         for target, gradient in zip(targets, made, strict=False):
             if target is not None and (kind := _flaw(gradient)):
                 came_in = any(map(_flaw, given))
@@ -230,7 +232,7 @@ def _report(
     birth: _Birth,
     phase: str,
     reaches: str,
-    rerun: Callable[[list[Target]], dict[str, Any]],
+    rerun: Callable[[list[Target]], dict[str, object]],
 ) -> NanOrigin:
     """Describe a birth. The program is run again to get the guilty node's inputs."""
     report = NanOrigin(False, birth.address, birth.kind, phase, reaches=reaches)

@@ -40,11 +40,11 @@ class OutputPair(Struct):
         return measure(as_tensor(a), as_tensor(b))
 
 
-def as_tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: object) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
-def named_leaves(result: Any) -> dict[str, Any]:
+def named_leaves(result: object) -> dict[str, Any]:
     """What a model or a runtime returned, by place, as a program names its outputs."""
     paths, leaves = [], []
     for path, leaf in _walk(result, ()):
@@ -54,7 +54,7 @@ def named_leaves(result: Any) -> dict[str, Any]:
     return dict(zip(output_places(paths), leaves, strict=True))
 
 
-def _walk(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _walk(value: object, path: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], object]]:
     children = keyed_children(value)
     if children is None and isinstance(value, Mapping):  # A runtime's own kind of mapping.
         children = list(value.items())
@@ -64,7 +64,7 @@ def _walk(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], 
         yield from _walk(child, (*path, key))
 
 
-def is_comparable(value: Any) -> bool:
+def is_comparable(value: object) -> bool:
     """Whether it is a tensor or a plain value, and not an object that we can't see into."""
     return value is None or isinstance(value, torch.Tensor | _NUMBER | str)
 
@@ -108,7 +108,7 @@ def _is_position(name: str) -> bool:
 
 
 def _by_name(
-    reference: Ending, candidate: Ending, theirs: Mapping[str, Any], own: Mapping[str, Any]
+    reference: Ending, candidate: Ending, theirs: Mapping[str, object], own: Mapping[str, object]
 ) -> dict[str, str]:
     """The outputs that have a name in common, or had one before a rename. Empty if names fail."""
     places = {candidate.places.get(name, name): name for name in own}
@@ -125,7 +125,7 @@ def _by_name(
 
 
 def _by_position(
-    theirs: Mapping[str, Any], own: Mapping[str, Any], measure: Measure
+    theirs: Mapping[str, object], own: Mapping[str, object], measure: Measure
 ) -> dict[str, str]:
     if len(theirs) == len(own):
         return dict(zip(theirs, own, strict=True))
@@ -156,7 +156,7 @@ def _by_position(
 _BEST_SQNR = 200.0
 
 
-def _is_state(value: Any, reference: Ending, measure: Measure) -> bool:
+def _is_state(value: object, reference: Ending, measure: Measure) -> bool:
     """Whether an extra output is just an input or a buffer as the call left it."""
     return isinstance(value, torch.Tensor) and any(
         not (sums := measure(state, value)).problem and not sums.mismatched

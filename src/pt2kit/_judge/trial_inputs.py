@@ -68,7 +68,7 @@ class Variations(Struct, frozen=True, kw_only=True):
     budget: float = QUICK_RUN
 
 
-def trial_of(space: InputSpace, leaves: list[Any], label: str) -> Trial:
+def trial_of(space: InputSpace, leaves: list[object], label: str) -> Trial:
     return Trial(
         label=label,
         calls=[space.call(leaves)],
@@ -124,11 +124,11 @@ class TrialMaker:
         arms = (f"the {str(arm).lower()} arm of the branch {at}" for at, arm in self._untaken)
         return found + sorted(arms)
 
-    def _trial(self, leaves: list[Any], label: str) -> Trial:
+    def _trial(self, leaves: list[object], label: str) -> Trial:
         self._note_arms(leaves)
         return structs.replace(trial_of(self._space, leaves, label), kind="made up")
 
-    def _note_arms(self, leaves: list[Any]) -> None:
+    def _note_arms(self, leaves: list[object]) -> None:
         if self._untaken:
             self._untaken -= self._space.arms_taken(leaves)
 
@@ -244,7 +244,7 @@ class TrialMaker:
             if self._untaken and self._untaken & self._space.arms_taken(leaves):
                 yield self._trial(leaves, label)
 
-    def _varied(self, leaves: list[Any]) -> list[Any]:
+    def _varied(self, leaves: list[object]) -> list[object]:
         """Other ids, and each tensor's own values in another order, which keeps them in range."""
         generator, vocabularies = torch.Generator().manual_seed(0), self._space.vocabularies()
         varied = list(leaves)
@@ -264,7 +264,7 @@ class TrialMaker:
             varied[position] = _like(leaf, values)
         return varied
 
-    def _scaled(self, leaves: list[Any], scale: float) -> list[Any]:
+    def _scaled(self, leaves: list[Any], scale: float) -> list[object]:
         scaled = list(leaves)
         for position, leaf in enumerate(leaves):
             is_float = is_plain_values(leaf) and leaf.is_floating_point()
@@ -272,7 +272,7 @@ class TrialMaker:
                 scaled[position] = _like(leaf, leaf.detach() * scale)
         return scaled
 
-    def _padded(self, leaves: list[Any]) -> list[Any]:
+    def _padded(self, leaves: list[Any]) -> list[object]:
         padded = list(leaves)
         for position, mask in self._masks.items():
             if leaves[position].shape[-1] > 1 or leaves[position].shape[1] > 1:
@@ -300,7 +300,7 @@ def stretched(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return _in_layout_of(tensor, result).requires_grad_(tensor.requires_grad)
 
 
-def nudged(leaves: list[Any], seed: int) -> list[Any]:
+def nudged(leaves: list[object], seed: int) -> list[object]:
     """The inputs with each float moved by about its last bit or two."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -313,7 +313,9 @@ def nudged(leaves: list[Any], seed: int) -> list[Any]:
     return _each_tensor(leaves, nudge)
 
 
-def _each_tensor(leaves: list[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+def _each_tensor(
+    leaves: list[object], change: Callable[[torch.Tensor], torch.Tensor]
+) -> list[object]:
     return [change(leaf) if is_plain_values(leaf) else leaf for leaf in leaves]
 
 

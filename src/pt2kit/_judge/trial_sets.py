@@ -148,7 +148,7 @@ def _samples(judge: Judge) -> Inputs:
     return judge.as_call(sample_inputs(program) or seeded_inputs(program))
 
 
-def _all_take(judge: Judge, leaves: list[Any]) -> bool:
+def _all_take(judge: Judge, leaves: list[object]) -> bool:
     try:
         for program in judge.signatures:
             checked_inputs(program, leaves, None, any_float=True)
@@ -257,7 +257,7 @@ def batch_trial(
     )
 
 
-def _sizes_in(program: Program, leaves: list[Any]) -> dict[str, int]:
+def _sizes_in(program: Program, leaves: list[object]) -> dict[str, int]:
     dims = Constraints.of(program).dims
     shapes = [spec_of(leaf).sizes for leaf in leaves]
     names = list(program.user_inputs)

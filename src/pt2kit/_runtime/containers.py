@@ -27,7 +27,7 @@ class Fields(collections.OrderedDict[Any, Any]):
             raise AttributeError(f"no field {name!r}; there are {listing(self)}")
         return self[name]
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: object) -> object:
         if not isinstance(key, int):
             raise KeyError(key)
         return list(self.values())[key]
@@ -50,7 +50,7 @@ class Inputs(NamedTuple):
 SAMPLES = Inputs()
 
 
-def flatten_arguments(program: Program, inputs: Inputs) -> list[Any]:
+def flatten_arguments(program: Program, inputs: Inputs) -> list[object]:
     """The user inputs in order. An argument may be passed by name or by position."""
     args, kwargs = inputs
     expected = program.arguments
@@ -88,10 +88,10 @@ def flatten_arguments(program: Program, inputs: Inputs) -> list[Any]:
     return leaves
 
 
-def _fixed_arguments(program: Program) -> list[list[Any] | None]:
+def _fixed_arguments(program: Program) -> list[list[object] | None]:
     """For each argument that export fixed whole, its leaves. Those may be left out."""
 
-    def find() -> list[list[Any] | None]:
+    def find() -> list[list[object] | None]:
         values = iter(program.user_inputs.values())
         groups = [[next(values) for _ in tree.paths()] for tree in program.arguments.values()]
         literal = (int, float, str, type(None))
@@ -100,13 +100,13 @@ def _fixed_arguments(program: Program) -> list[list[Any] | None]:
     return program.memo("fixed arguments", find)
 
 
-def flatten_argument(value: object, tree: Tree, name: str) -> list[Any]:
+def flatten_argument(value: object, tree: Tree, name: str) -> list[object]:
     leaves: list[Any] = []
     _flatten(value, tree, name, leaves)
     return leaves
 
 
-def _flatten(value: Any, tree: Tree, place: str, leaves: list[Any]) -> None:
+def _flatten(value: object, tree: Tree, place: str, leaves: list[object]) -> None:
     if tree.type is None:
         leaves.append(value)
         return
@@ -114,7 +114,7 @@ def _flatten(value: Any, tree: Tree, place: str, leaves: list[Any]) -> None:
         _flatten(item, child, f"{place}[{key!r}]", leaves)
 
 
-def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
+def _children(value: object, tree: Tree, place: str) -> Sequence[object]:
     children = None
     if tree.type not in trees.BUILT_IN and not isinstance(value, Fields):
         children = registered_children(value, tree, place)
@@ -128,7 +128,7 @@ def _children(value: Any, tree: Tree, place: str) -> Sequence[Any]:
     return children
 
 
-def _children_by_form(value: Any, tree: Tree, place: str) -> Sequence[Any]:
+def _children_by_form(value: object, tree: Tree, place: str) -> Sequence[object]:
     """By key, by position or by attribute, so that a class can be stood in for."""
     count, keys = len(tree.children), tree.keys
     is_class = tree.type not in trees.BUILT_IN
@@ -188,7 +188,7 @@ _SEQUENCES: dict[str, Any] = {trees.TUPLE: tuple, trees.LIST: list}
 _MAPPINGS: dict[str, Any] = {trees.DICT: dict, trees.ORDERED_DICT: collections.OrderedDict}
 
 
-def _with_enums(fields: dict[str, Any]) -> object:
+def _with_enums(fields: dict[str, object]) -> object:
     if "__enum__" not in fields:
         return fields
     member = loaded_member(EnumKey(str(fields.get("fqn")), str(fields.get("name"))))

@@ -20,7 +20,7 @@ _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
 _MOST_REMEMBERED = 256
 
 
-def flat_inputs(program: Program, inputs: Inputs = SAMPLES) -> list[Any]:
+def flat_inputs(program: Program, inputs: Inputs = SAMPLES) -> list[object]:
     """The user inputs in order, as tensors."""
     if inputs.is_given:
         leaves = flatten_arguments(program, inputs)
@@ -85,7 +85,7 @@ def checked_inputs(
     return inputs
 
 
-def check_inputs(program: Program, inputs: list[Any], *, any_float: bool = False) -> None:
+def check_inputs(program: Program, inputs: list[object], *, any_float: bool = False) -> None:
     passed: set[object] = program.memo(("passed inputs", any_float), set)
     key = tuple(map(_fingerprint, inputs))
     if key in passed:
@@ -106,7 +106,7 @@ def check_inputs(program: Program, inputs: list[Any], *, any_float: bool = False
         passed.add(key)
 
 
-def _fingerprint(leaf: Any) -> object:
+def _fingerprint(leaf: object) -> object:
     """All that the checks depend on."""
     if isinstance(leaf, torch.Tensor):
         if leaf.layout is not torch.strided:
@@ -129,19 +129,19 @@ def _check_type(name: str, spec: Spec, actual: Spec, leaf: Any, any_float: bool)
         raise InputError(f"input {name!r} must be a Python {spec.kind}, but is {_describe(leaf)}")
 
 
-def _same_literal(fixed: Any, leaf: Any) -> bool:
+def _same_literal(fixed: object, leaf: object) -> bool:
     if isinstance(fixed, float) and isinstance(leaf, float) and math.isnan(fixed):
         return math.isnan(leaf)
     return isinstance(leaf, int | float | str | None) and leaf == fixed
 
 
-def _describe(leaf: Any) -> str:
+def _describe(leaf: object) -> str:
     if isinstance(leaf, torch.Tensor):
         return f"a tensor, {spec_of(leaf)}"
     return repr(leaf) if isinstance(leaf, int | float | str | None) else f"a {type(leaf).__name__}"
 
 
-def restrided(program: Program, inputs: list[Any]) -> list[Any] | None:
+def restrided(program: Program, inputs: list[Any]) -> list[object] | None:
     """The inputs in the memory order that they had at export, or None if they are in it already."""
     constraints = Constraints.of(program)
     sizes = constraints.example_sizes()

@@ -80,8 +80,8 @@ class WarmPlans:
         return calls > _CALLS_BEFORE_REHEARSAL and len(self._warm) < _MOST_PLANS
 
     def _rehearse(
-        self, key: Hashable, inputs: list[Any], make_observer: Callable[[], T]
-    ) -> tuple[list[Any], T]:
+        self, key: Hashable, inputs: list[object], make_observer: Callable[[], T]
+    ) -> tuple[list[object], T]:
         """Answer the call with a run that is watched, and keep a plan for what it showed."""
         from pt2kit._runtime.executor.rehearsal import Rehearsal, can_rehearse
         from pt2kit._runtime.executor.shortcuts import find_shortcuts
@@ -102,7 +102,7 @@ class WarmPlans:
         return result
 
 
-def _call_key(inputs: list[Any]) -> Hashable | None:
+def _call_key(inputs: list[object]) -> Hashable | None:
     """All that the sizes and dtypes in a run depend on, or None if we can't tell."""
     settings = plain_settings()
     if settings is None:

@@ -89,7 +89,7 @@ class _Inference:
         }
         return inputs_specs | self._found
 
-    def _make_sizes(self, mode: Any) -> None:
+    def _make_sizes(self, mode: object) -> None:
         ranges = {str(term): (low, high) for term, low, high in self._constraints.ranges}
         for _, _, term in self._constraints.dims:
             for symbol in leaves(term):
@@ -98,7 +98,7 @@ class _Inference:
                     size = torch_symbols.new_size(mode, name, int(self._examples[name]), low, high)
                     self._sizes[name], self._ours[str(size)] = size, symbol
 
-    def _stand_in(self, spec: Spec) -> Any:
+    def _stand_in(self, spec: Spec) -> object:
         if spec.kind != "tensor":
             return evaluate(spec.value, self._sizes)
         tensor = torch.empty_strided(
@@ -112,7 +112,7 @@ class _Inference:
     def _watch(self, step: Step, names: Sequence[str], builder: Builder) -> None:
         builder.call(partial(self._see, step, names), [builder.slot(name) for name in names])
 
-    def _see(self, step: Step, names: Sequence[str], *values: Any) -> None:
+    def _see(self, step: Step, names: Sequence[str], *values: object) -> None:
         for name, size in self._sizes.items():
             if torch_symbols.is_settled(size):
                 raise RunError(
@@ -127,7 +127,7 @@ class _Inference:
         position, axis, _ = next(dim for dim in constraints.dims if symbol in symbols(dim[2]))
         return f"{constraints.names[position]}:{axis}"
 
-    def _spec(self, old: Spec, value: Any) -> Spec:
+    def _spec(self, old: Spec, value: object) -> Spec:
         if isinstance(value, torch.Tensor):
             new = spec_of(value)
             is_home = value.device.type == self._device.type and old.dtype == ""
@@ -153,7 +153,7 @@ class _Inference:
             example=tuple(map(self._example, shape)),
         )
 
-    def _term(self, number: Any) -> Any:
+    def _term(self, number: object) -> Any:
         if type(number) not in _SYMBOLIC:
             return number
         return substitute(expressions.parse(torch_symbols.formula(number)), self._our_symbol)

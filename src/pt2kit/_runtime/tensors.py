@@ -71,7 +71,7 @@ def weight_of(value: Any, role: Role = Role.USER_INPUT, persistent: bool = True)
     )
 
 
-def sample_of(value: Any) -> Any:
+def sample_of(value: object) -> Any:
     """A live input as the IR holds a sample input."""
     return value if is_literal(value) else weight_of(value)
 

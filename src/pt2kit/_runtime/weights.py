@@ -26,7 +26,7 @@ class Parts(Struct):
     tensors: dict[str, Any]
 
 
-def inner_tensor(outer: Any, attribute: str) -> Any:
+def inner_tensor(outer: Any, attribute: str) -> object:
     if isinstance(outer, Parts):
         return outer.tensors[attribute]
     if attribute not in outer.__tensor_flatten__()[0]:
@@ -34,7 +34,7 @@ def inner_tensor(outer: Any, attribute: str) -> Any:
     return getattr(outer, attribute)
 
 
-def _copied_object(name: str, value: Any) -> Any:
+def _copied_object(name: str, value: object) -> object:
     try:
         return copy.deepcopy(value)
     except (RuntimeError, TypeError) as error:
@@ -85,7 +85,7 @@ class Weights:
                 "`pt2 shapes --fake` work without them.",
             )
 
-    def _build(self, name: str, weight: Weight, copies: dict[Hashable, Any] | None) -> Any:
+    def _build(self, name: str, weight: Weight, copies: dict[Hashable, Any] | None) -> object:
         if not weight.is_plain:
             return self._object(name, weight, copies)
         device = retarget(weight.spec.device, self._program.home_device, self._device)
@@ -104,7 +104,7 @@ class Weights:
             copies[weight.identity] = tensor_on(copies[weight.storage], weight)
         return copies[weight.identity]
 
-    def _object(self, name: str, weight: Weight, copies: dict[Hashable, Any] | None) -> Any:
+    def _object(self, name: str, weight: Weight, copies: dict[Hashable, object] | None) -> object:
         """A weight that is no plain tensor: the live object, its inner tensors, or unpickled."""
         if weight.live is not None:
             value = weight.live
@@ -136,7 +136,7 @@ class Weights:
         values = [flow.root.names[v] for v, own in program.weight_inputs.items() if own == name]
         return all(user.node.target == INNER_TENSOR for v in values for user in flow.users[v])
 
-    def _parts(self, weight: Weight, copies: dict[Hashable, Any] | None) -> Parts:
+    def _parts(self, weight: Weight, copies: dict[Hashable, object] | None) -> Parts:
         return Parts(
             {
                 key: self._parts(part, copies) if part.parts else self._build(key, part, copies)
@@ -144,7 +144,7 @@ class Weights:
             }
         )
 
-    def _unpickle(self, pickled: Pickled, fresh: bool) -> Any:
+    def _unpickle(self, pickled: Pickled, fresh: bool) -> object:
         """The one place where a file's content is executed. It is reached only with trust."""
         if fresh or pickled.storage not in self._unpickled:
             data = bytes(pickled.storage.view())

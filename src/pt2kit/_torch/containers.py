@@ -15,7 +15,7 @@ unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 _TORCHS_NAMESPACES = ("aten", "prims", "quantized", "profiler", "export", "c10d", "mkldnn")
 
 
-def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+def named_leaves(tree: object) -> list[tuple[str, Any]]:
     """Each leaf with its path, such as `['masks'][0]`."""
     try:
         return [(_pytree.keystr(path), v) for path, v in _pytree.tree_leaves_with_path(tree)]
@@ -23,7 +23,7 @@ def named_leaves(tree: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", leaf) for index, leaf in enumerate(_pytree.tree_leaves(tree))]
 
 
-def unsaveable_types(spec: Any) -> list[type]:
+def unsaveable_types(spec: object) -> list[type]:
     """The container classes in a TreeSpec that can't be saved, or loaded in a new process."""
     return [kind for kind, module in container_imports(spec).items() if module is None]
 
@@ -74,7 +74,7 @@ def _registering_module(kind: type) -> str | None:
     return None
 
 
-def operator_imports(exported: Any) -> dict[str, str]:
+def operator_imports(exported: torch.export.ExportedProgram) -> dict[str, str]:
     """Each operator of a program that torch doesn't have, and the module that defined it, or ''."""
     from torch._library.custom_ops import OPDEFS
 
@@ -88,7 +88,9 @@ def operator_imports(exported: Any) -> dict[str, str]:
     return found
 
 
-def declared_sizes(model: Any, args: Any, kwargs: Any, shapes: Any) -> list[tuple[Any, Any]]:
+def declared_sizes(
+    model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], shapes: Any
+) -> list[tuple[Any, Any]]:
     """Each input leaf with its entry in `dynamic_shapes`. Raises as export would if malformed."""
     from torch.export import dynamic_shapes as module
 

@@ -66,7 +66,7 @@ def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
     return _FOUND[key]
 
 
-def _binding(name: str, overload: str) -> Callable[..., Any] | None:
+def _binding(name: str, overload: str) -> Callable[..., object] | None:
     """Torch's own Python function, where it takes the operator's arguments and calls just that."""
     if (f"{name}.{overload}" if overload else name) not in _BOUND:
         return None
@@ -84,7 +84,7 @@ def _register_quantized_decomposed() -> None:
     import torch.ao.quantization.fx._decomposed  # noqa: F401
 
 
-def transform_function(name: str) -> Callable[..., Any] | None:
+def transform_function(name: str) -> Callable[..., object] | None:
     """A function that `vmap` or `jvp` leaves in a graph, if this torch has it."""
     from torch._functorch import predispatch
 
@@ -92,7 +92,7 @@ def transform_function(name: str) -> Callable[..., Any] | None:
     return function
 
 
-def call_with_out_dtype(kernel: Kernel, dtype: torch.dtype, *args: Any) -> Any:
+def call_with_out_dtype(kernel: Kernel, dtype: torch.dtype, *args: object) -> object:
     """Call a kernel that accumulates in `dtype`, as the `out_dtype` operator does."""
     from torch._higher_order_ops.out_dtype import out_dtype_dense
 
@@ -101,14 +101,14 @@ def call_with_out_dtype(kernel: Kernel, dtype: torch.dtype, *args: Any) -> Any:
     return out_dtype_dense(operator, dtype, *args)
 
 
-def call_method(script_object: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def call_method(script_object: Any, method: str, *args: Any, **kwargs: Any) -> object:
     """Call a method that a TorchBind class declares."""
     return script_object._get_method(method)(*args, **kwargs)
 
 
-def load_script_object(data: bytes) -> Any:
+def load_script_object(data: bytes) -> object:
     return _C._pickle_load_obj(data)
 
 
-def save_script_object(value: Any) -> bytes:
+def save_script_object(value: object) -> bytes:
     return bytes(_C._pickle_save(value))

@@ -24,12 +24,12 @@ def new_fake_mode() -> Any:
     )
 
 
-def detect_fake_mode(values: Sequence[Any]) -> Any:
+def detect_fake_mode(values: Sequence[object]) -> object:
     """The mode that is active, or that the values belong to, or None."""
     return torch._guards.detect_fake_mode(values)
 
 
-def fake_copy(mode: Any, value: Any, memo: dict[int, Any]) -> Any:
+def fake_copy(mode: Any, value: Any, memo: dict[int, object]) -> object:
     """A deep copy of a module or tensor, with fake tensors in place of real ones."""
     fake_tensor = torch._subclasses.fake_tensor
     with fake_tensor.unset_fake_temporarily():
@@ -43,19 +43,19 @@ def fake_copy(mode: Any, value: Any, memo: dict[int, Any]) -> Any:
             return copy.deepcopy(value, memo)
 
 
-def assume(condition: Any, message: str = "") -> None:
+def assume(condition: object, message: str = "") -> None:
     """A runtime check, which tells a fake run what it can't compute."""
     torch._check(condition, lambda: message)
 
 
 @contextmanager
-def symbolic_run() -> Iterator[Any]:
+def symbolic_run() -> Iterator[object]:
     """Gives a fake mode. Kernels in C++ would fix a symbolic size, so their Python twins run."""
     with quiet_logs(logging.CRITICAL), enable_python_dispatcher(), new_fake_mode() as mode:
         yield mode
 
 
-def new_size(mode: Any, name: str, example: int, low: int | None, high: int | None) -> Any:
+def new_size(mode: Any, name: str, example: int, low: int | None, high: int | None) -> object:
     """An unknown size. Like export, the run takes it to be at least 2."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, _constrain_range_for_size

@@ -4,8 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 
-def compile_package(exported: Any, path: str, metadata: dict[str, str]) -> None:
+
+def compile_package(
+    exported: torch.export.ExportedProgram, path: str, metadata: dict[str, str]
+) -> None:
     from torch._inductor import aoti_compile_and_package, config
 
     settings: dict[str, Any] = {"aot_inductor.metadata": metadata}

@@ -33,7 +33,7 @@ def is_traced(value: object) -> bool:
     return isinstance(value, FakeTensor)
 
 
-def constant_of(value: Any) -> Any:
+def constant_of(value: object) -> Any:
     """The real tensor behind a traced literal. Anything else as it is."""
     return value.constant if isinstance(value, FakeTensor) else value
 
@@ -45,7 +45,7 @@ def require(condition: torch.Tensor, message: str) -> None:
     torch.ops.aten._assert_async.msg(on_host, message)
 
 
-def require_of_symbols(condition: Any, message: str) -> None:
+def require_of_symbols(condition: object, message: str) -> None:
     """Let the trace rely on a sympy condition, and make the program test it."""
     mode: Any = torch._guards.detect_fake_mode()
     mode.shape_env.guard_or_defer_runtime_assert(condition, message)
@@ -69,7 +69,7 @@ def overload_of(function: Any) -> Any:
 
 
 @contextmanager
-def fake_kernel(operator: Any, kernel: Callable[..., Any]) -> Iterator[None]:
+def fake_kernel(operator: Any, kernel: Callable[..., object]) -> Iterator[None]:
     """Give an operator a fake implementation, and then take it back."""
     library = torch.library.Library(operator.namespace, "FRAGMENT")
     try:
@@ -105,7 +105,7 @@ def dividing_symbols() -> Iterator[None]:
         yield
 
 
-def traced_truth(condition: Any, numbers: dict[Any, Any]) -> torch.Tensor:
+def traced_truth(condition: object, numbers: dict[Any, Any]) -> torch.Tensor:
     """A sympy condition as a tensor of the graph, given the traced number for each symbol."""
     truth = sympy_interp(PythonReferenceAnalysis, numbers, condition)
     return torch.scalar_tensor(truth, dtype=torch.bool)
@@ -133,7 +133,7 @@ def current_tracer_graph() -> Any:
     return mode.tracer.graph
 
 
-def decompositions_of(namespace: str, name: str, overload: str) -> list[Callable[..., Any]]:
+def decompositions_of(namespace: str, name: str, overload: str) -> list[Callable[..., object]]:
     """The registered decomposition, and then the composite kernel, as far as it has them."""
     from torch._decomp import decomposition_table
 

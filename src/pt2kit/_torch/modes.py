@@ -57,7 +57,9 @@ class Watching(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         self._watch(str(func), (args, kwargs), result)
         return result
@@ -86,7 +88,7 @@ def full_float32() -> Iterator[None]:
             owner.fp32_precision = setting
 
 
-def below_autograd() -> AbstractContextManager[Any]:
+def below_autograd() -> AbstractContextManager[object]:
     """Skips autograd's kernels, for a run in which they would record nothing."""
     guard: AbstractContextManager[Any] = _C._AutoDispatchBelowAutograd()
     return guard

@@ -38,13 +38,13 @@ def has_only_pre_hooks(module: nn.Module) -> bool:
     return not (module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
-def plain_upkeep() -> dict[str, Any]:
+def plain_upkeep() -> dict[str, object]:
     """How nn.Module itself is copied, moved and loaded. Some layers add steps of their own."""
     names = ("__setattr__", "__getstate__", "__setstate__", "_apply", "_load_from_state_dict")
     return {name: getattr(nn.Module, name) for name in names}
 
 
-def schema_defaults(target: str) -> dict[str, Any]:
+def schema_defaults(target: str) -> dict[str, object]:
     """The default arguments of an ATen operator, with lists as tuples. A file leaves them out."""
     namespace, _, rest = target.partition(".")
     name, _, overload = rest.partition(".")

@@ -13,7 +13,11 @@ from pt2kit._torch.serde import quiet_logs
 
 
 def quantized_module(
-    module: Any, names: Collection[str], calibrate: Callable[[Any], None], *, dynamic: bool
+    module: torch.nn.Module,
+    names: Collection[str],
+    calibrate: Callable[[Any], None],
+    *,
+    dynamic: bool,
 ) -> Any:
     """The FX module, with the layers of these node names in int8. Other nodes keep their names."""
     with quiet_logs(), warnings.catch_warnings():
@@ -29,7 +33,7 @@ def quantized_module(
             ) from error
 
         class Quantizer(xnnpack.XNNPACKQuantizer):  # type: ignore[misc]
-            def transform_for_annotation(self, model: Any) -> Any:
+            def transform_for_annotation(self, model: torch.nn.Module) -> object:
                 return model  # It would turn integer scalars into floats, which breaks indexing.
 
         quantizer = Quantizer()
@@ -46,8 +50,8 @@ def quantized_module(
 def hide_batch_norms(module: Any) -> None:
     """Call each through a plain function, which the quantiser neither folds nor looks at."""
 
-    def hidden(operator: Callable[..., Any]) -> Callable[..., Any]:
-        def norm(*args: Any, **kwargs: Any) -> Any:
+    def hidden(operator: Callable[..., object]) -> Callable[..., object]:
+        def norm(*args: object, **kwargs: object) -> object:
             return operator(*args, **kwargs)
 
         return norm
@@ -81,7 +85,7 @@ def float_weights(prepared: Any, names: Collection[str]) -> dict[str, torch.Tens
     return found
 
 
-def named_arguments(node: Any) -> Iterable[tuple[str, Any]]:
+def named_arguments(node: Any) -> Iterable[tuple[str, object]]:
     """An FX node's arguments, by the names that its operator's schema gives them."""
     names = [argument.name for argument in node.target._schema.arguments]
     return [*zip(names, node.args, strict=False), *node.kwargs.items()]

@@ -31,18 +31,18 @@ def registered_named_tuple(name: object) -> Any:
     return kind if kind and issubclass(kind, tuple) and hasattr(kind, "_fields") else None
 
 
-def build(container: tuple[type, Any], children: list[Any]) -> Any:
+def build(container: tuple[type, object], children: list[object]) -> Any:
     kind, context = container
     return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
 
 
-def take_apart(value: object) -> tuple[list[Any], Any] | None:
+def take_apart(value: object) -> tuple[list[object], object] | None:
     """A registered container's children and context."""
     definition = _pytree.SUPPORTED_NODES.get(type(value))
     return definition.flatten_fn(value) if definition else None
 
 
-def keyed_children(value: object) -> list[tuple[Any, Any]] | None:
+def keyed_children(value: object) -> list[tuple[object, object]] | None:
     """A container's children, each with its key, field name or position. None for a leaf."""
     definition = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
     if definition is None:
@@ -64,7 +64,7 @@ def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
     return *serialised(spec.type, spec.context), spec.context, children
 
 
-def serialised(kind: type, context: object) -> tuple[str, Any]:
+def serialised(kind: type, context: object) -> tuple[str, object]:
     """A container's type name and context as stock saves them. The context is None if it can't."""
     definition = _pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
     name = definition.serialized_type_name if definition else _pytree.NO_SERIALIZED_TYPE_NAME_FOUND

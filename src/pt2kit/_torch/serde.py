@@ -30,7 +30,7 @@ def remembered_type_hints() -> Iterator[None]:
     decoder: Any = importlib.import_module("torch._export.serde.serialize")
     hints: dict[type, dict[str, Any]] = {}
 
-    def hints_of(kind: type, **namespaces: Any) -> dict[str, Any]:
+    def hints_of(kind: type, **namespaces: Any) -> dict[str, object]:
         if kind not in hints:
             hints[kind] = typing.get_type_hints(kind, **namespaces)
         return hints[kind]
@@ -49,7 +49,9 @@ def import_serialiser() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def graph_json(exported: Any, encode_tree: Callable[[Any], str]) -> tuple[bytes, dict[str, Any]]:
+def graph_json(
+    exported: torch.export.ExportedProgram, encode_tree: Callable[[Any], str]
+) -> tuple[bytes, dict[str, object]]:
     """The program's JSON without touching a weight, and the custom objects that it names."""
     from torch._export.serde import schema, serialize
 

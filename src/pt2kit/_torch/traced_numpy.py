@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 torch_numpy: Any = _numpy
 
 
-def _keeping_nan(name: str, x: Any, *rest: Any) -> Any:
+def _keeping_nan(name: str, x: object, *rest: object) -> object:
     return torch_numpy.where(torch_numpy.isnan(x), x, getattr(torch_numpy, name)(x, *rest))
 
 
@@ -33,13 +33,21 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
-    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        _: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         home = torch_numpy
         for name in function.__module__.split(".")[1:]:
             home = getattr(home, name)
         return _call(getattr(home, function.__name__), *args, **kwargs)
 
-    def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, function: Callable[..., object], method: str, *args: object, **kwargs: Any
+    ) -> object:
         if method != "__call__":
             return NotImplemented
         if "out" in kwargs:
@@ -62,7 +70,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Any:
         return _call(operator.getitem, self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         _call(operator.setitem, self, index, value)
 
     def __iter__(self) -> Any:
@@ -86,7 +94,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tree_map(_outward, function(*args, **kwargs))
 
 
-def _inward(value: Any) -> Any:
+def _inward(value: object) -> object:
     array = torch_numpy.ndarray
     if isinstance(value, TracedArray):
         return array(value.tensor)
@@ -97,7 +105,7 @@ def _inward(value: Any) -> Any:
     return value
 
 
-def _outward(value: Any) -> Any:
+def _outward(value: object) -> object:
     return TracedArray(value.tensor) if isinstance(value, torch_numpy.ndarray) else value
 
 
@@ -105,14 +113,16 @@ def _outward(value: Any) -> Any:
 def numpy_on_tensors(on_use: Callable[[], None]) -> Iterator[None]:
     """Meanwhile NumPy's functions take a traced tensor too. A ufunc gives a tensor back."""
 
-    def wrapped(args: Any) -> Any:
+    def wrapped(args: tuple[object, ...]) -> Any:
         on_use()
         return tree_map(lambda v: TracedArray(v) if isinstance(v, torch.Tensor) else v, args)
 
-    def on_ufunc(_: Any, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def on_ufunc(
+        _: object, function: Callable[..., object], method: str, *args: object, **kwargs: object
+    ) -> object:
         return getattr(function, method)(*wrapped(args), **kwargs).tensor
 
-    def on_function(_: Any, function: Any, __: Any, args: Any, kwargs: Any) -> Any:
+    def on_function(_: object, function: Any, __: object, args: Any, kwargs: Any) -> object:
         return function(*wrapped(args), **wrapped(kwargs))
 
     kind: Any = FakeTensor

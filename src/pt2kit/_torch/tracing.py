@@ -23,7 +23,7 @@ NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicO
 
 
 @contextmanager
-def around_module_calls(around: Callable[..., Any]) -> Iterator[None]:
+def around_module_calls(around: Callable[..., object]) -> Iterator[None]:
     """Sends this thread's module calls, hooks and all, through `around(call, module, args, kw)`.
 
     A hook would not do: it can't catch the module's exception and carry on.
@@ -31,7 +31,7 @@ def around_module_calls(around: Callable[..., Any]) -> Iterator[None]:
     kind: Any = torch.nn.Module
     original, thread = kind._call_impl, threading.get_ident()
 
-    def _call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_impl(self: object, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling() or threading.get_ident() != thread:
             return original(self, *args, **kwargs)
         return around(original, self, args, kwargs)
@@ -44,7 +44,7 @@ def around_module_calls(around: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def around_guards(around: Callable[..., Any]) -> Iterator[None]:
+def around_guards(around: Callable[..., object]) -> Iterator[None]:
     """Sends each question about a symbol through `around(ask, expression)`.
 
     `ask()` is torch's own answer, which may add a guard or raise. `around` may give another.
@@ -52,7 +52,7 @@ def around_guards(around: Callable[..., Any]) -> Iterator[None]:
     mode: Any = torch._guards.detect_fake_mode()
     original = mode.shape_env.evaluate_expr
 
-    def evaluate_expr(expression: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluate_expr(expression: object, *args: object, **kwargs: object) -> object:
         return around(lambda: original(expression, *args, **kwargs), expression)
 
     mode.shape_env.evaluate_expr = evaluate_expr
@@ -82,7 +82,7 @@ class Symbols:
     def is_ignoring_guards(self) -> bool:
         return bool(self._env._suppress_guards_tls())
 
-    def is_settled(self, expression: Any) -> bool:
+    def is_settled(self, expression: object) -> bool:
         """Whether the ranges and the guards so far already decide it."""
         return self._env._maybe_evaluate_static(expression) is not None
 
@@ -91,17 +91,17 @@ class Symbols:
         self._env.pending_fresh_unbacked_symbols.clear()
 
 
-def assume(condition: Any) -> None:
+def assume(condition: object) -> None:
     """Lets a trace rely on a fact about sizes, and raises if it is false."""
     torch._check(condition)
 
 
-def expression_of(value: Any) -> Any:
+def expression_of(value: object) -> Any:
     """The sympy expression of a symbolic number as it was made, before any guard simplified it."""
     return value.node._expr if isinstance(value, SYMBOLIC) else None
 
 
-def example_value(value: Any) -> Any:
+def example_value(value: object) -> Any:
     """What a size is for the example inputs, or None if it depends on data. Adds no guard."""
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
@@ -215,7 +215,7 @@ def names_guard(error: BaseException, guard: str) -> bool:
     return f"guard {re.sub(size, 'n', guard)}" in re.sub(size, "n", str(error))
 
 
-def written_buffers(exported: Any) -> set[str]:
+def written_buffers(exported: torch.export.ExportedProgram) -> set[str]:
     """The buffers that a program copies a new value into."""
     if exported is None:
         return set()

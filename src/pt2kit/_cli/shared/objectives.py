@@ -32,7 +32,7 @@ def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
     return parse_objective(program, text)
 
 
-def on_inputs(grad_of: Callable[..., Any] | None, fed: Fed | None) -> Callable[..., Any] | None:
+def on_inputs(grad_of: Callable[..., object] | None, fed: Fed | None) -> Callable[..., Any] | None:
     """The objective, aware of where these inputs have padding."""
     from pt2kit._data.objective import Objective
 

@@ -31,7 +31,7 @@ def verb(name: str, *, group: click.Group | None = None) -> Callable[[Verb], cli
 
     def decorate(function: Verb) -> click.Command:
         @functools.wraps(function)
-        def checked(**values: Any) -> Any:
+        def checked(**values: object) -> object:
             check_outputs(name, values)
             return function(**values)
 
@@ -63,7 +63,7 @@ def grouped(
 
     def decorate(function: Verb) -> Verb:
         @functools.wraps(function)
-        def collect(**values: Any) -> Any:
+        def collect(**values: object) -> object:
             own = {field: values.pop(field) for field in kind.__struct_fields__ if field in values}
             return function(**{name: kind(**own)}, **values)
 

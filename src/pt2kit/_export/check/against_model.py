@@ -57,7 +57,7 @@ class Verifier:
         case, space = self._case, self._space
         return ExportJudge(ModelSide(case, space), StockSide(case, space, program), space)
 
-    def with_model(self, reloaded: Any, on_trial: Callable[[str], Any]) -> None:
+    def with_model(self, reloaded: object, on_trial: Callable[[str], object]) -> None:
         """The reloaded copy is what users run, so the original is asked only when that differs."""
         case, evidence = self._case, self._evidence
         judge = self._judge_of(reloaded) if reloaded else self._original
@@ -176,7 +176,7 @@ class Verifier:
         return faults or [Fault("lost-write", place, None, details) for place in places]
 
 
-def _lowered(exported: Any) -> Any:
+def _lowered(exported: torch.export.ExportedProgram) -> Any:
     try:
         return exported.run_decompositions()
     except Exception as error:  # noqa: BLE001

@@ -37,7 +37,7 @@ class Case:
         shapes = (getattr(each[axis.leaf], "shape", ()) for each in others if len(each) == count)
         return [length for shape in shapes for length in shape[axis.axis :][:1]]
 
-    def without_opaque(self, value: Any) -> Any:
+    def without_opaque(self, value: object) -> Any:
         leaves, structure = flatten(value)
         if not any(type(leaf) in self.opaque for leaf in leaves):
             return value

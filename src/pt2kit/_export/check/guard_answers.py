@@ -50,7 +50,7 @@ class Questions:
     def has_data_symbols(self) -> bool:
         return bool(self._data)
 
-    def bind(self, traced: Any, real: Any, *, is_length: bool = False) -> None:
+    def bind(self, traced: object, real: object, *, is_length: bool = False) -> None:
         """Notes that eager mode had `real` where the trace has this number."""
         expression = tracing.expression_of(traced)
         if expression is None or not isinstance(real, int | float):
@@ -62,7 +62,7 @@ class Questions:
             is_float = isinstance(real, float)
             self._data[symbol] = sympy.Float(real) if is_float else sympy.Integer(int(real))
 
-    def answer(self, ask: Callable[[], Any], expression: Any) -> Any:
+    def answer(self, ask: Callable[[], object], expression: Any) -> Any:
         if self._is_asking or not getattr(expression, "free_symbols", None):
             return ask()
         self._is_asking = True
@@ -75,7 +75,7 @@ class Questions:
         finally:
             self._is_asking = False
 
-    def _about_sizes(self, ask: Callable[[], Any], expression: Any) -> Any:
+    def _about_sizes(self, ask: Callable[[], object], expression: Any) -> Any:
         if expression not in self._cuts:
             cut = self.sizes.cut(expression)
             is_open = cut and not self.symbols.is_settled(expression)
@@ -95,7 +95,7 @@ class Questions:
             self._tracer.repair()
         return cut.answer
 
-    def _about_data(self, ask: Callable[[], Any], expression: Any) -> Any:
+    def _about_data(self, ask: Callable[[], object], expression: Any) -> Any:
         tracer = self._tracer
         try:
             return self._asked(ask)
@@ -111,7 +111,7 @@ class Questions:
                 tracer.repair()
             return answer
 
-    def _asked(self, ask: Callable[[], Any]) -> Any:
+    def _asked(self, ask: Callable[[], object]) -> object:
         before = self.symbols.guard_count()
         answer = ask()
         if self.symbols.guard_count() > before:
@@ -144,7 +144,9 @@ _BY_FUNCTION = {
 }
 
 
-def operator_fault(step: SeenStep, function: Any, error: Exception | None, caller: Any) -> Fault:
+def operator_fault(
+    step: SeenStep, function: Callable[..., object], error: Exception | None, caller: Any
+) -> Fault:
     """`error` is None for an operator that ran, but left no node. `caller` is a frame."""
     custom = tracing.custom_operator(function)
     cause = _BY_FUNCTION.get(step.name, "untraced")

@@ -26,7 +26,9 @@ from pt2kit._torch.tracing import load_cause
 _LARGE = 1 << 16  # elements
 
 
-def round_trip(exported: Any, written: Collection[torch.Tensor] = ()) -> Any:
+def round_trip(
+    exported: torch.export.ExportedProgram, written: Collection[torch.Tensor] = ()
+) -> Any:
     """The program as stock torch loads it back, or the exception.
 
     Large plain parameters would only make the trip slow, so one element travels for each, and the
@@ -63,7 +65,7 @@ def _own_single_bytes(weights: list[Any]) -> None:
             weight.set_(copies[key], weight.storage_offset(), weight.shape, weight.stride())
 
 
-def _is_bulky(weight: Any) -> bool:
+def _is_bulky(weight: object) -> bool:
     return (
         type(weight) is torch.nn.Parameter
         and is_dense(weight)
@@ -73,7 +75,7 @@ def _is_bulky(weight: Any) -> bool:
     )
 
 
-def _saved_and_loaded(exported: Any) -> Any:
+def _saved_and_loaded(exported: torch.export.ExportedProgram) -> Any:
     with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
         path = str(Path(folder, "model.pt2"))
         try:
@@ -93,7 +95,9 @@ def _saved_and_loaded(exported: Any) -> Any:
         return load_cause(path) or general
 
 
-def reload_faults(case: Case, exported: Any, error: Exception) -> list[Fault]:
+def reload_faults(
+    case: Case, exported: torch.export.ExportedProgram, error: Exception
+) -> list[Fault]:
     """Saving stops at its first problem too, so each known sort is looked for on its own."""
     return [
         *unsaveable_faults(case.subject, case.eager, error),
@@ -103,7 +107,9 @@ def reload_faults(case: Case, exported: Any, error: Exception) -> list[Fault]:
     ] or unplaced(case, "reload", error, round_trip)
 
 
-def _sparse_faults(case: Case, exported: Any, error: Exception) -> list[Fault]:
+def _sparse_faults(
+    case: Case, exported: torch.export.ExportedProgram, error: Exception
+) -> list[Fault]:
     faults = []
     for name, weight in (exported.state_dict | exported.constants).items():
         if isinstance(weight, torch.Tensor) and weight.layout is not torch.strided:
@@ -136,7 +142,7 @@ def _name_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
     return faults
 
 
-def _naming_line(module: Any, name: str, otherwise: Place) -> Place:
+def _naming_line(module: torch.nn.Module, name: str, otherwise: Place) -> Place:
     """The name was given long before the check, so only the source can say where."""
     try:
         lines, first = inspect.getsourcelines(type(module))
@@ -149,7 +155,9 @@ def _naming_line(module: Any, name: str, otherwise: Place) -> Place:
     )
 
 
-def _block_faults(exported: Any, case: Case, error: Exception) -> list[Fault]:
+def _block_faults(
+    exported: torch.export.ExportedProgram, case: Case, error: Exception
+) -> list[Fault]:
     """A no_grad or autocast block with no result is saved as a node that load then refuses."""
     faults = []
     for module in exported.graph_module.modules():
@@ -170,7 +178,9 @@ def _enclosing_with(place: Place) -> Place:
     return Place(place.call, place.file, max(starts, default=place.line))
 
 
-def needed_imports(exported: Any, *, plain_outputs: bool) -> tuple[str, ...]:
+def needed_imports(
+    exported: torch.export.ExportedProgram, *, plain_outputs: bool
+) -> tuple[str, ...]:
     """What a new process must import before stock torch can load the saved program."""
     if exported is None:
         return ()

@@ -43,7 +43,7 @@ class _Called(Side):
         """Go back to the first state."""
         self.case.subject.reset()
 
-    def call(self, call: Inputs) -> tuple[Any, Inputs]:
+    def call(self, call: Inputs) -> tuple[object, object]:
         """The output, and the inputs as the call left them."""
         raise NotImplementedError
 
@@ -68,8 +68,8 @@ class ModelSide(_Called):
         super().__init__(case, space)
         self._as_given, self._as_returned = as_given, as_returned
 
-    def call(self, call: Inputs) -> tuple[Any, Inputs]:
-        args, kwargs = copy_inputs(self._as_given(call))
+    def call(self, call: Inputs) -> tuple[object, object]:
+        args, kwargs = copy_inputs(tuple(self._as_given(call)))
         output = self.case.subject.model(*args, **kwargs)
         return self._as_returned(output), self._as_returned((args, kwargs))
 
@@ -77,7 +77,9 @@ class ModelSide(_Called):
 class StockSide(_Called):
     """A program as stock torch runs it. Unless it was loaded, it has the model's own buffers."""
 
-    def __init__(self, case: Case, space: DeclaredSpace, exported: Any) -> None:
+    def __init__(
+        self, case: Case, space: DeclaredSpace, exported: torch.export.ExportedProgram
+    ) -> None:
         super().__init__(case, space)
         self._exported = exported
         self._first_state: Snapshot | None = None
@@ -94,9 +96,9 @@ class StockSide(_Called):
         if self._first_state:
             self._first_state.restore()
 
-    def call(self, call: Inputs) -> tuple[Any, Inputs]:
-        args, kwargs = copy_inputs(self.case.without_opaque(call))
-        return self.module(*args, **kwargs), Inputs(args, kwargs)
+    def call(self, call: Inputs) -> tuple[object, object]:
+        args, kwargs = copy_inputs(self.case.without_opaque(tuple(call)))
+        return self.module(*args, **kwargs), (args, kwargs)
 
 
 class _Caller(Player):
@@ -123,7 +125,7 @@ class _Caller(Player):
         return Ending(dict(pair for item in named.items() for pair in _measurable(*item)))
 
 
-def _measurable(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _measurable(name: str, value: object) -> Iterator[tuple[str, object]]:
     """A copy that the next call can't change. Another dtype is a fault here, so it is shown too."""
     if not isinstance(value, torch.Tensor):
         yield name, value

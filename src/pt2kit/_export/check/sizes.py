@@ -45,14 +45,14 @@ class Size(Struct, eq=False):
         return sorted(inside, key=lambda size: (abs(size - n), size))
 
 
-def resolved(model: torch.nn.Module, inputs: Example, shapes: Any) -> Any:
+def resolved(model: torch.nn.Module, inputs: Example, shapes: object) -> object:
     """A `ShapesCollection` knows tensors by identity, so it is read before they are copied."""
     if hasattr(shapes, "dynamic_shapes"):
         return shapes.dynamic_shapes(model, inputs.args, inputs.kwargs)
     return shapes
 
 
-def declared(subject: Subject, inputs: Example, shapes: Any) -> list[Size]:
+def declared(subject: Subject, inputs: Example, shapes: object) -> list[Size]:
     """The dynamic sizes that `shapes` declares, each with all the axes that have it.
 
     Named sizes are one by name. Unnamed ones are one if they are equal in the example, and the

@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+
 from pt2kit._errors import Error, InputError
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.sizes import Size, shapes_at
@@ -24,7 +26,7 @@ from pt2kit._runtime.tensors import spec_of
 _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
-def decoded(exported: Any) -> Program:
+def decoded(exported: torch.export.ExportedProgram) -> Program:
     """An ExportedProgram as ours, made once."""
     if exported not in _PROGRAMS:
         _PROGRAMS[exported] = from_exported(exported)
@@ -115,5 +117,5 @@ class DeclaredSpace(InputSpace):
     def branches(self) -> set[Arm]:
         return self._graph.branches()
 
-    def arms_taken(self, leaves: list[Any]) -> set[Arm]:
+    def arms_taken(self, leaves: list[object]) -> set[Arm]:
         return self._graph.arms_taken(leaves)

@@ -85,7 +85,7 @@ class Stages:
     def _stage(self, index: int, detail: str = "") -> None:
         advance(index, len(_STAGES), f"{_STAGES[index]} {detail}".strip())
 
-    def _case(self, example: Example, shapes: Any, more: list[Example]) -> Case:
+    def _case(self, example: Example, shapes: object, more: list[Example]) -> Case:
         subject, evidence = self._subject, self._evidence
         eager = self._eager(example)
         evidence.called, evidence.order = set(eager.reached), list(eager.calls)
@@ -159,7 +159,9 @@ def _widen(case: Case) -> list[Fault]:
     return [Fault("example-size", case.subject.origin, error, details)]
 
 
-def _export_faults(tracer: Tracer, error: Exception, repaired: Any, *, strict: bool) -> list[Fault]:
+def _export_faults(
+    tracer: Tracer, error: Exception, repaired: object, *, strict: bool
+) -> list[Fault]:
     """Why stock export raised `error`, and what it would have raised next."""
     case = tracer.case
     about_sizes = tracing.is_about_sizes(error)

@@ -38,8 +38,10 @@ class Example(Struct, frozen=True):
     def call(self) -> Inputs:
         return Inputs(self.args, self.kwargs)
 
-    def copied(self) -> Inputs:
-        return Inputs(*copy_inputs((self.args, self.kwargs)))
+    def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A plain pair, so that its tree is the one that export sees."""
+        args, kwargs = copy_inputs((self.args, self.kwargs))
+        return args, kwargs
 
 
 class EagerRun(Struct):
@@ -155,19 +157,26 @@ class Subject:
             return False
         return True
 
-    def export(self, inputs: Example, shapes: Any = None, *, strict: bool = False) -> Any:
+    def export(self, inputs: Example, shapes: object = None, *, strict: bool = False) -> object:
         """Stock export: its program, or its exception."""
         self.reset()
         return self.export_as_is(*inputs.copied(), shapes, strict=strict)
 
-    def export_as_is(self, args: Any, kwargs: Any, shapes: Any, *, strict: bool = False) -> Any:
+    def export_as_is(
+        self,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        shapes: object,
+        *,
+        strict: bool = False,
+    ) -> Any:
         """The same, from the state that the model is in now."""
         export = partial(try_export, self.model, args, kwargs, shapes, strict=strict)
         if strict or not self._records_calls:
             return export()
         return recorded_export(self.model, export, self._in_eager)
 
-    def _in_eager(self, call: CallId, side: str, count: int) -> Any:
+    def _in_eager(self, call: CallId, side: str, count: int) -> object:
         seen = self._first_calls.get(call)
         kept = seen and (seen.inputs if side == "inputs" else seen.output)
         return kept.rebuilt() if kept and len(kept.shapes()) != count else None
@@ -178,7 +187,12 @@ def _forget(_: Any) -> Any:
 
 
 def try_export(
-    model: Any, args: Any, kwargs: Any, shapes: Any = None, *, strict: bool = False
+    model: torch.nn.Module,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    shapes: Any = None,
+    *,
+    strict: bool = False,
 ) -> Any:
     try:
         with without_leftover_hooks():

@@ -41,7 +41,7 @@ class Tracer(Walker):
     def guards(self) -> list[Guard]:
         return self.questions.guards if self.questions else []
 
-    def export(self) -> Any:
+    def export(self) -> object:
         """The program, or the exception that even this export ends in."""
         case = self.case
         self._hidden = case.eager.inputs.copied()  # Export is given None for the opaque ones.
@@ -60,7 +60,13 @@ class Tracer(Walker):
         """After a repair, static sizes stand where dynamic ones should, and cause false alarms."""
         return self._has_leaked or self.stack[-1].id in self.repaired
 
-    def module_call(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def module_call(
+        self,
+        call: SeenCall,
+        run: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         case = self.case
         case.on_call(call.id)
         if call.parent:
@@ -78,7 +84,13 @@ class Tracer(Walker):
             with self.aside():
                 return case.without_opaque(self._recorded(output))
 
-    def _surviving(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _surviving(
+        self,
+        call: SeenCall,
+        run: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         """Trace a call. If it raises, note the fault and go on with what it returned in eager mode.
 
         A stand-in has static sizes. They are made dynamic again where possible, and any that stays
@@ -107,7 +119,14 @@ class Tracer(Walker):
                 self._has_leaked |= not static.isdisjoint(lengths)
         return output
 
-    def operator(self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any:
+    def operator(
+        self,
+        step: SeenStep,
+        key: StepKey,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Any:
         """Trace one operator. If that fails, note the fault and go on with its eager result.
 
         If it succeeds, its new nodes are credited to the model's line, for later stages to name.
@@ -144,7 +163,7 @@ class Tracer(Walker):
             self._learn(result, kept, step, function, args)
         return result
 
-    def _instead(self, kept: Kept, operands: Any) -> Any:
+    def _instead(self, kept: Kept, operands: object) -> Any:
         tracing.drop_unfinished_node()
         self._questions.symbols.forget_pending()
         for operand in flatten(operands)[0]:
@@ -153,7 +172,14 @@ class Tracer(Walker):
             return kept.leaves[0].address
         return _made_dynamic(kept.rebuilt(), operands)
 
-    def _learn(self, result: Any, kept: Kept, step: SeenStep, function: Any, args: Any) -> None:
+    def _learn(
+        self,
+        result: object,
+        kept: Kept,
+        step: SeenStep,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+    ) -> None:
         """Pairs what an operator gave while tracing with what it gave in eager mode."""
         for traced, real in zip(flatten(result)[0], kept.leaves, strict=False):
             if not isinstance(real, Sketch) or not isinstance(traced, torch.Tensor):
@@ -176,7 +202,7 @@ class Tracer(Walker):
             texts = {"fake": f"{traced.dtype}{shape}", "real": f"{real.dtype}{list(real.shape)}"}
             self.note(Fault("wrong-fake", step.place, None, {"name": name, **texts}))
 
-    def _recorded(self, value: Any) -> Any:
+    def _recorded(self, value: object) -> Any:
         """Swaps out tensors that the graph doesn't know. One that is never used does no harm."""
         leaves, structure = flatten(value)
         if not any(id(leaf) in self._unrecorded for leaf in leaves):
@@ -190,7 +216,7 @@ class Tracer(Walker):
         return unflatten(leaves, structure)
 
 
-def _made_dynamic(value: Any, inputs: Any) -> Any:
+def _made_dynamic(value: object, inputs: object) -> object:
     """Gives a stand-in the dynamic sizes that the inputs have on the same axes."""
     shapes = [leaf.shape for leaf in flatten(inputs)[0] if isinstance(leaf, torch.Tensor)]
     dynamic = {

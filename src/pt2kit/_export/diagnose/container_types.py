@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}" if is_library else kind.__name__
 
 
-def _remedy(leaf: Any, verb: str) -> str:
+def _remedy(leaf: object, verb: str) -> str:
     name = type(leaf).__name__
     if any(kind.__module__.startswith("transformers.cache") for kind in type(leaf).__mro__):
         return (
@@ -98,7 +99,7 @@ def _birthplace(subject: Subject, eager: EagerRun, kind: type) -> Place:
     """The first line after which the object that the model returned is in the user's hands."""
     is_kind: Callable[[Any], bool] = lambda value: type(value) is kind  # noqa: E731
 
-    def held(frame: Any, returned: Any) -> list[Any]:
+    def held(frame: FrameType, returned: object) -> list[Any]:
         if is_kind(frame.f_locals.get("self")):  # It is still being made.
             return []
         return list(filter(is_kind, flatten((dict(frame.f_locals), returned), is_kind)[0]))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from pt2kit._export.check.advice import Fault
@@ -111,5 +112,5 @@ def _lines(
     return {call: parting(*logs, call) or place for call, place in suspects.items()}
 
 
-def _locals(frame: Any, returned: Any) -> Any:
+def _locals(frame: FrameType, returned: object) -> object:
     return fingerprint(dict(frame.f_locals)), fingerprint(returned)

@@ -17,6 +17,7 @@ from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.eager import EagerSide
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._runtime.bridge.frames import ROOT, CallId, Place
+from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.containers import flatten
 
 # These faults don't change what the program gives for the example.
@@ -122,7 +123,9 @@ def _likeliest(call: SeenCall) -> Place:
     return call.place
 
 
-def departures(subject: Subject, exported: Any, inputs: Example, visible: Example) -> list[CallId]:
+def departures(
+    subject: Subject, exported: torch.export.ExportedProgram, inputs: Example, visible: Example
+) -> list[CallId]:
     """Every call whose own code makes a difference, in order. Empty if that can't be told.
 
     The program is the reference, and the model is corrected, because only a model can go on with a
@@ -130,9 +133,9 @@ def departures(subject: Subject, exported: Any, inputs: Example, visible: Exampl
     """
     try:
         program = ProgramSide(decoded(exported))
-        call = visible.copied()
+        call = Inputs(*visible.copied())
         sites = program.sites(call)  # The program has the model's own addresses.
-        match = Match(program, EagerSide(subject.model, inputs.copied()), sites, sites)
+        match = Match(program, EagerSide(subject.model, Inputs(*inputs.copied())), sites, sites)
         tolerance = Judge(program, program).policy(call).tolerance
         subject.reset()
         with subject.running():

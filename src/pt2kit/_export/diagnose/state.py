@@ -135,7 +135,7 @@ def _futures(
             yield future
 
 
-def _after_other_data(eager: EagerRun, factor: int, change: StateChange) -> Any:
+def _after_other_data(eager: EagerRun, factor: int, change: StateChange) -> object:
     """The state, with what it took from the inputs moved far away. A cache by size stays."""
     has_read = any(read.call[0] == change.cell.owner for read in eager.data_reads)
 
@@ -153,7 +153,7 @@ def _after_other_data(eager: EagerRun, factor: int, change: StateChange) -> Any:
     return moved(change.value)
 
 
-def _after_calls(later: dict[tuple[int, Any], Any], calls: int, change: StateChange) -> Any:
+def _after_calls(later: dict[tuple[int, Any], Any], calls: int, change: StateChange) -> object:
     """A counter, a sum or a growing list, as it would be after that many calls."""
     value, then = change.value, later.get((id(change.cell), change.key), MISSING)
     if isinstance(value, Content) and isinstance(value.items, list):
@@ -214,7 +214,7 @@ def _writers(subject: Subject, eager: EagerRun, changes: list[StateChange]) -> l
         return []
     last: list[Any] = []
 
-    def note(*_: Any) -> list[StateChange]:
+    def note(*_: object) -> list[StateChange]:
         now = [change.cell.read().get(change.key, MISSING) for change in changes]
         moved = [c for c, a, b in zip(changes, last or now, now, strict=True) if not same(a, b)]
         last[:] = now

@@ -71,8 +71,8 @@ def shifted_clock(seconds: float) -> Iterator[list[str]]:
     """Moves this thread's clocks ahead, and lists those that are read."""
     thread, read = threading.get_ident(), list[str]()
 
-    def shifted(name: str, clock: Callable[[], Any]) -> Callable[[], Any]:
-        def now() -> Any:
+    def shifted(name: str, clock: Callable[[], Any]) -> Callable[[], object]:
+        def now() -> object:
             if threading.get_ident() != thread or not is_running:
                 return clock()
             read.append(name)

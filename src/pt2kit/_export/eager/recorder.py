@@ -33,7 +33,13 @@ class Recorder(Walker):
         self._known = WeakIdKeyDictionary()
         self._made([*model.parameters(), *model.buffers()])
 
-    def module_call(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def module_call(
+        self,
+        call: SeenCall,
+        run: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         with self.aside():
             call.inputs = keep((args, kwargs))
             if call.parent is None:
@@ -48,7 +54,14 @@ class Recorder(Walker):
             call.output = keep(output)
         return output
 
-    def operator(self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any:
+    def operator(
+        self,
+        step: SeenStep,
+        key: StepKey,
+        function: Callable[..., object],
+        args: Any,
+        kwargs: dict[str, object],
+    ) -> Any:
         operands = flatten((args, kwargs))[0]
         outside = [_content(v) for v in operands if self._is_from_outside(v)]
         step.has_generator = any(isinstance(v, torch.Generator) for v in operands)
@@ -67,13 +80,13 @@ class Recorder(Walker):
         self._made(result, is_data=is_data)
         return result
 
-    def _made(self, value: Any, *, is_data: bool = False) -> None:
+    def _made(self, value: object, *, is_data: bool = False) -> None:
         for leaf in filter(is_dense, flatten(value)[0]):
             self._known[leaf] = True
             if is_data:
                 self.from_data[leaf] = True
 
-    def _is_from_outside(self, value: Any) -> bool:
+    def _is_from_outside(self, value: object) -> bool:
         return is_dense(value) and value not in self._known
 
 
@@ -85,14 +98,14 @@ class StorageCopy:
         self.address = self._tensor.data_ptr()
 
 
-def _read(name: str, operands: list[Any]) -> list[Any]:
+def _read(name: str, operands: list[object]) -> list[object]:
     """The operands whose values a function reads, and not just their shape or dtype."""
     if name.endswith("_like") or name.startswith("new_"):
         return []
     return operands[:1] if name in _FIRST_OPERAND_ONLY else operands
 
 
-def _content(tensor: torch.Tensor) -> Any:
+def _content(tensor: torch.Tensor) -> object:
     if tensor.is_meta:
         return None
     return fingerprint(tensor.detach().flatten()[:_SMALL].cpu().to(torch.complex128).numpy())

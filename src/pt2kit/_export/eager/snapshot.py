@@ -38,7 +38,7 @@ class Cell:
         self.read, self.write = read, write
         self.saved = read()
 
-    def changed_keys(self) -> list[Any]:
+    def changed_keys(self) -> list[object]:
         now = self.read()
         keys = self.saved | now
         return [k for k in keys if not same(self.saved.get(k, MISSING), now.get(k, MISSING))]
@@ -75,7 +75,7 @@ class Content(Struct):
     items: Any
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     if a is b:
         return True
     if isinstance(a, Content) and isinstance(b, Content):
@@ -178,7 +178,7 @@ class Snapshot:
         self._seen[id(item)] = item
         return is_new
 
-    def _visit(self, item: Any, owner: str, name: str, depth: int) -> None:
+    def _visit(self, item: object, owner: str, name: str, depth: int) -> None:
         """Add a cell for each piece of mutable state that can be reached from `item`, once each."""
         if item is None or isinstance(item, (int, float, str, *_OPAQUE)) or depth > _DEEPEST:
             return
@@ -273,7 +273,7 @@ def _setter(mapping: dict[Any, Any]) -> Callable[[Any, Any], Any]:
     return write
 
 
-def _whole(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any], bool] | None:
+def _whole(item: object) -> tuple[Callable[[], Any], Callable[[Any], Any], bool] | None:
     """How to read and write a thing that has no keys, and whether it is a random generator."""
     if isinstance(item, list | collections.deque | set):
         refill = item.update if isinstance(item, set) else item.extend

@@ -64,7 +64,7 @@ def _sketch(tensor: torch.Tensor) -> Sketch:
     return Sketch(tuple(tensor.shape), tensor.dtype, tensor.device, values)
 
 
-def _own(leaf: Any) -> Any:
+def _own(leaf: object) -> object:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
@@ -72,21 +72,21 @@ def clone(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def copy_inputs(inputs: Any) -> Any:
+def copy_inputs(inputs: object) -> Any:
     """Inputs that a run may write to. A tensor that was passed twice stays one tensor."""
     leaves, structure = flatten(inputs)
     memo: dict[int, Any] = {id(v): clone(v) for v in leaves if isinstance(v, torch.Tensor)}
     return unflatten([_copy(leaf, memo) for leaf in leaves], structure)
 
 
-def _copy(leaf: Any, memo: dict[int, Any]) -> Any:
+def _copy(leaf: object, memo: dict[int, object]) -> object:
     try:
         return leaf if callable(leaf) else copy.deepcopy(leaf, memo)
     except (TypeError, RuntimeError, copy.Error):
         return leaf
 
 
-def fingerprint(value: Any, depth: int = 3) -> Any:
+def fingerprint(value: object, depth: int = 3) -> object:
     """The Python data in a value, comparable between runs. Tensors and objects count as alike."""
     if isinstance(value, _PLAIN):
         return repr(value) if isinstance(value, float | complex) else value
@@ -101,7 +101,7 @@ def fingerprint(value: Any, depth: int = 3) -> Any:
     return None
 
 
-def comparable(value: Any, depth: int = 0) -> list[Any]:
+def comparable(value: object, depth: int = 0) -> list[object]:
     """Copies of a result's tensors and numbers. `depth` looks inside unregistered classes."""
     found: list[Any] = []
     for leaf in flatten(value)[0]:
@@ -116,20 +116,20 @@ def comparable(value: Any, depth: int = 0) -> list[Any]:
     return found
 
 
-def fields(value: Any) -> dict[str, Any]:
+def fields(value: object) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     return dict(getattr(value, "__dict__", {}))
 
 
-def difference(expected: list[Any], got: list[Any]) -> str:
+def difference(expected: list[object], got: list[object]) -> str:
     """How two results differ, as the end of a sentence, or '' if only by rounding."""
     if len(expected) != len(got):
         return f"it gives {len(got)} values instead of {len(expected)}"
     return next(filter(None, map(leaf_difference, expected, got)), "")
 
 
-def leaf_difference(expected: Any, got: Any) -> str:
+def leaf_difference(expected: object, got: object) -> str:
     if not isinstance(expected, torch.Tensor) or not isinstance(got, torch.Tensor):
         if isinstance(expected, float) and isinstance(got, float | int):
             return leaf_difference(torch.tensor(expected), torch.tensor(float(got)))

@@ -39,7 +39,9 @@ class SeenStep:
 class SeenCall:
     """One call of a module. `site` is the user's line that made it."""
 
-    def __init__(self, id: CallId, module: Any, parent: "SeenCall | None", site: Place) -> None:
+    def __init__(
+        self, id: CallId, module: torch.nn.Module, parent: "SeenCall | None", site: Place
+    ) -> None:
         self.id, self.module, self.parent, self.site = id, module, parent, site
         self.steps: dict[StepKey, SeenStep] = {}
         self.children: list[SeenCall] = []
@@ -74,12 +76,21 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
 
     @abstractmethod
     def module_call(
-        self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any: ...
+        self,
+        call: SeenCall,
+        run: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object: ...
 
     @abstractmethod
     def operator(
-        self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any
+        self,
+        step: SeenStep,
+        key: StepKey,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> Any: ...
 
     @contextmanager
@@ -111,15 +122,20 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
         return call.id
 
     def around(
-        self, call: CallId, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+        self,
+        call: CallId,
+        module: torch.nn.Module,
+        run: Callable[..., Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         parent = self.stack[-1] if self.stack else None
         site = self.here().at(call) if parent else self.origin
         seen = self.calls[call] = SeenCall(call, module, parent, site)
         if parent:
             parent.children.append(seen)
 
-        def framed(*args: Any, **kwargs: Any) -> Any:
+        def framed(*args: object, **kwargs: object) -> object:
             seen.frame = sys._getframe()
             with self.around_call(seen) if self.around_call else nullcontext():
                 return run(*args, **kwargs)
@@ -135,7 +151,9 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
             self.stack.pop()
             seen.frame = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         name = _name(func)
@@ -193,7 +211,7 @@ class LineLog:
         finally:
             sys.settrace(before)
 
-    def _enter(self, frame: FrameType, *_: Any) -> Any:
+    def _enter(self, frame: FrameType, *_: object) -> Any:
         """A trace function: in the model's own frames, log a moment as each line finishes."""
         walker = self.walker
         call = walker.stack[-1]
@@ -201,7 +219,7 @@ class LineLog:
             return None
         last = frame.f_lineno
 
-        def follow(frame: FrameType, event: str, returned: Any) -> Any:
+        def follow(frame: FrameType, event: str, returned: object) -> object:
             nonlocal last
             if event in ("line", "return"):
                 place = walker.here(

@@ -102,20 +102,20 @@ def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format) if is_plain else tensor.clone()
 
 
-def _open(dim: Any) -> Any:
+def _open(dim: Any) -> object:
     """The same range, which torch may narrow as the model needs."""
     if dim is None or isinstance(dim, int) or dim == Dim.STATIC:
         return dim
     return Dim.AUTO(min=dim.min, max=dim.max if isinstance(dim.max, int) else None)
 
 
-def _nodes(exported: Any) -> Iterator[torch.fx.Node]:
+def _nodes(exported: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
     for module in exported.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from list(module.graph.nodes)
 
 
-def escape_names(exported: Any, names: set[str]) -> None:
+def escape_names(exported: torch.export.ExportedProgram, names: set[str]) -> None:
     """Respell these names of submodules in each node's module stack. Weights keep theirs."""
 
     def escaped(text: str) -> str:
@@ -130,7 +130,7 @@ def escape_names(exported: Any, names: set[str]) -> None:
             }
 
 
-def give_blocks_results(exported: Any) -> None:
+def give_blocks_results(exported: torch.export.ExportedProgram) -> None:
     """Make each no_grad or autocast block that returns nothing return a zero.
 
     Such a block can't just go, since it may write to a buffer.
@@ -159,7 +159,7 @@ def give_blocks_results(exported: Any) -> None:
         owner.recompile()
 
 
-def drop_constant_reads(exported: Any) -> None:
+def drop_constant_reads(exported: torch.export.ExportedProgram) -> None:
     """Remove each `.item()` of a literal. Tracing used its value, and left a node with none."""
     for node in _nodes(exported):
         is_read = node.target is torch.ops.aten.item.default and not node.users

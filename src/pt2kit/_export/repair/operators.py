@@ -18,7 +18,9 @@ NUMPY = "NumPy's functions became torch's."
 TraceableForm = tuple[Callable[..., Any], str]
 
 
-def traceable_form(name: str, args: Any, kwargs: Any) -> TraceableForm | None:
+def traceable_form(
+    name: str, args: tuple[object, ...], kwargs: dict[str, object]
+) -> TraceableForm | None:
     """What to call in the place of the function of this name, and a sentence that says so."""
     first = args[0] if args else None
     if name == ".data":
@@ -47,7 +49,7 @@ def _assign(tensor: torch.Tensor, new: torch.Tensor) -> None:
     tensor.detach().copy_(new.detach())
 
 
-def _stacked(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> torch.Tensor:
+def _stacked(data: Any, dtype: Any = None, device: Any = None, **_: object) -> torch.Tensor:
     def join(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):
             return torch.stack([join(inner) for inner in item])
@@ -70,11 +72,11 @@ def _linspace(
 def conversions(note: Callable[[str], None]) -> Iterator[None]:
     """Stand in for the functions that don't ask their operand first, as torch's others do."""
 
-    def from_numpy(array: Any) -> Any:
+    def from_numpy(array: object) -> Any:
         return array.tensor if isinstance(array, TracedArray) else originals["from_numpy"](array)
 
     def as_array(name: str) -> Callable[..., Any]:
-        def convert(*args: Any, **kwargs: Any) -> Any:
+        def convert(*args: object, **kwargs: object) -> Any:
             value = args[0] if args else None
             if not (isinstance(value, TracedArray) or live_graph.is_traced(value)):
                 return originals[name](*args, **kwargs)
@@ -86,7 +88,7 @@ def conversions(note: Callable[[str], None]) -> Iterator[None]:
 
         return convert
 
-    def shallow_copy(value: Any) -> Any:
+    def shallow_copy(value: Any) -> object:
         if not live_graph.is_traced(value):
             return originals["copy"](value)
         note("The shallow copy became `.detach()`.")
@@ -110,7 +112,9 @@ Sizes = list[Any]
 Rule = Callable[[Sizes], Any]
 
 
-def inferred_kernel(operator: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+def inferred_kernel(
+    operator: Any, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Callable[..., Any]:
     """Run the operator on these real operands, on other values and at other sizes.
 
     Each size of a result gets the first rule that fits all runs: a constant, or one of the
@@ -135,7 +139,7 @@ def inferred_kernel(operator: Any, args: Any, kwargs: Any) -> Callable[..., Any]
         for index, t in enumerate(example)
     ]
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         sizes = _sizes(flatten((args, kwargs))[0])
         made = [
             torch.empty([rule(sizes) for rule in own], dtype=real.dtype, device=real.device)
@@ -148,18 +152,18 @@ def inferred_kernel(operator: Any, args: Any, kwargs: Any) -> Callable[..., Any]
     return kernel
 
 
-def _own(leaf: Any) -> Any:
+def _own(leaf: object) -> object:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _sizes(leaves: list[Any]) -> Sizes:
+def _sizes(leaves: list[object]) -> Sizes:
     """Every size of the tensors, and then the integers."""
     shapes = [size for leaf in leaves if isinstance(leaf, torch.Tensor) for size in leaf.shape]
     return shapes + [leaf for leaf in leaves if type(leaf) in (int, torch.SymInt)]
 
 
-def _variations(leaves: list[Any]) -> Iterator[list[Any]]:
-    def each(change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+def _variations(leaves: list[object]) -> Iterator[list[object]]:
+    def each(change: Callable[[torch.Tensor], torch.Tensor]) -> list[object]:
         return [change(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
     yield leaves

@@ -18,7 +18,7 @@ _LEAVES = (torch.Tensor, bool, int, float, str, type(None), *SYMBOLIC)
 _DEEPEST = 8
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: object, depth: int = 0) -> Any:
     """An object becomes a dict of its fields, an array a tensor, and an enum key its name.
 
     A field that holds no data, such as a function or a dtype, is left out.
@@ -67,11 +67,11 @@ def restored(example: Any, given: Any, as_array: Callable[[Any], Any] = TracedAr
     return new
 
 
-def _children(value: Any) -> tuple[list[Any], Any]:
+def _children(value: object) -> tuple[list[Any], Any]:
     return flatten(value, lambda inner: inner is not value)
 
 
-def _is_kept(value: Any) -> bool:
+def _is_kept(value: object) -> bool:
     """Whether export can take the container apart, and save its name."""
     if isinstance(value, dict) and any(isinstance(key, Enum) for key in value):
         return False
@@ -86,11 +86,11 @@ def _entries(value: Any) -> dict[Any, Any]:
     return {name: item for name, item in (slots | fields(value)).items() if _is_data(item)}
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     if isinstance(value, (*_LEAVES, tuple, list, dict, np.ndarray, TracedArray)):
         return True
     return not callable(value) and hasattr(value, "__dict__")
 
 
-def _plain_key(key: Any) -> Any:
+def _plain_key(key: object) -> object:
     return key.name if isinstance(key, Enum) else key

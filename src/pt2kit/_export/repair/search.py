@@ -77,7 +77,7 @@ def other_arm_agrees(case: Case, rewrite: SourceRewrite, negated: Attempt) -> bo
     return finish is not None and finish.agrees
 
 
-def _judge(case: Case, program: Any, given: list[Trial], graph: Any = None) -> ExportJudge:
+def _judge(case: Case, program: Any, given: list[Trial], graph: object = None) -> ExportJudge:
     """Trials are in the plain form that the program takes, and the model gets its own classes.
 
     `given` are the trials of the example and of `more_inputs`, for which it gets the originals.
@@ -85,8 +85,8 @@ def _judge(case: Case, program: Any, given: list[Trial], graph: Any = None) -> E
     originals = [(run.inputs.args, run.inputs.kwargs) for run in (case.eager, *case.more)]
     by_call = {id(trial.calls[0]): own for trial, own in zip(given, originals, strict=False)}
 
-    def as_given(call: Inputs) -> Any:
-        return by_call.get(id(call)) or restored(originals[0], call, torch.Tensor.numpy)
+    def as_given(call: Inputs) -> object:
+        return by_call.get(id(call)) or restored(originals[0], tuple(call), torch.Tensor.numpy)
 
     space = DeclaredSpace(case, given[0].calls[0], graph)
     model = ModelSide(case, space, as_given, plain)

@@ -74,18 +74,18 @@ class KeptState:
         self.buffer.copy_(value.detach())
 
 
-def _first_value(change: StateChange, model: torch.nn.Module) -> Any:
+def _first_value(change: StateChange, model: torch.nn.Module) -> object:
     """A counter may start as an attribute of the class."""
     if change.before is MISSING and change.cell.name == "self":
         return getattr(type(model.get_submodule(change.cell.owner)), change.key, MISSING)
     return change.before
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
 
 
-def first_or_later(kept: list[KeptState], call: Callable[[], Any]) -> Any:
+def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> Any:
     """Trace a module as on its first call and as on a later one, and pick by a flag.
 
     The module's buffers are put back between the two, so that only the chosen call's writes stay.

@@ -72,7 +72,13 @@ class RepairingTracer(Walker):
         self._tree = cache(parsed)
         self._is_asking = False
 
-    def module_call(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def module_call(
+        self,
+        call: SeenCall,
+        run: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Any:
         if call.parent:
             return self._call(call, run, args, kwargs)
         kwargs = {name: kwargs[name] for name in self._example[1]}
@@ -97,7 +103,7 @@ class RepairingTracer(Walker):
         with self.aside():
             return plain(output)
 
-    def _start(self, args: Any, kwargs: Any) -> None:
+    def _start(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self._values = ExampleValues(self._undo.enter_context(ThreadPoolExecutor(1)))
         self._symbols = tracing.Symbols()
         for traced, real in zip(flatten((args, kwargs))[0], self._given, strict=True):
@@ -108,11 +114,24 @@ class RepairingTracer(Walker):
             is_fixed = isinstance(real, torch.nn.Parameter) and id(real) not in written
             self._values.give(traced, real, varies=not is_fixed)
 
-    def _call(self, call: SeenCall, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call(
+        self,
+        call: SeenCall,
+        run: Callable[..., Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Any:
         own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
         return first_or_later(own, partial(run, *args, **kwargs)) if own else run(*args, **kwargs)
 
-    def operator(self, step: SeenStep, key: StepKey, function: Any, args: Any, kwargs: Any) -> Any:
+    def operator(
+        self,
+        step: SeenStep,
+        key: StepKey,
+        function: Callable[..., object],
+        args: Any,
+        kwargs: dict[str, object],
+    ) -> Any:
         leaves, structure = flatten((args, kwargs))
         if any(isinstance(leaf, TracedArray) for leaf in leaves):
             leaves = [leaf.tensor if isinstance(leaf, TracedArray) else leaf for leaf in leaves]
@@ -134,7 +153,11 @@ class RepairingTracer(Walker):
         return retry()
 
     def _second_try(
-        self, function: Any, args: Any, kwargs: Any, error: Exception
+        self,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        error: Exception,
     ) -> Callable[[], Any] | None:
         """Infer a missing fake kernel, or pin the counts that an operator was given as tensors."""
         leaves, structure = flatten((args, kwargs))
@@ -176,7 +199,7 @@ class RepairingTracer(Walker):
             return f"`{text}` comes out as it did for the example"
         return f"the number in `{text}` is {value}"
 
-    def _answer(self, ask: Callable[[], Any], expression: Any) -> Any:
+    def _answer(self, ask: Callable[[], object], expression: Any) -> Any:
         if self._is_asking or not getattr(expression, "free_symbols", None):
             return ask()
         self._is_asking = True
@@ -189,7 +212,7 @@ class RepairingTracer(Walker):
         finally:
             self._is_asking = False
 
-    def _about_sizes(self, ask: Callable[[], Any], expression: Any) -> Any:
+    def _about_sizes(self, ask: Callable[[], object], expression: object) -> Any:
         before = self._symbols.guard_count()
         answer = ask()
         if self._symbols.guard_count() > before and (cut := self._sizes.cut(expression)):
@@ -199,7 +222,7 @@ class RepairingTracer(Walker):
             )
         return answer
 
-    def _about_data(self, ask: Callable[[], Any], expression: Any) -> Any:
+    def _about_data(self, ask: Callable[[], object], expression: Any) -> Any:
         """Torch's own answer if it has one, and else the example's, with a test at run time."""
         is_whole = all(symbol.is_integer for symbol in expression.free_symbols)
         try:
@@ -232,7 +255,7 @@ class RepairingTracer(Walker):
         return answer
 
 
-def _fact(expression: Any, answer: Any, varies: bool) -> Any:
+def _fact(expression: object, answer: Any, varies: bool) -> Any:
     if answer.is_Float:
         margin = 0 if varies else abs(answer) * _LAST_BITS
         return (expression >= answer - margin) & (expression <= answer + margin)
@@ -348,7 +371,7 @@ class ExampleValues:
         memory = _memory(self._values[node])
         return node in self._varying or not self._varying_memory.isdisjoint(memory)
 
-    def _bind(self, traced: Any, real: Any) -> None:
+    def _bind(self, traced: object, real: object) -> None:
         for ours, theirs in zip(flatten(traced)[0], flatten(real)[0], strict=False):
             pairs = [(ours, theirs)]
             if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):

@@ -142,7 +142,7 @@ class Constraints:
         position, axis = self._dimension(text, 0)
         return self.names[position], axis
 
-    def term(self, key: Any) -> Term:
+    def term(self, key: object) -> Term:
         position, axis = self._dimension(key, 0)
         return _terms(self.specs[position])[axis]
 
@@ -189,7 +189,7 @@ class Constraints:
                     sizes[name] = fixed[name] = size
                     return
 
-    def _dimension(self, key: Any, size: object) -> tuple[int, int]:
+    def _dimension(self, key: object, size: object) -> tuple[int, int]:
         name, axis = key if isinstance(key, tuple) else str(key).rpartition(":")[::2]
         if key in self.names and self.specs[self.names.index(key)].kind != "tensor":
             name, axis = key, 0

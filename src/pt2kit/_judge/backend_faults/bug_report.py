@@ -122,7 +122,7 @@ def script(report: BugReport, tensor_source: TensorSource) -> str:
 
 
 def _export(report: BugReport, tensor_source: TensorSource) -> str:
-    def listed(leaves: list[Any]) -> str:
+    def listed(leaves: list[object]) -> str:
         return "(\n" + "".join(f"    {_input(leaf, tensor_source)},\n" for leaf in leaves) + ")"
 
     lines = ["model = Model().eval()", f"args = {listed(report.example)}"]
@@ -139,7 +139,7 @@ def _export(report: BugReport, tensor_source: TensorSource) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _input(leaf: Any, tensor_source: TensorSource) -> str:
+def _input(leaf: object, tensor_source: TensorSource) -> str:
     if not isinstance(leaf, torch.Tensor):
         return literal(leaf)
     if leaf.is_contiguous():

@@ -143,7 +143,7 @@ class Cutter:
                 hidden -= own
         return inputs
 
-    def _inputs_in(self, part: Part, case: Trial) -> list[Any] | None:
+    def _inputs_in(self, part: Part, case: Trial) -> list[object] | None:
         seen = values_at(self.program, part.inputs, case.leaves)
         if any(target.address not in seen for target in part.inputs):
             return None
@@ -181,7 +181,7 @@ def _symbols_of(specs: Iterable[Spec]) -> set[str]:
     return {name for term in terms if isinstance(term, Symbol | Expr) for name in symbols(term)}
 
 
-def _dense(value: Any) -> Any:
+def _dense(value: object) -> object:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return value.detach().clone(memory_format=torch.contiguous_format)
     return value

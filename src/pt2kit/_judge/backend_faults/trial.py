@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct, structs
 
@@ -196,7 +195,7 @@ class Trials:
         return structs.replace(own, calls=[*own.calls, *trial.calls[1:]])
 
 
-def case_of(program: Program, leaves: list[Any], label: str = "") -> Trial:
+def case_of(program: Program, leaves: list[object], label: str = "") -> Trial:
     return Trial(label=label, kind="made up", calls=[call_of(program, leaves)], leaves=leaves)
 
 

@@ -170,7 +170,7 @@ class Backend:
             raise OutOfTime
         return left
 
-    def _ask(self, stage: str, method: str, *arguments: Any) -> Any:
+    def _ask(self, stage: str, method: str, *arguments: object) -> Any:
         left = self._time_left()
         if self._worker:
             try:

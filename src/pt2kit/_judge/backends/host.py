@@ -195,7 +195,7 @@ class Opaque:
     """Stands for an object in a result that is neither a tensor, a plain value nor a container."""
 
 
-def _plain(result: Any) -> Any:
+def _plain(result: object) -> object:
     """The result as dicts, numbers and tensors of its own, which any process can read."""
     if isinstance(result, torch.Tensor):
         return result.detach().to("cpu", copy=True)

@@ -54,7 +54,9 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._start()
 
-    def request(self, stage: str, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+    def request(
+        self, stage: str, method: str, arguments: tuple[Any, ...], seconds: float
+    ) -> object:
         """Call a method of the worker's `Host`. Raises `Failure` if the back end fails."""
         if self._process is None:
             self._start()
@@ -125,7 +127,7 @@ class Worker:
             pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
 
-    def _receive(self, stage: str, seconds: float) -> Any:
+    def _receive(self, stage: str, seconds: float) -> object:
         assert self._process is not None
         try:
             reply = self._replies.get(timeout=min(seconds, threading.TIMEOUT_MAX))

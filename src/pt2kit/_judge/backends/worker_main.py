@@ -66,7 +66,7 @@ def _host(setup: Setup) -> "Host":
     return host_for(setup.backend)
 
 
-def _read_requests(pipe: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
+def _read_requests(pipe: IO[bytes], inbox: "queue.SimpleQueue[object]") -> None:
     """Reads in a thread, so that the worker ends with its parent even while a back end hangs."""
     try:
         while True:
@@ -78,7 +78,7 @@ def _read_requests(pipe: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
     os._exit(1)
 
 
-def _attempt(action: Callable[[], Any]) -> Reply:
+def _attempt(action: Callable[[], object]) -> Reply:
     try:
         return Reply(value=action())
     except Error as error:

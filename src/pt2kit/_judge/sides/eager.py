@@ -80,7 +80,7 @@ class EagerSide(Side):
             self._surveyed = call, sites, {name: tracker.of(value) for name, value in outputs}
         return self._surveyed[1:]
 
-    def _followed(self, call: Inputs, mode: Watching | None) -> tuple[list[Site], Any]:
+    def _followed(self, call: Inputs, mode: Watching | None) -> tuple[list[Site], object]:
         sites: dict[str, Site] = {}
         last_address, last_result = "", None
 
@@ -173,7 +173,7 @@ class _EagerPlayer(Player):
                     f"the eager model failed on these inputs: {first_line(error)}"
                 ) from error
 
-    def _own(self, leaf: Any) -> Any:
+    def _own(self, leaf: object) -> object:
         """A copy in the model's dtype. A cache that is passed again keeps its writes."""
         if not isinstance(leaf, torch.Tensor):
             return leaf
@@ -217,8 +217,13 @@ class _Showing(CallFollower):
         self._watch = watch
 
     def around(
-        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+        self,
+        call: CallId,
+        module: nn.Module,
+        run: Callable[..., Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         if not call[0]:
             return run(*args, **kwargs)
         args, kwargs = self._shown(Point(address(call), True), module, (args, kwargs), [])
@@ -230,7 +235,7 @@ class _Showing(CallFollower):
         return self._shown(Point(address(call)), module, output, written)
 
     def _shown(
-        self, point: Point, module: nn.Module, value: Any, written: list[torch.Tensor]
+        self, point: Point, module: nn.Module, value: object, written: list[torch.Tensor]
     ) -> Any:
         leaves = _tensors(value)
         if leaves:
@@ -251,12 +256,14 @@ class _OwnResults(TorchFunctionMode):
         self.tensors: list[torch.Tensor] = []
         self._wanted = wanted
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if self.open_calls and address(self.open_calls[-1]) == self._wanted:
             self.tensors += [tensor.detach().clone() for tensor in _tensors(result).values()]
         return result
 
 
-def _tensors(value: Any) -> dict[int, torch.Tensor]:
+def _tensors(value: object) -> dict[int, torch.Tensor]:
     return {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)}

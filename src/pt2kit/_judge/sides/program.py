@@ -266,12 +266,12 @@ def float_inputs(program: Program, call: Inputs) -> list[tuple[str, torch.Tensor
     ]
 
 
-def cast_inputs(program: Program, call: Inputs) -> list[Any]:
+def cast_inputs(program: Program, call: Inputs) -> list[object]:
     pairs = zip(flat_inputs(program, call), program.inputs, strict=True)
     return [cast_float(leaf, port.spec.dtype) for leaf, port in pairs]
 
 
-def cast_float(value: Any, dtype: str) -> Any:
+def cast_float(value: Any, dtype: str) -> object:
     """A mask's lowest number stays the lowest, where a plain cast would make it infinite."""
     if not (isinstance(value, torch.Tensor) and value.is_floating_point() and is_inexact(dtype)):
         return value

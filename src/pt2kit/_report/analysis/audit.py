@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import PureWindowsPath
-from typing import Any
 
 from pt2kit._archive import limits, manifest
 from pt2kit._archive.container import Member
@@ -294,7 +293,7 @@ def _is_pickle(archive: Archive, name: str) -> bool:
     return name.startswith("serialized_")
 
 
-def _document(member: Member) -> Any:
+def _document(member: Member) -> object:
     """Damage is reported from the CRCs and by the reader, so here it means nothing to scan."""
     try:
         limits.enforce("a member's size", member.nbytes, limits.JSON_BYTES)
@@ -331,7 +330,7 @@ def _in_pickle(member: Member) -> Found:
             yield "global", f"{name} in {member.name}"
 
 
-def _in_json(document: Any, field: str) -> Found:
+def _in_json(document: object, field: str) -> Found:
     pending = [(field, document)]
     while pending:
         key, item = pending.pop()

@@ -8,7 +8,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Flow, Scope, Step
@@ -144,7 +143,7 @@ def _multiply_adds(node: Node, shape_of: ShapeOf) -> int | None:
     return None
 
 
-def _einsum(equation: Any, shapes: list[Shape]) -> int | None:
+def _einsum(equation: object, shapes: list[Shape]) -> int | None:
     """For two operands, one multiply-add for each combination of indices."""
     if len(shapes) != 2 or not isinstance(equation, str):
         return None

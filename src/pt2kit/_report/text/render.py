@@ -9,7 +9,6 @@ import math
 from collections.abc import Mapping
 from enum import Enum
 from types import ModuleType
-from typing import Any
 
 from msgspec import Struct
 
@@ -36,7 +35,7 @@ def to_json(report: object) -> str:
     return json.dumps(plain_data(report), indent=2)
 
 
-def plain_data(item: Any) -> Any:
+def plain_data(item: object) -> object:
     if isinstance(item, float):
         return item if math.isfinite(item) else json.dumps(item)
     if isinstance(item, Enum):
@@ -58,7 +57,7 @@ def plain_data(item: Any) -> Any:
     return str(item)
 
 
-def _spec_fields(spec: Spec) -> dict[str, Any]:
+def _spec_fields(spec: Spec) -> dict[str, object]:
     if spec.kind != "tensor":
         return {"kind": spec.kind, "value": spec.value}
     names = "kind shape dtype stride memory_format device requires_grad layout quantization"

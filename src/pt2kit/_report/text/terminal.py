@@ -6,7 +6,6 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _NARROWEST = 10
@@ -62,7 +61,7 @@ def wrapped(text: str, indent: str = "", hanging: str | None = None) -> list[str
     )
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = "") -> list[str]:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
     """Aligned columns, without the empty ones. A title's `>` aligns right; its `~` allows a cut.
 
     On a narrow screen, columns that never vary move to a footnote, then `~` columns lose their

@@ -210,7 +210,7 @@ def try_out(
     return outcomes if len(outcomes) == len(step.defines) else None
 
 
-def _results(step: Step, kernel: Kernel, values: Mapping[str, Any]) -> list[Any]:
+def _results(step: Step, kernel: Kernel, values: Mapping[str, object]) -> list[Any]:
     def real(operand: Operand) -> Any:
         if type(operand) is Ref:
             value = values[step.scope.names[operand.name]]

@@ -19,15 +19,17 @@ T = TypeVar("T")
 
 
 def run_any(
-    runner: Runner, leaves: list[Any], make_observer: Callable[[], T]
-) -> tuple[list[Any], T]:
+    runner: Runner, leaves: list[object], make_observer: Callable[[], T]
+) -> tuple[list[object], T]:
     if batch := Batch.of(runner.program, leaves):
         return run_batch(runner, batch, make_observer)
     inputs = checked_inputs(runner.program, leaves, runner.options.device)
     return runner.observed(inputs, make_observer)
 
 
-def run_batch(runner: Runner, batch: Batch, make_observer: Callable[[], T]) -> tuple[list[Any], T]:
+def run_batch(
+    runner: Runner, batch: Batch, make_observer: Callable[[], T]
+) -> tuple[list[object], T]:
     """The graph's outputs for the whole batch, and the observer that saw it."""
     program, plan, options = runner.program, runner.plan, runner.options
     any_float = options.cast is not None

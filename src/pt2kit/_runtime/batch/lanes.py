@@ -59,7 +59,7 @@ class Batch:
             )
         return Batch(program, inputs, list(found), size)
 
-    def lanes(self) -> list[list[Any]]:
+    def lanes(self) -> list[list[object]]:
         pieces = {p: self._padded(self._inputs[p]).split(self.size) for p in self.positions}
         return [
             [pieces[p][lane] if p in pieces else leaf for p, leaf in enumerate(self._inputs)]
@@ -95,7 +95,7 @@ class Batch:
         rows = split.movedim(0, axis + 1).flatten(axis + 1, axis + 2)
         return rows.narrow(axis + 1, 0, self.rows).flatten(axis, axis + 2).contiguous()
 
-    def split(self, value: str, whole: Any, old: Sequence[Any]) -> list[Any]:
+    def split(self, value: str, whole: Any, old: Sequence[Any]) -> list[object]:
         """The reverse of `join`, as views. The rows that fill the last lane come from `old`."""
         if not self._axes.varies(value) or not isinstance(whole, torch.Tensor):
             return [whole] * self.count
@@ -158,7 +158,7 @@ class Joint:
         body = self._body
         gathered: list[Any] = []
 
-        def gather(pairs: Iterable[tuple[str, int]]) -> list[Any]:
+        def gather(pairs: Iterable[tuple[str, int]]) -> list[object]:
             wholes = []
             for value, slot in pairs:
                 batch.vet(value)
@@ -167,7 +167,7 @@ class Joint:
             return wholes
 
         def scatter(
-            pairs: Iterable[tuple[str, int]], wholes: Sequence[Any], sources: Iterable[int]
+            pairs: Iterable[tuple[str, int]], wholes: Sequence[object], sources: Iterable[int]
         ) -> None:
             for (value, slot), whole, source in zip(pairs, wholes, sources, strict=True):
                 old = [run.slots[source] for run in runs]
@@ -186,7 +186,7 @@ class Joint:
         scatter(self._outputs, results, body.outputs or [slot for _, slot in self._outputs])
 
 
-def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> Any:
+def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> object:
     """A lane's share of a joined tensor, laid out as the one that it replaces."""
     if not isinstance(piece, torch.Tensor) or piece is old:
         return piece

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from pt2kit._runtime.bridge.frames import CallId
@@ -30,8 +31,13 @@ class CallFollower:
         }
 
     def around(
-        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+        self,
+        call: CallId,
+        module: nn.Module,
+        run: Callable[..., Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         """Make one call, by `run(*args, **kwargs)`, and return its result."""
         return run(*args, **kwargs)
 
@@ -46,7 +52,13 @@ class CallFollower:
             return None
         return self._modules[id(vars(module))][0]
 
-    def _follow(self, original: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+    def _follow(
+        self,
+        original: Callable[..., Any],
+        module: torch.nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         path, own = self._modules.get(id(vars(module)), (None, module))
         if path is not None:
             self.reached.add(path)

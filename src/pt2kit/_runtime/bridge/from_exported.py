@@ -103,7 +103,7 @@ def _with_quoted_keys(guard: str, tree: Tree) -> str:
     return guard
 
 
-def _samples(program: Program, example_inputs: Any) -> tuple[Any, ...] | None:
+def _samples(program: Program, example_inputs: Any) -> tuple[object, ...] | None:
     try:
         leaves = flatten_arguments(program, Inputs(*example_inputs)) if example_inputs else None
     except InputError:

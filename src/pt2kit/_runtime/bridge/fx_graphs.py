@@ -92,7 +92,9 @@ def _rename(graph: fx.Graph, wanted: Mapping[str, str]) -> dict[str, str]:
 
 
 def retrace(
-    gm: fx.GraphModule, *args: Any, decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    gm: fx.GraphModule,
+    *args: object,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> fx.GraphModule:
     """`make_fx`, with each new node given the metadata of the node that it came from.
 
@@ -145,7 +147,7 @@ class _Tagger(fx.Interpreter):
         return result
 
 
-def propagate_shapes(gm: fx.GraphModule, *args: Any, fake: Any = False) -> Any:
+def propagate_shapes(gm: fx.GraphModule, *args: Any, fake: Any = False) -> object:
     """Run the graph, and record what each node gave in its `meta`.
 
     The keys are `tensor_meta` and `type`, as `ShapeProp` writes them, and `spec`.
@@ -184,11 +186,11 @@ class _Propagator(fx.Interpreter):
         self.mode = mode
         self._copies: dict[int, Any] = {}
 
-    def prepared(self, value: Any) -> Any:
+    def prepared(self, value: object) -> object:
         holds_tensors = isinstance(value, torch.Tensor | torch.nn.Module)
         return fake_copy(self.mode, value, self._copies) if self.mode and holds_tensors else value
 
-    def fetch_attr(self, target: str) -> Any:
+    def fetch_attr(self, target: str) -> object:
         return self.prepared(super().fetch_attr(target))
 
     def run_node(self, n: fx.Node) -> Any:
@@ -206,7 +208,7 @@ class _Propagator(fx.Interpreter):
             raise describe_failure(n.name, target, module, source, inputs, error) from error
         tensors: list[torch.Tensor] = []
 
-        def describe(value: Any) -> Any:
+        def describe(value: object) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             tensors.append(value)

@@ -26,7 +26,7 @@ _RECORDS: WeakKeyDictionary[Any, list[CallRecord]] = WeakKeyDictionary()
 
 
 def recorded_export(
-    model: torch.nn.Module, export: Callable[[], Any], in_eager: InEager = lambda *_: None
+    model: torch.nn.Module, export: Callable[[], object], in_eager: InEager = lambda *_: None
 ) -> Any:
     """What `export()` returns. If that is a program, `recorded_program` then knows its calls.
 
@@ -39,7 +39,12 @@ def recorded_export(
     for path, module in modules.items():
         paths[id(module)].append(path)
 
-    def around(original: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+    def around(
+        original: Callable[..., Any],
+        module: torch.nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         tracer = live_graph.tracer()
         call = live_graph.running_call(tracer, module) if tracer else None
         if call is None:
@@ -63,7 +68,9 @@ def recorded_export(
     return exported
 
 
-def _with_own_nodes(output: Any, given: tuple[Any, ...], before: Any, tracer: Any) -> Any:
+def _with_own_nodes(
+    output: object, given: tuple[object, ...], before: Any, tracer: object
+) -> object:
     """Give a node to each result that the call didn't make, or that it returns twice.
 
     Only then is there a value to capture or patch that is this result and nothing else.
@@ -109,14 +116,14 @@ def _side(value: Any, tracer: Any, in_eager: Callable[[int], Any]) -> RecordedSi
     return RecordedSide(tuple(map(tag, places)), form_of(value, ()))
 
 
-def _tensors(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, torch.Tensor]]:
+def _tensors(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield keys, value
     for key, child in keyed_children(value) or ():
         yield from _tensors(child, (*keys, key))
 
 
-def recorded_program(exported: Any) -> Program:
+def recorded_program(exported: torch.export.ExportedProgram) -> Program:
     """The exported program as ours, with the record of its calls if `recorded_export` made it."""
     program = from_exported(exported)
     if not _RECORDS.get(exported):

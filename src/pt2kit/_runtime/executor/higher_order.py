@@ -25,12 +25,12 @@ def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., lis
     In a fake run a test may have no value. Then both branches run, or one turn of the loop.
     """
 
-    def cond(run: Run, test: Any) -> list[Any]:
+    def cond(run: Run, test: object) -> list[Any]:
         if _is_unknown(test):
             return [body(run.slots) for body in bodies][0]  # noqa: RUF015 (both are observed)
         return bodies[0 if test else 1](run.slots)
 
-    def while_loop(run: Run, *carried: Any) -> list[Any]:
+    def while_loop(run: Run, *carried: object) -> list[Any]:
         state = list(carried)
         while True:
             (test,) = bodies[0](run.slots, *state)
@@ -106,25 +106,27 @@ def _empty_results(step: Step, layout: Control, operands: Sequence[Any]) -> list
     return results
 
 
-def _is_unknown(test: Any) -> bool:
+def _is_unknown(test: object) -> bool:
     """A fake run has shapes but no values."""
     return is_fake(test) or isinstance(test, torch.SymBool)
 
 
-def with_effects(token: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+def with_effects(
+    token: object, kernel: Kernel, /, *args: object, **kwargs: object
+) -> tuple[Any, ...]:
     if kernel.written:
         raise ValueError("an operator with effects may not write to its arguments")
     result = kernel.call(*args, **kwargs)
     return (token, *result) if isinstance(result, tuple) else (token, result)
 
 
-def out_dtype(kernel: Kernel, dtype: torch.dtype, /, *args: Any) -> tuple[Any, ...]:
+def out_dtype(kernel: Kernel, dtype: torch.dtype, /, *args: object) -> tuple[Any, ...]:
     if kernel.written:
         raise ValueError("out_dtype takes no operator that writes to its arguments")
     return (call_with_out_dtype(kernel, dtype, *args),)
 
 
-def auto_functionalized(kernel: Kernel, /, **kwargs: Any) -> tuple[Any, ...]:
+def auto_functionalized(kernel: Kernel, /, **kwargs: object) -> tuple[Any, ...]:
     copies = {name: _copy(kwargs.get(name)) for name in kernel.written}
     return (*_as_tuple(kernel.call(**kwargs | copies)), *copies.values())
 
@@ -158,7 +160,7 @@ def auto_functionalized_v2(kernel: Kernel, /, **kwargs: Any) -> tuple[Any, ...]:
     return (*_as_tuple(kernel.call(**kwargs)), *bases)
 
 
-def _as_tuple(result: Any) -> tuple[Any, ...]:
+def _as_tuple(result: object) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -188,7 +190,7 @@ _CLOSERS = {
 LEVEL_CHANGES = frozenset((*_CLOSERS, *_CLOSERS.values()))
 
 
-def change_level(name: str, function: Callable[..., Any], run: Run, *args: Any) -> None:
+def change_level(name: str, function: Callable[..., object], run: Run, *args: object) -> None:
     """Open a level and leave it to the run to close, or have the run close the last one."""
     if name not in _CLOSERS:
         run.leave()

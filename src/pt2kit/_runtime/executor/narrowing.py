@@ -60,7 +60,7 @@ class Narrowing:
         return program.memo(("narrowing", cast), lambda: Narrowing(program, cast))
 
     def adapted(
-        self, step: Step, args: Sequence[Operand], function: Callable[..., Any]
+        self, step: Step, args: Sequence[Operand], function: Callable[..., object]
     ) -> Callable[..., Any]:
         """The step's function, made to take operands of both dtypes."""
         if self._keeps_buffer(step):
@@ -180,7 +180,7 @@ class Narrowing:
         return not is_factory and step.node.argument("dtype") == TorchEnum("dtype", self._name)
 
     def _unified(
-        self, step: Step, names: list[list[str]], places: list[int], function: Callable[..., Any]
+        self, step: Step, names: list[list[str]], places: list[int], function: Callable[..., object]
     ) -> Callable[..., Any]:
         if is_in_place(step.node):
             if step.node.op in _PROMOTING_WRITES or places[0] != 0:
@@ -196,9 +196,9 @@ class Narrowing:
         self,
         places: list[int],
         weights: list[int],
-        function: Callable[..., Any],
-        *args: Any,
-        **kwargs: Any,
+        function: Callable[..., object],
+        *args: object,
+        **kwargs: object,
     ) -> Any:
         """Down to a narrow weight if there is one, and else up. Scalars follow, as in torch."""
         tensors = [t for place in places for t in _tensors(args[place])]
@@ -209,7 +209,7 @@ class Narrowing:
         return self._with_dtype(dtype, sized or places, function, *args, **kwargs)
 
     def _like_target(
-        self, places: list[int], function: Callable[..., Any], *args: Any, **kwargs: Any
+        self, places: list[int], function: Callable[..., object], *args: object, **kwargs: object
     ) -> Any:
         if not isinstance(args[0], torch.Tensor):
             return function(*args, **kwargs)
@@ -219,16 +219,18 @@ class Narrowing:
         self,
         dtype: torch.dtype,
         places: list[int],
-        function: Callable[..., Any],
-        *args: Any,
-        **kwargs: Any,
+        function: Callable[..., object],
+        *args: object,
+        **kwargs: object,
     ) -> Any:
         cast = [
             self._cast(arg, dtype) if place in places else arg for place, arg in enumerate(args)
         ]
         return function(*cast, **kwargs)
 
-    def _with_finite_literals(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _with_finite_literals(
+        self, function: Callable[..., object], *args: Any, **kwargs: object
+    ) -> Any:
         """A mask's `finfo(x.dtype).min` follows the dtype of the tensor that it meets."""
         if all(t.dtype is not self._wide for t in _tensors(list(args))):
             most = torch.finfo(self._narrow).max
@@ -261,10 +263,10 @@ def _is_explicit(step: Step, is_raised: bool) -> bool:
     return bool(_NAMES_A_FLOAT.search(code)) or not _FOLLOWS_A_TENSOR.search(code)
 
 
-def _first(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def _first(tensor: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
     return tensor
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     items = value if isinstance(value, list) else [value]
     return [item for item in items if isinstance(item, torch.Tensor)]

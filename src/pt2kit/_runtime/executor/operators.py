@@ -175,7 +175,7 @@ def draws_numbers(node: Node, kernel: Kernel | None) -> bool:
     return is_training is not False and rate != 0
 
 
-def _written(node: Node, kernel: Kernel | None) -> list[Any]:
+def _written(node: Node, kernel: Kernel | None) -> list[object]:
     if kernel is None:
         return written_operands(node)
     args, kwargs = bind(node, kernel)
@@ -183,7 +183,7 @@ def _written(node: Node, kernel: Kernel | None) -> list[Any]:
     return [named.get(name) for name in kernel.written] + written_operands(node)
 
 
-def differentiable(node: Node, call: Callable[..., Any], is_written: bool) -> Callable[..., Any]:
+def differentiable(node: Node, call: Callable[..., Any], is_written: bool) -> Callable[..., object]:
     if node.target == "aten.copy.default":
         return _copy
     if node.op in SPLITS and is_written:

@@ -199,7 +199,7 @@ class Builder:
         slot = self._constants[id(operand)] = self.new_slot()
         return self._fix(slot, self._literal(operand))
 
-    def _fix(self, slot: int, value: Any) -> int:
+    def _fix(self, slot: int, value: object) -> int:
         """Fill a slot for every run."""
         self.slots[slot] = value
         self._fixed.add(slot)
@@ -293,7 +293,7 @@ class Builder:
         self,
         step: Step,
         results: Operand,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         reads: Sequence[int],
         bodies: Sequence[Body] = (),
     ) -> None:
@@ -362,19 +362,19 @@ def _narrowing(program: Program, options: Options) -> Narrowing | None:
     return Narrowing.of(program, options.cast)
 
 
-def _as_list(*items: Any) -> list[Any]:
+def _as_list(*items: object) -> list[object]:
     return list(items)
 
 
-def _as_dict(keys: tuple[str, ...], *items: Any) -> dict[str, Any]:
+def _as_dict(keys: tuple[str, ...], *items: object) -> dict[str, object]:
     return dict(zip(keys, items, strict=True))
 
 
-def _same(value: Any) -> Any:
+def _same(value: object) -> object:
     return value
 
 
-def _call_with_keywords(function: Callable[..., Any], *operands: Any) -> Any:
+def _call_with_keywords(function: Callable[..., Any], *operands: Any) -> object:
     return function(*operands[:-1], **operands[-1])
 
 
@@ -406,7 +406,7 @@ def _is_large_sum(flow: Flow, step: Step) -> bool:
     return spec.numel is None or spec.nbytes >= _LARGE
 
 
-def without_history(value: Any) -> Any:
+def without_history(value: object) -> object:
     """The same memory, still requiring grad."""
     if type(value) is not torch.Tensor or not value.requires_grad:
         return value

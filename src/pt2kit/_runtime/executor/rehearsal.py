@@ -102,7 +102,7 @@ class Rehearsal:
         slots = [builder.slot(name) for name in (*step.reads, *step.defines)]
         builder.call(partial(self._see, step), slots)
 
-    def _see(self, step: Step, *values: Any) -> None:
+    def _see(self, step: Step, *values: object) -> None:
         operands, results = values[: len(step.reads)], values[len(step.reads) :]
         for name, value in zip((*step.reads, *step.defines), values, strict=True):
             if is_plain_tensor(value):
@@ -123,7 +123,7 @@ class Rehearsal:
             self.constants.update(zip(step.defines, results, strict=True))
 
     def _depends_on_data(
-        self, step: Step, operands: tuple[Any, ...], results: tuple[Any, ...]
+        self, step: Step, operands: tuple[object, ...], results: tuple[object, ...]
     ) -> bool:
         """Whether a tensor's values decide a size or a Python number."""
         tensors = [value for value in operands if isinstance(value, torch.Tensor)]
@@ -134,7 +134,9 @@ class Rehearsal:
         gives_number = any(isinstance(value, int | float) for value in results)
         return bool(tensors) and gives_number and step.node.op not in _SIZE_READERS
 
-    def _fresh_bytes(self, step: Step, operands: tuple[Any, ...], results: tuple[Any, ...]) -> int:
+    def _fresh_bytes(
+        self, step: Step, operands: tuple[object, ...], results: tuple[object, ...]
+    ) -> int:
         """The memory that the step allocated. An unforeseen alias ends the rehearsal."""
         group = self._memory.group
         groups: dict[int, set[str]] = {}

@@ -28,7 +28,7 @@ from pt2kit._torch.pytree import tree_leaves
 T = TypeVar("T")
 
 
-def structured(program: Program, outputs: list[Any]) -> Any:
+def structured(program: Program, outputs: list[Any]) -> object:
     """The outputs as the model returns them. A joint graph's gradients follow, in a tuple."""
     pairs = list(zip(program.output_bindings, outputs, strict=True))
     result = unflatten(
@@ -68,7 +68,7 @@ class Runner:
     def observed(self, inputs: list[Any], make_observer: Callable[[], T]) -> tuple[list[Any], T]:
         """The graph's outputs, and the observer that the plan's probes reported to."""
 
-        def attempt(values: list[Any]) -> tuple[list[Any], T]:
+        def attempt(values: list[Any]) -> tuple[list[object], T]:
             observer = make_observer()
             with self.started(values, observer) as state, self.autograd(state):
                 return self.finished(state, self.plan.body(state.slots)), observer
@@ -117,7 +117,7 @@ class Runner:
         finally:
             state.close()
 
-    def autograd(self, state: Run) -> AbstractContextManager[Any]:
+    def autograd(self, state: Run) -> AbstractContextManager[object]:
         if self.plan.skips_autograd:
             return below_autograd()
         if in_vmap() and not self.options.backward:
@@ -131,7 +131,7 @@ class Runner:
             return saved_tensors_hooks(state.save_for_backward, restore_for_backward)
         return nullcontext()
 
-    def finished(self, state: Run, outputs: list[Any]) -> list[Any]:
+    def finished(self, state: Run, outputs: list[Any]) -> list[object]:
         if not self.options.backward:
             outputs = [v.detach() if getattr(v, "requires_grad", False) else v for v in outputs]
         return [state.release(value) for value in outputs]
@@ -185,7 +185,7 @@ class Runner:
 
         slots = failure.slots
 
-        def value_of(name: str) -> Any:
+        def value_of(name: str) -> object:
             return slots[self.plan.value_slots[name]] if name in self.plan.value_slots else None
 
         return node_error(self.program, failure.step, failure.__cause__ or failure, value_of)

@@ -69,7 +69,7 @@ class Session:
         return value.clone() if storage_id(value) in set(map(storage_id, owned)) - {0} else value
 
 
-def _detached(state: Mapping[str, Any]) -> dict[str, Any]:
+def _detached(state: Mapping[str, object]) -> dict[str, object]:
     return {name: v.detach() if isinstance(v, torch.Tensor) else v for name, v in state.items()}
 
 

@@ -46,7 +46,7 @@ class Run:
             self._held.setdefault(storage_id(tensor), []).append(weakref.ref(held))
         return held
 
-    def release(self, value: Any) -> Any:
+    def release(self, value: Any) -> object:
         """The value, made fit to hand to the caller: a view of a weight is copied."""
         return value.clone() if storage_id(value) in self.weights else value
 

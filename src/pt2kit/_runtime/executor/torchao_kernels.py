@@ -14,7 +14,7 @@ def _blocks(tensor: torch.Tensor, block_size: list[int]) -> tuple[torch.Tensor, 
     return tensor.reshape(split), [n for count in counts for n in (count, 1)]
 
 
-def _limits(dtype: torch.dtype, low: Any, high: Any) -> tuple[Any, Any]:
+def _limits(dtype: torch.dtype, low: object, high: object) -> tuple[Any, Any]:
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return info.min if low is None else low, info.max if high is None else high
 
@@ -24,8 +24,8 @@ def _choose_parameters(
     mapping_type: str,
     block_size: list[int],
     target_dtype: torch.dtype,
-    quant_min: Any = None,
-    quant_max: Any = None,
+    quant_min: object = None,
+    quant_max: object = None,
     eps: float | None = None,
     scale_dtype: torch.dtype | None = None,
     zero_point_dtype: torch.dtype | None = None,
@@ -59,8 +59,8 @@ def _quantize(
     scale: torch.Tensor,
     zero_point: torch.Tensor | None,
     output_dtype: torch.dtype,
-    quant_min: Any = None,
-    quant_max: Any = None,
+    quant_min: object = None,
+    quant_max: object = None,
 ) -> torch.Tensor:
     blocks, shape = _blocks(input, block_size)
     levels = (blocks * (1.0 / scale.reshape(shape))).round()
@@ -76,8 +76,8 @@ def _dequantize(
     scale: torch.Tensor,
     zero_point: torch.Tensor | None,
     input_dtype: torch.dtype,
-    quant_min: Any = None,
-    quant_max: Any = None,
+    quant_min: object = None,
+    quant_max: object = None,
     output_dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     levels, shape = _blocks(input.to(output_dtype), block_size)

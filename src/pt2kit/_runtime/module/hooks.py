@@ -173,7 +173,7 @@ class _HookedCall:
 
     def _through_module(
         self, run: Run, inputs: Sequence[Any], compute: Callable[..., list[Any]]
-    ) -> Sequence[Any]:
+    ) -> Sequence[object]:
         """Call the real submodule, so that torch fires its hooks around the call's own steps.
 
         The submodule's `forward` finds those steps in `pending_forward`. A hook may replace inputs
@@ -263,7 +263,7 @@ def flat(form: Nesting, value: Any, path: str) -> list[Any]:
     return [found[place] for place in sorted(found)]
 
 
-def _placed(form: Nesting, value: Any) -> Iterator[tuple[int, Any]]:
+def _placed(form: Nesting, value: Any) -> Iterator[tuple[int, object]]:
     if form.kind == "tensor":
         yield int(form.value or 0), value
     elif form.items and not isinstance(value, dict | tuple | list):

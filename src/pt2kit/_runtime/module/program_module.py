@@ -103,7 +103,7 @@ class ProgramModule(Holder):
             self._edges.append(_Edge(path, parent, name, part, settings))
         return self._parts[path]
 
-    def _adopt(self, name: str, tensor: Any, copies: dict[Hashable, Any]) -> None:
+    def _adopt(self, name: str, tensor: torch.Tensor, copies: dict[Hashable, Any]) -> None:
         weight = self._program.weights[name]
         if weight.role not in (Role.PARAMETER, Role.BUFFER) or isinstance(tensor, Parts):
             self._constants[name] = tensor
@@ -119,8 +119,8 @@ class ProgramModule(Holder):
         tables.tensors_of(owner, is_parameter)[key] = tensor
         self._places[name] = (owner, is_parameter, key)
 
-    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
-        def moved(value: Any) -> Any:
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> object:
+        def moved(value: object) -> Any:
             if isinstance(value, Parts):
                 return Parts({key: moved(part) for key, part in value.tensors.items()})
             if not isinstance(value, torch.Tensor):

@@ -42,12 +42,12 @@ class Holder(nn.Module):
 class _Named(Holder):
     _class_name = ""
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """Pickle can't find a class that was made at run time, so it is made again by name."""
         return _new_named, (self._class_name,), vars(self)
 
 
-def new_submodule(program: Program, path: str) -> tuple[nn.Module, dict[str, Any]]:
+def new_submodule(program: Program, path: str) -> tuple[nn.Module, dict[str, object]]:
     """The module at a path, still without weights or children, and the settings that it shows.
 
     One of torch.nn's classes gives an instance of that very class where it can, since some tools
@@ -139,7 +139,7 @@ def _named_class(class_name: str) -> type[_Named]:
     return type(name if name.isidentifier() else "Module", (_Named, *bases), members)
 
 
-def _forward(path: str, /, *inputs: Any, **named: Any) -> Any:
+def _forward(path: str, /, *inputs: object, **named: object) -> object:
     pending_path, forward = pending_forward.get() or (None, None)
     if forward is None or pending_path != path:
         raise RunError(
@@ -195,7 +195,7 @@ _MAY_BE_IN_PLACE = """
 _WITH_BIAS = ("Linear", "Conv", "Bilinear", "LayerNorm", "BatchNorm", "GroupNorm", "InstanceNorm")
 
 
-def settings_of(program: Program, call: Call) -> dict[str, Any]:
+def settings_of(program: Program, call: Call) -> dict[str, object]:
     """An attribute that the file doesn't state is left out, and not given its default."""
     if not is_torch_leaf(call):
         return {}

@@ -127,7 +127,7 @@ def capture(
     picks = (as_tuple(select), as_tuple(skip), tuple(changes))
     session = None if steps is None else Session(program, options.device)
 
-    def one(leaves: list[Any]) -> Trace:
+    def one(leaves: list[object]) -> Trace:
         """Run once, take the gradients, and carry the state on to the next step."""
         made_on = deferred_fingerprint(leaves)
         batch = Batch.of(program, leaves) if any_batch else None
@@ -263,7 +263,9 @@ def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Targe
     return tuple(target for target in targets if program.flow.is_tensor(target.value)) or targets
 
 
-def gradients_of(objective: Any, records: dict[str, Captured], keep_graph: bool) -> dict[str, Any]:
+def gradients_of(
+    objective: object, records: dict[str, Captured], keep_graph: bool
+) -> dict[str, object]:
     """The objective's gradient at each record, or None where none flows.
 
     It is taken at the edge that was saved at capture, so a later in-place write doesn't move it.
@@ -301,7 +303,7 @@ def _trace(
     selection: _Selection,
     records: dict[str, Captured],
     gradients: dict[str, Any] | None,
-    output: Any,
+    output: object,
     keep_graph: bool,
 ) -> Trace:
     """One run's records as a `Trace`, which can say why a selected address has no tensor."""
@@ -353,7 +355,7 @@ def highest_block(captured: Iterable[object]) -> torch.UntypedStorage | None:
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def fingerprint(inputs: Sequence[Any]) -> str:
+def fingerprint(inputs: Sequence[object]) -> str:
     """Capture files hold this, so it can't change."""
     digest = xxhash.xxh3_64()
     for leaf in inputs:
@@ -374,7 +376,7 @@ def fingerprints(inputs: Sequence[Any]) -> Iterator[str]:
         yield fingerprint([v.to(dtype) if _is_float(v) else v for v in inputs])
 
 
-def deferred_fingerprint(inputs: Sequence[Any]) -> Callable[[], str] | None:
+def deferred_fingerprint(inputs: Sequence[object]) -> Callable[[], str] | None:
     """For a run that is about to start. Reading a device now would stall it, so that is put off."""
     tensors = [leaf for leaf in inputs if isinstance(leaf, torch.Tensor)]
     if in_vmap() or not all(map(_has_plain_data, tensors)):
@@ -390,5 +392,5 @@ def _has_plain_data(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()

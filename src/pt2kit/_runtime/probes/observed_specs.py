@@ -38,7 +38,7 @@ class _Specs:
         self.found.setdefault(target.address, spec)
 
 
-def symbolic_spec(value: Any) -> Spec:
+def symbolic_spec(value: object) -> Spec:
     """A value's spec, with torch's symbolic numbers as our own terms."""
     if type(value) in _SYMBOLIC:
         return Spec(kind=_SYMBOLIC[type(value)], value=_term(value))
@@ -51,7 +51,7 @@ def symbolic_spec(value: Any) -> Spec:
     )
 
 
-def _term(number: Any) -> Any:
+def _term(number: object) -> object:
     try:
         return number if type(number) is int else expressions.parse(str(number))
     except Error:
@@ -61,7 +61,7 @@ def _term(number: Any) -> Any:
 def real_specs(
     program: Program,
     targets: Sequence[Target],
-    inputs: list[Any],
+    inputs: list[object],
     device: torch.device,
 ) -> dict[str, Spec]:
     return _observe(program, targets, inputs, Options(device), None)
@@ -81,7 +81,7 @@ def fake_tensor(program: Program, spec: Spec, device: torch.device) -> Any:
 
 
 def fake_weights(program: Program, device: torch.device) -> dict[str, Any]:
-    def stand_in(name: str, weight: Weight) -> Any:
+    def stand_in(name: str, weight: Weight) -> object:
         if weight.parts:
             return Parts({key: stand_in(name, part) for key, part in weight.parts.items()})
         if weight.spec.kind != "tensor":
@@ -105,9 +105,9 @@ def fake_specs(
 def _observe(
     program: Program,
     targets: Sequence[Target],
-    inputs: list[Any],
+    inputs: list[object],
     options: Options,
-    state: dict[str, Any] | None,
+    state: dict[str, object] | None,
 ) -> dict[str, Spec]:
     probes = Probes()
     add_taps(program, probes, targets)

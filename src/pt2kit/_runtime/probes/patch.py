@@ -50,7 +50,7 @@ def patch_doubt(program: Program, target: Target) -> Doubt | None:
     return max(doubts, key=lambda doubt: doubt.is_grave, default=None)
 
 
-def check_replacements(replace: object) -> Mapping[str, Any]:
+def check_replacements(replace: object) -> Mapping[str, object]:
     if not isinstance(replace, Mapping):
         raise InputError("replace must be a dict of selectors to tensors or functions")
     for selector, change in replace.items():

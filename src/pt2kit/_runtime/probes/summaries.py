@@ -1,7 +1,5 @@
 """A few numbers that describe a tensor."""
 
-from typing import Any
-
 import torch
 
 from pt2kit._ir.select.selection import Target
@@ -24,7 +22,7 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def summarize(
     address: str,
-    value: Any,
+    value: object,
     gradient: torch.Tensor | None = None,
     class_name: str = "",
     ambiguous: bool = False,

@@ -125,7 +125,7 @@ def _tap_whole(
 ) -> None:
     """A tap that may put another tensor in the value's place, and that sees all lanes at once."""
 
-    def visit(run: Run, inputs: Sequence[Any], _: object) -> list[Any]:
+    def visit(run: Run, inputs: Sequence[Any], _: object) -> list[object]:
         value = inputs[0]
         if is_patched:
             value = run.observer.patch(target, shown_as(builder.program, target, value)).view(
@@ -171,7 +171,7 @@ def _tap_fused(
         (step.value(operand) or "", builder.operand(step.scope, operand)) for operand in operands
     ]
 
-    def visit(run: Run, values: Sequence[Any], _: object) -> list[Any]:
+    def visit(run: Run, values: Sequence[Any], _: object) -> list[object]:
         result, query, key, value, mask, bias, is_causal, scale = values
         if not is_patched:
             query, key = query.detach(), key.detach()

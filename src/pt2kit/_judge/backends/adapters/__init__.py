@@ -43,14 +43,14 @@ class Adapter(Protocol):
         """What the file says of its inputs and of its precision."""
 
 
-def fed_by_name(feed: Feed, names: list[str]) -> list[Any]:
+def fed_by_name(feed: Feed, names: list[str]) -> list[object]:
     """The values for an artefact's inputs: by name if it has our names, or else by position."""
     if all(name in feed for name in names):
         return [feed[name] for name in names]
     return fed_by_position(feed, len(names), f"the inputs {listing(names)}")
 
 
-def fed_by_position(feed: Feed, count: int, described: str) -> list[Any]:
+def fed_by_position(feed: Feed, count: int, described: str) -> list[object]:
     """The values for so many inputs. A converter may or may not keep those that export fixed."""
     values = list(feed.values())
     tensors = [value for value in values if hasattr(value, "shape")]
@@ -63,7 +63,7 @@ def fed_by_position(feed: Feed, count: int, described: str) -> list[Any]:
     )
 
 
-def to_array(value: Any) -> Any:
+def to_array(value: object) -> Any:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = value.detach().cpu().resolve_conj().contiguous()

@@ -82,7 +82,7 @@ def _dtype(element_type: Any) -> str:
     return "bool" if name == "boolean" else _KINDS.get(kind, kind) + name.removeprefix(kind)
 
 
-def _input(value: Any) -> Any:
+def _input(value: object) -> object:
     """OpenVINO passes bfloat16 as the bits of a float16 array."""
     array = to_array(value)
     if array.dtype != ml_dtypes.bfloat16:
@@ -90,7 +90,7 @@ def _input(value: Any) -> Any:
     return openvino.Tensor(array.view(np.float16), array.shape, openvino.Type.bf16)
 
 
-def _output(array: Any, port: Any) -> Any:
+def _output(array: Any, port: Any) -> object:
     return (
         array.view(ml_dtypes.bfloat16) if port.get_element_type() == openvino.Type.bf16 else array
     )
