@@ -19,8 +19,8 @@ from pt2kit._judge.backend_faults.bug_report import BugReport, checked_script
 from pt2kit._judge.backend_faults.reduce import Failing, NothingToReduce, reduce_on_backend
 from pt2kit._judge.backend_faults.trial import BackendQuestion, Trials
 from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
-from pt2kit._judge.command_test import CommandTest
 from pt2kit._judge.policy import Criteria
+from pt2kit._judge.reduce import CommandTest
 from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.edits import Reduction, RemainingNode
 from pt2kit._runtime.bridge.sources import Loadable

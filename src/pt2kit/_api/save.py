@@ -1,5 +1,7 @@
 """pt2kit.save and pt2kit.pack"""
 
+import dataclasses
+import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,15 +10,18 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from pt2kit._api import weights as checkpoints
 from pt2kit._api.load import load, load_all
+from pt2kit._archive.atomic import replacing
 from pt2kit._archive.description import with_description
 from pt2kit._archive.packing import Packing
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._archive.writer import write_archive
+from pt2kit._edit import portability as shipping
 from pt2kit._errors import InputError, listing
+from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Storage
 from pt2kit._notices import notify
 from pt2kit._report.results.edits import Packed
-from pt2kit._runtime.bridge.save import prepared, write
 from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
@@ -60,7 +65,7 @@ def save(
         named = {DEFAULT_NAME: next(iter(named.values()))}
     place = None if device is None else str(device)
     ready = {
-        name: prepared(
+        name: _prepared(
             load(source),
             strip=strip,
             weights=weights,
@@ -70,7 +75,7 @@ def save(
         )
         for name, source in named.items()
     }
-    write(ready, file)
+    _write(ready, file)
 
 
 def pack(
@@ -132,7 +137,7 @@ def pack(
         description = describe(processor)
         programs = {own: with_description(p, description) for own, p in programs.items()}
     ready = {
-        own: prepared(
+        own: _prepared(
             program,
             strip=strip,
             weights=weights,
@@ -142,7 +147,7 @@ def pack(
         )
         for own, program in programs.items()
     }
-    packing = write(ready, out)
+    packing = _write(ready, out)
     after = os.path.getsize(out)
 
     held = _storages(programs)
@@ -208,3 +213,47 @@ def _savings(packing: Packing, held: int, has_weights: bool) -> dict[str, int]:
         "weights that several programs have, stored once": max(0, removed - packing.unused_bytes),
         "bytes of storages that no weight reads": packing.unused_bytes,
     }
+
+
+@paused_collection()
+def _prepared(
+    program: Program,
+    *,
+    strip: bool,
+    weights: bool,
+    device: str | None,
+    plain_outputs: bool,
+    drop_unused: bool,
+) -> Program:
+    """The program after the options of `pt2kit.save`, with no live object among its weights."""
+    if drop_unused:
+        program = shipping.without_unused_weights(program)
+    if strip:
+        program = shipping.stripped(program)
+    if not weights:
+        program = shipping.without_weights(program)
+    if device is not None:
+        program = shipping.retargeted(program, device)
+    if plain_outputs:
+        program = shipping.with_plain_outputs(program)
+    if any(weight.live is not None for weight in program.weights.values()):
+        from pt2kit._runtime.bridge.from_exported import pickled
+
+        program = dataclasses.replace(
+            program, weights={name: pickled(weight) for name, weight in program.weights.items()}
+        )
+    return program
+
+
+@paused_collection()
+def _write(programs: Mapping[str, Program], file: str | os.PathLike[str] | BinaryIO) -> Packing:
+    if isinstance(file, str | os.PathLike):
+        with replacing(file) as partial, partial.open("wb") as opened:
+            return write_archive(programs, opened)
+    if not hasattr(file, "write"):
+        raise InputError(f"can't save to a {type(file).__name__}", "Give a path or a binary file.")
+    if file.seekable() and file.tell() == 0:
+        return write_archive(programs, file)
+    packing = write_archive(programs, buffer := io.BytesIO())
+    file.write(buffer.getbuffer())
+    return packing

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import click
 
 import pt2kit
+from pt2kit._cli.check import checking
 from pt2kit._cli.shared import options
-from pt2kit._cli.shared.checking import checking
 from pt2kit._cli.shared.console import note, progress, show
 from pt2kit._data.user_code import import_all
 from pt2kit._errors import ExportError

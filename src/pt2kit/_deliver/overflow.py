@@ -100,13 +100,14 @@ def too_large_values(program: Program, ranges: Ranges, most: float) -> tuple[set
 
 def _oversized_literals(step: Step, most: float) -> dict[str, float]:
     """By argument. Infinity and float32's own extremes are left out, as they are converted."""
-    is_float = step.defines and step.scope.graph.spec_of(refs(step.node.results)[0]).dtype == WIDE
-    return {
-        argument.name: argument.value
-        for argument in (step.node.arguments if is_float else ())
-        if type(argument.value) in (int, float) and most < abs(argument.value) < _MASK
-        if argument.name not in ("start", "end")
-    }
+    if not step.defines or step.scope.graph.spec_of(refs(step.node.results)[0]).dtype != WIDE:
+        return {}
+    oversized = {}
+    for argument in step.node.arguments:
+        is_number = type(argument.value) in (int, float) and argument.name not in ("start", "end")
+        if is_number and most < abs(argument.value) < _MASK:
+            oversized[argument.name] = argument.value
+    return oversized
 
 
 def _carriers_of(program: Program, step: Step) -> set[str]:
@@ -159,13 +160,17 @@ def overflowing(
         from_start = any(
             name in dtypes.narrow and program.flow.values[name].step is None for name in inherited
         )
-        given = zip(step.node.operands, dtypes.given.get(step.index, ()), strict=False)
-        lowered = any(
-            step.value(ref) in too_large and WIDE not in (own if type(own) is tuple else [own])
-            for operand, own in given
-            for ref in refs([operand])
-            if step.value(ref) not in dtypes.narrow
-        )
+        lowered = _is_given_one_lowered(step, too_large, dtypes)
         if from_start or lowered or (made and not (only_first and inherited)):
             found.append(step)
     return found
+
+
+def _is_given_one_lowered(step: Step, too_large: set[str], dtypes: Dtypes) -> bool:
+    """Whether a value that is too large, and was made wide, is cast down for this step."""
+    for operand, given in zip(step.node.operands, dtypes.given.get(step.index, ()), strict=False):
+        stays_wide = WIDE in given if type(given) is tuple else given == WIDE
+        values = {step.value(ref) for ref in refs([operand])}
+        if not stays_wide and any(v in too_large and v not in dtypes.narrow for v in values):
+            return True
+    return False

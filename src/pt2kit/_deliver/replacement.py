@@ -133,11 +133,11 @@ class Replacement:
             except TypeError:
                 continue
             return own
-        described = ", ".join(
-            ("" if isinstance(key, int) else f"{key}=")
-            + str(self._program.flow.spec(value.name) if type(value) is Ref else value)
-            for key, value in operands.items()
-        )
+        parts = []
+        for key, value in operands.items():
+            shown = self._program.flow.spec(value.name) if type(value) is Ref else value
+            parts.append(f"{key}={shown}" if isinstance(key, str) else str(shown))
+        described = ", ".join(parts)
         raise InputError(
             f"the replacement can't be called as {address!r} is", f"It must take ({described})."
         )

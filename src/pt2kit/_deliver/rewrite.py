@@ -234,9 +234,12 @@ def _is_seen_later(program: Program, target: str, site: Replaced) -> bool:
     if flow.values[target].step in site.steps:
         return False
     first, last = site.steps[0].index, site.steps[-1].index
-    return any(
-        value.step is None or name in flow.outputs or any(u.index > last for u in flow.users[name])
-        for name, value in flow.values.items()
-        if memory.group(name) == memory.group(target)
-        and (not value.step or value.step.index < first)
-    )
+    for name, value in flow.values.items():
+        if memory.group(name) != memory.group(target):
+            continue
+        if value.step is None:  # An input or a weight, which outlasts the run.
+            return True
+        is_read_later = name in flow.outputs or any(u.index > last for u in flow.users[name])
+        if value.step.index < first and is_read_later:
+            return True
+    return False

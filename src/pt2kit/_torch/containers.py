@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+# The arguments of an operator or a module, as torch hands them to a mode or a hook.
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
 flatten: Callable[..., tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 _TORCHS_NAMESPACES = ("aten", "prims", "quantized", "profiler", "export", "c10d", "mkldnn")

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map
 
 torch_numpy: Any = _numpy
+from pt2kit._torch.containers import Args, Kwargs
 
 
 def _keeping_nan(name: str, x: object, *rest: object) -> object:
@@ -34,11 +35,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         self.tensor = tensor
 
     def __array_function__(
-        self,
-        function: Callable[..., object],
-        _: object,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, function: Callable[..., object], _: object, args: Args, kwargs: Kwargs
     ) -> object:
         home = torch_numpy
         for name in function.__module__.split(".")[1:]:
@@ -113,7 +110,7 @@ def _outward(value: object) -> object:
 def numpy_on_tensors(on_use: Callable[[], None]) -> Iterator[None]:
     """Meanwhile NumPy's functions take a traced tensor too. A ufunc gives a tensor back."""
 
-    def wrapped(args: tuple[object, ...]) -> Any:
+    def wrapped(args: Args) -> Any:
         on_use()
         return tree_map(lambda v: TracedArray(v) if isinstance(v, torch.Tensor) else v, args)
 

@@ -102,30 +102,36 @@ def _lazy(model: torch.nn.Module) -> list[str]:
 def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
     """One finding for each cause and line, in the order of execution."""
     order = {call: index for index, call in enumerate(evidence.order)}
-    case = evidence.case
     firsts: dict[Place, Fault] = {}
     for fault in evidence.faults:
         firsts.setdefault(fault.place, fault)
     groups: dict[tuple[str, str, int], list[Fault]] = {}
     for fault in sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line)):
         groups.setdefault((fault.kind, fault.place.file, fault.place.line), []).append(fault)
-    return tuple(
-        Finding(
-            first.place.call[0],
-            kind,
-            file,
-            line,
-            *first.texts(),
-            code=linecache.getline(file, line).strip(),
-            places=tuple(address(fault.place.call) for fault in (first, *rest)),
-            error=describe(first.exception),
-            exception=first.exception,
-            fix=known_fix(first),
-            library=module_of(file).partition(".")[0],
-            reached_from=reached_from(first.place, case) if is_installed(file) else "",
-            stub=stub(first.place) if module_of(file) else "",
-        )
-        for (kind, file, line), (first, *rest) in groups.items()
+    return tuple(_finding(faults, evidence.case) for faults in groups.values())
+
+
+def _finding(faults: list[Fault], case: Case | None) -> Finding:
+    """The faults have one kind and one line, and the first speaks for all."""
+    first = faults[0]
+    place = first.place
+    message, hint = first.texts()
+    library = module_of(place.file)
+    return Finding(
+        module=place.call[0],
+        kind=first.kind,
+        file=place.file,
+        line=place.line,
+        message=message,
+        hint=hint,
+        code=linecache.getline(place.file, place.line).strip(),
+        places=tuple(address(fault.place.call) for fault in faults),
+        error=describe(first.exception),
+        exception=first.exception,
+        fix=known_fix(first),
+        library=library.partition(".")[0],
+        reached_from=reached_from(place, case) if is_installed(place.file) else "",
+        stub=stub(place) if library else "",
     )
 
 

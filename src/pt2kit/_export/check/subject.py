@@ -17,7 +17,7 @@ from pt2kit._export.eager.walker import SeenCall, Walker
 from pt2kit._runtime.bridge.frames import CallId, Place
 from pt2kit._runtime.bridge.module_records import recorded_export
 from pt2kit._runtime.containers import Inputs
-from pt2kit._torch.containers import flatten
+from pt2kit._torch.containers import Args, Kwargs, flatten
 from pt2kit._torch.settings import GeneratorStates, seed_generators
 from pt2kit._torch.tracing import without_leftover_hooks
 
@@ -164,8 +164,8 @@ class Subject:
 
     def export_as_is(
         self,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
         shapes: object,
         *,
         strict: bool = False,
@@ -188,8 +188,8 @@ def _forget(_: Any) -> Any:
 
 def try_export(
     model: torch.nn.Module,
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
+    args: Args,
+    kwargs: Kwargs,
     shapes: Any = None,
     *,
     strict: bool = False,

@@ -20,7 +20,7 @@ from pt2kit._export.eager.values import Kept, Sketch
 from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._runtime.bridge.frames import CallId, frames_of, outward
 from pt2kit._torch import tracing
-from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 
 
 class Tracer(Walker):
@@ -61,11 +61,7 @@ class Tracer(Walker):
         return self._has_leaked or self.stack[-1].id in self.repaired
 
     def module_call(
-        self,
-        call: SeenCall,
-        run: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         case = self.case
         case.on_call(call.id)
@@ -85,11 +81,7 @@ class Tracer(Walker):
                 return case.without_opaque(self._recorded(output))
 
     def _surviving(
-        self,
-        call: SeenCall,
-        run: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         """Trace a call. If it raises, note the fault and go on with what it returned in eager mode.
 
@@ -124,8 +116,8 @@ class Tracer(Walker):
         step: SeenStep,
         key: StepKey,
         function: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
         """Trace one operator. If that fails, note the fault and go on with its eager result.
 
@@ -178,7 +170,7 @@ class Tracer(Walker):
         kept: Kept,
         step: SeenStep,
         function: Callable[..., object],
-        args: tuple[object, ...],
+        args: Args,
     ) -> None:
         """Pairs what an operator gave while tracing with what it gave in eager mode."""
         for traced, real in zip(flatten(result)[0], kept.leaves, strict=False):

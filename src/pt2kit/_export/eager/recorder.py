@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pt2kit._export.eager.values import fingerprint, is_dense, keep
 from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._runtime.bridge.frames import Place, frames_of
-from pt2kit._torch.containers import flatten
+from pt2kit._torch.containers import Args, Kwargs, flatten
 
 _SMALL = 1 << 16  # elements
 _TO_PYTHON = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
@@ -34,11 +34,7 @@ class Recorder(Walker):
         self._made([*model.parameters(), *model.buffers()])
 
     def module_call(
-        self,
-        call: SeenCall,
-        run: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         with self.aside():
             call.inputs = keep((args, kwargs))
@@ -60,7 +56,7 @@ class Recorder(Walker):
         key: StepKey,
         function: Callable[..., object],
         args: Any,
-        kwargs: dict[str, object],
+        kwargs: Kwargs,
     ) -> Any:
         operands = flatten((args, kwargs))[0]
         outside = [_content(v) for v in operands if self._is_from_outside(v)]

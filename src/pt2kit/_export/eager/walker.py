@@ -17,6 +17,7 @@ from pt2kit._export.eager.values import Kept
 from pt2kit._runtime.bridge import frames as places
 from pt2kit._runtime.bridge.eager_calls import CallFollower
 from pt2kit._runtime.bridge.frames import CallId, Frame, Place
+from pt2kit._torch.containers import Args, Kwargs
 
 StepKey = tuple[str, int, str, int]  # file, line, operator, and how often that came before
 # These read a tensor's layout, and never its values.
@@ -76,11 +77,7 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
 
     @abstractmethod
     def module_call(
-        self,
-        call: SeenCall,
-        run: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object: ...
 
     @abstractmethod
@@ -89,8 +86,8 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
         step: SeenStep,
         key: StepKey,
         function: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any: ...
 
     @contextmanager
@@ -126,8 +123,8 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
         call: CallId,
         module: torch.nn.Module,
         run: Callable[..., Any],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> object:
         parent = self.stack[-1] if self.stack else None
         site = self.here().at(call) if parent else self.origin

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pt2kit._torch import live_graph
-from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 from pt2kit._torch.traced_numpy import TracedArray, numpy_on_tensors
 from pt2kit._torch.tracing import SYMBOLIC
 
@@ -18,9 +18,7 @@ NUMPY = "NumPy's functions became torch's."
 TraceableForm = tuple[Callable[..., Any], str]
 
 
-def traceable_form(
-    name: str, args: tuple[object, ...], kwargs: dict[str, object]
-) -> TraceableForm | None:
+def traceable_form(name: str, args: Args, kwargs: Kwargs) -> TraceableForm | None:
     """What to call in the place of the function of this name, and a sentence that says so."""
     first = args[0] if args else None
     if name == ".data":
@@ -112,9 +110,7 @@ Sizes = list[Any]
 Rule = Callable[[Sizes], Any]
 
 
-def inferred_kernel(
-    operator: Any, args: tuple[object, ...], kwargs: dict[str, object]
-) -> Callable[..., Any]:
+def inferred_kernel(operator: Any, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
     """Run the operator on these real operands, on other values and at other sizes.
 
     Each size of a result gets the first rule that fits all runs: a constant, or one of the
@@ -132,12 +128,14 @@ def inferred_kernel(
             continue  # The operator need not take what we made up.
         runs.append((_sizes(operands), results))
     example = runs[0][1]
-    rules = [
-        [_rule([(sizes, out[index].shape[axis]) for sizes, out in runs]) for axis in range(t.dim())]
-        if isinstance(t, torch.Tensor)
-        else []
-        for index, t in enumerate(example)
-    ]
+    # One rule for each axis of each result, which must explain its size in every run.
+    rules = []
+    for index, result in enumerate(example):
+        rank = result.dim() if isinstance(result, torch.Tensor) else 0
+        own = []
+        for axis in range(rank):
+            own.append(_rule([(sizes, results[index].shape[axis]) for sizes, results in runs]))
+        rules.append(own)
 
     def kernel(*args: object, **kwargs: object) -> Any:
         sizes = _sizes(flatten((args, kwargs))[0])

@@ -30,7 +30,7 @@ from pt2kit._export.repair.rewrites import AskingSite, FixPlan
 from pt2kit._export.repair.state import KeptState, first_or_later
 from pt2kit._runtime.bridge.frames import Place, parsed
 from pt2kit._torch import live_graph, tracing
-from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.pytree import tree_map
 from pt2kit._torch.traced_numpy import TracedArray
@@ -73,11 +73,7 @@ class RepairingTracer(Walker):
         self._is_asking = False
 
     def module_call(
-        self,
-        call: SeenCall,
-        run: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> Any:
         if call.parent:
             return self._call(call, run, args, kwargs)
@@ -103,7 +99,7 @@ class RepairingTracer(Walker):
         with self.aside():
             return plain(output)
 
-    def _start(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    def _start(self, args: Args, kwargs: Kwargs) -> None:
         self._values = ExampleValues(self._undo.enter_context(ThreadPoolExecutor(1)))
         self._symbols = tracing.Symbols()
         for traced, real in zip(flatten((args, kwargs))[0], self._given, strict=True):
@@ -114,13 +110,7 @@ class RepairingTracer(Walker):
             is_fixed = isinstance(real, torch.nn.Parameter) and id(real) not in written
             self._values.give(traced, real, varies=not is_fixed)
 
-    def _call(
-        self,
-        call: SeenCall,
-        run: Callable[..., Any],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-    ) -> Any:
+    def _call(self, call: SeenCall, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
         return first_or_later(own, partial(run, *args, **kwargs)) if own else run(*args, **kwargs)
 
@@ -130,7 +120,7 @@ class RepairingTracer(Walker):
         key: StepKey,
         function: Callable[..., object],
         args: Any,
-        kwargs: dict[str, object],
+        kwargs: Kwargs,
     ) -> Any:
         leaves, structure = flatten((args, kwargs))
         if any(isinstance(leaf, TracedArray) for leaf in leaves):
@@ -153,11 +143,7 @@ class RepairingTracer(Walker):
         return retry()
 
     def _second_try(
-        self,
-        function: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        error: Exception,
+        self, function: Callable[..., object], args: Args, kwargs: Kwargs, error: Exception
     ) -> Callable[[], Any] | None:
         """Infer a missing fake kernel, or pin the counts that an operator was given as tensors."""
         leaves, structure = flatten((args, kwargs))

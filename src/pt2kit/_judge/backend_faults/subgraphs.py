@@ -84,13 +84,14 @@ class Cutter:
         indices = set().union(*filter(None, supports.values()))
         chosen = {step.index for step in steps}
         # A result that the piece doesn't use is returned, or a converter would drop its node.
-        returned = {
-            value: step.index
-            for step in steps
-            for value in step.defines
-            if (flow.is_tensor(value) or len(step.defines) == 1) and _is_wanted(flow, step, value)
-            if value in flow.outputs or not any(u.index in chosen for u in flow.users[value])
-        }
+        returned = {}
+        for step in steps:
+            for value in step.defines:
+                can_return = flow.is_tensor(value) or len(step.defines) == 1
+                is_used = any(user.index in chosen for user in flow.users[value])
+                is_end = value in flow.outputs or not is_used
+                if can_return and is_end and _is_wanted(flow, step, value):
+                    returned[value] = step.index
         if not returned:
             return None
         try:

@@ -26,6 +26,7 @@ from pt2kit._report.analysis.precision import (
 from pt2kit._runtime.bridge.eager_calls import CallFollower
 from pt2kit._runtime.bridge.frames import CallId, address
 from pt2kit._runtime.containers import Inputs
+from pt2kit._torch.containers import Args, Kwargs
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.modes import Watching
 from pt2kit._torch.pytree import tree_leaves, tree_map
@@ -217,12 +218,7 @@ class _Showing(CallFollower):
         self._watch = watch
 
     def around(
-        self,
-        call: CallId,
-        module: nn.Module,
-        run: Callable[..., Any],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> object:
         if not call[0]:
             return run(*args, **kwargs)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from pt2kit._runtime.bridge.frames import CallId
+from pt2kit._torch.containers import Args, Kwargs
 from pt2kit._torch.tracing import around_module_calls
 
 
@@ -31,12 +32,7 @@ class CallFollower:
         }
 
     def around(
-        self,
-        call: CallId,
-        module: nn.Module,
-        run: Callable[..., Any],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> object:
         """Make one call, by `run(*args, **kwargs)`, and return its result."""
         return run(*args, **kwargs)
@@ -53,11 +49,7 @@ class CallFollower:
         return self._modules[id(vars(module))][0]
 
     def _follow(
-        self,
-        original: Callable[..., Any],
-        module: torch.nn.Module,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        self, original: Callable[..., Any], module: torch.nn.Module, args: Args, kwargs: Kwargs
     ) -> object:
         path, own = self._modules.get(id(vars(module)), (None, module))
         if path is not None:

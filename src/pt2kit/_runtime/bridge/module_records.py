@@ -15,7 +15,7 @@ from pt2kit._ir.graph.flow import Scope
 from pt2kit._ir.program import Program
 from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._torch import live_graph, tracing
-from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 from pt2kit._torch.pytree import keyed_children
 
 Keys = tuple[Any, ...]
@@ -40,10 +40,7 @@ def recorded_export(
         paths[id(module)].append(path)
 
     def around(
-        original: Callable[..., Any],
-        module: torch.nn.Module,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        original: Callable[..., Any], module: torch.nn.Module, args: Args, kwargs: Kwargs
     ) -> object:
         tracer = live_graph.tracer()
         call = live_graph.running_call(tracer, module) if tracer else None
