@@ -12,8 +12,9 @@ from torch import _numpy
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map
 
-torch_numpy: Any = _numpy
 from pt2kit._torch.containers import Args, Kwargs
+
+torch_numpy: Any = _numpy
 
 
 def _keeping_nan(name: str, x: object, *rest: object) -> object:

@@ -1,7 +1,7 @@
 """A model and its exported program as the judge's two sides, and what each trial showed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,7 +43,7 @@ class _Called(Side):
         """Go back to the first state."""
         self.case.subject.reset()
 
-    def call(self, call: Inputs) -> tuple[object, object]:
+    def call(self, call: Inputs) -> tuple[object, Sequence[object]]:
         """The output, and the inputs as the call left them."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class ModelSide(_Called):
         super().__init__(case, space)
         self._as_given, self._as_returned = as_given, as_returned
 
-    def call(self, call: Inputs) -> tuple[object, object]:
+    def call(self, call: Inputs) -> tuple[object, Sequence[object]]:
         args, kwargs = copy_inputs(tuple(self._as_given(call)))
         output = self.case.subject.model(*args, **kwargs)
         return self._as_returned(output), self._as_returned((args, kwargs))
@@ -96,7 +96,7 @@ class StockSide(_Called):
         if self._first_state:
             self._first_state.restore()
 
-    def call(self, call: Inputs) -> tuple[object, object]:
+    def call(self, call: Inputs) -> tuple[object, Sequence[object]]:
         args, kwargs = copy_inputs(self.case.without_opaque(tuple(call)))
         return self.module(*args, **kwargs), (args, kwargs)
 
