@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-WARM = 3  # the calls after which a run or capture has its shortcuts
+WARM = 3  # calls that aren't timed, in which plans are compiled and pages are read
 
 
 def seconds(function):

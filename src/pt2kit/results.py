@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         SampleError,
         Sensitivity,
     )
-    from pt2kit._report.results.edits import EditCheck, Reduction, RemainingNode
+    from pt2kit._report.results.edits import EditCheck, Packed, Reduction, RemainingNode
     from pt2kit._report.results.explanation import Explanation, InputPart, LensStep, Removal
     from pt2kit._report.results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
     from pt2kit._report.results.runs import (
@@ -75,6 +75,7 @@ __all__ = [
     "NodeInfo",
     "NodeValue",
     "OperatorSummary",
+    "Packed",
     "Port",
     "Profile",
     "Program",
@@ -134,6 +135,7 @@ _HOMES = {
     "NodeValue": "_report.results.summary",
     "OperatorSummary": "_report.results.summary",
     "Port": "_ir.program",
+    "Packed": "_report.results.edits",
     "Profile": "_report.results.runs",
     "Program": "_ir.program",
     "Quantization": "_ir.spec",

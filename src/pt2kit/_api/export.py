@@ -13,7 +13,7 @@ from pt2kit._export.caches import pretrained_with_cache
 from pt2kit._export.check.check import examine
 from pt2kit._export.pretrained import HubOptions, pretrained_model
 from pt2kit._export.repair.repair import export_report, program_of
-from pt2kit._export.source import ModelSource, Request, opened
+from pt2kit._export.source import ModelRequest, ModelSource, opened
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import as_tuple
 from pt2kit._judge.policy import Criteria
@@ -77,7 +77,7 @@ def check(
         for finding in report.findings:
             print(finding.module, finding.message, finding.hint)
     """
-    request = Request(
+    request = ModelRequest(
         source=model,
         inputs=Inputs(args, kwargs),
         dynamic_shapes=dynamic_shapes,
@@ -194,7 +194,7 @@ def export(
         program = pt2kit.export(torch.nn.Linear(4, 2).eval(), (torch.zeros(3, 4),), fix=True)
         print(program.outputs)
     """
-    request = Request(
+    request = ModelRequest(
         source=model,
         inputs=Inputs(args, kwargs),
         dynamic_shapes=dynamic_shapes,
@@ -239,7 +239,7 @@ def export(
     return described(program, request.name, processor, task)
 
 
-def _with_cache(request: Request, criteria: Criteria) -> Program | dict[str, Program]:
+def _with_cache(request: ModelRequest, criteria: Criteria) -> Program | dict[str, Program]:
     if request.name is None or not request.is_pretrained:
         raise InputError("cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
     model = pretrained_model(request.name, request.hub, notify)

@@ -19,7 +19,7 @@ from pt2kit._runtime.containers import Inputs
 ModelSource = torch.nn.Module | str | os.PathLike[str]
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class ModelRequest(Struct, frozen=True, kw_only=True):
     """What the user gave to `check` or `export`. Those describe each field."""
 
     source: ModelSource
@@ -52,7 +52,7 @@ class Opened(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
 
-def opened(request: Request) -> Opened:
+def opened(request: ModelRequest) -> Opened:
     """What the caller gives has the last word over what came with the model."""
     hub, is_processed = request.hub, bool(request.texts or request.images)
     if hub.dims and (request.has_inputs or request.dynamic_shapes):
@@ -79,7 +79,7 @@ def opened(request: Request) -> Opened:
     return Opened(origin=origin, given=given, notes=notes)
 
 
-def _model(request: Request, *, needs_inputs: bool) -> tuple[Place, ModelAndInputs]:
+def _model(request: ModelRequest, *, needs_inputs: bool) -> tuple[Place, ModelAndInputs]:
     source, nowhere = request.source, Place(ROOT, "", 0)
     if not isinstance(source, str | os.PathLike):
         request.hub.refuse_for_a_module()

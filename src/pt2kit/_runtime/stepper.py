@@ -16,7 +16,7 @@ from pt2kit._ir.weights import RESULT_ROLES
 from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.operators import is_straight
-from pt2kit._runtime.executor.plan import Options, Probes, Shortcuts, compile_plan
+from pt2kit._runtime.executor.plan import Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.executor.session import Session
 from pt2kit._runtime.inputs import checked_inputs
@@ -37,7 +37,6 @@ class Stepper:
     ) -> None:
         self.program = program
         self.has_state = bool(mutated_weights(program))
-        self._options = Options(choose_device(program, device), owns_inputs=self.has_state)
         changes = check_replacements(replace or {})
         targets = tensor_targets(program, select(program, picks)) if as_tuple(picks) else ()
         patched, probes = patch_targets(program, tuple(changes)), Probes()
@@ -46,8 +45,12 @@ class Stepper:
         if guessed := [target.address for target in targets if target.guessed]:
             notify(f"the file doesn't settle the tensor of {listing(guessed, 3)}, so it is a guess")
         add_taps(program, probes, targets, gradients=False, patched=patched, joint=False)
-        shortcuts = Shortcuts(skips_autograd=not patched and _records_nothing(program))
-        self._plan = compile_plan(program, self._options, probes, shortcuts)
+        self._options = Options(
+            choose_device(program, device),
+            owns_inputs=self.has_state,
+            skips_autograd=not patched and _records_nothing(program),
+        )
+        self._plan = compile_plan(program, self._options, probes)
         self._patches = {target: changes[selector] for target, selector in patched.items()}
         self._session = Session(program, self._options.device) if self.has_state else None
 

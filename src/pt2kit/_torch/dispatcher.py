@@ -17,7 +17,6 @@ _BOUND = frozenset(
     addmm matmul layer_norm batch_norm softmax.int dropout reshape transpose.int permute unsqueeze
     select.int sub_.Tensor div_.Tensor pow_.Scalar neg_ tanh_ sigmoid_ exp_ rsqrt_ silu_""".split()
 )
-_DATA_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 class Kernel(Struct, frozen=True):
@@ -31,7 +30,6 @@ class Kernel(Struct, frozen=True):
     binding: Callable[..., Any] | None = None  # a faster way in, for positional arguments
     name: str = ""
     is_pointwise: bool = False
-    reads_data: bool = False  # whether a tensor's values decide a size or a Python number
 
 
 _FOUND: dict[tuple[str, str, str], Kernel] = {}
@@ -61,7 +59,6 @@ def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
         binding=_binding(name, overload) if namespace == "aten" else None,
         name=f"{qualified}.{overload}" if overload else qualified,
         is_pointwise=torch.Tag.pointwise in tags,
-        reads_data=any(tag in tags for tag in _DATA_TAGS),
     )
     return _FOUND[key]
 

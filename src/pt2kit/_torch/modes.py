@@ -1,37 +1,13 @@
 """The modes that a thread can be in, which change what an operator does."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeGuard
 
 import torch
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pt2kit._torch.memory import in_vmap
-
 _C: Any = torch._C
-
-
-def plain_settings() -> Hashable | None:
-    """The settings that results depend on, or None if something intercepts or recasts operators."""
-    is_intercepted = (
-        _C._len_torch_dispatch_stack()
-        or _C._len_torch_function_stack()
-        or _C._is_tracing()
-        or in_vmap()
-        or forward_ad._current_level >= 0
-        or torch.is_autocast_enabled("cpu")
-    )
-    if is_intercepted:
-        return None
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
-        torch.get_num_threads(),
-        _C._get_mkldnn_enabled(),
-    )
 
 
 def is_plain_values(value: object) -> TypeGuard[torch.Tensor]:

@@ -8,7 +8,7 @@ import torch
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes.tracking import output_axes
-from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.executor.runner import named_outputs
 from pt2kit._runtime.metrics import Tolerance, measure
 from pt2kit._runtime.run import run
@@ -36,7 +36,7 @@ def require_harmless_padding(program: Program, leaves: list[Any], mask: torch.Te
             for leaf in leaves
         ]
         with torch.no_grad():
-            output = run(program, *unflatten(program.in_tree, iter(inputs)), any_batch=True)
+            output = run(program, Inputs(*unflatten(program.in_tree, iter(inputs))), any_batch=True)
         tensors = []
         for name, value in named_outputs(program, output).items():
             if isinstance(value, torch.Tensor):

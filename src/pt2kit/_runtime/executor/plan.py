@@ -29,7 +29,6 @@ from pt2kit._runtime.executor.machine import DISCARD, RUN, Body, Operation
 from pt2kit._runtime.executor.operators import bind, differentiable, kernels, writes
 from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.tensors import torch_constant
-from pt2kit._torch.dispatcher import Kernel
 from pt2kit._torch.fake import assume
 
 if TYPE_CHECKING:
@@ -47,6 +46,7 @@ class Options(Struct, frozen=True):
     outputs: bool = True
     fake: bool = False
     owns_inputs: bool = False  # whether writes are meant to reach the caller's tensors
+    skips_autograd: bool = False  # whether its kernels are known to record nothing
     cast: tuple[str, str] | None = None  # the weights' dtype at export, and their dtype now
 
 
@@ -64,17 +64,6 @@ class Probes:
         return self.after[time] if time >= 0 else self.entering[flow.values[value].scope]
 
 
-class Shortcuts(Struct):
-    """Changes to a plan that hold for inputs of certain sizes. Each is keyed by its step."""
-
-    folded: set[int] = set()  # not run, since what they define is in `values`
-    values: dict[str, Any] = {}
-    passed_on: set[int] = set()  # not run, since they would give their first operand
-    kernels: dict[int, Kernel] = {}  # called in place of the step's own
-    numbers: dict[int, torch.Tensor] = {}  # passed in place of the second operand
-    skips_autograd: bool = False
-
-
 class Plan(Struct):
     """`written` has the slots of the weights and inputs that the program may write to."""
 
@@ -87,21 +76,15 @@ class Plan(Struct):
     has_writes: bool
     filled: tuple[object, list[Any]] = (None, [])  # some weights, and the slots with them in
     has_data: bool = False  # whether its weights have been seen to have data
-    skips_autograd: bool = False
 
 
 def memory_of(program: Program) -> Memory:
     return program.memo("memory", lambda: Memory(program, writes(program)))
 
 
-def compile_plan(
-    program: Program,
-    options: Options,
-    probes: Probes | None = None,
-    shortcuts: Shortcuts | None = None,
-) -> Plan:
+def compile_plan(program: Program, options: Options, probes: Probes | None = None) -> Plan:
     with paused_collection():
-        return Builder(program, options, probes, shortcuts=shortcuts).build()
+        return Builder(program, options, probes).build()
 
 
 class Builder:
@@ -111,7 +94,6 @@ class Builder:
         options: Options,
         probes: Probes | None,
         narrowing: Narrowing | None = None,
-        shortcuts: Shortcuts | None = None,
     ) -> None:
         self.program = program
         self.options = options
@@ -120,11 +102,10 @@ class Builder:
         self.value_slots: dict[str, int] = {}
         self._first_slots: dict[str, int] = {}  # A probe may move a value to another slot.
         self._probes = probes or Probes()
-        self._shortcuts = shortcuts or Shortcuts()
         self._kernels = kernels(program)
         self._writes = writes(program)
         is_plain = not (probes or options.backward or options.fake or self._writes)
-        has_history = is_plain and not self._shortcuts.skips_autograd
+        has_history = is_plain and not options.skips_autograd
         self._cuts = cuts(program.flow) if has_history else set()
         self._home = program.home_device
         self._narrowing = narrowing or _narrowing(program, options)
@@ -156,7 +137,6 @@ class Builder:
             inputs=inputs,
             written=written,
             has_writes=bool(self._writes),
-            skips_autograd=self._shortcuts.skips_autograd,
         )
 
     def new_slot(self) -> int:
@@ -231,12 +211,7 @@ class Builder:
                 for probe in before[index]:
                     probe(self)
             if needed is None or index in needed:
-                if index in self._shortcuts.folded:
-                    for name in step.defines:
-                        self._fix(self.slot(name), self._shortcuts.values[name])
-                elif index in self._shortcuts.passed_on:
-                    self.value_slots[step.name] = self.slot(step.reads[0])
-                elif step.control is None:
+                if step.control is None:
                     self._operator(step)
                 elif step.control.kind == "block":
                     self._block(step, step.control)
@@ -254,8 +229,7 @@ class Builder:
         node, scope = step.node, step.scope
         if node.target == _METADATA_CHECK and node.argument("stride") is None:
             return  # Dtypes and devices follow from the inputs, which have been checked.
-        twin = self._shortcuts.kernels.get(step.index)
-        kernel = twin or self._kernels.get(node.target)
+        kernel = self._kernels.get(node.target)
         function = kernel.call if kernel else wrappers.FUNCTIONS[node.target]
         args, kwargs = bind(node, kernel)
         if kernel and kernel.binding and not kwargs and 0 < len(args) <= len(kernel.parameters):
@@ -270,8 +244,6 @@ class Builder:
         if self._narrowing:
             function = self._narrowing.adapted(step, args, function)
         reads = [self.operand(scope, operand) for operand in args]
-        if step.index in self._shortcuts.numbers:
-            reads[1] = self._fix(self.new_slot(), self._shortcuts.numbers[step.index])
         if kwargs:
             if refs(kwargs.values()):
                 reads.append(self.operand(scope, kwargs))
@@ -280,7 +252,7 @@ class Builder:
                 function = partial(function, **{k: self._literal(v) for k, v in kwargs.items()})
         if node.target in policy.TRANSFORM_FUNCTIONS and node.op in transforms.LEVEL_CHANGES:
             function, reads = partial(transforms.change_level, node.op, function), [RUN, *reads]
-        if step.index in self._writes and not twin:
+        if step.index in self._writes:
             self.call(Run.before_write, [RUN, *map(self.slot, self._writes[step.index])])
         results = node.results
         if len(results) == 1 and kernel:  # A wrapper always returns a tuple.

@@ -118,7 +118,7 @@ class Runner:
             state.close()
 
     def autograd(self, state: Run) -> AbstractContextManager[object]:
-        if self.plan.skips_autograd:
+        if self.options.skips_autograd:
             return below_autograd()
         if in_vmap() and not self.options.backward:
             return torch.no_grad()

@@ -28,14 +28,13 @@ from pt2kit._runtime.batch.any_batch import run_batch
 from pt2kit._runtime.batch.lanes import Batch
 from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.plan import Options, Probes
+from pt2kit._runtime.executor.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured
 from pt2kit._runtime.executor.session import Session
 from pt2kit._runtime.executor.state import Held, Run
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets, replaced
 from pt2kit._runtime.probes.taps import add_taps, shown_as
-from pt2kit._runtime.run import WarmPlans
 from pt2kit._runtime.tensors import overlaps, spec_of
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.memory import in_vmap
@@ -134,18 +133,14 @@ def capture(
         selection = _selection(program, *picks, batch is not None, options)
         notify_of_guesses("replacing", selection.doubted_patches.items())
         patches = {target: changes[selector] for target, selector in selection.patched.items()}
-        plans = selection.plans
-        runner = Runner(program, plans.general, options, session.state if session else None)
+        runner = Runner(program, selection.plan, options, session.state if session else None)
         observer = partial(Collector, keep_graph, patches)
         if batch:
             outputs, recorder = run_batch(runner, batch, observer)
-        elif session or patches:
+        else:
             owned = session.own(leaves) if session else leaves
             inputs = checked_inputs(program, owned, options.device)
             outputs, recorder = runner.observed(inputs, observer)
-        else:
-            inputs = checked_inputs(program, leaves, options.device)
-            outputs, recorder = plans.observed(inputs, observer)
         records, gradients = recorder.records, None
         if grad_of is not None:
             gradients = gradients_of(grad_of(structured(program, outputs)), records, keep_graph)
@@ -203,7 +198,7 @@ class Collector:
 
 
 class _Selection(Struct):
-    plans: WarmPlans
+    plan: Plan
     targets: tuple[Target, ...]
     patched: dict[Target, str]
     empty: tuple[str, ...]
@@ -232,23 +227,14 @@ def _selection(
                 f"any_batch can't capture {listing(hidden, 3)} from inside a branch or loop",
                 "Each row may take its own path. Leave it out with skip.",
             )
-
-        def taps() -> Probes:
-            probes = Probes()
-            add_taps(
-                program,
-                probes,
-                targets,
-                gradients=options.backward,
-                patched=patched,
-                joint=has_lanes,
-            )
-            return probes
-
+        probes = Probes()
+        add_taps(
+            program, probes, targets, gradients=options.backward, patched=patched, joint=has_lanes
+        )
         empty = set(silent_modules(program, skip))
         silent = tuple(path for path in silent_modules(program, picks) if path not in empty)
         return _Selection(
-            plans=WarmPlans(program, options, taps),
+            plan=compile_plan(program, options, probes),
             targets=targets,
             patched=patched,
             empty=silent,

@@ -1,4 +1,4 @@
-"""A call that is repeated takes shortcuts, and still gives eager's bits."""
+"""A call that is repeated reuses its plan, and still gives eager's bits."""
 
 import random
 
@@ -11,21 +11,13 @@ import pt2kit
 from tests.files import needs_torch, program_of, saved
 from tests.models import Lambda, assert_identical, convnet, hooked, language_model, randn
 
-CALLS = 6  # enough for the general plan, a rehearsal and the warm plan
+CALLS = 3
 
 
 def warmed(program, *args, verb=pt2kit.run):
     for _ in range(CALLS):
         verb(program, args)
     return program
-
-
-def operators_run(function):
-    """How often each operator is called directly, as torch's profiler saw it."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    names = [event.name for event in profile.events() if event.cpu_parent is None]
-    return {name.removeprefix("aten::"): names.count(name) for name in names}
 
 
 class Wasteful(nn.Module):
@@ -38,17 +30,6 @@ class Wasteful(nn.Module):
         table = torch.arange(x.shape[1]).cos() * self.scale.exp()
         hidden = self.drop(self.linear(x.float())).view(x.shape)
         return (hidden * table).relu()
-
-
-@torch.no_grad()
-def test_a_warm_run_leaves_out_constants_and_idle_operators():
-    model, x = Wasteful().eval(), randn(2, 4)
-    program = program_of(model, (x,))
-    assert {"arange", "exp", "dropout", "view", "relu"} <= set(
-        operators_run(lambda: pt2kit.run(program, x))
-    )
-    warmed(program, x)
-    assert operators_run(lambda: pt2kit.run(program, x)) == {"linear": 1, "mul_": 1, "relu_": 1}
 
 
 class Tangle(nn.Module):
@@ -133,17 +114,7 @@ def test_repeated_captures_give_the_first_ones_bits(make, grad_mode, decompose):
         assert_identical(output, outputs[0])
 
 
-@torch.no_grad()
-def test_a_warm_capture_copies_nothing_before_a_write():
-    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), randn(2, 4)
-    program = program_of(model, (x,))
-    assert "clone" in operators_run(lambda: pt2kit.capture(program, x))
-    warmed(program, x, verb=pt2kit.capture)
-    assert "clone" not in operators_run(lambda: pt2kit.capture(program, x))
-    assert_identical(pt2kit.capture(program, x).activations["0"], model[0](x))
-
-
-def test_each_size_has_its_own_plan():
+def test_one_plan_serves_every_size():
     model = Lambda(lambda _, x: x[:, :4] + torch.arange(x.shape[0])[:, None])
     sizes = ({0: torch.export.Dim.AUTO},)
     program = program_of(model, (randn(3, 6),), dynamic_shapes=(sizes,))
@@ -190,7 +161,7 @@ def test_a_live_weight_is_read_on_every_call():
 
 
 @torch.no_grad()
-def test_stale_specs_mislead_no_shortcut():
+def test_stale_specs_mislead_no_run():
     x = randn(3)
     exported = torch.export.export(Lambda(lambda _, x: x.half().exp().to(torch.float16)), (x,))
     for node in list(exported.graph.nodes):
