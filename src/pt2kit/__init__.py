@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from pt2kit._api.shapes import shapes
     from pt2kit._api.view import view
     from pt2kit._api.weights import save_weights, with_weights
+    from pt2kit._data.datasets.files import Dataset
     from pt2kit._errors import Error
     from pt2kit._export.check.check import check
     from pt2kit._interpret.record.store import open_store
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Dataset",
     "Error",
     "Program",
     "Trace",
@@ -86,6 +88,7 @@ __all__ = [
 
 # Each name is imported on first use, so that reading a file never waits for torch.
 _HOMES = {
+    "Dataset": "_data.datasets.files",
     "Error": "_errors",
     "Program": "_ir.program",
     "Trace": "_runtime.probes.capture",

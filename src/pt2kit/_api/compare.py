@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._data.capture_file import guessed_in, read_capture
-from pt2kit._data.datasets.files import Dataset
+from pt2kit._data.datasets.files import DatasetLike
 from pt2kit._errors import InputError, UnsafeError, listing
 from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
@@ -58,7 +58,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     min_sqnr: float | None = None,
-    dataset: Dataset | None = None,
+    dataset: DatasetLike | None = None,
     labels: str | int | None = None,
     min_agreement: float | None = None,
     max_kl: float | None = None,

@@ -9,8 +9,7 @@ from msgspec import structs
 from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._api.program_set import Loadables
 from pt2kit._archive.atomic import check_writable, is_same_file
-from pt2kit._data.datasets.files import Dataset
-from pt2kit._data.datasets.raw_columns import ReadAs
+from pt2kit._data.datasets.files import Dataset, DatasetLike
 from pt2kit._deliver.lower import Request, lowered
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
@@ -41,7 +40,7 @@ def lower(
     out: PathLike | None = None,
     fix: bool = False,
     force: bool = False,
-    dataset: Dataset | None = None,
+    dataset: DatasetLike | None = None,
     labels: str | int | None = None,
     batch_size: int | None = None,
     processor: str | None = None,
@@ -144,7 +143,7 @@ def lower(
 
 def _rereadable(source: object) -> object:
     """Each fixed artefact must see all of the dataset again."""
-    if isinstance(source, ReadAs):
+    if isinstance(source, Dataset):
         return structs.replace(source, source=_rereadable(source.source))
     return list(source) if isinstance(source, Iterator) else source
 

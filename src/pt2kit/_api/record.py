@@ -2,8 +2,7 @@
 
 import functools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,13 +10,15 @@ import torch
 from msgspec import structs
 
 from pt2kit._api.load import load
-from pt2kit._data.datasets.batches import Progress
-from pt2kit._data.datasets.files import Dataset
+from pt2kit._data.datasets.batches import Feed, Progress
+from pt2kit._data.datasets.files import Dataset, DatasetLike
+from pt2kit._data.user_code import import_all
 from pt2kit._interpret.record.job import Job
 from pt2kit._interpret.record.launch import driver_device, open_job, run_job, sample_counter
-from pt2kit._interpret.record.settings import Settings
+from pt2kit._interpret.record.settings import Settings, own_rank
 from pt2kit._interpret.record.store import Store, open_store
 from pt2kit._ir.select.selection import Selectors, as_tuple
+from pt2kit._notices import notify
 from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.tensors import short_name
@@ -25,12 +26,12 @@ from pt2kit._runtime.tensors import short_name
 
 def record(
     program: Loadable,
-    batches: Dataset,
+    batches: DatasetLike,
     out: str | os.PathLike[str],
     *,
     select: Selectors = "**",
     skip: Selectors = (),
-    grad_of: Callable[[Any, Any], torch.Tensor] | None = None,
+    grad_of: str | Callable[[Any, Any], torch.Tensor] | None = None,
     through_no_grad: bool = False,
     pool: str | Callable[[Any, Any, Any], torch.Tensor] | None = None,
     mask: str | None = None,
@@ -51,6 +52,7 @@ def record(
     recheck: bool = True,
     ray: str | None = None,
     workers: int | None = None,
+    imports: Sequence[str] = (),
 ) -> Store:
     """Capture the selection for every sample into a folder, or resume doing so.
 
@@ -58,15 +60,16 @@ def record(
 
     Args:
         program: A `Program`, or anything that `load` takes.
-        batches: An iterable, a dataset or a path. Its items are samples or batches, each a tensor,
-            a tuple or a dict.
+        batches: An iterable, a dataset, a path, `script.py:func` or a `Dataset`. Its items are
+            samples or batches, each a tensor, a tuple or a dict.
         out: The store's folder.
         select: As for `capture`.
         skip: As for `capture`.
-        grad_of: `grad_of(output, batch)` returns one loss for each row.
+        grad_of: `grad_of(output, batch)` returns one loss for each row. It may be named as
+            `script.py:func`, or be an objective such as "logits[:,argmax]".
         through_no_grad: As for `capture`.
         pool: "mean", "max", "first" or "last" over the tokens, the same with axes ("mean:2,3"), or
-            `pool(activation, gradient, batch)`.
+            `pool(activation, gradient, batch)`, which may be named as `script.py:func`.
         mask: The column that marks padding. By default the program's masks, or else
             "attention_mask"; "" for none.
         token_axes: The axes that have the tokens, where the file can't tell.
@@ -82,14 +85,15 @@ def record(
             or a notebook shows the count.
         processor: `hf:ID` or a folder, whose processor reads the `text`, `image` and `audio`
             columns. By default, the one that the archive stores.
-        columns: Maps a name that is wanted to the column that has it: `{"text": "sentence"}`.
-        truncate: Cut a text that is too long for the program or its tokenizer.
+        columns: As for `Dataset`.
+        truncate: As for `Dataset`.
         per_sample: For `weight:` addresses, store each row's own gradient, or its norm, in place
             of the weight and the batch's sum.
         recheck: If the job calls a function of yours, compute every finished shard again to see
             that it still gives the same. With False, only the first is.
         ray: Run on the Ray cluster at this address, or on a private one for "local".
         workers: The number of Ray actors. By default, one for each CPU, or for each GPU.
+        imports: Modules or scripts that register custom operators. Each Ray actor imports them.
 
     Returns:
         The `Store`.
@@ -121,20 +125,23 @@ def record(
         skip_bad=skip_bad,
         seed=seed,
         device=device,
-        columns=dict(columns or {}),
-        truncate=truncate,
         per_sample=per_sample,
         recheck=recheck,
     )
     own = structs.replace(settings, device=driver_device(device, ray, workers))
+    dataset = batches if isinstance(batches, Dataset) else Dataset(batches)
+    renamed = {**dataset.columns, **(columns or {})}
+    dataset = Dataset(dataset.source, columns=renamed, truncate=dataset.truncate or truncate)
     loaded = load(program)
-    job = open_job(loaded, batches, Path(out), own, processor=processor)
+    import_all(imports)
+    note = notify if own_rank().index == 0 else lambda _: None
+    job = open_job(loaded, dataset, Path(out), own, processor, note)
     if warning := job.disk_warning():
-        warnings.warn(warning, stacklevel=2)
+        note(warning)
     # Actors map an archive from its path. They are sent the items of a source that has no index.
     archive = program if isinstance(program, str | os.PathLike) else loaded
-    source = job.feed.head_only() if ray and job.feed.size is None else batches
-    reopen = functools.partial(_reopen, archive, source, Path(out), settings, processor)
+    source = job.feed.head_only() if ray and job.feed.size is None else dataset
+    reopen = functools.partial(_reopen, archive, imports, source, Path(out), settings, processor)
     with sample_counter() as counter:
         run_job(job, reopen, device=device, ray=ray, workers=workers, progress=progress or counter)
     return open_store(out, partial=True)
@@ -142,11 +149,13 @@ def record(
 
 def _reopen(
     program: Loadable,
-    source: object,
+    imports: Sequence[str],
+    source: Dataset | Feed,
     out: Path,
     settings: Settings,
     processor: str | None,
     device: DeviceLike,
 ) -> Job:
-    settings = structs.replace(settings, device=device)
-    return open_job(load(program), source, out, settings, processor=processor)
+    loaded = load(program)
+    import_all(imports)
+    return open_job(loaded, source, out, structs.replace(settings, device=device), processor)

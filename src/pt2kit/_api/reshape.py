@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
-from pt2kit._data.datasets.files import Dataset
+from pt2kit._data.datasets.files import DatasetLike
 from pt2kit._data.decoder import ENCODER
 from pt2kit._deliver import precision
 from pt2kit._deliver import rewrite as rewriting
@@ -39,7 +39,7 @@ def rewrite(
     select: Selectors,
     function: Callable[..., Any],
     *,
-    dataset: Dataset | None = None,
+    dataset: DatasetLike | None = None,
     labels: str | int | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -183,7 +183,7 @@ def cast(
     dtype: torch.dtype | str,
     *,
     keep: Selectors = (),
-    dataset: Dataset | None = None,
+    dataset: DatasetLike | None = None,
     labels: str | int | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -255,7 +255,7 @@ def cast(
 @typed_by_source
 def quantize(
     program: Loadables,
-    dataset: Dataset | None = None,
+    dataset: DatasetLike | None = None,
     *,
     keep: Selectors = (),
     dynamic: bool = False,

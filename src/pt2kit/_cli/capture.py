@@ -109,21 +109,21 @@ def command(
             "--audio": feeding.sounds,
         },
     ):
-        request = dataset.RecordRequest(
-            file=file,
-            out=out,
-            opening=opening,
-            reading=reading,
-            recording=recording,
+        dataset.record_dataset(
+            file,
+            out,
+            opening,
+            reading,
+            recording,
+            as_json,
             select=select,
             skip=skip,
-            grad=grad,
+            grad_of=grad,
             through_no_grad=through_no_grad,
             seed=feeding.seed,
             device=device,
             processor=feeding.processor,
         )
-        dataset.record_dataset(request, as_json)
         return
     program = opening.load(file)
     targets = selection.select(program, select, skip)

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, progress, show
 from pt2kit._cli.shared.inputs import Reading
-from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
     from pt2kit._data.datasets.batches import Progress
-    from pt2kit._interpret.record.job import Job
-    from pt2kit._runtime.devices import DeviceLike
 
 _LOG_SECONDS = 30
 
@@ -102,81 +97,34 @@ recording = options.grouped(
 )
 
 
-class RecordRequest(Struct):
-    """The command line as plain data, from which each Ray actor makes the same job."""
-
-    file: str
-    out: str | None
-    opening: options.Opening
-    reading: Reading
-    recording: Recording
-    select: tuple[str, ...]
-    skip: tuple[str, ...]
-    grad: str | None
-    through_no_grad: bool
-    seed: int
-    device: str | None
-    processor: str | None = None
-
-
-def record_dataset(request: RecordRequest, as_json: bool) -> None:
-    recording = request.recording
-    if request.out is None:
+def record_dataset(
+    file: str,
+    out: str | None,
+    opening: options.Opening,
+    reading: Reading,
+    recording: Recording,
+    as_json: bool,
+    **choices: Any,
+) -> None:
+    """`choices` are the keywords of `record` that a single capture has too."""
+    if out is None:
         raise InputError("--dataset needs a folder to write to", "Add -o DIR.")
 
-    from pt2kit._interpret.record.launch import driver_device, run_job
+    from pt2kit._api.record import record
+    from pt2kit._data.datasets.files import Dataset
     from pt2kit._interpret.record.settings import own_rank
-    from pt2kit._interpret.record.store import open_store
 
+    choices |= structs.asdict(recording)
+    choices["token_axes"] = choices.pop("token_axis")
+    choices["recheck"] = not choices.pop("no_recheck")
+    # Ray's actors map a path for themselves, but have to be sent a copy of a loaded program.
+    program = opening.load(file) if opening.program or opening.trust else file
+    dataset = Dataset(str(reading.dataset), columns=reading.columns, truncate=reading.truncate)
     speaks = own_rank().index == 0
-    ray, workers = recording.ray, recording.workers
-    job = _open_job(request, driver_device(request.device, ray, workers), speaks=speaks)
-    if speaks and (warning := job.disk_warning()):
-        note(warning)
     with _progress_bar(speaks) as update:
-        reopen = functools.partial(_open_job, request)
-        run_job(job, reopen, device=request.device, ray=ray, workers=workers, progress=update)
+        store = record(program, dataset, out, imports=opening.imports, progress=update, **choices)
     if speaks:
-        show(open_store(request.out, partial=True).report(), as_json)
-
-
-def _open_job(request: RecordRequest, device: DeviceLike, *, speaks: bool = False) -> Job:
-    """Each Ray actor does this too, since it must import the user's scripts for itself."""
-    from pt2kit._interpret.record.batch_capture import RowObjective
-    from pt2kit._interpret.record.launch import open_job
-    from pt2kit._interpret.record.settings import Settings
-
-    def resolved(text: str | None) -> Any:
-        is_code = text and user_code.is_reference(text) and not text.startswith("output:")
-        return user_code.function(text) if text and is_code else text
-
-    recording, program = request.recording, request.opening.load(request.file)
-    grad = resolved(request.grad)
-    settings = Settings(
-        select=request.select,
-        skip=request.skip,
-        grad_of=RowObjective(program, grad) if isinstance(grad, str) else grad,
-        through_no_grad=request.through_no_grad,
-        pool=resolved(recording.pool),
-        mask=recording.mask,
-        token_axes=recording.token_axis,
-        dtype=recording.dtype,
-        stats=recording.stats,
-        keep=recording.keep,
-        batch_size=recording.batch_size,
-        shard_size=recording.shard_size,
-        skip_bad=recording.skip_bad,
-        seed=request.seed,
-        device=device,
-        columns=request.reading.columns,
-        truncate=request.reading.truncate,
-        per_sample=recording.per_sample,
-        recheck=not recording.no_recheck,
-    )
-    source = request.reading.source()
-    tell = note if speaks else lambda _: None
-    out = Path(str(request.out))
-    return open_job(program, source, out, settings, processor=request.processor, note=tell)
+        show(store.report(), as_json)
 
 
 @contextmanager

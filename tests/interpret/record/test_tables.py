@@ -22,6 +22,10 @@ def classifier(tmp_path_factory):
     return pretrained.archive(bert(), tmp_path_factory.mktemp("bert"))
 
 
+def rows_of(path, *names, **columns):
+    return list(open_dataset(path, names, columns))
+
+
 def alone(model, text, **options):
     return model(**tokenizer()(text, return_tensors="pt", **options), output_hidden_states=True)
 
@@ -69,7 +73,7 @@ def test_a_long_text_is_cut_only_if_asked(classifier, tmp_path):
 def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
     lines = ["text,code,score", '"Ça, ""va""",007,1', "", "2024,12,0.5", ",,", ""]
     (tmp_path / "a.csv").write_bytes(end.join(lines).encode(encoding))
-    assert open_dataset(tmp_path / "a.csv") == [
+    assert rows_of(tmp_path / "a.csv") == [
         {"text": 'Ça, "va"', "code": "007", "score": 1.0},
         {"text": "2024", "code": "12", "score": 0.5},
     ]
@@ -78,7 +82,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"Reviews,\ntext,label\na,1\n", "column 2 .* has no name"),
+        (b"text,\na,1\n", "column 2 .* has no name"),
         (b"text,label\na, b,1\n", "line 2 .* has 3 cells"),
         (b"text,text\na,b\n", "two columns"),
         (b'text\n"a\nb\n', "unexpected end"),
@@ -106,13 +110,13 @@ def test_a_faulty_csv_is_refused_with_its_cause(data, cause, tmp_path):
 )
 def test_the_header_shows_the_separator(text, suffix, tmp_path):
     (path := tmp_path / f"a{suffix}").write_text(text, "utf-8")
-    assert open_dataset(path) == [{"text": "a; b, c", "score": -0.5}, {"text": "d", "score": 2}]
+    assert rows_of(path) == [{"text": "a; b, c", "score": -0.5}, {"text": "d", "score": 2}]
 
 
 def test_a_tsv_that_quotes_nothing(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"no" she said\t1\n')
     with pytest.warns(UserWarning, match="took the quotes"):
-        assert open_dataset(tmp_path / "a.tsv") == [{"text": '"no" she said', "label": 1}]
+        assert rows_of(tmp_path / "a.tsv") == [{"text": '"no" she said', "label": 1}]
 
 
 @pytest.mark.parametrize("cell", ["1,234", "n/a", "(3)", ""])
@@ -178,7 +182,7 @@ def test_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [{"text": "a film", "label": 1}, {"text": "bad", "label": 0}]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert open_dataset(tmp_path / "a.parquet") == rows
+    assert rows_of(tmp_path / "a.parquet") == rows
 
 
 def test_images_in_class_folders_or_in_memory(tmp_path):

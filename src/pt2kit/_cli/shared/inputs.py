@@ -198,16 +198,15 @@ class Reading(Struct):
         if self.dataset is None and (self.columns or self.truncate):
             raise InputError(f"{'--column' if self.columns else '--truncate'} needs --dataset")
 
-    def source(self) -> Any:
-        """A path, or the result of the user's function, which is called anew each time."""
-        is_code = self.dataset and user_code.is_reference(self.dataset)
-        return user_code.function(str(self.dataset))() if is_code else self.dataset
-
     def opened(self) -> Any:
         """What a function takes as its `dataset`."""
-        from pt2kit._data.datasets.raw_columns import read_as
+        from pt2kit._data.datasets.files import Dataset
 
-        return read_as(self.source(), self.columns, truncate=self.truncate)
+        if self.dataset is None:
+            return None
+        is_code = user_code.is_reference(self.dataset)
+        source = user_code.function(self.dataset)() if is_code else self.dataset
+        return Dataset(source, columns=self.columns, truncate=self.truncate)
 
 
 def _columns(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, str]:

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset
 
-from pt2kit._data.datasets.files import Table, open_dataset
+from pt2kit._data.datasets.files import Dataset, Table, open_dataset
 from pt2kit._data.datasets.items import ItemParser
-from pt2kit._data.datasets.raw_columns import Preparation, ReadAs
+from pt2kit._data.datasets.raw_columns import Preparation, input_names
 from pt2kit._data.datasets.rows import Bad, Batching, Rows, call_user
 from pt2kit._data.loose_inputs import Note
 from pt2kit._errors import InputError
@@ -146,15 +146,12 @@ def open_feed(
     note: Note = lambda _: None,
     preparation: Preparation | None = None,
 ) -> Feed:
-    """`source` is a path, a dict of columns, something with a length and items, or an iterable.
-
-    It may come in a `ReadAs`.
-    """
-    dataset = source if isinstance(source, ReadAs) else ReadAs(source)
+    """`source` is a path, a dict of columns, something indexed, an iterable, or a `Dataset`."""
+    dataset = source if isinstance(source, Dataset) else Dataset(source)
     source = dataset.source
     prepare = functools.partial(preparation, dataset) if preparation else None
     if isinstance(source, str | os.PathLike):
-        source = open_dataset(Path(source))
+        source = open_dataset(Path(source), input_names(batching.program), dataset.columns)
     if isinstance(source, Mapping):
         source = Table(source)
     kind = type(source)

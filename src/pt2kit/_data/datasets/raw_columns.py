@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
 from pt2kit._archive.description import description_of
-from pt2kit._data.datasets.rows import SettingError
+from pt2kit._data.datasets.files import Dataset
+from pt2kit._data.datasets.rows import SettingError, column_named
 from pt2kit._data.processors.hugging_face import longest_text, processor_for, program_inputs
 from pt2kit._data.processors.images import read_image, upright_rgb
 from pt2kit._data.processors.padding import require_harmless_padding
@@ -27,21 +26,10 @@ _RAW = {
 }
 
 
-class ReadAs(Struct, frozen=True):
-    """A dataset with its options. `columns` gives, for a name that is wanted, the data's own."""
-
-    source: Any
-    columns: Mapping[str, str] = {}
-    truncate: bool = False
-
-
-def read_as(source: Any, columns: Mapping[str, str] | None, *, truncate: bool) -> Any:
-    """The dataset, carrying these options to `open_feed`."""
-    if not columns and not truncate:
-        return source
-    if source is None:
-        raise InputError("columns and truncate need a dataset")
-    return ReadAs(source=source, columns=dict(columns or {}), truncate=truncate)
+def input_names(program: Program) -> list[str]:
+    """The columns that are inputs as they are: the arguments, and the keys of a first dict."""
+    keys = next(iter(program.arguments.values())).keys or ()
+    return [name for name in (*program.arguments, *keys) if isinstance(name, str)]
 
 
 class Preparation:
@@ -50,6 +38,7 @@ class Preparation:
     def __init__(self, program: Program, processor: str | None = None) -> None:
         self._program = program
         self._named = processor_for(program, processor) if processor else None
+        self._inputs = input_names(program)
         self._longest = longest_text(program)
         self._may_pad = False  # whether a run has shown that the program needs no mask
 
@@ -57,8 +46,8 @@ class Preparation:
     def _processor(self) -> Any:
         return self._named or processor_for(self._program, None)
 
-    def __call__(self, dataset: ReadAs, item: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        item = _renamed(item, dataset.columns)
+    def __call__(self, dataset: Dataset, item: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        item = _renamed(item, dataset.columns, self._inputs)
         raw = self._raw_columns(item)
         has_inputs = any(key in item and key not in raw for key in self._program.arguments)
         if not self._named and (has_inputs or self._holds_nested_inputs(item)):
@@ -105,17 +94,19 @@ class Preparation:
         return bool(keys) and all(key in item for key in keys)
 
 
-def _renamed(item: Mapping[Any, Any], columns: Mapping[str, str]) -> Mapping[Any, Any]:
+def _renamed(
+    item: Mapping[Any, Any], columns: Mapping[str, str], inputs: list[str]
+) -> Mapping[Any, Any]:
     """The item with the names that are wanted too. A name may differ from the data's in case."""
-    by_lower_case = {key.lower(): key for key in item if isinstance(key, str)}
-    renamed = {
-        name: item[by_lower_case[name]]
-        for name in _RAW
-        if _is_raw(item.get(by_lower_case.get(name)))
-    }
-    renamed.update(item)
+    renamed = dict(item)
+    for name in _RAW:
+        if name not in columns and (own := column_named(name, item)) and _is_raw(item[own]):
+            renamed[name] = item[own]
+    for name in inputs:
+        if name not in columns and (own := column_named(name, item)) and own not in inputs:
+            renamed[name] = renamed.pop(own)
     for name, column in columns.items():
-        own = column if column in item else by_lower_case.get(column.lower())
+        own = column_named(column, item)
         if own is None:
             raise SettingError(
                 f"the data has no column {column!r}",
@@ -131,8 +122,8 @@ def _no_raw_column(item: Mapping[Any, Any]) -> InputError:
         return InputError(f"its {odd} is {found}", "Give one text, image or sound in each sample.")
     return InputError(
         f"the processor needs a 'text' or 'image' column, but it has {listing(item)}",
-        "Name it with --column text=NAME. Sounds go in an 'audio' column. A table's first line "
-        "must name its columns.",
+        "Name it with --column text=NAME. Sounds go in an 'audio' column. If a table has no "
+        "header, NAME is the column's position, from 0.",
     )
 
 
@@ -144,7 +135,7 @@ def _is_raw(value: object) -> bool:
     return isinstance(value, str | os.PathLike | bytes) or is_decoded
 
 
-def _file(value: Any, dataset: ReadAs) -> tuple[str, io.BytesIO | None]:
+def _file(value: Any, dataset: Dataset) -> tuple[str, io.BytesIO | None]:
     """Its path, and its content if the cell holds that. A table's own folder is tried second."""
     if isinstance(value, bytes):
         value = {"bytes": value}
@@ -157,13 +148,13 @@ def _file(value: Any, dataset: ReadAs) -> tuple[str, io.BytesIO | None]:
     return path, None
 
 
-def _picture(value: Any, dataset: ReadAs) -> Any:
+def _picture(value: Any, dataset: Dataset) -> Any:
     if hasattr(value, "getbands"):
         return upright_rgb(value, "of this sample")
     return read_image(*_file(value, dataset))
 
 
-def _sound(value: Any, dataset: ReadAs) -> Sound:
+def _sound(value: Any, dataset: Dataset) -> Sound:
     if hasattr(value, "get_all_samples") or (isinstance(value, Mapping) and "array" in value):
         return Sound(wave=value["array"], rate=value["sampling_rate"])
     return read_sound(*_file(value, dataset))

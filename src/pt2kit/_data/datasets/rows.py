@@ -1,12 +1,12 @@
 """Samples on their way to a program, and the batches that the program can take."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from msgspec import Struct
 
-from pt2kit._errors import Error, InputError, first_line
+from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._runtime.containers import unflatten
@@ -128,6 +128,16 @@ def raw_bytes(tensor: torch.Tensor) -> Any:
 
 class SettingError(InputError):
     """An option that doesn't suit the program. No sample is to blame, so none is skipped for it."""
+
+
+def column_named(name: str, columns: Collection[object]) -> str | None:
+    """The column of that name, or else the one that differs from it only in letter case."""
+    if name in columns:
+        return name
+    alike = [own for own in columns if isinstance(own, str) and own.strip().lower() == name.lower()]
+    if len(alike) > 1:
+        raise SettingError(f"{name!r} may mean the column {listing(alike)}", "Rename one.")
+    return alike[0] if alike else None
 
 
 def call_user(what: str, function: Callable[..., Any], *args: Any) -> Any:

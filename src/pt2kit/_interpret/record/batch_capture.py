@@ -40,7 +40,7 @@ class BatchCapturer:
         losses: list[torch.Tensor] = []
 
         def objective(output: Any) -> torch.Tensor:
-            assert settings.grad_of is not None
+            assert callable(settings.grad_of)
             batch = self._batching.as_given(rows, self.device)
             found = call_user("grad_of", settings.grad_of, output, batch)
             losses.append(_one_per_row(found, len(rows.samples)))

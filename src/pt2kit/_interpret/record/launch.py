@@ -6,14 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
+from pt2kit._data import user_code
 from pt2kit._data.datasets.batches import Feed, Progress, open_feed
-from pt2kit._data.datasets.raw_columns import Preparation, read_as
+from pt2kit._data.datasets.files import Dataset
+from pt2kit._data.datasets.raw_columns import Preparation
 from pt2kit._data.datasets.rows import Batching
 from pt2kit._data.loose_inputs import Note
 from pt2kit._errors import InputError
+from pt2kit._interpret.record.batch_capture import RowObjective
 from pt2kit._interpret.record.job import Job
 from pt2kit._interpret.record.settings import Settings, own_rank
 from pt2kit._ir.program import Program
@@ -22,25 +26,32 @@ from pt2kit._runtime.devices import DeviceLike
 
 def open_job(
     program: Program,
-    source: object,
+    dataset: Dataset | Feed,
     out: Path,
     settings: Settings,
-    *,
-    processor: str | None = None,
+    processor: str | None,
     note: Note = lambda _: None,
 ) -> Job:
-    """`source` is a dataset, or a `Feed` that is open already.
-
-    The user's scripts must be imported by now, or what they import would count as the processor's.
-    """
+    """Each Ray actor does this too, so a script that is named as text is imported there as well."""
+    grad_of, pool = _resolved(settings.grad_of), _resolved(settings.pool)
+    if isinstance(grad_of, str):
+        grad_of = RowObjective(program, grad_of)
     batching = Batching(program)
-    if isinstance(source, Feed):
-        feed = source
-    else:
-        dataset = read_as(source, settings.columns, truncate=settings.truncate)
-        feed = open_feed(batching, dataset, note, Preparation(program, processor))
-    settings = structs.replace(settings, device=own_rank().device(settings.device))
-    return Job(batching, feed, out, settings)
+    if isinstance(dataset, Dataset):
+        # The scripts come before the processor, or what they import would count as its.
+        if isinstance(dataset.source, str) and user_code.is_reference(dataset.source):
+            dataset = structs.replace(dataset, source=user_code.function(dataset.source)())
+        dataset = open_feed(batching, dataset, note, Preparation(program, processor))
+    device = own_rank().device(settings.device)
+    settings = structs.replace(settings, grad_of=grad_of, pool=pool, device=device)
+    return Job(batching, dataset, out, settings)
+
+
+def _resolved(option: str | Callable[..., Any] | None) -> str | Callable[..., Any] | None:
+    """The function that `script.py:func` names. Anything else stays as it is."""
+    if isinstance(option, str) and user_code.is_reference(option):
+        return option if option.startswith("output:") else user_code.function(option)
+    return option
 
 
 def driver_device(device: DeviceLike, ray: str | None, workers: int | None) -> DeviceLike:

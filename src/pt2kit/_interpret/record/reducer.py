@@ -1,13 +1,16 @@
 """Turns a batch into the named tensors that a store keeps of it."""
 
+import datetime
 import json
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._data.datasets.rows import Batching, Rows, SettingError, call_user
+from pt2kit._data.datasets.rows import Batching, Rows, SettingError, call_user, column_named
 from pt2kit._errors import Error, InputError, did_you_mean, listing
 from pt2kit._interpret.record import pooling
 from pt2kit._interpret.record.axes import (
@@ -290,11 +293,14 @@ class Reducer:
     def _kept(self, name: str, columns: dict[str, Any]) -> Any:
         value = _column(columns, name)
         if not self._is_text[name]:
+            if isinstance(value, list) and all(own is None for own in value):
+                return torch.full((len(value),), torch.nan, dtype=torch.float64)
             if isinstance(value, list):
                 raise InputError(f"the column {name!r} holds numbers, but here {value[0]!r:.40}")
             return value
+        cells = value if isinstance(value, list) else value.tolist()
         try:
-            return json.loads(json.dumps(value if isinstance(value, list) else value.tolist()))
+            return json.loads(json.dumps(cells, default=_as_text))
         except (TypeError, ValueError) as error:
             raise InputError(f"can't keep the column {name!r}: {error}") from None
 
@@ -334,12 +340,20 @@ def _uncounted(address: str) -> Address:
 
 
 def _column(columns: dict[str, Any], name: str) -> Any:
-    if name not in columns:
+    own = column_named(name, columns)
+    if own is None:
         raise InputError(
             f"the data has no column {name!r}",
             f"{did_you_mean(name, columns)}It has {listing(columns)}.",
         )
-    return columns[name]
+    return columns[own]
+
+
+def _as_text(value: object) -> str:
+    """JSON has no times, and its numbers would round a decimal."""
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID):
+        return str(value)
+    raise TypeError(f"it holds {type(value).__name__}")
 
 
 def _rows_first(address: str, tensor: torch.Tensor, axis: int | None, count: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     select: tuple[str, ...]
     skip: tuple[str, ...]
-    grad_of: Callable[..., Any] | None
+    grad_of: str | Callable[..., Any] | None
     through_no_grad: bool
     pool: str | Callable[..., Any] | None
     mask: str | None
@@ -29,8 +29,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     skip_bad: bool
     seed: int
     device: Any
-    columns: dict[str, str] = {}
-    truncate: bool = False
     per_sample: str | None = None
     recheck: bool = True
 
@@ -43,9 +41,9 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError(f"per_sample can't be {self.per_sample!r}", "Give 'full' or 'norm'.")
         if self.per_sample and self.grad_of is None:
             raise InputError("--per-sample needs a loss", "Add --grad (grad_of=).")
-        if self.grad_of is not None and not callable(self.grad_of):
+        if self.grad_of is not None and not (callable(self.grad_of) or type(self.grad_of) is str):
             raise InputError(
-                f"grad_of must be a function, not {self.grad_of!r}",
+                f"grad_of must be a function or an objective, not {self.grad_of!r}",
                 "For example, grad_of=lambda output, batch: output['logits'][:, 0].",
             )
 

@@ -103,6 +103,8 @@ class Series:
         if not items:
             dtype = getattr(torch, self._entry.dtype, None)
             return torch.empty(0, *self._entry.shape, dtype=dtype)[(slice(None), *rest)]
+        if len({item.dtype for item in items}) > 1 and any(map(_is_long_integer, items)):
+            return items  # A missing value is a float's NaN, and floats would round these.
         return torch.stack(items)
 
     def _picks(self, index: Any) -> "np.ndarray[Any, Any]":
@@ -143,6 +145,10 @@ class Series:
     def __repr__(self) -> str:
         first = f"{self._entry.dtype}{list(self._entry.shape)}"
         return f"<{self._name}: {len(self):,} items, one per {self.per}, the first {first}>"
+
+
+def _is_long_integer(item: torch.Tensor) -> bool:
+    return item.dtype == torch.int64 and bool((item.abs() > 2**53).any())
 
 
 class _OutOfRange(InputError, IndexError):
