@@ -73,6 +73,7 @@ export interface Preview {
   picture: Picture | null;
   gradient: Preview | null;
   overlay: Picture | null;
+  doubt: string;
 }
 
 export interface Errors {
@@ -92,6 +93,8 @@ export interface Row extends Errors {
   kind: string;
   step: number;
   own: Errors | null;
+  inside: Errors | null;
+  inside_at: string;
 }
 
 export interface Note {
@@ -137,6 +140,10 @@ export interface Page {
   notes: Note[];
   steps: GenerationStep[];
   photo: Photo | null;
+}
+
+export function isAttention(preview: Preview): boolean {
+  return preview.summary.address.endsWith("#probs");
 }
 
 export function bytesOf(base64: string): Uint8Array<ArrayBuffer> {

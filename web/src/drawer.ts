@@ -2,7 +2,7 @@
 
 import { darkMode } from "./colour";
 import type { Note, Preview } from "./data";
-import { classes, fill, html } from "./dom";
+import { type Child, classes, fill, html } from "./dom";
 import { tokenText } from "./format";
 import { toneOf } from "./model";
 import { plotView } from "./plot";
@@ -19,7 +19,7 @@ export function drawerView(state: State): HTMLElement | undefined {
     "summary",
     {},
     html("span", `badge ${tone}`, page.kind),
-    html("span", { class: "verdict", title: page.verdict }, page.verdict),
+    html("span", "verdict", page.verdict),
   );
   return html("details", { class: classes("drawer", !body && "bare"), open: "" }, heading, body);
 }
@@ -33,7 +33,7 @@ function bodyOf(state: State): HTMLElement | undefined {
 }
 
 /** A row of buttons, of which one is pressed. It is brought into sight when it changes. */
-function tabs(state: State, labels: string[], pressed: () => number, press: (i: number) => void) {
+function tabs(state: State, labels: Child[], pressed: () => number, press: (i: number) => void) {
   const buttons = labels.map((label, i) => html("button", { click: () => press(i) }, label));
   const row = html("div", "tabs", ...buttons);
   const draw = () => {
@@ -47,7 +47,9 @@ function tabs(state: State, labels: string[], pressed: () => number, press: (i: 
 }
 
 function stepsView(state: State): HTMLElement {
-  const labels = state.model.page.steps.map(({ token }) => tokenText(token));
+  const labels = state.model.page.steps.map(({ token }, step) =>
+    html("span", {}, html("small", {}, String(step)), tokenText(token)),
+  );
   const { row } = tabs(
     state,
     labels,

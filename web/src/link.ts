@@ -10,9 +10,11 @@ export function linkedBox(state: State): Box | undefined {
   const typed = location.hash.slice(1);
   if (!typed) return undefined;
   const box = state.locate(decoded(typed)) ?? state.locate(typed);
-  if (!box) {
+  const lacksMap = decoded(typed).endsWith("#probs") && !(box && state.hasMap(box));
+  if (!box || lacksMap) {
+    const problem = box ? "This page has no attention map" : "Nothing here is called";
     const attributes = { class: "stray card", role: "alert", click: () => notice.remove() };
-    const notice: HTMLElement = html("div", attributes, `Nothing here is called ${decoded(typed)}`);
+    const notice: HTMLElement = html("div", attributes, `${problem} ${decoded(typed)}`);
     document.body.append(notice);
   }
   return box;
@@ -31,7 +33,11 @@ export function keepLink(state: State): void {
   if (location.protocol === "about:") return;
   addEventListener("hashchange", () => state.select(linkedBox(state)));
   state.listen(() => {
-    const hash = encodeURIComponent(state.selected.key).replace(/%3A|%40|%2F/g, decodeURIComponent);
+    const step = state.model.page.steps.length ? `${state.step}/` : "";
+    const hash = encodeURIComponent(step + state.selected.key).replace(
+      /%3A|%40|%2F/g,
+      decodeURIComponent,
+    );
     if (hash !== location.hash.slice(1)) history.replaceState(null, "", `#${hash}`);
   });
 }

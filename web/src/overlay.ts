@@ -29,6 +29,6 @@ export function overlayOf(map: Picture, photo: Photo): Child[] {
   canvas.className = "overlay";
   return [
     canvas,
-    html("p", "caption", map.caption + (map.is_clipped ? "; the top 1% are clipped" : "")),
+    html("p", "caption", map.caption + (map.is_clipped ? " The top 1% are clipped." : "")),
   ];
 }

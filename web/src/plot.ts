@@ -6,14 +6,14 @@ import { number } from "./format";
 import { clamp } from "./route";
 import type { State } from "./state";
 
-const [LEFT, RIGHT, TOP, BOTTOM] = [52, 20, 16, 24];
+const [LEFT, RIGHT, TOP, BOTTOM] = [52, 20, 16, 8];
 
 const errorOf = (errors: Errors) => (errors.nan_count && !errors.ok ? null : errors.max_rel);
 
 export function plotView(state: State): HTMLElement {
   const { rows } = state.model.page;
   const plot = svg("svg", { class: "plot", role: "img", "aria-label": "Error by depth" });
-  const readout = html("span", "readout");
+  const readout = html("p", "readout");
   const cursor = svg("path", { class: "cursor" });
   const step = () => (plot.clientWidth - LEFT - RIGHT) / rows.length;
   const xOf = (index: number) => LEFT + (index + 0.5) * step();
@@ -25,7 +25,8 @@ export function plotView(state: State): HTMLElement {
     const row = rows[index]?.[1];
     cursor.setAttribute("d", row ? `M${xOf(index)} ${TOP - 8}V${plot.clientHeight - BOTTOM}` : "");
     const own = row?.own ? `own ${number(errorOf(row.own))}, ` : "";
-    fill(readout, row && `${row.address}: ${own}with inherited ${number(errorOf(row))}`);
+    const inside = row?.inside ? `; own ${number(errorOf(row.inside))} in ${row.inside_at}` : "";
+    fill(readout, row && `${row.address}: ${own}with inherited ${number(errorOf(row))}${inside}`);
   };
   const pointAtSelection = () => point(rows.findIndex(([key]) => key === state.selected.key));
 
@@ -35,7 +36,9 @@ export function plotView(state: State): HTMLElement {
   state.listen(pointAtSelection);
   new ResizeObserver(() => {
     const { focus } = state.model.page;
-    const culprit = rows.findIndex(([key, row]) => key === focus && !(row.own ?? row).ok);
+    const culprit = rows.findIndex(
+      ([key, row]) => key === focus && !(row.inside ?? row.own ?? row).ok,
+    );
     const bare = rows.map(([, row]) => row);
     fill(plot, cursor, ...marks(bare, culprit, xOf, plot.clientWidth, plot.clientHeight));
     pointAtSelection();
@@ -48,11 +51,15 @@ export function plotView(state: State): HTMLElement {
     key("failed", "own, too large"),
     key("inherited", "with inherited"),
   ];
-  return html("div", "chart", html("div", "keys", ...keys, readout), plot);
+  const kinds = [...new Set(rows.map(([, row]) => `${row.kind}s`))].join(", then ");
+  const axis = html("p", "caption", `Largest relative error by depth: ${kinds} →`);
+  return html("div", "chart", html("div", "keys", ...keys), plot, axis, readout);
 }
 
 function marks(rows: Row[], culprit: number, xOf: (i: number) => number, w: number, h: number) {
-  const all = rows.flatMap((row) => [errorOf(row), row.own ? errorOf(row.own) : 0]);
+  const all = rows.flatMap((row) =>
+    [row, row.own, row.inside].map((own) => (own ? errorOf(own) : 0)),
+  );
   const powers = all.flatMap((error) => (error ? [Math.log10(error)] : []));
   const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b), powers[0] ?? 0));
   const low = Math.floor(powers.reduce((a, b) => Math.min(a, b), high - 2));
@@ -71,19 +78,19 @@ function marks(rows: Row[], culprit: number, xOf: (i: number) => number, w: numb
   const starts = (i: number) => rows[i]?.kind !== rows[i - 1]?.kind;
   const line = rows.map((row, i) => `${starts(i) ? "M" : "L"}${xOf(i)} ${yOf(errorOf(row))}h0`);
   const dots = (ok: boolean) =>
-    rows.map(({ own }, i) => {
+    rows.map((row, i) => {
+      // A module's fault may show only in another tensor, which the readout names.
+      const own = row.inside?.ok === false ? row.inside : row.own;
       if (own?.ok !== ok) return "";
       return `M${xOf(i)} ${yOf(errorOf(own))}${ok ? "h0" : "m-3 -3l6 6m0 -6l-6 6"}`;
     });
-  const kinds = [...new Set(rows.map((row) => `${row.kind}s`))].join(", then ");
   const guilty = rows[culprit];
-  const [cx, cy] = [xOf(culprit), guilty ? yOf(errorOf(guilty.own ?? guilty)) : 0];
+  const [cx, cy] = [xOf(culprit), guilty ? yOf(errorOf(guilty.inside ?? guilty.own ?? guilty)) : 0];
   return [
     ...ticks.flatMap(([text, error]) => [
       svg("path", { class: "grid", d: `M${LEFT} ${yOf(error)}H${w - RIGHT}` }),
       svg("text", { class: "tick", x: LEFT - 8, y: yOf(error) + 3.5 }, text),
     ]),
-    svg("text", { x: LEFT, y: h - 7 }, `Largest relative error by depth: ${kinds} →`),
     svg("path", { class: "inherited", d: line.join("") }),
     svg("path", { class: "own", d: dots(true).join("") }),
     svg("path", { class: "failed", d: dots(false).join("") }),

@@ -1,6 +1,6 @@
 // What a result says about the selection, as sections of the side panel.
 
-import type { Errors, Note, Photo, Preview, Row } from "./data";
+import { type Errors, isAttention, type Note, type Photo, type Preview, type Row } from "./data";
 import { type Child, classes, html } from "./dom";
 import { count, number } from "./format";
 import { type Box, toneOf } from "./model";
@@ -39,10 +39,6 @@ export function resultSections(state: State, box: Box): Child[] {
   ];
 }
 
-function isAttention(preview: Preview): boolean {
-  return preview.summary.address.endsWith("#probs");
-}
-
 /** What an address adds to the box's own, such as `#in0`. */
 function suffixOf(address: string, box: Box): string {
   return box.key && address.startsWith(box.key) ? address.slice(box.key.length) : address;
@@ -55,27 +51,51 @@ function tensorSections(preview: Preview, box: Box, photo: Photo | null): Child 
   return html(
     "div",
     {},
-    photo && preview.overlay && section("Over the input", ...overlayOf(preview.overlay, photo)),
+    photo &&
+      preview.overlay &&
+      section(
+        "Over the input",
+        preview.doubt && html("p", "doubt", preview.doubt),
+        ...overlayOf(preview.overlay, photo),
+      ),
     titled(isAttention(preview) ? "Attention" : "Activation", preview),
     preview.gradient && titled("Gradient", preview.gradient),
   );
 }
 
 function errorsOf(row: Row, box: Box): Child {
-  const sides = row.own ? [row.own, row] : [row];
-  const heads = ["", ...(row.own ? ["own"] : []), "with inherited"];
+  const sides: [string, Errors][] = [["with inherited", row]];
+  if (row.own) sides.unshift(["own", row.own]);
+  const title = `${row.kind} error${row.step ? ` at step ${row.step}` : ""}`;
+  const heading = (text: string, address: string) =>
+    html("h3", {}, text, html("code", {}, suffixOf(address, box)));
+  return html(
+    "div",
+    {},
+    html(
+      "section",
+      {},
+      heading(title, row.address),
+      tableOf(sides),
+      row.candidate !== row.address && html("p", "caption", `Paired with ${row.candidate}`),
+    ),
+    row.inside &&
+      html(
+        "section",
+        "inside",
+        heading("its own code's error in", row.inside_at),
+        tableOf([["own", row.inside]]),
+      ),
+  );
+}
+
+function tableOf(sides: [string, Errors][]): HTMLElement {
   const lines = MEASURES.map(([name, text], i) => {
-    const cells = sides.map((side) => html("td", !i && !side.ok ? "alarm" : "", text(side)));
+    const cells = sides.map(([, side]) => html("td", !i && !side.ok ? "alarm" : "", text(side)));
     return html("tr", {}, html("th", {}, name), ...cells);
   });
-  const title = `${row.kind} error${row.step ? ` at step ${row.step}` : ""}`;
-  return html(
-    "section",
-    {},
-    html("h3", {}, title, html("code", {}, suffixOf(row.address, box))),
-    html("table", {}, html("tr", {}, ...heads.map((head) => html("th", {}, head))), ...lines),
-    row.candidate !== row.address && html("p", "caption", `Paired with ${row.candidate}`),
-  );
+  const heads = sides.map(([head]) => html("th", {}, head));
+  return html("table", {}, html("tr", {}, html("th"), ...heads), ...lines);
 }
 
 function noteOf(note: Note, isCurrent: boolean): HTMLElement {

@@ -1,6 +1,6 @@
 // What is open, selected and coloured. Each part of the page redraws itself when told.
 
-import type { Metric, Note, Page, Preview } from "./data";
+import { isAttention, type Metric, type Note, type Page, type Preview } from "./data";
 import { ancestors, type Box, holds, type Model } from "./model";
 
 /** `anchor` should stay where it is on screen, and `reveal` should come into view. */
@@ -67,11 +67,20 @@ export class State {
   /** Go to the step of an address such as `3/attn#probs`, if it has one, and give its box. */
   locate(address: string): Box | undefined {
     const [, step, rest] = address.match(/^(\d+)\/(.*)/s) ?? [];
-    if (rest === undefined || !this.model.page.steps[Number(step)]) {
-      return this.model.locate(address);
-    }
+    if (rest === undefined || !this.model.page.steps[Number(step)]) return this.boxOf(address);
     this.showStep(Number(step));
-    return this.model.locate(rest);
+    return rest ? this.boxOf(rest) : this.model.root;
+  }
+
+  hasMap(box: Box): boolean {
+    return this.tensors.some(([key, preview]) => key === box.key && isAttention(preview));
+  }
+
+  /** Every module around an attention has its map, but the page keeps only the innermost one's. */
+  private boxOf(address: string): Box | undefined {
+    const box = this.model.locate(address);
+    if (!box || !address.endsWith("#probs")) return box;
+    return this.model.boxes.slice(box.index, box.end).find((own) => this.hasMap(own)) ?? box;
   }
 
   showStep(step: number): void {

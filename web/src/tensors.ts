@@ -18,6 +18,9 @@ import { clamp } from "./route";
 
 const rampOf = (picture: Picture) => (picture.low < 0 ? signedRamp() : MAGNITUDES);
 
+/** The head that was last picked, which stays so in another step or layer. */
+let pickedHead: number | undefined;
+
 /** One canvas for each of the first `most` channels or heads. */
 export function tilesOf(picture: Picture, most = Infinity): HTMLCanvasElement[] {
   const { width, height } = picture;
@@ -86,6 +89,7 @@ function pictureOf(picture: Picture): Child[] {
     const click = () => {
       if (picture.weights) showHead(i);
       else tile.className = classes(!tile.className && "large");
+      if (kind === "heads") pickedHead = tile.className ? labels[i] : undefined;
     };
     const isLabelled = kind === "features" && picture.tokens.length > 0;
     const tile = html(
@@ -104,7 +108,9 @@ function pictureOf(picture: Picture): Child[] {
     });
     grid.append(tile);
   });
-  if (picture.weights) showHead(0);
+  const picked = kind === "heads" ? labels.indexOf(pickedHead ?? -1) : -1;
+  if (picture.weights) showHead(Math.max(picked, 0));
+  else grid.children[picked]?.classList.add("large");
   grid.style.setProperty(
     "--columns",
     String(

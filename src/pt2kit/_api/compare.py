@@ -160,7 +160,17 @@ def compare(
                 Backend(name, imports=imports, timeout=timeout, device=place, trust=trust)
             ),
         )
-        return _every_program(_opened(reference, trust), _opened(candidate, trust), job)
+        result = _every_program(_opened(reference, trust), _opened(candidate, trust), job)
+    other = backend if isinstance(backend, str) else _name_of(candidate)
+    return structs.replace(result, sides=(_name_of(reference), other))
+
+
+def _name_of(side: object) -> str:
+    if isinstance(side, str | os.PathLike):
+        return Path(side).name
+    if isinstance(side, Program) and side.origin.path:  # It may have been edited since.
+        return f"a program from {Path(side.origin.path).name}"
+    return type(side).__name__ if isinstance(side, torch.nn.Module) else ""
 
 
 class _Job(Struct, frozen=True, kw_only=True):

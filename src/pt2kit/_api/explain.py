@@ -30,7 +30,7 @@ def explain(
     target: int | str | None = None,
     position: int | None = None,
     layer: str | None = None,
-    n_steps: int = 50,
+    n_steps: int | None = None,
     output: str | None = None,
     processor: str | None = None,
     labels: Sequence[str] = (),
@@ -44,13 +44,14 @@ def explain(
         kwargs: As for `run`.
         method: `gradient`, `gradient-x-input`, `integrated-gradients`, `grad-cam`, `attention`,
             `occlusion` or `logit-lens`. By default Grad-CAM for an image, and else integrated
-            gradients.
+            gradients; but if that map fails the removal test, another that passes.
         target: The class, by index or label. By default, each row's top answer. For a language
             model it is the token after the last one.
         position: Where there are scores for each token, whose are explained. By default the first
             masked token's, or else the last one's.
         layer: The selector of Grad-CAM's layer, or of the lens's blocks.
-        n_steps: The points on the path of integrated gradients.
+        n_steps: The points on the path of integrated gradients. By default 50, doubled until the
+            integral converges or there are 800.
         output: The output that holds the scores. By default the logits, or else the first.
         processor: `hf:ID` or a folder, which names the tokens and the classes.
         labels: The classes' names, in place of the processor's.
@@ -70,6 +71,7 @@ def explain(
     prediction = Prediction(program, flat_inputs(program, args, kwargs), output, device)
     answers_tokens = prediction.positions is not None and prediction.has_classes
     words = Words(program, processor, labels, answers_tokens=answers_tokens)
+    prediction.special_ids = words.special_ids()
     if position is None:
         prediction.read_at_masks(words.is_mask)
     else:

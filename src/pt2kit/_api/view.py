@@ -92,11 +92,12 @@ def view(
 
         add_steps(outline, cast(ProgramOutline, outline).program, result, tokens)
     elif _is_a(result, "pt2kit._runtime.probes.capture", "Trace"):
-        from pt2kit._interpret.previews import photo_of
-        from pt2kit._interpret.trace_page import add_trace
+        from pt2kit._interpret.trace_page import add_photo, add_trace
 
-        add_trace(outline, cast(ProgramOutline, outline).program, cast("Trace", result), tokens)
-        outline.page.photo = None if image is None else photo_of(image)
+        captured, trace = cast(ProgramOutline, outline).program, cast("Trace", result)
+        add_trace(outline, captured, trace, tokens)
+        if image is not None:
+            add_photo(outline, captured, trace, image, (facts or {}).get("objective", ""))
     elif result is not None:
         raise InputError(
             f"can't show a {type(result).__name__} over a program",

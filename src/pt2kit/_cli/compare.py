@@ -147,6 +147,7 @@ def command(
     result = structs.replace(
         result, inputs=source or next(iter(result.tried), "").removeprefix("on ")
     )
+    result = structs.replace(result, sides=(reference, candidate or backend or ""))
     _report(result, programs.get(result.program, program), html, as_json)
 
 
@@ -181,6 +182,7 @@ def _generation(
         processor=feeding.processor,
         **choices,
     )
+    result = structs.replace(result, sides=names)
     decoder, encoder = decoder_and_encoder(next(side for side in sides if isinstance(side, dict)))
     return result, encoder if encoder and not result.ok and result.step is None else decoder
 

@@ -17,7 +17,7 @@ from pt2kit._report.results.explanation import METHODS
     type=click.Choice(METHODS),
     metavar="METHOD",
     help=f"One of {', '.join(METHODS)}. By default grad-cam for an image, and else "
-    "integrated-gradients.",
+    "integrated-gradients, or another if that fails the removal test.",
 )
 @click.option("--target", metavar="CLASS", help="An index or a label. By default, the top answer.")
 @click.option(
@@ -30,10 +30,8 @@ from pt2kit._report.results.explanation import METHODS
 @click.option(
     "--n-steps",
     type=click.IntRange(1),
-    default=50,
-    show_default=True,
     metavar="N",
-    help="The points on the path of integrated gradients.",
+    help="The points on the path of integrated gradients. By default, enough to converge.",
 )
 @click.option("--scores", "output", metavar="OUTPUT", help="The output that holds the scores.")
 @feeding

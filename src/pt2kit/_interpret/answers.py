@@ -121,6 +121,17 @@ class Words:
     def is_mask(self, number: int) -> bool:
         return self.token(number).strip() in _MASK_TOKENS
 
+    def special_ids(self) -> set[int]:
+        """Those that frame a text, and the mask. An unknown word's token is a part of the text."""
+        if isinstance(self._processor, StoredProcessor):
+            added = self._processor.tokenizer.get_added_tokens_decoder()
+        elif self._processor and self._processor.has("tokenizer"):
+            added = self._processor.part("tokenizer").added_tokens_decoder
+        else:
+            return set()
+        special = {n for n, own in added.items() if own.special and "unk" not in str(own).lower()}
+        return special | set(self._processor.ids(""))
+
     def label(self, number: int, classes: int) -> str:
         if len(self._labels) == classes:
             return self._labels[number]

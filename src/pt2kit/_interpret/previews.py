@@ -8,7 +8,9 @@ import torch
 from msgspec import Struct
 from torch.nn.functional import adaptive_avg_pool2d, adaptive_max_pool2d
 
+from pt2kit._archive.description import description_of
 from pt2kit._errors import InputError
+from pt2kit._ir.program import Program
 from pt2kit._report.page.data import INFINITE, NAN, Photo, Picture, Preview
 from pt2kit._runtime.probes.capture import Trace
 from pt2kit._runtime.probes.summaries import real_values, summarize
@@ -65,8 +67,6 @@ def previews(
         if gradient is not None:
             own = Preview(summarize(address, gradient))
             preview.gradient = _filled(own, gradient, share, text, preview.picture)
-            if preview.picture and preview.picture.kind == "channels" and value.ndim == 4:
-                preview.overlay = _overlay(value, gradient)
     return found
 
 
@@ -86,14 +86,10 @@ def _without_repeats(trace: Trace) -> dict[str, Any]:
     return shown
 
 
-def _overlay(value: torch.Tensor, gradient: torch.Tensor) -> Picture | None:
-    value, gradient = (real_values(tensor[0]).cpu() for tensor in (value, gradient))
-    plane = (gradient.mean((1, 2), keepdim=True) * value).sum(0, keepdim=True).relu()
-    if min(plane.shape[1:]) < 2 or not plane.isfinite().all():
-        return None
-    height, width = _fitted(plane.shape[1], plane.shape[2], _FEWEST_IN_TILE)
-    caption = "Grad-CAM: the channels, each weighted by its mean gradient"
-    return _tiled(plane, "channels", caption, [0], (height, width), is_clean=True)
+def map_picture(plane: torch.Tensor, caption: str) -> Picture:
+    """A finite map of `[1, height, width]`, to lay over the photo."""
+    size = _fitted(plane.shape[1], plane.shape[2], _FEWEST_IN_TILE)
+    return _tiled(plane, "channels", caption, [0], size, is_clean=True)
 
 
 def _filled(
@@ -240,20 +236,52 @@ def _tiled(
 _PHOTO_SIDE = 224
 
 
-def colours_of(image: torch.Tensor) -> torch.Tensor:
-    """`[3, height, width]` from 0 to 255. Spreading each channel undoes most normalising."""
+# The usual means and deviations. The first comes before the plain scalings, since a bright image
+# that was normalised so fits those too.
+_NORMALISATIONS: tuple[tuple[Sequence[float], Sequence[float]], ...] = (
+    ((0.5,), (0.5,)),
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),  # CLIP
+    ((0.0,), (1.0,)),
+    ((0.0,), (1 / 255,)),
+)
+_OFF_A_LEVEL = 0.15  # Rounding to float16 moves a value by less.
+
+
+def true_colours(image: torch.Tensor, program: Program) -> torch.Tensor | None:
+    """`[3, height, width]` from 0 to 255, if it is known how the image was normalised.
+
+    The archive's way or a usual one is taken only if undoing it gives whole levels.
+    """
+    if image.dim() != 3 or len(image) not in (1, 3):
+        return None
+    image = real_values(image).cpu().float().expand(3, -1, -1)
+
+    ways = [(mean, std, 1 / 255) for mean, std in _NORMALISATIONS]
+    description = description_of(program)
+    if description and (own := description.image):
+        ways.insert(0, (own.mean, own.std, own.scale))
+    for mean, std, scale in ways:
+        shift, stretch = torch.tensor([mean, std]).view(2, -1, 1, 1)
+        levels = (image * stretch + shift) / scale
+        whole = levels.round().clamp(0, 255)
+        if (levels - whole).abs().max() < _OFF_A_LEVEL:
+            return whole
+    return None
+
+
+def greys_of(image: torch.Tensor) -> torch.Tensor:
+    """`[3, height, width]`, spread from 0 to 255. It claims no colours."""
     if image.dim() != 3:
         raise InputError(f"an image is [channels, height, width], not {list(image.shape)}")
-    image = real_values(image).cpu().float().nan_to_num(0, 0, 0)
-    if len(image) != 3:
-        image = image.mean(0).expand(3, -1, -1)
-    low, high = image.amin((1, 2), keepdim=True), image.amax((1, 2), keepdim=True)
-    return (image - low) / (high - low).clamp_min(1e-12) * 255
+    grey = real_values(image).cpu().float().nan_to_num(0, 0, 0).mean(0)
+    spread = (grey - grey.min()) / (grey.max() - grey.min()).clamp_min(1e-12)
+    return (spread * 255).expand(3, -1, -1)
 
 
 def photo_of(image: torch.Tensor) -> Photo:
     """The image, small enough for a page's side panel."""
-    colours = colours_of(image)
+    colours = greys_of(image)
     scale = min(1, _PHOTO_SIDE / max(colours.shape[1:]))
     height, width = (max(1, round(side * scale)) for side in colours.shape[1:])
     levels = adaptive_avg_pool2d(colours, (height, width)).round().to(torch.uint8)

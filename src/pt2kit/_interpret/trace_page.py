@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from pt2kit._data.objective import parse_objective
 from pt2kit._data.processors.hugging_face import extra
-from pt2kit._errors import InputError
+from pt2kit._errors import Error, InputError
 from pt2kit._interpret.answers import Words
-from pt2kit._interpret.previews import BUDGET, Text, colours_of, previews
+from pt2kit._interpret.explain import parts
+from pt2kit._interpret.explain.prediction import Prediction, is_same
+from pt2kit._interpret.previews import BUDGET, Text, greys_of, map_picture, photo_of, previews
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target, select
@@ -18,12 +21,15 @@ from pt2kit._report.page import overlays
 from pt2kit._report.page.data import Preview
 from pt2kit._report.page.explanation import AGAINST, FOR
 from pt2kit._report.page.outline import Outline
-from pt2kit._report.results.explanation import Explanation
+from pt2kit._report.results.explanation import Explanation, Removal
 from pt2kit._report.results.runs import Generation
+from pt2kit._report.text.explanation import DOUBT, removal_text
 from pt2kit._runtime.axes.tracking import track
 from pt2kit._runtime.probes.capture import Trace
+from pt2kit._runtime.probes.summaries import real_values
 
 _DECODER_IDS = "decoder_input_ids"
+_MOST_TESTED = 8  # maps of one page, from the last. Each takes five runs.
 
 
 def add_trace(
@@ -39,6 +45,85 @@ def add_trace(
         return Text() if is_reached else Text(tokens)
 
     overlays.add_capture(outline, previews(trace, text_of))
+
+
+def add_photo(
+    outline: Outline, program: Program, trace: Trace, image: torch.Tensor, objective: str
+) -> None:
+    """The photo, and over it the Grad-CAM of each spatial tensor, with its class and its test."""
+    outline.page.photo = photo_of(image)
+    prediction = _prediction(program, trace, image, objective) if trace.gradients else None
+    subject = objective or "the objective that was captured"
+    if prediction:
+        target = int(prediction.targets[0])
+        label = Words(program).label(target, prediction.scores.shape[-1])
+        subject = f"class {target}" + (f", {label!r}" if label else "")
+    tests: dict[bytes, Removal | None] = {}  # A block often hands its result up as it is.
+    for _, preview in reversed(outline.page.tensors):
+        plane = _grad_cam(trace, preview.summary.address)
+        if plane is None:
+            continue
+        key = plane.numpy().tobytes()
+        if prediction and key not in tests and len(tests) < _MOST_TESTED:
+            tests[key] = _removal(prediction, plane)
+        caption = f"Grad-CAM for {subject}."
+        if removal := tests.get(key):
+            caption += f" {removal_text(removal, 'image')}"
+            preview.doubt = "" if removal.passed else DOUBT
+        else:
+            preview.doubt = "This map is untested. `pt2 explain --layer` tests it."
+        preview.overlay = map_picture(plane, caption)
+
+
+def _grad_cam(trace: Trace, address: str) -> torch.Tensor | None:
+    value, gradient = trace.activations[address], trace.gradients.get(address)
+    if gradient is None or gradient.ndim != 4 or address.endswith("#probs"):
+        return None
+    if not gradient.numel() or min(gradient.shape[2:]) < 2 or address.startswith("weight:"):
+        return None
+    value, gradient = (real_values(tensor[0]).cpu() for tensor in (value, gradient))
+    plane = (gradient.mean((1, 2), keepdim=True) * value).sum(0, keepdim=True).relu()
+    return plane if plane.isfinite().all() else None
+
+
+def _prediction(
+    program: Program, trace: Trace, image: torch.Tensor, objective: str
+) -> Prediction | None:
+    """The image's scores, aimed at the class that the gradients are of. None if there is no such.
+
+    The gradient at the scores shows that class, whatever function made it.
+    """
+    if len(program.inputs) != 1:
+        return None
+    try:
+        prediction = Prediction(program, [image[None]], None, image.device)
+        gradients = [
+            gradient
+            for address, gradient in trace.gradients.items()
+            if gradient is not None
+            and gradient.shape[1:] == prediction.scores.shape[1:]
+            and is_same(trace.activations[address][:1].to(prediction.scores), prediction.scores)
+        ]
+        parsed = None if gradients else parse_objective(program, objective)
+        if parsed and parsed.output == prediction.output:
+            scores = prediction.scores.detach().clone().requires_grad_()
+            with torch.enable_grad():
+                gradients = list(torch.autograd.grad(parsed.of_tensor(scores, {}), scores))
+    except Error:  # The program gives no scores, or the objective is a function.
+        return None
+    row = gradients[-1][0] if gradients else torch.zeros(0)
+    if row.count_nonzero() != 1 or row.sum() < 0:
+        return None
+    prediction.aim_at(int(row.argmax()))
+    return prediction
+
+
+def _removal(prediction: Prediction, plane: torch.Tensor) -> Removal | None:
+    source = prediction.sources[0]
+    size = prediction.leaves[source.place].shape[2:]
+    whole = functional.interpolate(plane[None].float(), size, mode="bilinear")
+    windows = parts.windows_of(prediction, source)
+    return parts.removal(prediction, source, windows, [float(whole[own].mean()) for own in windows])
 
 
 def add_steps(
@@ -109,7 +194,7 @@ def pictures(result: Explanation) -> tuple[bytes, bytes]:
     """
     if result.kind != "image" or result.lens:
         raise InputError("only an image's explanation is a picture", "Use --html, or safetensors.")
-    photo = colours_of(result.shown)
+    photo = greys_of(result.shown) if result.colours is None else result.colours
     values = result.attributions[result.input][0].cpu().float().nan_to_num(0, 0, 0)
     values = (values.abs() if result.method == "gradient" else values).sum(0, keepdim=True)
     sizes = values.abs().flatten()

@@ -82,6 +82,9 @@ class Lockstep:
         self._ending: Ending | None = None
         self._stream: Iterator[Ending | None] = iter(())
         self._last: tuple[Any, ...] = ()
+        # The corrections that had to be rounded. The newest is held, as a copy of it may follow.
+        self._rounded: list[weakref.ref[torch.Tensor]] = []
+        self._newest: torch.Tensor | None = None
 
     def run(self, call: Arguments, step: int = 0) -> tuple[Ending, Ending]:
         """Gives how the reference and the candidate end. Only a corrected run measures that."""
@@ -121,6 +124,8 @@ class Lockstep:
         results = list(tensors)
         for position, index, sums in matches:
             key = Key(self._step, "activation", point, position)
+            if self._rounded and not sums.is_exact:
+                sums = self._own_error(theirs[position], tensors[index])
             self.found[key] = sums
             if self._on_error and not sums.is_exact:
                 self._on_error(key, tensors[index])
@@ -132,7 +137,24 @@ class Lockstep:
         """The reference's values, laid out as the candidate's later views expect."""
         if sums.problem or overlaps(own) or own.layout is not torch.strided:
             return right.to(own.device, copy=True) if self._takes_any_shape else own
-        return own.new_empty_strided(own.shape, own.stride()).copy_(right)
+        correction = own.new_empty_strided(own.shape, own.stride()).copy_(right)
+        if own.dtype != right.dtype:
+            self._newest = correction
+            self._rounded = [held for held in self._rounded if held() is not None]
+            self._rounded.append(weakref.ref(correction))
+        return correction
+
+    def _own_error(self, right: torch.Tensor, own: torch.Tensor) -> Sums:
+        """There is none if the tensor is off only by the rounding of an earlier correction.
+
+        That error is ours. A module that hands its input on, as a dropout does, adds nothing.
+        """
+        may_be_rounded = self._rounded and own.dtype != right.dtype and own.layout is torch.strided
+        if may_be_rounded and torch.equal(own, right.to(own)):
+            alive = (tensor for held in self._rounded if (tensor := held()) is not None)
+            if any(torch.equal(own.flatten(), tensor.flatten().to(own)) for tensor in alive):
+                return self._measure(right, right)
+        return self._measure(right, own)
 
     def _matches(
         self, theirs: list[torch.Tensor], own: list[torch.Tensor]
@@ -162,7 +184,7 @@ class Lockstep:
 
     def _compare_endings(self, theirs: Ending, own: Ending) -> None:
         for pair in pair_outputs(theirs, own, self._measure):
-            self.found[output_key(pair.name, self._step)] = pair.sums(self._measure)
+            self.found[output_key(pair.name, self._step)] = pair.sums(self._own_error)
         for address in filter(own.state.__contains__, theirs.state):
             sums = self._measure(theirs.state[address], own.state[address])
             self.found[Key(self._step, "state", Point(address))] = sums

@@ -127,7 +127,7 @@ def test_an_image(name, form, layer, extra, read_at):
         expected = peers.for_image(method, model, x, 1, STEPS)
         assert_same_map(why.attributions["pixel_values"].float(), expected)
 
-    why = pt2kit.explain(program)
+    why = pt2kit.explain(program, method="grad-cam")
     assert why.layer.endswith(layer)
     as_planes = torch.clone if extra is None else patches_after(extra)
     expected = peers.grad_cam(model, why.layer, x, why.target, as_planes)

@@ -104,7 +104,7 @@ def test_rollout_is_the_product_of_the_attention_maps():
 
 def test_grad_cam_finds_the_layer_of_a_vision_transformer():
     model, x = classifier("vit", "ImageClassification"), models.randn(1, 3, 32, 32)
-    why = pt2kit.explain(program_of(model, (x,)))
+    why = pt2kit.explain(program_of(model, (x,)), method="grad-cam")
     norm = [module for name, module in model.named_modules() if name.endswith("layernorm_before")][
         -1
     ]

@@ -21,6 +21,7 @@ from pt2kit._runtime.axes.tracking import MASK
 # Each column that a processor reads, and the inputs that it may become.
 _RAW = {
     "text": {"input_ids"},
+    "text_pair": {"input_ids"},
     "image": {"pixel_values"},
     "audio": {"input_values", "input_features"},
 }
@@ -57,8 +58,17 @@ class Preparation:
             if self._named or (has_words and description_of(self._program)):
                 raise _no_raw_column(item)
             return item
-        if not isinstance(raw.get("text", ""), str):
-            raise InputError(f"its text is {type(raw['text']).__name__}, not a string")
+        pair: dict[str, Any] = {}
+        if "text_pair" in raw or ("text" in raw and column_named("text_pair", item)):
+            if "text" not in raw or "text_pair" not in raw:  # Half a pair would score otherwise.
+                raise InputError(
+                    "it has only one of 'text' and 'text_pair'",
+                    "Give both. --column text=NAME reads a column of another name.",
+                )
+            pair["text_pair"] = [raw["text_pair"]]
+        for name in ("text", "text_pair"):
+            if not isinstance(raw.get(name, ""), str):
+                raise InputError(f"its {name} is {type(raw[name]).__name__}, not a string")
         tensors = program_inputs(
             self._program,
             self._processor,
@@ -66,6 +76,7 @@ class Preparation:
             [_picture(raw["image"], dataset)] if "image" in raw else [],
             [_sound(raw["audio"], dataset)] if "audio" in raw else [],
             most=self._longest if dataset.truncate else None,
+            **pair,
         )
         if "input_ids" in tensors and (length := tensors["input_ids"].shape[1]) > self._longest:
             raise InputError(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from pt2kit._errors import InputError
 from pt2kit._interpret.explain.batched_variants import Variant, outcomes
@@ -11,6 +12,8 @@ from pt2kit._interpret.explain.prediction import Prediction
 from pt2kit._interpret.explain.sources import DataInput
 
 Tensors = dict[str, torch.Tensor]
+_FIRST_STEPS, _MOST_STEPS = 50, 800
+_CONVERGED = 0.05  # of the attributions' sum
 
 
 def gradient(prediction: Prediction) -> Tensors:
@@ -30,17 +33,37 @@ def gradient_x_input(prediction: Prediction) -> Tensors:
     return {source.name: _at_input(prediction, source, products) for source in prediction.sources}
 
 
-def integrated_gradients(prediction: Prediction, steps: int) -> tuple[Tensors, torch.Tensor]:
-    """Also gives each row's convergence error.
+class Integral(Struct):
+    """For each row, `errors` says how far the attributions' sum is from the change in the score."""
 
-    As in Captum, the baseline is all zeros, which for ids means id 0, and the straight path from it
-    is integrated by Gauss-Legendre quadrature. Only the embedding follows that path, so a mask or
-    positions that are made from the ids stay as they are.
+    attributions: Tensors
+    steps: int
+    errors: torch.Tensor
+    converged: torch.Tensor
+
+
+def integrated_gradients(prediction: Prediction, steps: int | None) -> Integral:
+    """With no `steps`, they are doubled until every row converges."""
+    if steps is not None:
+        if type(steps) is not int or steps < 1:
+            raise InputError(f"n_steps must be a whole number from 1, not {steps!r}")
+        return _integral(prediction, steps)
+    integral = _integral(prediction, _FIRST_STEPS)
+    while not integral.converged.all() and integral.steps < _MOST_STEPS:
+        if not integral.errors.isfinite().all():
+            break
+        integral = _integral(prediction, 2 * integral.steps)
+    return integral
+
+
+def _integral(prediction: Prediction, steps: int) -> Integral:
+    """As in Captum, the straight path from the baseline is integrated by Gauss-Legendre quadrature.
+
+    Only the embedding follows that path, so a mask or positions that are made from the ids stay as
+    they are.
     """
-    if type(steps) is not int or steps < 1:
-        raise InputError(f"n_steps must be a whole number from 1, not {steps!r}")
     ends = prediction.points
-    starts = prediction.run(prediction.blank_leaves(), list(ends), output=False).activations
+    starts = prediction.run(prediction.baseline_leaves(), list(ends), output=False).activations
     spans = {address: end - starts[address] for address, end in ends.items()}
     nodes, weights = np.polynomial.legendre.leggauss(steps)
     shares = [0.0, *((nodes + 1) / 2).tolist()]  # The baseline comes first, for its score.
@@ -60,7 +83,10 @@ def integrated_gradients(prediction: Prediction, steps: int) -> tuple[Tensors, t
     products = {address: total * spans[address] for address, total in totals.items()}
     found = {source.name: _at_input(prediction, source, products) for source in prediction.sources}
     change = prediction.of_targets(_widened(prediction.scores) - baseline.scores)
-    return found, sum(own.reshape(len(change), -1).sum(1) for own in found.values()) - change
+    sums = torch.stack([own.reshape(len(change), -1).sum(1) for own in found.values()]).sum(0)
+    errors = sums - change
+    converged = errors.abs() <= _CONVERGED * sums.abs()
+    return Integral(attributions=found, steps=steps, errors=errors, converged=converged)
 
 
 def _gradients(prediction: Prediction) -> Tensors:

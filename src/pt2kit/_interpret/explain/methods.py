@@ -12,6 +12,7 @@ from pt2kit._interpret.explain.grad_cam import NoLayerError, grad_cam
 from pt2kit._interpret.explain.prediction import Prediction, is_same
 from pt2kit._interpret.explain.rollout import rollout
 from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._interpret.previews import true_colours
 from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.calls.call_tree import Call, is_torch_leaf
 from pt2kit._ir.program import Program
@@ -19,22 +20,58 @@ from pt2kit._ir.select import selection
 from pt2kit._notices import notify
 from pt2kit._report.results.explanation import METHODS, Explanation, InputPart, LensStep
 
-_CONVERGED = 0.05  # of the attributions' sum
 _SAME_ALL_OVER_A_PART = ("occlusion", "grad-cam", "attention")
 
 
 def explained(
-    prediction: Prediction, method: str | None, layer: str | None, steps: int, words: Words
+    prediction: Prediction, method: str | None, layer: str | None, steps: int | None, words: Words
 ) -> Explanation:
+    """With no `method`, the first of the default ones whose map passes the removal test."""
     source = next((s for s in prediction.sources if s.kind == "image"), prediction.sources[0])
-    if method is None:
-        if source.kind == "image":
-            try:
-                return explained(prediction, "grad-cam", layer, steps, words)
-            except NoLayerError:
-                if layer is not None:
-                    raise
-        method = "integrated-gradients"
+    failed: list[Explanation] = []
+    methods = [method] if method else _default_methods(source, layer, steps)
+    while methods:
+        try:
+            result = _by_method(prediction, source, methods.pop(0), layer, steps, words)
+        except NoLayerError:
+            if method or layer:
+                raise
+            methods.reverse()  # A model with no layer over its image is small: fine maps first.
+            continue
+        if result.converged is not False and (result.removal is None or result.removal.passed):
+            break
+        failed.append(result)
+    else:
+        result = failed.pop(0)
+    if result.converged is False:
+        notify(
+            f"the integral hasn't converged in {result.n_steps} steps: it is off by "
+            f"{result.convergence_error:.3g}; --n-steps takes more"
+        )
+    if not result.lens and not result.attributions[source.name][0].any():
+        notify(f"the map is zero everywhere: by {result.method}, nothing speaks for this answer")
+    return structs.replace(result, rejected=tuple(own.method for own in failed))
+
+
+def _default_methods(source: DataInput, layer: str | None, steps: int | None) -> list[str]:
+    """An option that belongs to one method asks for that one."""
+    if source.kind != "image":
+        return ["integrated-gradients", "occlusion"] if steps is None else ["integrated-gradients"]
+    if layer is not None:
+        return ["grad-cam"]
+    if steps is not None:
+        return ["grad-cam", "integrated-gradients"]
+    return ["grad-cam", "occlusion", "integrated-gradients"]  # The last takes by far the longest.
+
+
+def _by_method(
+    prediction: Prediction,
+    source: DataInput,
+    method: str,
+    layer: str | None,
+    steps: int | None,
+    words: Words,
+) -> Explanation:
     if method not in METHODS:
         hint = f"{did_you_mean(method, METHODS)}The methods are {listing(METHODS)}."
         raise InputError(f"there is no method {method!r}", hint)
@@ -50,14 +87,13 @@ def explained(
             f"the {method} of {prediction.output!r} isn't finite",
             "`pt2 run --find-nan --grad` finds the cause. Occlusion needs no gradient.",
         )
-    if not values.any():
-        notify(f"the map is zero everywhere: by {method}, nothing speaks for this answer")
     return _with_parts(result, prediction, source, words)
 
 
 def _answer(prediction: Prediction, source: DataInput, method: str, words: Words) -> Explanation:
     """What is to be explained, in the first row."""
     target, scores = int(prediction.targets[0]), prediction.scores[0].float()
+    shown = prediction.leaves[source.place][0].detach().cpu()
     probability = None
     if prediction.has_classes and len(scores) > 1:
         probability = float(_probabilities(scores, words)[target])
@@ -72,7 +108,8 @@ def _answer(prediction: Prediction, source: DataInput, method: str, words: Words
         probability=probability,
         input=source.name,
         kind=source.kind,
-        shown=prediction.leaves[source.place][0].detach().cpu(),
+        shown=shown,
+        colours=true_colours(shown, prediction.program) if source.kind == "image" else None,
     )
 
 
@@ -84,7 +121,11 @@ def _probabilities(scores: torch.Tensor, words: Words) -> torch.Tensor:
 
 
 def _with_attributions(
-    result: Explanation, prediction: Prediction, source: DataInput, layer: str | None, steps: int
+    result: Explanation,
+    prediction: Prediction,
+    source: DataInput,
+    layer: str | None,
+    steps: int | None,
 ) -> Explanation:
     if result.method == "grad-cam":
         cam = grad_cam(prediction, source, layer)
@@ -100,17 +141,13 @@ def _with_attributions(
         return structs.replace(result, attributions=gradients.gradient(prediction))
     if result.method == "gradient-x-input":
         return structs.replace(result, attributions=gradients.gradient_x_input(prediction))
-    attributions, errors = gradients.integrated_gradients(prediction, steps)
-    error = float(errors[0])
-    total = sum(float(own[0].sum()) for own in attributions.values())
-    converged = abs(error) <= _CONVERGED * abs(total)
-    if not converged:
-        notify(
-            f"the integral hasn't converged in {steps} steps: it is off by {error:.3g}; "
-            "--n-steps takes more"
-        )
+    integral = gradients.integrated_gradients(prediction, steps)
     return structs.replace(
-        result, attributions=attributions, convergence_error=error, converged=converged
+        result,
+        attributions=integral.attributions,
+        n_steps=integral.steps,
+        convergence_error=float(integral.errors[0]),
+        converged=bool(integral.converged[0]),
     )
 
 

@@ -75,14 +75,24 @@ def occlusion(prediction: Prediction) -> dict[str, torch.Tensor]:
 
 def removal(
     prediction: Prediction, source: DataInput, windows: Sequence[Window], weights: Sequence[float]
-) -> Removal:
-    """Whether the parts that the map ranks highest matter more than any others."""
-    count = math.ceil(len(windows) * _REMOVED_SHARE)
+) -> Removal | None:
+    """Whether the parts that the map ranks highest matter more than any others.
+
+    Special tokens stay, since removing one lowers any score. A lone part has no rival.
+    """
+    places = list(range(len(windows)))
+    if source.kind == "tokens":
+        is_special = prediction.is_special(source)[0]
+        places = [place for place in places if not is_special[windows[place]]]
+    if len(places) < 2:
+        return None
+    count = math.ceil(len(places) * _REMOVED_SHARE)
     generator = torch.Generator().manual_seed(0)
-    orders = [sorted(range(len(windows)), key=lambda place: -weights[place])]
-    orders += [
-        torch.randperm(len(windows), generator=generator).tolist() for _ in range(_RANDOM_CHOICES)
-    ]
+    orders = [sorted(places, key=lambda place: -weights[place])]
+    for _ in range(_RANDOM_CHOICES):
+        orders.append([places[n] for n in torch.randperm(len(places), generator=generator)])
     choices = [[windows[place] for place in order[:count]] for order in orders]
     top, *others = (float(drop[0]) for drop in drops(prediction, source, choices))
-    return Removal(count=count, top=top, random=sum(others) / len(others))
+    random = sum(others) / len(others)
+    passed = top > max(random, 0) and any(weights)
+    return Removal(count=count, top=top, random=random, among=len(places), passed=passed)

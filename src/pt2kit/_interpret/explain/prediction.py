@@ -1,6 +1,6 @@
 """One run of a program, the answer that it gave, and the inputs that could explain it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ class Prediction:
     """What is explained: for each row, the score of its class in `targets`.
 
     If the output has scores for each token, `positions` says where each row's are read. `points`
-    has the tensor at each address of the `sources`.
+    has the tensor at each address of the `sources`. `special_ids` are those of tokens such as
+    `[SEP]`, which frame a text and are no part of it.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Prediction:
         self.output = _scores_output(program, output)
         self.rows = len(leaves[self.sources[0].place])
         self.positions: torch.Tensor | None = None
+        self.special_ids: Collection[int] = ()
         self._device = device
         trace = self.run(leaves, [own for source in self.sources for own in source.addresses])
         self.points = dict(trace.activations)
@@ -156,6 +158,22 @@ class Prediction:
         leaves = list(self.leaves)
         for source in self.sources:
             leaves[source.place] = torch.zeros_like(leaves[source.place])
+        return leaves
+
+    def is_special(self, source: DataInput) -> torch.Tensor:
+        """True at the special tokens of a text."""
+        ids = self.leaves[source.place]
+        return torch.isin(ids, ids.new_tensor(list(self.special_ids)))
+
+    def baseline_leaves(self) -> list[Any]:
+        """The blank inputs, but with a text's special tokens.
+
+        A model has never seen a text without them, so their loss would outweigh any word's.
+        """
+        leaves = self.blank_leaves()
+        for source in self.sources:
+            if source.kind == "tokens":
+                leaves[source.place] = self.leaves[source.place] * self.is_special(source)
         return leaves
 
     def _last_positions(self) -> torch.Tensor:

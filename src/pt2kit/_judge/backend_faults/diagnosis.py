@@ -195,5 +195,6 @@ def _refusal(trials: Trials, program: Program, checked: Checked, whole: Outcome)
     where = f" It can't take {', '.join(places)}." if places else ""
     return RunError(
         f"the back end failed with {whole.reason.rstrip('.')}.{where}",
-        "`pt2 lower` lists every such operator, and `pt2 reduce --backend` makes a bug report.",
+        "`pt2 lower` lists every such operator, and "
+        f"`{findings.reduce_command(program, trials.backend.name)}` writes a bug report.",
     )

@@ -1,11 +1,13 @@
 """Faults as findings: one for each operator and source line, with its places and a hint."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import torch
 from msgspec import structs
 
+from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.aliasing import is_in_place
@@ -20,7 +22,6 @@ from pt2kit._report.results.lowering import BackendFinding
 from pt2kit._runtime.tensors import spec_of
 
 _DOING = {"convert": "converts", "load": "loads", "run": "runs"}
-_REPORT = "`pt2 reduce --backend {} --script repro.py` writes a bug report."
 
 
 def grouped(faults: Sequence[BackendFault]) -> list[list[BackendFault]]:
@@ -57,9 +58,10 @@ def finding_of(
         line=source.line,
         code=source.code,
         message=_message(backend, len(steps), outcome, given),
-        hint=_hint(backend, steps, outcome, was_fixing, has_form),
+        hint=_hint(program, backend, steps, outcome, was_fixing, has_form),
         places=tuple(dict.fromkeys(call.address for call in calls)),
-        error=outcome.detail,
+        # A wrong result's detail speaks of the outputs of a piece that was cut out to be tried.
+        error="" if outcome.kind == WRONG else outcome.detail,
         operator=operator,
         nodes=tuple(f"%{step.name}" for fault in faults for step in fault.steps),
     )
@@ -166,7 +168,12 @@ def _when(outcome: Outcome, given: Trial) -> str:
 
 
 def _hint(
-    backend: str, steps: Sequence[Step], outcome: Outcome, was_fixing: bool, has_form: bool
+    program: Program,
+    backend: str,
+    steps: Sequence[Step],
+    outcome: Outcome,
+    was_fixing: bool,
+    has_form: bool,
 ) -> str:
     if len(steps) > MOST_TOGETHER:
         return "If this error is acceptable, judge with --rtol, --atol or --min-sqnr."
@@ -182,4 +189,11 @@ def _hint(
         advice = "--fix tries an equivalent form in its place."
     else:
         advice = "Write it with other operators, and export again."
-    return f"{advice} {_REPORT.format(backend)}"
+    return f"{advice} `{reduce_command(program, backend)}` writes a bug report."
+
+
+def reduce_command(program: Program, backend: str) -> str:
+    words = ["pt2", "reduce", program.origin.path or "FILE"]
+    if program.name != DEFAULT_NAME:
+        words += ["--program", program.name]
+    return shlex.join([*words, "--backend", backend, "--script", "repro.py"])

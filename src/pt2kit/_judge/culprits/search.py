@@ -92,11 +92,18 @@ def _with_own_errors(
     errors: dict[tuple[int, str], Errors] = {
         (key.step, str(key.address)): sums.errors(tally.tolerance) for key, sums in own.items()
     }
-    for blame in blames:  # A fault in a parent's own code shows at a child's input.
-        place = blame.key.step, blame.address
-        if not blame.errors.ok and (place not in errors or errors[place].ok):
-            errors[place] = blame.errors
-    return tuple(structs.replace(row, own=errors.get((row.step, row.address))) for row in rows)
+    # A fault in a parent's own code may show only at a child's input.
+    inside: dict[tuple[int, str], Blame] = {}
+    for blame in sorted(blames, key=lambda blame: (blame.errors.ok, blame.errors.sqnr)):
+        inside.setdefault((blame.key.step, blame.address), blame)
+    found = []
+    for row in rows:
+        row = structs.replace(row, own=errors.get((row.step, row.address)))
+        worst = inside.get((row.step, row.address))
+        if worst and str(worst.key.address) != row.address:
+            row = structs.replace(row, inside=worst.errors, inside_at=str(worst.key.address))
+        found.append(row)
+    return tuple(found)
 
 
 def _blaming(result: Comparison, match: Match, guilty: Sequence[Blame]) -> Comparison:

@@ -80,6 +80,7 @@ class Preview(Struct):
     """A tensor in brief. The histogram spans `low` to `high`, the range of its finite values.
 
     `overlay` is Grad-CAM of a spatial tensor and its gradient, to lay over the page's photo.
+    `doubt` says why not to rely on it.
     """
 
     summary: TensorRow
@@ -90,6 +91,7 @@ class Preview(Struct):
     picture: Picture | None = None
     gradient: Preview | None = None
     overlay: Picture | None = None
+    doubt: str = ""
 
 
 class Photo(Struct):

@@ -15,6 +15,8 @@ _STYLE = """
 body { max-width: 58rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.5rem; margin: 0; overflow-wrap: anywhere; }
 p, figcaption { opacity: .8; margin: .5rem 0; overflow-wrap: anywhere; }
+[role=alert] { opacity: 1; padding: .6rem .9rem; border-radius: 6px; background: #b3261e;
+  color: #fff; font-weight: 600; }
 .pictures { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem; margin: 1rem 0; }
 figure { margin: 0; }
 img { width: 100%; border-radius: 6px; display: block; }
@@ -36,6 +38,8 @@ def explanation_page(result: Explanation, pictures: Sequence[bytes]) -> str:
         body = _pictures(result, pictures)
     else:
         body = _parts(result)
+    warning = text.warning(result)
+    alert = f'<p role="alert">{escape(warning)}</p>' if warning else ""
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -44,6 +48,7 @@ def explanation_page(result: Explanation, pictures: Sequence[bytes]) -> str:
 <title>{escape(text.answer(result))}</title>
 <style>{_STYLE}</style>
 <h1>{escape(text.answer(result))}</h1>
+{alert}
 <p>{escape(text.method(result))}</p>
 {body}
 <p>{escape(text.trust(result))}</p>
@@ -63,8 +68,9 @@ def _legend(result: Explanation) -> str:
 
 
 def _pictures(result: Explanation, pictures: Sequence[bytes]) -> str:
+    unknown = ", in grey, since it isn't known how its colours were normalised"
     captions = (
-        "The input, as the model saw it",
+        f"The input{unknown if result.colours is None else ', as the model saw it'}",
         f"{_legend(result)} The strongest 1% are clipped.",
     )
     figures = (

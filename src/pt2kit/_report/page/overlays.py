@@ -1,7 +1,9 @@
 """Lays each kind of result over an outline: figures and marks on its items, and a list."""
 
 import math
+import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,6 +19,7 @@ from pt2kit._report.results.runs import NanOrigin, Profile, TensorRow
 from pt2kit._report.text.terminal import number, plural, size
 
 _SLOWEST = 50
+_INPUT_PORT = re.compile(r"(?<!\\)#in\d+$")
 _FOLDERS = re.compile(r"(?<![^\s='\"])(?:[A-Za-z]:|~|\.\.?)?[/\\][^,'\"]*[/\\]")
 
 
@@ -91,6 +94,9 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
     """The outline may be of either side."""
     page = outline.page
     page.kind, page.ok, page.verdict = "compare", comparison.ok, comparison.verdict
+    reference, candidate = (_side_name(name) for name in comparison.sides)
+    if candidate:
+        page.verdict = f"{candidate} against {reference or 'the reference'}: {page.verdict}"
     if comparison.inputs:
         page.facts.append(("inputs", without_folders(comparison.inputs)))
     calls = [row for row in comparison.rows if row.kind == "activation"]
@@ -106,11 +112,15 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
             if errors is not None:
                 is_own = item.key in (row.address, row.candidate)
                 add_figure(item, name, _relative(errors), is_own=is_own)
-        if row.own is not None and not row.own.ok:
+        if row.inside is not None:
+            add_figure(item, "own", _relative(row.inside), is_own=False)
+        if any(own is not None and not own.ok for own in (row.own, row.inside)):
             item.mark = "own error"
     if comparison.culprit is not None:
         rows = (key for key, row in page.rows if row.address == comparison.culprit)
         item = outline.find(comparison.culprit) or outline.items[next(rows, "")]
+        if _INPUT_PORT.search(comparison.culprit):
+            item = _maker_of_input(outline, item)
         item.mark, page.focus = "culprit", item.key
         if comparison.source:  # The line of code goes in the side panel, where there is room.
             place, _, code = comparison.source.partition(": ")
@@ -122,6 +132,21 @@ def add_comparison(outline: Outline, comparison: Comparison) -> None:
 def without_folders(text: str) -> str:
     """A page gets passed around, so it has the names of its author's files, but no folders."""
     return _FOLDERS.sub("", text)
+
+
+def _maker_of_input(outline: Outline, reader: Item) -> Item:
+    """The model's own code has no address, so its fault goes by the module that reads it next.
+
+    That module is blameless.
+    """
+    if len(reader.reads) != 1:
+        return outline.root
+    nodes = (item for item in outline.root.children if item.kind == "node")
+    return next((node for node in nodes if reader.reads[0] in node.makes), outline.root)
+
+
+def _side_name(name: str) -> str:
+    return name if name.startswith("hf:") else os.path.basename(name)
 
 
 def _relative(errors: Errors) -> float:
@@ -196,7 +221,9 @@ def add_lowering(outline: Outline, result: LowerReport | RuntimeTable) -> None:
     for report in reports:
         page.facts += [(report.backend, fact) for fact in _facts(report)]
         for finding in report.findings:
-            page.notes.append(_marked(outline, finding, finding.kind, finding.hint))
+            path = report.program.origin.path
+            hint = finding.hint.replace(shlex.quote(path), shlex.quote(os.path.basename(path)))
+            page.notes.append(_marked(outline, finding, finding.kind, hint))
         for fix in report.fixes:
             page.notes.append(_marked(outline, fix.finding, "fixed", f"It is now {fix.form}."))
     page.focus = page.notes[0].items[0] if page.notes else None

@@ -32,8 +32,10 @@ class Row(Errors, frozen=True):
 
     `address` is the reference's and `candidate` the other side's. `kind` is `activation`,
     `gradient`, `output` or `state`. `own` is the error of the candidate's module on the
-    reference's inputs, where that was measured. `problem` says why there are no figures, as in
-    "is missing". Over a dataset, the figures are those of all samples together.
+    reference's inputs, where that was measured, in this very tensor. If the module's own code does
+    worse in another tensor, such as a child's input, `inside` has that error and `inside_at` the
+    address. `problem` says why there are no figures, as in "is missing". Over a dataset, the
+    figures are those of all samples together.
     """
 
     address: str
@@ -44,6 +46,8 @@ class Row(Errors, frozen=True):
     step: int = 0
     own: Errors | None = None
     problem: str = ""
+    inside: Errors | None = None
+    inside_at: str = ""
 
 
 class SampleError(Struct, frozen=True):
@@ -129,7 +133,8 @@ class Comparison(Report, frozen=True, kw_only=True):
     `tried` names the inputs on which the two agreed, `sizes` has the values that each dynamic size
     had there, and `uncovered` says what wasn't compared. Over a dataset, `samples` counts them,
     `worst_samples` are the worst, and `worst_sample` is the first's index. For archives of several
-    programs, `program` names the one that this is about, and `others` has the rest.
+    programs, `program` names the one that this is about, and `others` has the rest. `sides`
+    names the reference and the candidate, where they have names.
     """
 
     ok: bool
@@ -164,6 +169,7 @@ class Comparison(Report, frozen=True, kw_only=True):
     comparable: bool = True
     sensitivity: tuple[Sensitivity, ...] = ()
     program: str = ""
+    sides: tuple[str, str] = ("", "")
     others: tuple["Comparison", ...] = ()
 
     derived: ClassVar[tuple[str, ...]] = ("verdict",)

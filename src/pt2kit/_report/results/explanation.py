@@ -28,11 +28,14 @@ class Removal(Struct, frozen=True):
     """How far the answer's score drops when `count` parts are replaced by zeros, or by id 0.
 
     `top` is for the parts that the map ranks highest, and `random` the mean over random choices.
+    Both are taken from `among` parts. The map has `passed` if `top` is above `random` and 0.
     """
 
     count: int
     top: float
     random: float
+    among: int
+    passed: bool
 
 
 class LensStep(Struct, frozen=True):
@@ -58,11 +61,14 @@ class Explanation(Report, frozen=True, kw_only=True):
 
     `parts` are those of `input`, in order, less padding, and `kind` is `tokens`, `image` or
     `features`. `convergence_error` is how far the integrated gradients' sum is from the change in
-    the score, and `converged` whether that is within 5% of the sum. `shown` is the first row of
-    that input.
+    the score, and `converged` whether that is within 5% of the sum after `n_steps`. `rejected`
+    names the other default methods that were tried, and failed the removal test or didn't converge.
+
+    `shown` is the first row of that input. For an image, `colours` is the same from 0 to 255, if
+    it is known how it was normalised.
     """
 
-    unprinted: ClassVar[tuple[str, ...]] = ("attributions", "layer_map", "shown")
+    unprinted: ClassVar[tuple[str, ...]] = ("attributions", "layer_map", "shown", "colours")
 
     method: str
     layer: str
@@ -78,7 +84,10 @@ class Explanation(Report, frozen=True, kw_only=True):
     removal: Removal | None = None
     convergence_error: float | None = None
     converged: bool | None = None
+    n_steps: int | None = None
+    rejected: tuple[str, ...] = ()
     lens: tuple[LensStep, ...] = ()
     attributions: dict[str, Any] = {}
     layer_map: Any = None
     shown: Any = None
+    colours: Any = None

@@ -37,6 +37,9 @@ def lines(result: Comparison) -> list[str]:
     has_steps = any(row.step for row in result.rows)
     if shown:
         text += ["", *table(header, (_cells(row, result.culprit, has_steps) for row in shown))]
+    for row in shown:
+        if row.address == result.culprit and row.inside is not None:
+            text += wrapped(f"The own error of {row.address!r} shows in {row.inside_at!r}.")
     if len(shown) < len(result.rows):
         text += wrapped(f"{len(shown)} of {len(result.rows)} rows are shown. --json has all.")
     for side, names in (
@@ -94,6 +97,9 @@ def _cells(row: Row, culprit: str | None, has_steps: bool) -> list[str]:
 
 
 def _own(row: Row) -> Errors:
+    """The worst that the module's own code does."""
+    if row.inside is not None:
+        return row.inside
     return row if row.own is None else row.own
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pt2kit._report.results.explanation import Explanation, InputPart
+from pt2kit._report.results.explanation import Explanation, InputPart, Removal
 from pt2kit._report.text.terminal import (
     join,
     number,
@@ -14,13 +14,16 @@ from pt2kit._report.text.terminal import (
     wrapped,
 )
 
+DOUBT = "Don't rely on this map: it fails the removal test."
 _MOST_RANKED = 5
 _STRONG = 0.25  # of the largest weight
 _NOUNS = {"tokens": "tokens", "image": "windows", "features": "features"}
 
 
 def lines(result: Explanation) -> list[str]:
-    text = [style(answer(result), "bold"), *wrapped(method(result)), ""]
+    text = [style(answer(result), "bold")]
+    text += [style(line, "red") for line in wrapped(warning(result)) if line]
+    text += [*wrapped(method(result)), ""]
     if result.lens:
         rows = (
             [
@@ -55,21 +58,30 @@ def method(result: Explanation) -> str:
     text = f"By {result.method}" + (f" at {result.layer}" if result.layer else "")
     text += "." if result.position is None else f", for the scores at position {result.position}."
     if result.convergence_error is not None:
-        text += f" Its convergence error is {number(result.convergence_error)}"
-        text += ", which is large: take more steps." if result.converged is False else "."
+        error = number(result.convergence_error)
+        text += f" Its convergence error is {error}, after {result.n_steps} steps."
+    if result.rejected:
+        text += f" Tried too, and not to be relied on here: {', '.join(result.rejected)}."
     return text
 
 
+def warning(result: Explanation) -> str:
+    if result.removal and not result.removal.passed:
+        return DOUBT
+    if result.converged is False:
+        return "Don't rely on this map: its integral hasn't converged, so take more steps."
+    return ""
+
+
 def trust(result: Explanation) -> str:
-    if (removal := result.removal) is None:
-        return ""
-    text = (
-        f"Removing the top {removal.count} of {len(result.parts)} {_NOUNS[result.kind]} "
+    return removal_text(result.removal, result.kind) if result.removal else ""
+
+
+def removal_text(removal: Removal, kind: str) -> str:
+    return (
+        f"Removing the top {removal.count} of {removal.among} {_NOUNS[kind]} "
         f"{_moves(removal.top, 'the score')}, and a random choice {_moves(removal.random, 'it')}."
     )
-    if removal.top > removal.random:
-        return text
-    return f"{text} So don't rely on this map, and try another method."
 
 
 def _moves(drop: float, score: str) -> str:
