@@ -7,6 +7,7 @@ import { tokenText } from "./format";
 import { toneOf } from "./model";
 import { plotView } from "./plot";
 import { capped } from "./sections";
+import { textWidth } from "./sizes";
 import type { State } from "./state";
 import { histogramOf, tilesOf } from "./tensors";
 
@@ -157,7 +158,7 @@ function filmstrip(state: State): HTMLElement {
 function frameOf(state: State, key: string, preview: Preview, thumbnail: HTMLElement): HTMLElement {
   const { address, nan_count } = preview.summary;
   const cut = address.search(/[^.]*(\.\d+(#.*)?)*$/);
-  return html(
+  const frame = html(
     "button",
     { title: address, "data-key": key, click: () => state.selectKey(key) },
     thumbnail,
@@ -165,4 +166,7 @@ function frameOf(state: State, key: string, preview: Preview, thumbnail: HTMLEle
     html("span", "leaf", address.slice(cut)),
     html("span", "place", html("bdi", {}, address.slice(0, Math.max(cut - 1, 0)))),
   );
+  // The module's own name is never cut. The path to it may be, since the side panel has it.
+  frame.style.minWidth = `${textWidth(address.slice(cut), "10.5px") + 12}px`;
+  return frame;
 }

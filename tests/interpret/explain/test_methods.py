@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 import pt2kit
 from pt2kit.errors import InputError
-from tests import architectures, models
+from tests import architectures, models, pretrained
 from tests.files import program_of
+from tests.interpret.explain.peers import assert_same_map
 
 FORMATS = Path(__file__).parents[2] / "samples" / "formats"
 
@@ -89,6 +90,41 @@ def test_an_integral_that_has_not_converged_says_so_on_its_page(tmp_path):
     for why in (rough, exact):
         pt2kit.save_explanation(why, page := tmp_path / "why.html")
         assert ("take more steps" in page.read_text()) == (why is rough)
+
+
+def test_steps_are_added_until_the_integral_converges():
+    """Nearly all of the change lies in a step that 50 points stride over."""
+    steep = models.Lambda(lambda _, x: (300 * (x - 0.5)).sigmoid())
+    why = pt2kit.explain(program_of(steep, (torch.ones(1, 1),)))
+    assert why.converged and why.n_steps > 50
+    assert why.parts[0].weight == pytest.approx(1, rel=0.05)
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_special_tokens_stay_in_the_baseline_and_in_the_removal_test(is_stored, tmp_path):
+    model, inputs = pretrained.bert(), pretrained.tokenizer()("a good film", return_tensors="pt")
+    ids, options = inputs["input_ids"], {"method": "integrated-gradients", "n_steps": 20}
+    if is_stored:
+        program = pt2kit.load(pretrained.archive(model, tmp_path))
+    else:
+        program = program_of(model, (), dict(inputs))
+        options["processor"] = str(pretrained.saved(model, tmp_path))
+    why = pt2kit.explain(program, (), {p.name: inputs[p.name] for p in program.inputs}, **options)
+    peer = attr.LayerIntegratedGradients(lambda x: model(x).logits, model.get_input_embeddings())
+    expected = peer.attribute(ids, ids * torch.tensor([1, 0, 0, 0, 1]), why.target, n_steps=20)
+    assert_same_map(why.attributions["input_ids"], expected.sum(-1))
+    assert (why.parts[0].weight, why.parts[-1].weight, why.removal.among) == (0, 0, 3)
+
+
+def test_a_default_map_that_fails_the_removal_test_gives_way():
+    """Grad-CAM shows the bright lower half, but the score is that of a dim corner."""
+    corner = models.Lambda(lambda m, x: m.relu(x)[..., :2, :2].sum((2, 3)), relu=torch.nn.ReLU())
+    x = torch.ones(1, 1, 14, 14)
+    x[..., 8:, :] = 9
+    program = program_of(corner, (x,))
+    assert not pt2kit.explain(program, method="grad-cam").removal.passed
+    why = pt2kit.explain(program)
+    assert (why.method, why.rejected, why.removal.top) == ("occlusion", ("grad-cam",), 4)
 
 
 @torch.no_grad()

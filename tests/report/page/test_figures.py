@@ -1,17 +1,22 @@
 """Each kind of page beside its command's JSON, and at the widths of a notebook."""
 
+import base64
+import io
 import json
 import re
+import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import expect
 from torch import nn
 
 import pt2kit
-from tests import models
+from tests import models, pretrained
 from tests.files import program_of
 from tests.models import Lambda, randn
 from tests.report.page.pages import address, box, data_of, search
@@ -21,7 +26,7 @@ pytestmark = pytest.mark.browser
 PAGE = Path("page.html")
 WIDTHS = (520, 720, 1024)
 UNITS = {"K": 1e3, "M": 1e6, "µs": 1e-3, "ms": 1, "s": 1e3, "dB": 1, "B": 1, "kB": 1e3, "": 1}
-# What is wrong with the layout: a number on two lines, text over text, or a page too wide.
+# What is wrong with the layout: a number on two lines, text over text or cut, a page too wide.
 FLAWS = r"""() => {
   const flaws = [], pieces = [];
   const clip = (rect, element) => {
@@ -46,8 +51,8 @@ FLAWS = r"""() => {
       if (element.closest(".panel") && rects[0]?.right > innerWidth) flaws.push(`cut ${number[0]}`);
     }
     range.selectNodeContents(node);
-    // The graph is a layer of its own, which moves under the legend and the buttons.
-    const layer = Boolean(element.closest(".graph"));
+    // On a wide page the graph is a layer of its own, under the legend and the buttons.
+    const layer = innerWidth > 1000 && Boolean(element.closest(".graph"));
     for (const rect of range.getClientRects()) {
       pieces.push({ node, layer, ...clip(rect, element) });
     }
@@ -58,6 +63,10 @@ FLAWS = r"""() => {
     if (a.node !== b.node && a.layer === b.layer && across > 2 && down > 4) {
       flaws.push(`${a.node.data} over ${b.node.data}`);
     }
+  }
+  for (const own of document.querySelectorAll(".verdict, .readout, .leaf, .notes span")) {
+    const isCut = own.scrollWidth > own.clientWidth + 1 || own.scrollHeight > own.clientHeight + 2;
+    if (own.clientWidth && isCut) flaws.push(`cut ${own.textContent}`);
   }
   if (document.documentElement.scrollWidth > innerWidth) flaws.push("too wide");
   return flaws;
@@ -106,8 +115,11 @@ def test_the_check_of_the_layout_sees_flaws(visit, convnet):
     page = visit(pt2kit.view(convnet), "#head")
     page.locator(".panel dd").first.evaluate("own => own.style.width = '1px'")
     page.locator(".panel h2").evaluate("own => own.style.position = 'absolute'")
+    page.locator(".panel .type").evaluate(
+        "own => { own.className = 'leaf'; own.style.width = '9px' }"
+    )
     flaws = " ".join(page.evaluate(FLAWS))
-    assert "broken" in flaws and " over " in flaws
+    assert "broken" in flaws and " over " in flaws and "cut Linear" in flaws
 
 
 def test_view(pt2, visit, language_file):
@@ -292,3 +304,174 @@ def test_a_menu_and_the_tiles_work_by_keyboard(visit, convnet):
     search(page, "%mean")
     page.keyboard.press("n")
     expect(address(page)).to_have_text("head")
+
+
+def column(table, name):
+    return [
+        value_of(cell)
+        for cell in table.locator("tr", has_text=name).locator("td").all_text_contents()
+    ]
+
+
+def scaled_inside(factor):
+    """The block's own code makes a wide tensor for its child, and the model's own a narrow one."""
+    torch.manual_seed(0)
+    block = Lambda(lambda m, x: m.narrow(x.repeat(1, 3) * factor), narrow=nn.Linear(6, 2))
+    model = Lambda(lambda m, x: m.drop(m.block(x) * factor), block=block, drop=nn.Dropout())
+    return program_of(model.eval(), (torch.tensor([[1.0, -4.0]]),))
+
+
+def test_own_and_inherited_error_are_of_one_tensor(pt2, visit):
+    pt2kit.save(scaled_inside(1.0), "old.pt2")
+    pt2kit.save(scaled_inside(1.5), "new.pt2")
+    report = pt2("compare", "old.pt2", "new.pt2", "--html", PAGE, "--json", status=1)
+    page = visit(PAGE)
+    expect(address(page)).to_have_text("block")
+    result, inside = page.locator(".panel table").all()
+    assert column(result, "max absolute")[0] == 0  # Given the right input, its child is right.
+    assert column(inside, "max absolute") == [4 * 0.5]
+    expect(page.locator(".panel .inside h3")).to_contain_text("narrow#in0")
+    verdict = page.locator(".verdict")
+    expect(verdict).to_contain_text("new.pt2 against old.pt2: ")
+    expect(verdict).to_contain_text(report["verdict"][-30:])
+    assert_fits(page)
+    expect(verdict).to_be_in_viewport(ratio=1)
+
+
+def test_a_dropout_in_eval_mode_is_not_blamed(visit):
+    def program(dtype, function=torch.relu):
+        torch.manual_seed(0)
+        model = Lambda(
+            lambda m, x: m.drop(function(m.idle(m.linear(x)))),
+            linear=nn.Linear(4, 4),
+            idle=nn.Dropout(),
+            drop=nn.Dropout(),
+        )
+        return program_of(model.eval().to(dtype), (randn(2, 4).to(dtype),))
+
+    exact = program(torch.float32)
+    result = pt2kit.compare(exact, program(torch.bfloat16), rtol=1e-5, atol=1e-5)
+    page = visit(pt2kit.view(exact, result), "#idle")
+    own, inherited = column(page.locator(".panel table").first, "max absolute")
+    assert own == 0 < inherited and "linear" in result.culprits
+    expect(page.locator('.marked[data-key="idle"], .marked[data-key="drop"]')).to_have_count(0)
+    page = visit(pt2kit.view(exact, pt2kit.compare(exact, program(torch.float32, torch.tanh))))
+    expect(address(page)).to_have_text("%relu")
+    expect(page.locator(".marked")).to_have_count(1)
+
+
+def corner_program():
+    """Class 0 is the top left corner's brightness, and class 1 the darkness of all."""
+
+    def forward(model, x):
+        planes = model.relu(x)
+        return torch.stack([planes[..., :2, :2].sum((1, 2, 3)), -planes.sum((1, 2, 3))], 1)
+
+    return program_of(Lambda(forward, relu=nn.ReLU()), (corner_image(),))
+
+
+def corner_image():
+    image = torch.zeros(1, 3, 14, 14)
+    image[..., :2, :2] = 1
+    return image
+
+
+def test_a_captured_grad_cam_has_its_class_and_its_test(visit):
+    program, image = corner_program(), corner_image()[0]
+
+    def page(grad_of, **facts):
+        trace = pt2kit.capture(
+            program, select=["relu", *([] if facts else ["output:*"])], grad_of=grad_of
+        )
+        return visit(pt2kit.view(program, trace, image=image, facts=facts), "#relu").locator(
+            ".panel"
+        )
+
+    panel = page(lambda out: out[0, 0])
+    expect(panel).to_contain_text(
+        "for class 0. Removing the top 5 of 49 windows lowers the score by 12"
+    )
+    expect(panel.locator(".doubt")).to_have_count(0)
+    panel = page(lambda out: out[0, 1], objective="output[:,1]")
+    expect(panel).to_contain_text("for class 1")
+    expect(panel.locator(".doubt")).to_contain_text("Don't rely")
+    expect(page(torch.sum).locator(".doubt")).to_contain_text("untested")
+
+
+@pytest.mark.parametrize("is_usual", [True, False])
+def test_an_explained_photo_has_its_own_colours_or_none(visit, is_usual):
+    levels = torch.tensor([200, 120, 30]).view(3, 1, 1) + torch.arange(14)
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    image = ((levels / 255 - mean) / (std if is_usual else 0.37)).expand(1, 3, 14, 14)
+    pt2kit.save_explanation(pt2kit.explain(corner_program(), (image.contiguous(),)), PAGE)
+    page = visit(PAGE, drawn="h1")
+    data = base64.b64decode(page.locator("img").first.get_attribute("src").partition(",")[2])
+    corner = np.asarray(Image.open(io.BytesIO(data)))[0, -1].tolist()
+    assert corner == ([213, 133, 43] if is_usual else [255] * 3)
+    assert ("in grey" in page.locator("figcaption").first.text_content()) != is_usual
+
+
+def test_the_warning_not_to_rely_on_a_map_comes_before_the_map(visit):
+    with pytest.warns(UserWarning, match="zero everywhere"):
+        pt2kit.save_explanation(pt2kit.explain(corner_program(), method="grad-cam", target=1), PAGE)
+    page = visit(PAGE, drawn="h1")
+    alert = page.get_by_role("alert")
+    expect(alert).to_contain_text("Don't rely on this map")
+    assert alert.bounding_box()["y"] < page.locator("img").first.bounding_box()["y"]
+    assert_fits(page)
+
+
+WRONG_POOL = """
+import torch
+def convert(exported):
+    module = exported.module()
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.avg_pool2d.default):
+        node.target = torch.ops.aten.max_pool2d.default
+    module.recompile()
+    return module
+"""
+
+
+def test_lower_gives_a_pools_error_as_the_pools_and_a_command_that_runs(pt2, visit, tmp_path):
+    model = nn.Sequential(nn.AvgPool2d(2), Lambda(lambda _, x: x * 10))
+    x = torch.arange(4.0).view(1, 1, 2, 2)
+    pt2kit.save(program_of(model, (x,)), file := tmp_path / "my pool.pt2")
+    Path("pool.py").write_text(WRONG_POOL)
+    pt2("lower", file, "--backend", "pool.py:convert", "--html", PAGE, status=1)
+    page = visit(PAGE)
+    note = page.locator(".panel .note").text_content()
+    assert "off by up to 1.5 " in note and "output" not in note
+    words = shlex.split(re.search("`pt2 (.*?)`", note)[1])
+    assert words == [
+        "reduce",
+        "my pool.pt2",
+        "--backend",
+        "pool.py:convert",
+        "--script",
+        "repro.py",
+    ]
+    assert_fits(page)
+    assert_no_folders(tmp_path)
+
+
+def test_a_generations_link_keeps_its_step_and_a_step_its_head(pt2, visit, tmp_path):
+    file = pretrained.archive(pretrained.llama(), tmp_path, "--cache")
+    options = ("--max-new-tokens", "3", "--select", "**#probs", "--html", PAGE)
+    pt2("generate", file, "--text", "a good film", *options)
+    page = visit(PAGE, "#1/model.layers.1#probs")
+    expect(page.locator(".tabs small")).to_have_text(["0", "1", "2"])
+    page.locator(".tiles figure").nth(2).click()
+    page.keyboard.press("]")
+    expect(page.locator(".attention .readout")).to_contain_text("Head 2")
+    link = page.url.partition("#")[2]
+    assert link == "2/model.layers.1.self_attn"
+    again = visit(PAGE, f"#{link}")
+    expect(again.locator('.tabs [aria-pressed="true"] small')).to_have_text("2")
+    expect(address(again)).to_have_text("model.layers.1.self_attn")
+    assert_fits(again)
+
+
+def test_a_link_to_probs_shows_the_map_or_says_that_there_is_none(visit, language):
+    view = pt2kit.view(language, pt2kit.capture(language, select="layers.1.**#probs"))
+    expect(visit(view, "#layers.1#probs").locator(".tiles.heads")).to_be_in_viewport()
+    expect(visit(view, "#layers.0#probs").get_by_role("alert")).to_contain_text("no attention map")
