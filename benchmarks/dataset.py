@@ -1,17 +1,21 @@
 """Recording beside plain inference, and its memory as the dataset grows.
 
-python -m benchmarks.dataset [MODEL ... | memory]
+python -m benchmarks.dataset [MODEL ... | memory | csv]
 """
 
+import csv
 import itertools
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 
 import pt2kit
+from benchmarks.timing import peak_megabytes, python
+from pt2kit._data.datasets.files import open_dataset
 from tests import zoo
 
 # Every block and then the head, so that no part of the model is skipped; the pooling; the samples.
@@ -21,6 +25,7 @@ CASES = {
     "gpt2": (["transformer.h.*", "lm_head"], "mean", 70),
 }
 SIZES = (2_000, 20_000)
+CSV_ROWS = 1_000_000
 
 
 def samples_of(name, count):
@@ -90,9 +95,30 @@ def memory():
         return [float(subprocess.check_output(c, cwd=zoo.FOLDER.parent)) for c in commands]
 
 
-def table(parts=(*CASES, "memory")) -> str:
+def peak_while_reading(path, reader):
+    def read():
+        with open(path, newline="") as file:
+            rows = open_dataset(Path(path)) if reader == "ours" else csv.DictReader(file)
+            assert sum(int(row["label"]) for row in rows) == CSV_ROWS // 2
+
+    return peak_megabytes(read)
+
+
+def csv_memory():
+    """The file's size, and the peak of a fresh process with torch imported that reads each row."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "reviews.csv")
+        with path.open("w") as file:
+            file.write("id,text,label\n")
+            for n in range(CSV_ROWS):
+                file.write(f'{n},"Review {n}, in which {"the film was good " * 4}",{n % 2}\n')
+        code = "import sys, benchmarks.dataset as own; print(own.peak_while_reading(*sys.argv[1:]))"
+        return path.stat().st_size / 1e6, python(code, path, "csv"), python(code, path, "ours")
+
+
+def table(parts=(*CASES, "memory", "csv")) -> str:
     lines = []
-    if names := [name for name in parts if name != "memory"]:
+    if names := [name for name in parts if name in CASES]:
         lines += ["| Model | Samples | Stock inference, samples/s | Recording, samples/s | Ratio |"]
         lines += ["| --- | --- | --- | --- | --- |"]
         for name in names:
@@ -107,6 +133,11 @@ def table(parts=(*CASES, "memory")) -> str:
             "| --- | --- | --- |",
         ]
         lines.append(f"| {small:.0f} MB | {large:.0f} MB | {large / small:.2f} |")
+    if "csv" in parts and sys.platform == "linux":
+        size, peer, ours = csv_memory()
+        lines += ["", "| A million rows of CSV | csv.DictReader's memory | pt2kit's | Ratio |"]
+        lines += ["| --- | --- | --- | --- |"]
+        lines.append(f"| {size:.0f} MB | {peer:.0f} MB | {ours:.0f} MB | {ours / peer:.2f} |")
     return "\n".join(lines).strip()
 
 

@@ -101,6 +101,11 @@ def test_a_first_line_is_a_header_only_if_it_is_no_row(text, columns, expected):
     assert read("a.csv", text, **columns)[0] == expected
 
 
+def test_a_row_of_totals_is_named_but_not_dropped():
+    rows, said = read("a.csv", "text,label\na film,1\nTotal,1\n")
+    assert len(rows) == 2 and "last row" in said
+
+
 def test_names_match_in_any_letter_case(double):
     Path("a.csv").write_text('Data,\nX,LABEL\n"[1,2]",3\n')
     with pytest.warns(UserWarning, match="title"):

@@ -264,7 +264,7 @@ def true_colours(image: torch.Tensor, program: Program) -> torch.Tensor | None:
     for mean, std, scale in ways:
         shift, stretch = torch.tensor([mean, std]).view(2, -1, 1, 1)
         levels = (image * stretch + shift) / scale
-        whole = levels.round().clamp(0, 255)
+        whole: torch.Tensor = levels.round().clamp(0, 255)
         if (levels - whole).abs().max() < _OFF_A_LEVEL:
             return whole
     return None

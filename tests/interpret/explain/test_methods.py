@@ -114,6 +114,9 @@ def test_special_tokens_stay_in_the_baseline_and_in_the_removal_test(is_stored, 
     expected = peer.attribute(ids, ids * torch.tensor([1, 0, 0, 0, 1]), why.target, n_steps=20)
     assert_same_map(why.attributions["input_ids"], expected.sum(-1))
     assert (why.parts[0].weight, why.parts[-1].weight, why.removal.among) == (0, 0, 3)
+    options["method"] = "occlusion"
+    why = pt2kit.explain(program, (), {p.name: inputs[p.name] for p in program.inputs}, **options)
+    assert [part.weight != 0 for part in why.parts] == [False, True, True, True, False]
 
 
 def test_a_default_map_that_fails_the_removal_test_gives_way():

@@ -1,5 +1,6 @@
 """Data as people keep it, uneven texts, and each row's own gradient of a weight."""
 
+import inspect
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 import pt2kit
 from pt2kit._data.datasets.files import open_dataset
+from pt2kit._data.processors.hugging_face import program_inputs
 from pt2kit._interpret.record.reducer import Reducer
 from pt2kit.errors import InputError
 from tests import pretrained
@@ -66,6 +68,31 @@ def test_a_long_text_is_cut_only_if_asked(classifier, tmp_path):
     store = pt2kit.record(classifier, path, tmp_path / "cut", select="classifier", truncate=True)
     expected = alone(bert(), text, truncation=True).logits[0]
     torch.testing.assert_close(store["classifier"][1], expected)
+
+
+@pytest.mark.skipif(
+    "text_pair" not in inspect.signature(program_inputs).parameters, reason="needs pairs"
+)
+def test_a_second_text_comes_from_the_column_text_pair(classifier, tmp_path):
+    (path := tmp_path / "a.csv").write_text("Query,Text_Pair\na film,very good\nbad,a long film\n")
+    data = pt2kit.Dataset(path, columns={"text": "query"})
+    store = pt2kit.record(classifier, data, tmp_path / "s", select="classifier")
+    for n, (text, second) in enumerate([("a film", "very good"), ("bad", "a long film")]):
+        expected = alone(bert(), text, text_pair=second).logits[0]
+        torch.testing.assert_close(store["classifier"][n], expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"text_pair": "a"}, "only one of 'text' and 'text_pair'"),
+        ({"text": "a", "text_pair": None}, "only one of 'text' and 'text_pair'"),
+        ({"text": None, "label": 1}, "its text is missing"),
+    ],
+)
+def test_a_missing_text_is_a_bad_sample(row, cause, classifier, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        pt2kit.record(classifier, [row], tmp_path / "s", select="classifier")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -425,8 +425,9 @@ WRONG_POOL = """
 import torch
 def convert(exported):
     module = exported.module()
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.avg_pool2d.default):
-        node.target = torch.ops.aten.max_pool2d.default
+    for node in module.graph.nodes:
+        if node.target is torch.ops.aten.avg_pool2d.default:
+            node.target = torch.ops.aten.max_pool2d.default
     module.recompile()
     return module
 """

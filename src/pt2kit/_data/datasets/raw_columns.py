@@ -39,6 +39,8 @@ class Preparation:
     def __init__(self, program: Program, processor: str | None = None) -> None:
         self._program = program
         self._named = processor_for(program, processor) if processor else None
+        stored = description_of(program)
+        self._stores_processor = bool(stored and (stored.text or stored.image or stored.sound))
         self._inputs = input_names(program)
         self._longest = longest_text(program)
         self._may_pad = False  # whether a run has shown that the program needs no mask
@@ -54,8 +56,9 @@ class Preparation:
         if not self._named and (has_inputs or self._holds_nested_inputs(item)):
             return item
         if not raw:
-            has_words = any(map(_is_raw, item.values()))
-            if self._named or (has_words and description_of(self._program)):
+            # A lone column of numbers is the program's input, whatever its name.
+            is_no_input = len(item) > 1 or any(map(_is_raw, item.values()))
+            if self._named or (is_no_input and self._stores_processor):
                 raise _no_raw_column(item)
             return item
         pair: dict[str, Any] = {}

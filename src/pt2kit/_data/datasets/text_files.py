@@ -24,6 +24,7 @@ _USUAL_NAMES = ("text", "text_pair", "image", "audio", "label", "file_name")
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?|nan|inf(inity)?)")
 _LIKE_A_NUMBER = re.compile(r"[-+(]?[0-9][0-9.,' ]*[-)%]?")
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 _QUOTING = 'Put a cell in "quotes" if it holds a separator or a quote, and double its quotes.'
 
@@ -193,6 +194,8 @@ class Delimited(_TextFile):
         self._check_names()
         for column in self._columns:
             column.notify_of_spoiling_cell()
+        if self._length > 1 and _TOTAL.fullmatch(str(next(iter(self[-1].values()), ""))):
+            notify(f"the last row of {path.name!r} is read as a sample; remove it if it is a total")
 
     def _head(self) -> list[_Line]:
         usual = "\t" if self._path.suffix.lower() == ".tsv" else ","

@@ -61,7 +61,7 @@ def drops(
 
 
 def occlusion(prediction: Prediction) -> dict[str, torch.Tensor]:
-    """Each element has the drop that removing its window alone causes."""
+    """Each element has the drop that removing its window alone causes. A special token has 0."""
     attributions = {}
     for source in prediction.sources:
         windows = windows_of(prediction, source)
@@ -70,6 +70,8 @@ def occlusion(prediction: Prediction) -> dict[str, torch.Tensor]:
             windows, drops(prediction, source, [[w] for w in windows]), strict=True
         ):
             values[window] = drop.cpu().float().view(-1, *[1] * (values.dim() - 1))
+        if source.kind == "tokens":
+            values[prediction.is_special(source).cpu()] = 0
     return attributions
 
 

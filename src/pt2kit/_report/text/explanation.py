@@ -21,7 +21,7 @@ _NOUNS = {"tokens": "tokens", "image": "windows", "features": "features"}
 
 
 def lines(result: Explanation) -> list[str]:
-    text = [style(answer(result), "bold")]
+    text: list[str] = [style(answer(result), "bold")]
     text += [style(line, "red") for line in wrapped(warning(result)) if line]
     text += [*wrapped(method(result)), ""]
     if result.lens:
