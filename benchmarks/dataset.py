@@ -14,8 +14,7 @@ from pathlib import Path
 import torch
 
 import pt2kit
-from benchmarks.timing import peak_megabytes, python
-from pt2kit._data.datasets.files import open_dataset
+from benchmarks.timing import python
 from tests import zoo
 
 # Every block and then the head, so that no part of the model is skipped; the pooling; the samples.
@@ -95,13 +94,27 @@ def memory():
         return [float(subprocess.check_output(c, cwd=zoo.FOLDER.parent)) for c in commands]
 
 
-def peak_while_reading(path, reader):
-    def read():
-        with open(path, newline="") as file:
-            rows = open_dataset(Path(path)) if reader == "ours" else csv.DictReader(file)
-            assert sum(int(row["label"]) for row in rows) == CSV_ROWS // 2
+class Halved(torch.nn.Module):
+    def forward(self, label):
+        return label / 2
 
-    return peak_megabytes(read)
+
+def peak_while_reading(folder, reader):
+    """Recording is beside a loop that only reads the rows."""
+    path, peak = f"{folder}/reviews.csv", 0
+
+    def look(*_):
+        nonlocal peak
+        peak = max(peak, private_megabytes())
+
+    if reader == "csv":
+        with open(path, newline="") as file:
+            rows = sum(1 for _ in csv.DictReader(file))
+    else:
+        options = {"select": "output:*", "shard_size": 4096, "progress": look}
+        rows = pt2kit.record(f"{folder}/halved.pt2", path, f"{folder}/store", **options).rows
+    assert rows == CSV_ROWS
+    return max(peak, private_megabytes())
 
 
 def csv_memory():
@@ -112,8 +125,10 @@ def csv_memory():
             file.write("id,text,label\n")
             for n in range(CSV_ROWS):
                 file.write(f'{n},"Review {n}, in which {"the film was good " * 4}",{n % 2}\n')
+        example = (torch.ones(256, dtype=torch.int64),)
+        torch.export.save(torch.export.export(Halved(), example), f"{folder}/halved.pt2")
         code = "import sys, benchmarks.dataset as own; print(own.peak_while_reading(*sys.argv[1:]))"
-        return path.stat().st_size / 1e6, python(code, path, "csv"), python(code, path, "ours")
+        return path.stat().st_size / 1e6, python(code, folder, "csv"), python(code, folder, "ours")
 
 
 def table(parts=(*CASES, "memory", "csv")) -> str:
@@ -135,7 +150,10 @@ def table(parts=(*CASES, "memory", "csv")) -> str:
         lines.append(f"| {small:.0f} MB | {large:.0f} MB | {large / small:.2f} |")
     if "csv" in parts and sys.platform == "linux":
         size, peer, ours = csv_memory()
-        lines += ["", "| A million rows of CSV | csv.DictReader's memory | pt2kit's | Ratio |"]
+        lines += [
+            "",
+            "| A million rows of CSV | Memory with csv.DictReader | While recording | Ratio |",
+        ]
         lines += ["| --- | --- | --- | --- |"]
         lines.append(f"| {size:.0f} MB | {peer:.0f} MB | {ours:.0f} MB | {ours / peer:.2f} |")
     return "\n".join(lines).strip()
