@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+import pt2kit
 from tests.api import surface
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
@@ -121,6 +122,7 @@ def page():
         *(command_row(*item) for item in surface.commands()),
         PYTHON,
         *(function_text(*item) for item in surface.functions().items()),
+        function_text("Dataset", pt2kit.Dataset),
         RESULTS,
         *(class_text(*item) for item in surface.public_names("pt2kit.results").items()),
         ERRORS,

@@ -43,7 +43,7 @@ class Indexed(Protocol):
 class Dataset(Struct, frozen=True):
     """A source of samples, with how to read it. Every function that takes a dataset takes one.
 
-    Attributes:
+    Args:
         source: A path, an iterable, a dict of columns, or something with a length and items.
         columns: Maps a name that is wanted to the column that has it: `{"text": "sentence"}`.
         truncate: Cut a text that is too long for the program or its tokenizer.
