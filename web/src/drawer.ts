@@ -2,11 +2,12 @@
 
 import { darkMode } from "./colour";
 import type { Note, Preview } from "./data";
-import { classes, fill, html } from "./dom";
+import { type Child, classes, fill, html } from "./dom";
 import { tokenText } from "./format";
 import { toneOf } from "./model";
 import { plotView } from "./plot";
 import { capped } from "./sections";
+import { textWidth } from "./sizes";
 import type { State } from "./state";
 import { histogramOf, tilesOf } from "./tensors";
 
@@ -19,7 +20,7 @@ export function drawerView(state: State): HTMLElement | undefined {
     "summary",
     {},
     html("span", `badge ${tone}`, page.kind),
-    html("span", { class: "verdict", title: page.verdict }, page.verdict),
+    html("span", "verdict", page.verdict),
   );
   return html("details", { class: classes("drawer", !body && "bare"), open: "" }, heading, body);
 }
@@ -33,7 +34,7 @@ function bodyOf(state: State): HTMLElement | undefined {
 }
 
 /** A row of buttons, of which one is pressed. It is brought into sight when it changes. */
-function tabs(state: State, labels: string[], pressed: () => number, press: (i: number) => void) {
+function tabs(state: State, labels: Child[], pressed: () => number, press: (i: number) => void) {
   const buttons = labels.map((label, i) => html("button", { click: () => press(i) }, label));
   const row = html("div", "tabs", ...buttons);
   const draw = () => {
@@ -47,7 +48,9 @@ function tabs(state: State, labels: string[], pressed: () => number, press: (i: 
 }
 
 function stepsView(state: State): HTMLElement {
-  const labels = state.model.page.steps.map(({ token }) => tokenText(token));
+  const labels = state.model.page.steps.map(({ token }, step) =>
+    html("span", {}, html("small", {}, String(step)), tokenText(token)),
+  );
   const { row } = tabs(
     state,
     labels,
@@ -155,7 +158,7 @@ function filmstrip(state: State): HTMLElement {
 function frameOf(state: State, key: string, preview: Preview, thumbnail: HTMLElement): HTMLElement {
   const { address, nan_count } = preview.summary;
   const cut = address.search(/[^.]*(\.\d+(#.*)?)*$/);
-  return html(
+  const frame = html(
     "button",
     { title: address, "data-key": key, click: () => state.selectKey(key) },
     thumbnail,
@@ -163,4 +166,7 @@ function frameOf(state: State, key: string, preview: Preview, thumbnail: HTMLEle
     html("span", "leaf", address.slice(cut)),
     html("span", "place", html("bdi", {}, address.slice(0, Math.max(cut - 1, 0)))),
   );
+  // The module's own name is never cut. The path to it may be, since the side panel has it.
+  frame.style.minWidth = `${textWidth(address.slice(cut), "10.5px") + 12}px`;
+  return frame;
 }

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._data.capture_file import guessed_in, read_capture
-from pt2kit._data.datasets.files import Dataset
+from pt2kit._data.datasets.files import DatasetLike
 from pt2kit._errors import InputError, UnsafeError, listing
 from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
@@ -59,7 +59,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     min_sqnr: float | None = None,
-    dataset: Dataset | None = None,
+    dataset: DatasetLike | None = None,
     labels: str | int | None = None,
     min_agreement: float | None = None,
     max_kl: float | None = None,
@@ -161,7 +161,17 @@ def compare(
                 Backend(name, imports=imports, timeout=timeout, device=place)
             ),
         )
-        return _every_program(_opened(reference, trust), _opened(candidate, trust), job)
+        result = _every_program(_opened(reference, trust), _opened(candidate, trust), job)
+    other = backend if isinstance(backend, str) else _name_of(candidate)
+    return structs.replace(result, sides=(_name_of(reference), other))
+
+
+def _name_of(side: object) -> str:
+    if isinstance(side, str | os.PathLike):
+        return Path(side).name
+    if isinstance(side, Program) and side.origin.path:  # It may have been edited since.
+        return f"a program from {Path(side.origin.path).name}"
+    return type(side).__name__ if isinstance(side, torch.nn.Module) else ""
 
 
 class _Job(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Data as people keep it, uneven texts, and each row's own gradient of a weight."""
 
+import inspect
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 import pt2kit
 from pt2kit._data.datasets.files import open_dataset
+from pt2kit._data.processors.hugging_face import program_inputs
 from pt2kit._interpret.record.reducer import Reducer
 from pt2kit.errors import InputError
 from tests import pretrained
@@ -20,6 +22,10 @@ CSV = "label,sentence\n" + "".join(f'{n % 2},"{text}"\n' for n, text in enumerat
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     return pretrained.archive(bert(), tmp_path_factory.mktemp("bert"))
+
+
+def rows_of(path, *names, **columns):
+    return list(open_dataset(path, names, columns))
 
 
 def alone(model, text, **options):
@@ -64,12 +70,37 @@ def test_a_long_text_is_cut_only_if_asked(classifier, tmp_path):
     torch.testing.assert_close(store["classifier"][1], expected)
 
 
+@pytest.mark.skipif(
+    "text_pair" not in inspect.signature(program_inputs).parameters, reason="needs pairs"
+)
+def test_a_second_text_comes_from_the_column_text_pair(classifier, tmp_path):
+    (path := tmp_path / "a.csv").write_text("Query,Text_Pair\na film,very good\nbad,a long film\n")
+    data = pt2kit.Dataset(path, columns={"text": "query"})
+    store = pt2kit.record(classifier, data, tmp_path / "s", select="classifier")
+    for n, (text, second) in enumerate([("a film", "very good"), ("bad", "a long film")]):
+        expected = alone(bert(), text, text_pair=second).logits[0]
+        torch.testing.assert_close(store["classifier"][n], expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"text_pair": "a"}, "only one of 'text' and 'text_pair'"),
+        ({"text": "a", "text_pair": None}, "only one of 'text' and 'text_pair'"),
+        ({"text": None, "label": 1}, "its text is missing"),
+    ],
+)
+def test_a_missing_text_is_a_bad_sample(row, cause, classifier, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        pt2kit.record(classifier, [row], tmp_path / "s", select="classifier")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
     lines = ["text,code,score", '"Ça, ""va""",007,1', "", "2024,12,0.5", ",,", ""]
     (tmp_path / "a.csv").write_bytes(end.join(lines).encode(encoding))
-    assert open_dataset(tmp_path / "a.csv") == [
+    assert rows_of(tmp_path / "a.csv") == [
         {"text": 'Ça, "va"', "code": "007", "score": 1.0},
         {"text": "2024", "code": "12", "score": 0.5},
     ]
@@ -78,7 +109,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"Reviews,\ntext,label\na,1\n", "column 2 .* has no name"),
+        (b"text,\na,1\n", "column 2 .* has no name"),
         (b"text,label\na, b,1\n", "line 2 .* has 3 cells"),
         (b"text,text\na,b\n", "two columns"),
         (b'text\n"a\nb\n', "unexpected end"),
@@ -106,13 +137,13 @@ def test_a_faulty_csv_is_refused_with_its_cause(data, cause, tmp_path):
 )
 def test_the_header_shows_the_separator(text, suffix, tmp_path):
     (path := tmp_path / f"a{suffix}").write_text(text, "utf-8")
-    assert open_dataset(path) == [{"text": "a; b, c", "score": -0.5}, {"text": "d", "score": 2}]
+    assert rows_of(path) == [{"text": "a; b, c", "score": -0.5}, {"text": "d", "score": 2}]
 
 
 def test_a_tsv_that_quotes_nothing(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"no" she said\t1\n')
     with pytest.warns(UserWarning, match="took the quotes"):
-        assert open_dataset(tmp_path / "a.tsv") == [{"text": '"no" she said', "label": 1}]
+        assert rows_of(tmp_path / "a.tsv") == [{"text": '"no" she said', "label": 1}]
 
 
 @pytest.mark.parametrize("cell", ["1,234", "n/a", "(3)", ""])
@@ -178,7 +209,7 @@ def test_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [{"text": "a film", "label": 1}, {"text": "bad", "label": 0}]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert open_dataset(tmp_path / "a.parquet") == rows
+    assert rows_of(tmp_path / "a.parquet") == rows
 
 
 def test_images_in_class_folders_or_in_memory(tmp_path):
