@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pt2kit import fx as fx
     from pt2kit import results as results
     from pt2kit import testing as testing
+    from pt2kit._api.answer import answer, prepare
     from pt2kit._api.capture import capture, save_trace
     from pt2kit._api.compare import compare
     from pt2kit._api.compare_generation import compare_generation
@@ -43,6 +44,7 @@ __all__ = [
     "Error",
     "Program",
     "Trace",
+    "answer",
     "audit",
     "capture",
     "cast",
@@ -63,6 +65,7 @@ __all__ = [
     "lower",
     "nodes",
     "open_store",
+    "prepare",
     "profile",
     "quantize",
     "record",
@@ -89,6 +92,7 @@ _HOMES = {
     "Error": "_errors",
     "Program": "_ir.program",
     "Trace": "_runtime.probes.capture",
+    "answer": "_api.answer",
     "audit": "_report.analysis.audit",
     "capture": "_api.capture",
     "cast": "_api.reshape",
@@ -109,6 +113,7 @@ _HOMES = {
     "lower": "_api.lower",
     "nodes": "_api.diff",
     "open_store": "_interpret.record.store",
+    "prepare": "_api.answer",
     "profile": "_api.diagnostics",
     "quantize": "_api.reshape",
     "record": "_api.record",

@@ -26,11 +26,16 @@ if TYPE_CHECKING:
     from pt2kit._report.results.explanation import Explanation, InputPart, LensStep, Removal
     from pt2kit._report.results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
     from pt2kit._report.results.runs import (
+        Answer,
         Cost,
+        Entity,
         Generation,
         NanOrigin,
         Profile,
+        RankedLabel,
+        Ranking,
         RecordReport,
+        RunReport,
         Span,
         StoredTensor,
         TensorRow,
@@ -48,6 +53,7 @@ if TYPE_CHECKING:
     from pt2kit._runtime.probes.capture import Trace
 
 __all__ = [
+    "Answer",
     "Audit",
     "AuditFinding",
     "BackendFinding",
@@ -60,6 +66,7 @@ __all__ = [
     "Difference",
     "Discrepancy",
     "EditCheck",
+    "Entity",
     "Errors",
     "Explanation",
     "Expr",
@@ -79,6 +86,8 @@ __all__ = [
     "Profile",
     "Program",
     "Quantization",
+    "RankedLabel",
+    "Ranking",
     "RecordReport",
     "Reduction",
     "RemainingNode",
@@ -86,6 +95,7 @@ __all__ = [
     "Rewrite",
     "Role",
     "Row",
+    "RunReport",
     "SampleError",
     "Sensitivity",
     "Series",
@@ -107,6 +117,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Answer": "_report.results.runs",
     "Audit": "_report.results.archives",
     "AuditFinding": "_report.results.archives",
     "BackendFinding": "_report.results.lowering",
@@ -119,6 +130,7 @@ _HOMES = {
     "Difference": "_report.results.archives",
     "Discrepancy": "_report.results.comparison",
     "EditCheck": "_report.results.edits",
+    "Entity": "_report.results.runs",
     "Errors": "_report.results.comparison",
     "Explanation": "_report.results.explanation",
     "Expr": "_ir.sizes.symbolic",
@@ -137,6 +149,8 @@ _HOMES = {
     "Profile": "_report.results.runs",
     "Program": "_ir.program",
     "Quantization": "_ir.spec",
+    "RankedLabel": "_report.results.runs",
+    "Ranking": "_report.results.runs",
     "RecordReport": "_report.results.runs",
     "Reduction": "_report.results.edits",
     "RemainingNode": "_report.results.edits",
@@ -144,6 +158,7 @@ _HOMES = {
     "Removal": "_report.results.explanation",
     "Role": "_ir.weights",
     "Row": "_report.results.comparison",
+    "RunReport": "_report.results.runs",
     "SampleError": "_report.results.comparison",
     "Sensitivity": "_report.results.comparison",
     "Series": "_interpret.record.store",

@@ -75,8 +75,8 @@ def test_a_stereo_wav_is_prepared_as_by_its_own_extractor(family, tmp_path):
     wavfile.write(tmp_path / "a.wav", 16000, samples)
     made = StoredProcessor(describe(str(tmp_path))).sound([str(tmp_path / "a.wav")])
     expected = own([samples.mean(1) / 2**15], sampling_rate=16000, return_tensors="pt")
-    ((name, tensor),) = made.items()
-    torch.testing.assert_close(tensor, expected[name], rtol=0, atol=1e-4)
+    name = own.model_input_names[0]
+    torch.testing.assert_close(made[name], expected[name], rtol=0, atol=1e-4)
 
 
 def test_a_tokenizer_whose_files_are_missing_is_not_stored(tmp_path):

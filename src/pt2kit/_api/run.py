@@ -1,9 +1,14 @@
 """pt2kit.run"""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from pt2kit._api.load import load
+from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._errors import NotFoundError, listing
+from pt2kit._ir.program import Program
+from pt2kit._notices import notify
 from pt2kit._runtime import run as runtime
 from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.devices import DeviceLike
@@ -39,4 +44,29 @@ def run(
     Example:
         output = pt2kit.run("model.pt2", torch.tensor([[1, 2, 3]]))
     """
-    return runtime.run(load(program), args, kwargs, any_batch=any_batch, device=device, trust=trust)
+    loaded = main_program(program)
+    return runtime.run(loaded, args, kwargs, any_batch=any_batch, device=device, trust=trust)
+
+
+def main_program(source: Loadable | Mapping[str, Program]) -> Program:
+    """The program that `load` picks. A notice names any others, since this is then only a part."""
+    if isinstance(source, Mapping):
+        names = list(source)
+        if len(names) > 1 and DEFAULT_NAME not in names:
+            raise NotFoundError(
+                "the archive holds several programs",
+                f"Choose from {listing(names)} with --program, or `load(name=)` in Python.",
+            )
+        name = DEFAULT_NAME if DEFAULT_NAME in names else names[0]
+        program = source[name]
+    elif isinstance(source, str | os.PathLike | bytes):
+        archive = Archive(source)
+        names, name, program = archive.names, archive.pick(None), archive.program()
+    else:
+        return load(source)
+    if others := [other for other in names if other != name]:
+        notify(
+            f"using only the program {name!r}, and not {listing(others)}; choose one with "
+            "--program, or `load(name=)` in Python"
+        )
+    return program

@@ -6,18 +6,19 @@ a file can't ask for more than the limits here. docs/security.md lists them for 
 
 import dataclasses
 import math
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import msgspec
 import xxhash
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from pt2kit._archive.limits import enforce
-from pt2kit._errors import InputError, damaged
+from pt2kit._errors import InputError, damaged, did_you_mean
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import BytesStorage
 
-VERSION = 1
+VERSION = 2  # It only adds to version 1, but a reader that skipped the new settings would be wrong.
 POINTER = "pt2kit_description"
 _MOST_BYTES = 256 << 20
 _MOST_TOKENS = 2**20
@@ -34,13 +35,37 @@ _LONGEST_OPENING = 64
 # How much longer a step of a tokenizer can make a text. Unicode's worst case is 18 characters.
 _GROWTH = {"ByteLevel": 2, "Precompiled": 18, "BertNormalizer": 3}
 
-Task = Literal["", "classes", "labels", "tags", "next-token", "masked-token", "objects"]
+Task = Literal[
+    "",
+    "classes",
+    "labels",
+    "values",
+    "tags",
+    "span",
+    "ctc",
+    "next-token",
+    "masked-token",
+    "objects",
+]
+_Count = Annotated[int, Meta(ge=0, le=_LARGEST_ID)]
+_Factor = Annotated[float, Meta(gt=0, le=1e6)]
+_Ngram = Annotated[int, Meta(ge=0, le=1024)]
+_Phrase = Annotated[tuple[_Count, ...], Meta(min_length=1, max_length=1024)]
+_FEW = Meta(max_length=2**16)
 
 
 def _check(name: str, value: int, least: int, most: int) -> None:
     if value < least:
         raise damaged(f"its description has {value} for {name}, which must be at least {least}")
     enforce(f"its description's {name}", value, most)
+
+
+class SentenceRules(Struct, frozen=True, omit_defaults=True):
+    """What sentence-transformers does to a text on its way to the tokenizer."""
+
+    prefix: Annotated[str, _FEW] = ""
+    lowercases: bool = False
+    cuts_at: _Count = 0
 
 
 class TextSettings(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +82,11 @@ class TextSettings(Struct, frozen=True, omit_defaults=True):
     max_length: int = 0
     chat_template: str = ""
     special_tokens: dict[str, str] = {}
+    pad_type_id: _Count = 0
+    truncation_side: Literal["left", "right"] = "right"
+    split_special_tokens: bool = False
+    cleans_spaces: bool = False
+    sentence_rules: SentenceRules = SentenceRules()
 
     def __post_init__(self) -> None:
         _check("pad_id", self.pad_id, 0, _LARGEST_ID)
@@ -94,10 +124,14 @@ class ImageSettings(Struct, frozen=True, omit_defaults=True):
 
 
 class SoundSettings(Struct, frozen=True, omit_defaults=True):
-    """With `mel_filters` the model takes a log-mel spectrogram of `samples`, and else the wave."""
+    """With `mel_filters` the model takes a log-mel spectrogram of `samples`, and else the wave.
+
+    With `pads` the model was trained with a mask, so waves of several lengths may share a batch.
+    """
 
     rate: int
     normalizes: bool = False
+    pads: bool = False
     samples: int = 0
     window: int = 0
     hop: int = 0
@@ -119,13 +153,48 @@ class SoundSettings(Struct, frozen=True, omit_defaults=True):
 
 
 class Decoding(Struct, frozen=True, omit_defaults=True):
-    """`opening` has, for each token that a decoder starts with, those that it may choose from."""
+    """How the model generates. From `max_length` on, the fields are those of transformers.
+
+    `opening` has, for each token that a decoder starts with, those that it may choose from. Past
+    `rereads_after` tokens the positions are encoded anew, so the cache is made again. `by_prefix`
+    has the settings for prompts that start in a certain way, and `unapplied` names the settings
+    of the model's that pt2kit can't follow.
+    """
 
     stop: tuple[int, ...] = ()
     positions: int = 0
     opening: tuple[tuple[int, ...], ...] = ()
     never: tuple[int, ...] = ()
     never_first: tuple[int, ...] = ()
+    rereads_after: _Count = 0
+    by_prefix: dict[str, "Decoding"] = {}
+    unapplied: tuple[str, ...] = ()
+
+    max_length: _Count = 0
+    max_new_tokens: _Count = 0
+    min_length: _Count = 0
+    min_new_tokens: _Count | None = None
+    num_beams: Annotated[int, Meta(ge=1, le=64)] = 1
+    length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+    repetition_penalty: _Factor = 1.0
+    encoder_repetition_penalty: _Factor = 1.0
+    no_repeat_ngram_size: _Ngram = 0
+    encoder_no_repeat_ngram_size: _Ngram = 0
+    bad_words_ids: Annotated[tuple[_Phrase, ...], _FEW] = ()
+    sequence_bias: Annotated[tuple[tuple[_Phrase, float], ...], _FEW] = ()
+    forced_bos_token_id: _Count | None = None
+    forced_eos_token_id: tuple[_Count, ...] = ()
+    exponential_decay_length_penalty: tuple[_Count, _Factor] | None = None
+    do_sample: bool = False
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: _Count = 0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    no_timestamps_token_id: _Count | None = None
+    max_initial_timestamp_index: _Count | None = None
+    return_timestamps: bool = False
 
     def __post_init__(self) -> None:
         _check("positions", self.positions, 0, _LARGEST_ID)
@@ -135,8 +204,42 @@ class Decoding(Struct, frozen=True, omit_defaults=True):
             for token in choices:
                 _check("opening token", token, 0, _LARGEST_ID)
 
+    def updated(self, settings: Mapping[str, object]) -> "Decoding":
+        """With these settings, by their names in transformers. None turns one off."""
+        fields = structs.asdict(self)
+        for name, value in settings.items():
+            if name in self.unapplied and not value:
+                fields["unapplied"] = [other for other in fields["unapplied"] if other != name]
+            elif name not in GENERATION_SETTINGS:
+                raise InputError(
+                    f"pt2kit has no generation setting {name!r}",
+                    did_you_mean(name, GENERATION_SETTINGS).strip(),
+                )
+            elif value is None:
+                fields.pop(GENERATION_SETTINGS[name], None)
+            else:
+                is_lone_token = name.endswith("eos_token_id") and isinstance(value, int)
+                fields[GENERATION_SETTINGS[name]] = [value] if is_lone_token else value
+        try:
+            return msgspec.convert(fields, Decoding)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$.")
+            raise InputError(f"can't use that {place.rstrip('`')}: {problem}") from error
+
+
+_OWN_FIELDS = Decoding.__struct_fields__.index("max_length")
+# For each setting of transformers that is applied, its field in `Decoding`.
+GENERATION_SETTINGS = {
+    "eos_token_id": "stop",
+    "suppress_tokens": "never",
+    "begin_suppress_tokens": "never_first",
+    **{name: name for name in Decoding.__struct_fields__[_OWN_FIELDS:]},
+}
+
 
 class Description(Struct, frozen=True):
+    """`refused` has each part or use of a processor that wasn't reproduced, with the reason."""
+
     version: int = VERSION
     task: Task = ""
     labels: tuple[str, ...] = ()
@@ -144,6 +247,7 @@ class Description(Struct, frozen=True):
     image: ImageSettings | None = None
     sound: SoundSettings | None = None
     decoding: Decoding = Decoding()
+    refused: dict[str, str] = {}
 
 
 class _Header(Struct):
@@ -166,7 +270,7 @@ def read_description(program: Program) -> Description | None:
     enforce("the size of its description", member.nbytes, _MOST_BYTES)
     try:
         version = msgspec.json.decode(member.view(), type=_Header).version
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise InputError(
                 f"the archive describes its model in version {version} of that format",
                 "Upgrade pt2kit, or describe it anew with `pt2 pack --processor`.",

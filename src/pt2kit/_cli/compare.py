@@ -166,7 +166,8 @@ def _generation(
     from pt2kit._api.compare_generation import compare_generation
     from pt2kit._api.generate import decoder_and_encoder
 
-    if len(feeding.texts) + len(feeding.sounds) != 1 or feeding.inputs or feeding.images:
+    others = feeding.inputs or feeding.images or feeding.text_pairs
+    if len(feeding.texts) + len(feeding.sounds) != 1 or others:
         raise InputError("--generate needs one --text or --audio, and no other input")
     if any(is_capture_file(name) or runtime_for(name) for name in names):
         raise InputError("--generate takes archives and eager models")

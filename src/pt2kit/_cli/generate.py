@@ -1,5 +1,6 @@
 """pt2 generate"""
 
+import json
 from typing import Any
 
 import click
@@ -11,17 +12,36 @@ from pt2kit._cli.shared.process import import_torch
 from pt2kit._report.text.terminal import safe
 
 
+def _settings(_: click.Context, __: object, texts: tuple[str, ...]) -> dict[str, object]:
+    pairs = (text.partition("=") for text in texts)
+    try:
+        return {name: json.loads(value) for name, _, value in pairs}
+    except ValueError:
+        raise click.BadParameter("write NAME=JSON, as in length_penalty=2.0") from None
+
+
 @options.verb("generate")
 @click.argument("file", type=options.PATH)
 @click.option("--text", help="The prompt.")
 @click.option("--audio", type=options.PATH, help="A WAV file to write down.")
 @click.option("--chat", is_flag=True, help="Put the text in the model's chat template.")
-@click.option(
-    "--max-new-tokens", type=int, default=64, metavar="N", help="The most to add.  [default: 64]"
-)
-@click.option("--temperature", type=float, default=0.0, help="Above 0, tokens are sampled.")
+@click.option("--truncate", is_flag=True, help="Cut a text that is too long for the encoder.")
+@click.option("--max-new-tokens", type=int, metavar="N", help="The most tokens to add.")
+@click.option("--min-new-tokens", type=int, metavar="N", help="The fewest.")
+@click.option("--num-beams", type=int, metavar="N", help="Above 1, search with N beams.")
+@click.option("--repetition-penalty", type=float, help="Above 1, repeats become less likely.")
+@click.option("--no-repeat-ngram-size", type=int, metavar="N", help="Let no N tokens come twice.")
+@click.option("--temperature", type=float, help="Above 0, tokens are sampled. At 0 they aren't.")
 @click.option("--top-k", type=int, metavar="N", help="Sample among the N likeliest tokens.")
-@click.option("--top-p", type=float, default=1.0, help="Sample within this much probability.")
+@click.option("--top-p", type=float, help="Sample within this much probability.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=JSON",
+    callback=_settings,
+    help="Another generation setting, by its name in transformers. null turns it off. Repeatable.",
+)
 @click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="For sampling."
 )
@@ -37,7 +57,7 @@ from pt2kit._report.text.terminal import safe
 )
 @options.output("Save what --select captured as safetensors, named STEP/ADDRESS.")
 @view.html
-@click.option("--processor", metavar="hf:ID", help="For an archive that stores no tokenizer.")
+@click.option("--processor", metavar="hf:ID", help="Use that model's tokenizer and settings.")
 @options.device
 @options.opening
 def command(
@@ -52,6 +72,8 @@ def command(
     **choices: Any,
 ) -> None:
     """Stream text from a language model.
+
+    An option that you leave out follows the model's own generation config.
 
     \b
     Example:
@@ -80,6 +102,8 @@ def command(
         show(report, as_json)
     else:
         click.echo()
+    if report.ended_by == "max_new_tokens" and choices["max_new_tokens"]:
+        note(f"stopped at the length limit, --max-new-tokens {choices['max_new_tokens']}")
     view.save_steps(html, decoder_and_encoder(programs)[0], report, choices["processor"])
     if out:
         steps = [trace.activations for trace in report.traces]

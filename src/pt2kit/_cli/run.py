@@ -10,11 +10,10 @@ from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._cli.shared.inputs import Fed, Feeding, feeding
 from pt2kit._cli.shared.process import import_torch
+from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._report.results.report import Report
-from pt2kit._report.results.runs import Profile, RunReport
-
-_SMALL = 32  # An output with at most this many elements is given in full.
+from pt2kit._report.results.runs import Profile
 
 
 @options.verb("run")
@@ -36,6 +35,7 @@ _SMALL = 32  # An output with at most this many elements is given in full.
     metavar="N",
     help="How many of the likeliest answers to give.  [default: 5]",
 )
+@click.option("--truncate", is_flag=True, help="Cut a text that is too long for the model.")
 @objectives.grad
 @options.any_batch
 @feeding
@@ -49,6 +49,7 @@ def command(
     timeline: str | None,
     find_nan: bool,
     top: int | None,
+    truncate: bool,
     grad: str | None,
     any_batch: bool,
     feeding: Feeding,
@@ -58,85 +59,60 @@ def command(
     opening: options.Opening,
     as_json: bool,
 ) -> None:
-    """Run a program and summarise its outputs."""
+    """Run a program, summarise its outputs, and give its answer in words."""
     if sum((profile or bool(timeline), find_nan, any_batch)) > 1:
         raise click.UsageError("--profile, --find-nan and --any-batch can't go together.")
     if grad and not find_nan:
         raise click.UsageError("--grad goes with --find-nan. For gradients, use `pt2 capture`.")
     if html and not (profile or timeline):
         raise click.UsageError("--html goes with --profile. For the graph alone, use `pt2 view`.")
-    program = opening.load(file)
+    programs = opening.load_all(file)
     import_torch()
 
-    import torch
+    from pt2kit._api.answer import answer
+    from pt2kit._api.run import main_program
+    from pt2kit._data.tensor_files import write_tensors
 
-    grad_of = objectives.objective(program, grad)
-    fed = feeding.feed(program)
-    with torch.no_grad():
-        report: Report = _outputs(program, fed, device, any_batch, out, top)
-        if profile or timeline:
+    is_diagnosis = profile or timeline or find_nan
+    is_whole = feeding.is_raw and not (feeding.inputs or feeding.dims or is_diagnosis)
+    program = None if is_whole else main_program(programs)
+    keywords, source = feeding.for_answer(program, truncate=truncate)
+    said = answer(program or programs, top=top or 5, any_batch=any_batch, device=device, **keywords)
+    if top and not said.answers:
+        note("--top has no answers to rank; `pt2 pack --processor` stores a model's labels")
+    if out:
+        if not said.tensors:
+            raise InputError("a generated text has no outputs to save", "Use `pt2 generate -o`.")
+        write_tensors(out, {k: v for k, v in said.tensors.items() if not isinstance(v, str | None)})
+        note(f"saved the outputs to {out}")
+    report: Report = structs.replace(said, inputs=source)
+    if program and is_diagnosis:
+        fed = feeding.feed(program, truncate=truncate)
+        if find_nan:
+            report = _nan_origin(program, fed, grad, device)
+        else:
             report = _profile(program, fed, device, timeline)
             view.save_page(html, program, report)
-    if find_nan:
-        from pt2kit._api.diagnostics import find_nan as search
-
-        grad_of = objectives.on_inputs(grad_of, fed)
-        report = search(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
     show(report, as_json)
-    sys.exit(0 if getattr(report, "ok", True) else 1)
+    sys.exit(0 if report else 1)
 
 
-def _outputs(
-    program: Program,
-    fed: Fed,
-    device: str | None,
-    any_batch: bool,
-    out: str | None,
-    top: int | None,
-) -> RunReport:
-    import torch
+def _nan_origin(program: Program, fed: Fed, grad: str | None, device: str | None) -> Report:
+    from pt2kit._api.diagnostics import find_nan
 
-    from pt2kit._api.run import run
-    from pt2kit._data.tensor_files import write_tensors
-    from pt2kit._interpret.answers import answers
-    from pt2kit._runtime.executor.runner import named_outputs
-    from pt2kit._runtime.probes.summaries import summarize
-
-    outputs = named_outputs(
-        program, run(program, fed.args, fed.kwargs, any_batch=any_batch, device=device)
-    )
-    if out:
-        write_tensors(out, {k: v for k, v in outputs.items() if not isinstance(v, str | None)})
-        note(f"saved the outputs to {out}")
-    scores = dict(outputs)
-    if {"past_keys_0", "input_ids"} <= fed.columns.keys() and "logits" in outputs:
-        # A decoder with a cache scores only its last position, which is all that an answer reads.
-        scores["logits"] = outputs["logits"].expand(*fed.columns["input_ids"].shape, -1)
-    found = answers(program, fed.columns, scores, top or 5)
-    if top and not found:
-        note("--top has no answers to rank; `pt2 pack --processor` stores a model's labels")
-    plain = {
-        k: v for k, v in outputs.items() if type(v) is torch.Tensor and v.layout == torch.strided
-    }
-    return RunReport(
-        inputs=fed.source,
-        outputs=tuple(summarize(*item) for item in outputs.items()),
-        values={
-            name: tensor.tolist()
-            for name, tensor in plain.items()
-            if tensor.numel() <= _SMALL
-            and not (tensor.is_complex() or tensor.is_quantized or tensor.is_meta)
-        },
-        answers=found,
-    )
+    grad_of = objectives.on_inputs(objectives.objective(program, grad), fed)
+    return find_nan(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
 
 
 def _profile(program: Program, fed: Fed, device: str | None, timeline: str | None) -> Profile:
+    import torch
+
     from pt2kit._api.diagnostics import profile
     from pt2kit._cli.shared.process import keep_freed_memory
 
     keep_freed_memory()
-    report = profile(program, fed.args, fed.kwargs, timeline=timeline, device=device)
+    with torch.no_grad():
+        report = profile(program, fed.args, fed.kwargs, timeline=timeline, device=device)
     if timeline:
         note(f"saved the timeline to {timeline}; open it in Perfetto")
     return structs.replace(report, inputs=fed.source)

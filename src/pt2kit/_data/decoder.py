@@ -1,5 +1,6 @@
 """A language model's program, fed so that it gives the scores of the next token."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -37,6 +38,7 @@ class Decoder:
 
     `context` has the inputs that stay the same at each step, such as an encoder's results.
     `on_call` is shown the flat inputs of each call. `ids` names the input that takes the tokens.
+    Once the text is longer than `rereads_after`, the cache is made again from its start.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class Decoder:
         on_call: Callable[[list[Any]], object] = lambda _: None,
         *,
         ids: str | None = None,
+        rereads_after: int = 0,
     ) -> None:
+        self._rereads_after = rereads_after
         self._on_call = on_call
         self._stepper = stepper
         program = stepper.program
@@ -73,13 +77,29 @@ class Decoder:
             if port.spec.shape:
                 raise InputError(f"can't make the input {port.name!r} for a step of generation")
             self._context[port.name] = _sample_of(program, port.name)
-        self._state = [program.weights[name] for name in mutated_weights(program)]
+        self._state = [program.weights[name] for name in _carried_weights(program)]
         self._is_static = bool(self._state) and "cache_position" in self._ports
         self.has_cache = bool(self._past) or self._is_static
         if self._state and not self._is_static:
             raise InputError("the program keeps state, but takes no cache_position")
         self.width = self._most(self._ids, 1)
         self._tokens: list[int] = []
+
+    @property
+    def length(self) -> int:
+        """How many tokens it has read."""
+        return len(self._tokens)
+
+    def fork(self) -> "Decoder":
+        """One that goes on from here by itself. A call makes a new cache, so this one is shared."""
+        if self._is_static:
+            raise InputError(
+                "a static cache holds one text, so it can't be searched with beams",
+                "Give --num-beams 1, or export the model with `pt2 export --cache`.",
+            )
+        other = copy.copy(self)
+        other._tokens = list(self._tokens)
+        return other
 
     def _most(self, name: str, axis: int) -> int | None:
         """The largest size that an axis takes, if it has a limit."""
@@ -102,6 +122,9 @@ class Decoder:
         if not self.has_cache:
             self._tokens += tokens
             return self._call(self._tokens, 0)
+        if 0 < self.length <= self._rereads_after < self.length + len(tokens):
+            tokens, self._tokens = [*self._tokens, *tokens], []
+            self._past = {name: empty_cache(self._ports[name]) for name in self._past}
         width = self.width or len(tokens)
         for start in range(0, len(tokens), width):
             piece = tokens[start : start + width]
@@ -151,6 +174,18 @@ class Decoder:
                 )
             self._past = dict(zip(self._past, present, strict=True))
         return scores[0, -1 - self._filling(ids)].float().cpu(), captured
+
+
+def _carried_weights(program: Program) -> set[str]:
+    """Those through which a call affects the next. LongRoPE overwrites its own before any read."""
+    carried = mutated_weights(program)
+    for value, name in program.weight_inputs.items():
+        if name in carried:
+            own = program.flow.root.names[value]
+            users = program.flow.users[own]
+            if all(s.node.op in ("copy", "copy_") and own not in s.reads[1:] for s in users):
+                carried = carried - {name}
+    return carried
 
 
 def _dtype(port: Port) -> torch.dtype:

@@ -15,6 +15,7 @@ from pt2kit._data.processors.hugging_face import Processor, extra, loading
 from pt2kit._data.processors.sounds import Sound
 from pt2kit._data.processors.tasks import DTYPES, model_class
 from pt2kit._errors import InputError, listing
+from pt2kit._export.sentence_head import add_sentence_head, sentence_steps
 from pt2kit._torch.tracing import assume
 
 # Of unequal length, so that the example has padding and the mask is really traced.
@@ -46,9 +47,13 @@ def pretrained_model(source: str, options: HubOptions, note: Callable[[str], Non
     config = adapter.config() if adapter else config_of(source)
     # timm saves a new head's size among its arguments too, and transformers would pass it twice.
     (getattr(config, "model_args", None) or {}).pop("num_classes", None)
+    kind = model_class(extra("transformers"), config, options.task)
+    embeds_sentences = options.task is None and bool(sentence_steps(source))
+    if embeds_sentences and not kind.__name__.endswith("EncoderModel"):
+        kind = extra("transformers").AutoModel  # Its config may name the head of an earlier life.
     with loading(adapter.base if adapter else source, "model") as load:
         model, report = load(
-            model_class(extra("transformers"), config, options.task),
+            kind,
             config=config,
             dtype=getattr(torch, options.dtype),
             output_loading_info=True,
@@ -68,6 +73,8 @@ def pretrained_model(source: str, options: HubOptions, note: Callable[[str], Non
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = False
+    if embeds_sentences:
+        add_sentence_head(model, source)
     model.register_forward_pre_hook(_tie_sizes, with_kwargs=True)
     return model.eval()
 
@@ -129,7 +136,7 @@ def example_inputs(
     if images or (hasattr(model, "config") and "pixel_values" in takes and _sees(model, main)):
         made |= processor.images(_at_least_two(images) or _pictures())
     if main in ("input_features", "input_values") and not texts:
-        made |= processor.sound(_tones(processor.part("feature_extractor").sampling_rate))
+        made |= processor.sound(_tones(processor.part("feature_extractor")))
     elif texts or ("input_ids" in takes and hasattr(model, "config")):
         made |= processor.text(_at_least_two(texts) or _TEXTS)
     inputs = {name: value for name, value in made.items() if name in takes}
@@ -164,9 +171,10 @@ def _tie_sizes(model: Any, _: Any, inputs: dict[str, Any]) -> None:
     if "pixel_mask" in inputs and "pixel_values" in inputs:
         for axis in (-2, -1):
             assume(inputs["pixel_mask"].shape[axis] == inputs["pixel_values"].shape[axis])
+    sequence = inputs.get("input_ids", inputs.get("input_values"))
     for name in ("attention_mask", "token_type_ids"):
-        if name in inputs and "input_ids" in inputs:
-            assume(inputs[name].shape[1] == inputs["input_ids"].shape[1])
+        if name in inputs and sequence is not None:
+            assume(inputs[name].shape[1] == sequence.shape[1])
 
 
 def _sees(model: Any, main: str) -> bool:
@@ -183,6 +191,10 @@ def _pictures() -> list[Any]:
     return [extra("PIL.Image").fromarray(each) for each in pixels]
 
 
-def _tones(rate: int) -> list[Sound]:
+def _tones(extractor: Any) -> list[Sound]:
+    """If there is a mask, the second is shorter, so that the mask is really traced."""
+    rate = extractor.sampling_rate
     seconds = np.arange(rate, dtype=np.float32) / rate
-    return [Sound(0.3 * np.sin(2 * np.pi * pitch * seconds), rate) for pitch in (220, 330)]
+    low, high = (0.3 * np.sin(2 * np.pi * pitch * seconds) for pitch in (220, 330))
+    length = 3 * rate // 4 if extractor.return_attention_mask else rate
+    return [Sound(low, rate), Sound(high[:length], rate)]

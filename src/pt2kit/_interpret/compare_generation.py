@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec import structs
 
+from pt2kit._archive.description import Decoding
 from pt2kit._data.decoder import Decoder
-from pt2kit._errors import RunError
-from pt2kit._interpret.generate import Prompted, Sampling, continuation
+from pt2kit._errors import InputError, RunError
+from pt2kit._interpret.generate import Prompted, continuation
 from pt2kit._ir.program import Program
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
@@ -24,16 +25,26 @@ class _Parted(Exception):
     """Ends the generation."""
 
 
+def _greedy(prompted: Prompted, most: int) -> Decoding:
+    if most < 1:
+        raise InputError(f"max_new_tokens must be 1 or more, not {most}")
+    if prompted.long_sound is not None:
+        raise InputError("the sound is longer than the model's window", "Compare a part of it.")
+    return prompted.decoding.updated({"max_new_tokens": most, "num_beams": 1, "do_sample": False})
+
+
 def greedy_tokens(program: Program, prompted: Prompted, most: int, device: DeviceLike) -> list[int]:
     """What a program writes alone, with its own cache. It ends early if a step fails."""
     tokens: list[int] = []
-    decoder = Decoder(Stepper(program, device), prompted.context)
+    decoding = _greedy(prompted, most)
+    stepper = Stepper(program, device)
+    decoder = Decoder(stepper, prompted.context, rereads_after=decoding.rereads_after)
 
     def keep(token: int, _: object) -> None:
         tokens.append(token)
 
     with suppress(RunError):
-        continuation(decoder, prompted.start, prompted.decoding, Sampling(), most, keep)
+        continuation(decoder, prompted, decoding, keep)
     return tokens
 
 
@@ -55,7 +66,10 @@ def first_difference(
     """
     stepper = Stepper(program, device)
     unjudged: list[list[Any]] = []
-    decoder = Decoder(stepper, prompted.context, unjudged.append)
+    decoding = _greedy(prompted, most)
+    decoder = Decoder(
+        stepper, prompted.context, unjudged.append, rereads_after=decoding.rereads_after
+    )
     steps: list[list[Arguments]] = []
     tokens: list[int] = []
     results: list[Comparison] = []
@@ -76,7 +90,7 @@ def first_difference(
             raise _Parted
 
     with suppress(_Parted):
-        continuation(decoder, prompted.start, prompted.decoding, Sampling(), most, judge)
+        continuation(decoder, prompted, decoding, judge)
     step = len(steps) - 1
     if stepper.has_state:
         result = compare([call for calls in steps for call in calls])
@@ -103,7 +117,7 @@ def _with_parting(
     def quoted(ids: Sequence[int]) -> str:
         if not ids:
             return "nothing"
-        has_words = prompted.words.description.text is not None
+        has_words = prompted.words.has("tokenizer")
         return repr(prompted.words.decoded(ids)) if has_words else str(list(ids))
 
     step = len(tokens) - 1

@@ -11,7 +11,6 @@ import click
 from msgspec import Struct
 
 from pt2kit._cli.shared import options
-from pt2kit._cli.shared.console import note
 from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
@@ -40,11 +39,21 @@ class Feeding(Struct):
     images: tuple[str, ...] = ()
     processor: str | None = None
     sounds: tuple[str, ...] = ()
+    text_pairs: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.text_pairs and not self.texts:
+            raise InputError("--text-pair is a second text", "Give the first with --text.")
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether there is work for a processor."""
+        return bool(self.texts or self.images or self.sounds)
 
     @property
     def is_given(self) -> bool:
         """Whether the user supplied data."""
-        return bool(self.inputs or self.texts or self.images or self.sounds)
+        return bool(self.inputs) or self.is_raw
 
     def for_judging(self, programs: Mapping[str, Program]) -> Fed | None:
         """The inputs for the first program that takes them. None leaves the choice to the judge."""
@@ -61,7 +70,7 @@ class Feeding(Struct):
         from pt2kit._data.loose_inputs import as_tensor
         from pt2kit._runtime.containers import as_call
 
-        if self.texts or self.images or self.sounds or self.dims:
+        if self.is_raw or self.dims:
             raise InputError("--text, --image, --audio and --dim need an archive on one side")
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
@@ -74,27 +83,53 @@ class Feeding(Struct):
             }
         return tuple(args), kwargs
 
-    def feed(self, program: Program) -> Fed:
+    def feed(self, program: Program, *, truncate: bool = False) -> Fed:
         import torch
 
         from pt2kit._runtime.containers import unflatten
 
         extras: dict[str, Any] = {}
-        leaves, source = self._leaves(program, extras)
+        leaves, source = self._leaves(program, extras, truncate)
         torch.manual_seed(self.seed)
         args, kwargs = unflatten(program.in_tree, iter(leaves))
         columns = dict(zip(program.user_inputs, leaves, strict=True)) | extras
         return Fed(leaves=leaves, args=args, kwargs=kwargs, source=source, columns=columns)
 
-    def _leaves(self, program: Program, extras: dict[str, Any]) -> tuple[list[Any], str]:
+    def for_answer(self, program: Program | None, *, truncate: bool) -> tuple[dict[str, Any], str]:
+        """The keywords for `pt2kit.answer`, and a phrase for the source of the inputs."""
+        import torch
+
+        keywords = {
+            "text": self.texts,
+            "text_pair": self.text_pairs,
+            "image": self.images,
+            "audio": self.sounds,
+            "processor": self.processor,
+            "truncate": truncate,
+        }
+        torch.manual_seed(self.seed)
+        if program is None or (self.is_raw and not self.inputs and not self.dims):
+            return keywords, self._source
+        fed = self.feed(program, truncate=truncate)
+        made = self._processed(program, truncate) if self.is_raw else {}
+        inputs = {name: fed.columns[name] for name in program.user_inputs if name not in made}
+        return keywords | {"inputs": inputs}, fed.source
+
+    @property
+    def _source(self) -> str:
+        texts = map(repr, (*self.texts, *self.text_pairs))
+        return f"inputs from {', '.join((*self.inputs, *self.images, *self.sounds, *texts))}"
+
+    def _leaves(
+        self, program: Program, extras: dict[str, Any], truncate: bool
+    ) -> tuple[list[Any], str]:
         from pt2kit._runtime.inputs import sample_inputs
         from pt2kit._runtime.seeded_inputs import seeded_inputs
 
         if self.is_given:
             if self.dims:
                 raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
-            sources = (*self.inputs, *self.images, *self.sounds, *map(repr, self.texts))
-            return self._read(program, extras), f"inputs from {', '.join(sources)}"
+            return self._read(program, extras, truncate), self._source
         if self.processor:
             raise InputError("--processor has nothing to process", "Add --text or --image.")
         if not self.dims and (samples := sample_inputs(program)) is not None:
@@ -103,29 +138,28 @@ class Feeding(Struct):
             program, self.seed, self.dims
         ), f"seeded random inputs (seed {self.seed})"
 
-    def _read(self, program: Program, extras: dict[str, Any]) -> list[Any]:
+    def _processed(self, program: Program, truncate: bool) -> dict[str, Any]:
+        from pt2kit._data.processors.hugging_face import processor_for
+        from pt2kit._data.processors.raw_inputs import RawInputs
+
+        raw = RawInputs(
+            texts=self.texts,
+            text_pairs=self.text_pairs,
+            images=self.images,
+            sounds=self.sounds,
+            truncate=truncate,
+        )
+        return raw.tensors(program, processor_for(program, self.processor))
+
+    def _read(self, program: Program, extras: dict[str, Any], truncate: bool) -> list[Any]:
         """The given inputs. A mask that the program doesn't take goes to `extras`."""
-        from pt2kit._data.loose_inputs import LooseInputs
+        from pt2kit._data.processors.raw_inputs import completed
 
         # The user's scripts run first, so that what they import is theirs and not a processor's.
         given = [_content(text) for text in self.inputs]
-        loose = LooseInputs(program, note)
-        if self.texts or self.images or self.sounds:
-            from pt2kit._data.processors.hugging_face import processor_for, program_inputs
-
-            source = self.processor or "the archive's processor"
-            processor = processor_for(program, self.processor)
-            made = program_inputs(program, processor, self.texts, self.images, self.sounds)
-            extras |= {name: made.pop(name) for name in made.keys() - program.user_inputs.keys()}
-            loose.add(made, source)
-        for content, place, name in given:
-            loose.add(content, place, name)
-        leaves = loose.leaves()
-        for mask in extras.values():
-            from pt2kit._data.processors.padding import require_harmless_padding
-
-            require_harmless_padding(program, leaves, mask)
-        return leaves
+        made = self._processed(program, truncate) if self.is_raw else {}
+        extras |= {name: made[name] for name in made.keys() - program.user_inputs.keys()}
+        return completed(program, made, given)
 
 
 def _content(text: str) -> tuple[Any, str, str | None]:
@@ -177,6 +211,13 @@ feeding = options.grouped(
     ),
     options.dims,
     *PROCESSOR_OPTIONS,
+    click.option(
+        "--text-pair",
+        "text_pairs",
+        multiple=True,
+        metavar="TEXT",
+        help="The second text of a pair, such as a question's context. One for each --text.",
+    ),
     click.option(
         "--audio", "sounds", multiple=True, metavar="FILE", help="A WAV file. Repeatable."
     ),

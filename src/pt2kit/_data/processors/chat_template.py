@@ -65,7 +65,7 @@ def serve() -> None:
     messages = [{"role": "user", "content": text}]
     try:
         names = {**special_tokens, "messages": messages, "add_generation_prompt": True}
-        result = sandbox.from_string(template).render(names)
+        result = sandbox.from_string(template).render(names, tools=None, documents=None)
         if len(result) > len(text) + _MOST_ADDED:
             _refuse(f"it adds more than {_MOST_ADDED:,} characters")
         reply = {"text": result}
@@ -78,6 +78,7 @@ def serve() -> None:
 
 def _sandbox() -> Any:
     """As in transformers, a template gets no class, and can't set a private attribute."""
+    from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
     from jinja2.utils import Namespace
 
@@ -86,6 +87,20 @@ def _sandbox() -> Any:
             if name.startswith("_"):
                 _refuse(f"it sets the private attribute {name!r}")
             super().__setitem__(name, value)
+
+    class GenerationTag(Extension):
+        """It marks the assistant's words for training, and changes no text."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def tojson(value: object, ensure_ascii: bool = False, indent: Any = None, **more: Any) -> str:
+        """Jinja's own escapes markup and sorts the keys."""
+        layout = {name: more[name] for name in ("separators", "sort_keys") if name in more}
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
     def namespace(*args: Any, **kwargs: Any) -> Namespace:
         made = PublicNamespace()
@@ -98,8 +113,9 @@ def _sandbox() -> Any:
 
     vars(new_dict)["fromkeys"] = lambda *args: dict.fromkeys(*args)
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
     )
+    sandbox.filters["tojson"] = tojson
     sandbox.globals.update(
         dict=new_dict,
         namespace=namespace,

@@ -1,6 +1,8 @@
 """Makes the description of a Hugging Face model.
 
-Each part is tried beside the model's own processor, and is left out unless the two agree.
+We apply a stored processor ourselves, so a setting that we don't know would be a silent difference.
+Each part is therefore tried beside the real one on awkward inputs. What differs is recorded as
+refused, and using it is an error that gives the reason.
 """
 
 from collections.abc import Callable
@@ -10,9 +12,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import torch
+from msgspec import structs
 
 from pt2kit._archive.description import (
-    Decoding,
     Description,
     ImageSettings,
     SoundSettings,
@@ -21,19 +24,19 @@ from pt2kit._archive.description import (
     with_description,
 )
 from pt2kit._data.processors.adapters import config_of
+from pt2kit._data.processors.generation_config import decoding_of
 from pt2kit._data.processors.hugging_face import (
     Processor,
     extra,
     file_of,
-    home_of,
     is_pretrained,
-    loading,
-    located,
+    json_of,
+    reranker_activation,
 )
 from pt2kit._data.processors.sounds import Sound
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._data.processors.tasks import model_class
-from pt2kit._errors import ArchiveError, InputError, listing
+from pt2kit._errors import ArchiveError, InputError, first_line, listing
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.metrics import Tolerance, measure
@@ -42,13 +45,22 @@ _TASKS: dict[str, Task] = {
     "TokenClassification": "tags",
     "FrameClassification": "",
     "Classification": "classes",
+    "QuestionAnswering": "span",
+    "CTC": "ctc",
     "ObjectDetection": "objects",
     "MaskedLM": "masked-token",
     "CausalLM": "next-token",
     "LMHeadModel": "next-token",
 }
-_TRIAL_TEXTS = ("A short example.", " Ünïcode, CAPITALS and 1,234 signs:\n日本語 isn't  rare!")
-_NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
+_TRIAL_TEXTS = (
+    "A short example.",
+    " Ünïcode, CAPITALS and 1,234 signs:\n日本語 isn't  rare!",
+    "Well , it 's ' odd ' . Is n't it ? \t<b> & 🙂 ",
+)
+_KNOWN_IMAGE_STEPS = "resize center_crop rescale normalize pad convert_rgb".split()
+_STEPS_FOR_LABELS = ["convert_annotations", "reduce_labels"]
+# Either processor, asked for something that is compared with `==`.
+_Trial = Callable[[Processor | StoredProcessor], object]
 
 
 def described(
@@ -73,48 +85,94 @@ def describe(
     `asked` is the task that the model was loaded for, if not its own.
     """
     processor = Processor(processor_source or source)
-    config = None
-    with suppress(InputError):
-        config = config_of(source)
-    task = _task(config, asked) if config else ""
-    named = getattr(config, "id2label", None) or {}
-    has_labels = task in ("classes", "labels", "tags", "objects") and named
-    return Description(
-        task=task,
-        labels=tuple(str(named.get(n, n)) for n in range(max(named) + 1)) if has_labels else (),
-        text=_proven(processor, "tokenizer", lambda part: _text(part, processor)),
-        image=_proven(processor, "image_processor", _image),
-        sound=_proven(processor, "feature_extractor", _sound),
-        decoding=decoding_of(source, config) if config else Decoding(),
+    description = model_description(source, asked)
+    refused: dict[str, str] = {}
+
+    def stored(name: str, settings_of: Callable[[], Any]) -> Any:
+        if not processor.has(name):
+            return None
+        try:
+            return settings_of()
+        except (ArchiveError, AttributeError, InputError, msgspec.ValidationError) as error:
+            part, kind = name.replace("_", " "), type(processor.part(name)).__name__
+            refused[part] = f"it is a {kind}, and {first_line(error)}"
+            notify(
+                f"the archive can't hold this {part}, so its inputs will need --processor: "
+                f"{refused[part]}"
+            )
+            return None
+
+    text = None
+    if description.task == "ctc":  # Its tokenizer only spells out the model's scores.
+        description = structs.replace(description, labels=_ctc_letters(processor))
+    else:
+        text = stored("tokenizer", lambda: _text(processor))
+    if text:
+        refused |= _refused_uses(processor, text)
+    return structs.replace(
+        description,
+        text=text,
+        image=stored("image_processor", lambda: _image(processor.part("image_processor"))),
+        sound=stored("feature_extractor", lambda: _sound(processor)),
+        refused=refused,
     )
 
 
-def _task(config: Any, asked: str | None) -> Task:
+def model_description(source: str, asked: str | None = None) -> Description:
+    """The task, the labels and the generation settings, without the processors."""
+    try:
+        config = config_of(source)
+    except InputError:
+        return Description()
+    task = _task(source, config, asked)
+    named = getattr(config, "id2label", None) or {}
+    has_labels = task in ("classes", "labels", "values", "tags", "objects") and named
+    return Description(
+        task=task,
+        labels=tuple(str(named.get(n, n)) for n in range(max(named) + 1)) if has_labels else (),
+        decoding=decoding_of(source, config),
+    )
+
+
+def _task(source: str, config: Any, asked: str | None) -> Task:
+    """A classifier's scores are `classes` by a softmax, `labels` by a sigmoid, or `values`."""
     name = model_class(extra("transformers"), config, asked).__name__
     task: Task = next((own for part, own in _TASKS.items() if part in name), "")
+    if task != "classes":
+        return task
     problem = getattr(config, "problem_type", None)
-    if task == "classes" and (problem == "regression" or config.num_labels == 1):
-        return ""
-    return "labels" if task == "classes" and problem == "multi_label_classification" else task
+    if config.num_labels == 1:
+        named = json_of(source, "config_sentence_transformers.json").get("activation_fn")
+        if activation := named or reranker_activation(config):
+            known: dict[str, Task] = {"Identity": "values", "Sigmoid": "labels"}
+            if (kind := activation.rpartition(".")[2]) not in known:
+                notify(f"pt2kit can't apply the model's activation_fn, {kind}, so gives no scores")
+            return known.get(kind, "")
+    if problem == "regression":
+        return "values"
+    is_independent = problem == "multi_label_classification" or config.num_labels == 1
+    return "labels" if is_independent else "classes"
 
 
-def _proven(processor: Processor, name: str, settings_of: Callable[[Any], Any]) -> Any:
-    if not processor.has(name):
-        return None
-    settings = None
-    with suppress(ArchiveError, AttributeError, InputError, msgspec.ValidationError):
-        settings = settings_of(processor.part(name))
-    if settings is None:
-        notify(
-            f"the archive can't hold this {name.replace('_', ' ')}, a "
-            f"{type(processor.part(name)).__name__}, so its inputs will need --processor"
-        )
-    return settings
+def _ctc_letters(processor: Processor) -> tuple[str, ...]:
+    """What each score spells: nothing for the blank, and a space for the word delimiter."""
+    if not processor.has("tokenizer"):
+        return ()
+    tokenizer = processor.part("tokenizer")
+    if type(tokenizer).__name__ != "Wav2Vec2CTCTokenizer":
+        notify(f"the archive can't spell out a transcript as a {type(tokenizer).__name__} does")
+        return ()
+    spelt = {tokenizer.pad_token: "", tokenizer.word_delimiter_token: " "}
+    tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    letters = (spelt.get(token, token) for token in tokens)
+    return tuple(letter.lower() if tokenizer.do_lower_case else letter for letter in letters)
 
 
-def _text(tokenizer: Any, processor: Processor) -> TextSettings | None:
+def _text(processor: Processor) -> TextSettings:
+    tokenizer = processor.part("tokenizer")
     if not tokenizer.get_vocab().keys() - {*tokenizer.all_special_tokens, "▁"}:
-        return None  # Transformers makes an empty one where the vocabulary's files are missing.
+        # Transformers makes an empty one where the vocabulary's files are missing.
+        raise InputError("it has no vocabulary")
     template = tokenizer.chat_template or ""
     pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
     if hasattr(tokenizer, "backend_tokenizer"):
@@ -122,14 +180,19 @@ def _text(tokenizer: Any, processor: Processor) -> TextSettings | None:
     elif path := file_of(processor.source, "tokenizer.json"):  # Beside a SentencePiece model.
         source = Path(path).read_text("utf-8")
     else:
-        return None
+        raise InputError("it has no tokenizer.json")
     settings = TextSettings(
         tokenizer=source,
         pad_id=next(pad for pad in pads if pad is not None),
+        pad_type_id=tokenizer.pad_token_type_id,
         padding_side=tokenizer.padding_side,
+        truncation_side=tokenizer.truncation_side,
+        split_special_tokens=bool(tokenizer.split_special_tokens),
+        cleans_spaces=_cleans_spaces(tokenizer),
         pads_to=processor.pads_to,
         reads_padding=processor.reads_padding,
-        max_length=tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else 0,
+        max_length=processor.max_length,
+        sentence_rules=processor.sentence_rules,
         chat_template=template.get("default", "") if isinstance(template, dict) else template,
         special_tokens={
             name: token
@@ -137,12 +200,74 @@ def _text(tokenizer: Any, processor: Processor) -> TextSettings | None:
             if isinstance(token, str)
         },
     )
-    stored = StoredProcessor(Description(text=settings))
-    agrees = all(stored.ids(text) == tokenizer(text)["input_ids"] for text in _TRIAL_TEXTS)
-    return settings if agrees else None
+    if not _agrees(processor, settings, _batch(processor)):
+        raise InputError("it reads a text otherwise than its tokenizer.json does")
+    return settings
 
 
-def _image(processor: Any) -> ImageSettings | None:
+def _cleans_spaces(tokenizer: Any) -> bool:
+    """Whether the setting is on and takes effect: later releases ignore it for some models."""
+    if not tokenizer.clean_up_tokenization_spaces:
+        return False
+    ids = tokenizer(_TRIAL_TEXTS[-1])["input_ids"]
+    plain = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return bool(tokenizer.decode(ids) != plain or tokenizer.clean_up_tokenization(plain) == plain)
+
+
+def _batch(processor: Processor, **options: Any) -> _Trial:
+    """The trial of a batch of uneven texts. The stored tokenizer may make more tensors."""
+    names = {"input_ids", "attention_mask", "token_type_ids"}
+    names &= {*processor.part("tokenizer").model_input_names, "input_ids"}
+    texts = (*_TRIAL_TEXTS, _some_words(processor))
+
+    def trial(reader: Processor | StoredProcessor) -> object:
+        made = reader.text(texts, keeps_side=True, **options)
+        return {name: made[name].tolist() for name in names}
+
+    return trial
+
+
+def _some_words(processor: Processor) -> str:
+    """A text of the tokenizer's own tokens, since it may know none of the trial's words."""
+    size = len(processor.part("tokenizer"))
+    return processor.decoded(range(size // 2, min(size, size // 2 + 20)), special=False)
+
+
+def _refused_uses(processor: Processor, settings: TextSettings) -> dict[str, str]:
+    special = list(settings.special_tokens.values())
+    typed = f"a{'b'.join(special)} c {' '.join(special)}"
+    seconds = (_some_words(processor), *reversed(_TRIAL_TEXTS))
+    samples = [processor.ids(text) for text in (*seconds, typed)]
+    cuts = [_batch(processor, most=8), _batch(processor, most=11, text_pair=seconds)]
+    trials: dict[str, _Trial] = {
+        "pairs of texts": _batch(processor, text_pair=seconds),
+        "truncation": lambda reader: [cut(reader) for cut in cuts],
+        "reading of typed special tokens": lambda reader: reader.ids(typed),
+        "decoding": lambda reader: [
+            reader.decoded(ids, special=keeps) for ids in samples for keeps in (True, False)
+        ],
+    }
+    # Ours runs within limits, so it goes first. A template that fails will say so when it is used.
+    with suppress(InputError):
+        ours = StoredProcessor(Description(text=settings)).chat(_TRIAL_TEXTS[1])
+        trials["chat template"] = lambda r: r.chat(_TRIAL_TEXTS[1]) if r is processor else ours
+    refused = {}
+    for use, trial in trials.items():
+        if not _agrees(processor, settings, trial):
+            kind = type(processor.part("tokenizer")).__name__
+            refused[use] = f"a trial gave another result than {kind} does"
+            notify(f"the model's {use} will need --processor: {refused[use]}")
+    return refused
+
+
+def _agrees(processor: Processor, settings: TextSettings, trial: _Trial) -> bool:
+    try:
+        return trial(StoredProcessor(Description(text=settings))) == trial(processor)
+    except Exception:  # noqa: BLE001  The real tokenizer is being judged, and may fail in any way.
+        return False
+
+
+def _image(processor: Any) -> ImageSettings:
     if timm := getattr(processor, "data_config", None):
         settings = ImageSettings(
             shortest_edge=int(timm["input_size"][1] / timm["crop_pct"]),
@@ -153,8 +278,14 @@ def _image(processor: Any) -> ImageSettings | None:
             mean=tuple(timm["mean"]),
             std=tuple(timm["std"]),
         )
-        return settings if _sees_alike(processor, settings) else None
+        return _first_alike(processor, [settings])
     own = processor.to_dict()
+    # A step such as the cropping of margins leaves a trial's noise alone, so a run can't clear it.
+    known = {f"do_{step}" for step in (*_KNOWN_IMAGE_STEPS, *_STEPS_FOR_LABELS)}
+    if steps := [
+        name for name in own if name.startswith("do_") and own[name] and name not in known
+    ]:
+        raise InputError(f"pt2kit doesn't apply its {listing(steps)}")
     size = dict(own.get("size") or {}) if own.get("do_resize") else {}
     fields: dict[str, Any] = {"resample": int(own.get("resample", 2))}
     edge = size.get("shortest_edge")
@@ -172,15 +303,33 @@ def _image(processor: Any) -> ImageSettings | None:
         fields["scale"] = own["rescale_factor"]
     if own.get("do_normalize"):
         fields |= {"mean": own["image_mean"], "std": own["image_std"]}
-    candidates = [msgspec.convert(fields | way, ImageSettings) for way in ways]
-    return next((each for each in candidates if _sees_alike(processor, each)), None)
+    return _first_alike(processor, [msgspec.convert(fields | way, ImageSettings) for way in ways])
+
+
+def _first_alike(processor: Any, candidates: list[ImageSettings]) -> ImageSettings:
+    for settings in candidates:
+        if _sees_alike(processor, settings):
+            return settings
+    raise _other_tensors(processor)
+
+
+def _other_tensors(part: Any) -> InputError:
+    """Names the settings that aren't those of the part's class, among which the cause may be."""
+    changed = []
+    with suppress(TypeError, ValueError):  # The class may have no defaults.
+        own, usual = part.to_dict(), type(part)().to_dict()
+        changed = [name for name in usual if str(own.get(name)) != str(usual[name])]
+    return InputError(
+        "a trial gave other tensors than it does"
+        + (f" with its {listing(changed)}" if changed else "")
+    )
 
 
 def _sees_alike(processor: Any, settings: ImageSettings) -> bool:
     """Libraries round differently when they resize, so half a grey level on average is allowed."""
     stored = StoredProcessor(Description(image=settings))
     allowed = 0.5 * settings.scale / min(settings.std)
-    for shape in ((301, 457, 3), (523, 211, 3), (300, 404, 3), (405, 300, 3)):
+    for shape in ((301, 457, 3), (523, 211, 3), (300, 404, 3), (405, 300, 3), (37, 90, 3)):
         noise = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
         picture = extra("PIL.Image").fromarray(noise)
         theirs = processor([picture], return_tensors="pt")["pixel_values"]
@@ -190,9 +339,15 @@ def _sees_alike(processor: Any, settings: ImageSettings) -> bool:
     return True
 
 
-def _sound(extractor: Any) -> SoundSettings | None:
+def _sound(processor: Processor) -> SoundSettings:
+    extractor = processor.part("feature_extractor")
     rate = extractor.sampling_rate
-    settings = SoundSettings(rate=rate, normalizes=bool(getattr(extractor, "do_normalize", False)))
+    settings = SoundSettings(
+        rate=rate,
+        normalizes=bool(getattr(extractor, "do_normalize", False)),
+        pads=bool(extractor.return_attention_mask),
+    )
+    lengths = [[rate // 2 + 7]]
     if hasattr(extractor, "mel_filters"):
         settings = SoundSettings(
             rate=rate,
@@ -201,77 +356,15 @@ def _sound(extractor: Any) -> SoundSettings | None:
             hop=extractor.hop_length,
             mel_filters=np.asarray(extractor.mel_filters).tolist(),
         )
-    wave = np.random.default_rng(0).normal(0.05, 0.1, rate // 2).astype(np.float32)
-    stored = StoredProcessor(Description(sound=settings))
-    ((name, ours),) = stored.sound([Sound(wave=wave, rate=rate)]).items()
-    theirs = extractor([wave], sampling_rate=rate, return_tensors="pt").get(name)
-    return settings if theirs is not None and measure(theirs, ours, Tolerance()).ok else None
-
-
-_UNAPPLIED = {
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "num_beams": 1,
-    "bad_words_ids": None,
-}
-
-
-def decoding_of(source: str, config: Any) -> Decoding:
-    """A setting that `generate` doesn't apply is named in a notice."""
-    kind = extra("transformers").GenerationConfig
-    source = home_of(source, "generation_config.json")
-    try:
-        with loading(source, "generation settings"):
-            name, revision = located(source)
-            own = kind.from_pretrained(name, **revision)
-    except InputError:
-        own = kind.from_model_config(config)
-    if unapplied := [
-        k for k, off in _UNAPPLIED.items() if getattr(own, k, None) not in (None, off)
-    ]:
-        notify(f"`pt2 generate` won't apply the model's {listing(unapplied)}")
-    stop = [] if own.eos_token_id is None else np.ravel(own.eos_token_id).tolist()
-    text_config = config.get_text_config(decoder=True)
-    limits = (
-        getattr(text_config, f"max_{n}", 0) for n in ("target_positions", "position_embeddings")
-    )
-    return Decoding(
-        stop=tuple(stop),
-        positions=max(next(filter(None, limits), 0), 0),
-        opening=_opening(own, config) if getattr(config, "is_encoder_decoder", False) else (),
-        never=tuple(own.suppress_tokens or ()),
-        never_first=tuple(own.begin_suppress_tokens or ()),
-    )
-
-
-def _opening(own: Any, config: Any) -> tuple[tuple[int, ...], ...]:
-    """The start token, and then what is forced after it."""
-    start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
-    choices = [[start], [getattr(own, "forced_bos_token_id", None)], *_speech_opening(own, config)]
-    return tuple(tuple(ids) for ids in choices if ids and None not in ids)
-
-
-def _speech_opening(own: Any, config: Any) -> list[list[Any]]:
-    """Whisper's language, task and format, as transformers chooses them.
-
-    A fine-tuned model names its language or task. An older one lists forced tokens, in which None
-    stands for the language that it hears.
-    """
-    if not hasattr(own, "no_timestamps_token_id"):
-        return []
-    language, task = getattr(own, "language", None), getattr(own, "task", None)
-    languages = getattr(own, "lang_to_id", None) or {}
-    heard = list(languages.values())
-    if language:
-        codes = extra("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
-        code = codes.get(language.lower(), language.lower().strip("<|>"))
-        heard = [languages.get(f"<|{code}|>")]
-    if language or task:
-        choices = [heard, [(getattr(own, "task_to_id", None) or {}).get(task or "transcribe")]]
-    else:
-        lists = (getattr(each, "forced_decoder_ids", None) for each in (own, config))
-        forced = next(filter(None, lists), [(1, None)])
-        choices = [heard if token is None else [token] for _, token in forced]
-    plain = [own.no_timestamps_token_id]
-    return choices if choices[-1] == plain else [*choices, plain]
+        lengths.append([settings.samples + rate // 3])
+    if settings.pads or settings.mel_filters:
+        lengths.append([rate // 3, rate // 2])
+    stored, noise = StoredProcessor(Description(sound=settings)), np.random.default_rng(0)
+    for batch in lengths:
+        sounds = [Sound(wave=noise.normal(0.05, 0.1, length), rate=rate) for length in batch]
+        ours = stored.sound(sounds, whole=True)
+        for name, theirs in processor.sound(sounds, whole=True).items():
+            own = ours.get(name, torch.empty(0))
+            if own.shape != theirs.shape or not measure(theirs, own.to(theirs), Tolerance()).ok:
+                raise _other_tensors(extractor)
+    return settings

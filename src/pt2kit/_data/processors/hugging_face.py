@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from pt2kit._archive.description import description_of
+from pt2kit._archive.description import SentenceRules, description_of
 from pt2kit._data.processors.images import read_image
-from pt2kit._data.processors.sounds import Sound, wave_at
+from pt2kit._data.processors.padding import input_for, is_harmless_padding
+from pt2kit._data.processors.sounds import Sound, require_window, uneven_sounds, wave_at
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Port, Program
@@ -32,6 +33,8 @@ _AUTO_CLASSES = {
     "feature_extractor": "AutoFeatureExtractor",
 }
 _PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+_NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
+EMBEDDING = "sentence_embedding"  # The name that sentence-transformers gives that output.
 _SILENCING_VARIABLES = ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION")
 
 
@@ -125,12 +128,19 @@ def _file_on_hub(source: str, name: str) -> str | None:
     return None
 
 
+def json_of(source: str, name: str) -> Any:
+    """The content of one of a model's JSON files, or an empty dict if it has none such."""
+    if (path := file_of(source, name)) is None:
+        return {}
+    with loading(source, name):
+        return json.loads(Path(path).read_bytes())
+
+
 def adapter_settings(source: str) -> dict[str, Any] | None:
     """What a PEFT adapter says of itself, with the source of its model under "base"."""
-    if (path := file_of(source, "adapter_config.json")) is None:
+    if file_of(source, "adapter_config.json") is None:
         return None
-    with loading(source, "adapter"):
-        settings = dict(json.loads(Path(path).read_bytes()))
+    settings = dict(json_of(source, "adapter_config.json"))
     if not (base := settings.get("base_model_name_or_path")):
         raise InputError(
             f"the adapter {source} doesn't name its base model",
@@ -154,22 +164,56 @@ class Processor:
 
     def __init__(self, source: str) -> None:
         transformers = extra("transformers")
-        source = home_of(source, *_PROCESSOR_FILES)
-        with loading(source, "processor") as load:
-            whole = load(transformers.AutoProcessor)
-            kinds = {
-                "tokenizer": transformers.PreTrainedTokenizerBase,
-                "image_processor": transformers.ImageProcessingMixin,
-                "feature_extractor": transformers.SequenceFeatureExtractor,
-            }
-        self.source = source
-        self._parts = {
-            name: whole if isinstance(whole, kind) else getattr(whole, name, None)
-            for name, kind in kinds.items()
+        self.source = home_of(source, *_PROCESSOR_FILES)
+        kinds = {
+            "tokenizer": transformers.PreTrainedTokenizerBase,
+            "image_processor": transformers.ImageProcessingMixin,
+            "feature_extractor": transformers.SequenceFeatureExtractor,
         }
+        self._parts: dict[str, Any] = dict.fromkeys(kinds)
+        try:
+            with loading(self.source, "processor") as load:
+                whole = load(transformers.AutoProcessor)
+        except InputError:
+            # AutoProcessor wants a tokenizer beside an extractor, which a classifier doesn't have.
+            if (whole := self._loaded("feature_extractor")) is None:
+                raise
+        for name, kind in kinds.items():
+            self._parts[name] = whole if isinstance(whole, kind) else getattr(whole, name, None)
+
+    def _loaded(self, name: str) -> Any:
+        with suppress(InputError), loading(self.source, name) as load:
+            return load(getattr(extra("transformers"), _AUTO_CLASSES[name]))
+        return None
 
     def has(self, name: str) -> bool:
         return self._parts[name] is not None
+
+    @cached_property
+    def config(self) -> Any:
+        """That of the model beside the processor, if there is one."""
+        with suppress(InputError), loading(self.source, "config") as load:
+            return load(extra("transformers").AutoConfig)
+        return None
+
+    @property
+    def max_length(self) -> int:
+        """The tokenizer's own limit, or 0."""
+        most = int(self.part("tokenizer").model_max_length)
+        return most if most < _NO_LIMIT else 0
+
+    @cached_property
+    def sentence_rules(self) -> SentenceRules:
+        if not (file_of(self.source, "modules.json") or reranker_activation(self.config)):
+            return SentenceRules()
+        own = json_of(self.source, "sentence_bert_config.json")
+        general = json_of(self.source, "config_sentence_transformers.json")
+        limits = (self.max_length, getattr(self.config, "max_position_embeddings", 0))
+        return SentenceRules(
+            prefix=(general.get("prompts") or {}).get(general.get("default_prompt_name")) or "",
+            lowercases=bool(own.get("do_lower_case")),
+            cuts_at=own.get("max_seq_length") or min((n for n in limits if n > 0), default=0),
+        )
 
     @property
     def padding_side(self) -> str:
@@ -178,10 +222,8 @@ class Processor:
     @cached_property
     def pads_to(self) -> int:
         """SigLIP pools its last position, so it was trained on texts of full length."""
-        with suppress(InputError), loading(self.source, "config") as load:
-            config = load(extra("transformers").AutoConfig)
-            if config.model_type.startswith("siglip"):
-                return int(config.get_text_config().max_position_embeddings)
+        if self.config and self.config.model_type.startswith("siglip"):
+            return int(self.config.get_text_config().max_position_embeddings)
         return 0
 
     @property
@@ -191,8 +233,7 @@ class Processor:
     def part(self, name: str) -> Any:
         if self._parts[name] is None:
             # For a model made of two others, AutoProcessor may find only one of their parts.
-            with suppress(InputError), loading(self.source, name) as load:
-                self._parts[name] = load(getattr(extra("transformers"), _AUTO_CLASSES[name]))
+            self._parts[name] = self._loaded(name)
         if self._parts[name] is None:
             has = listing(key for key, part in self._parts.items() if part is not None)
             raise InputError(
@@ -201,59 +242,106 @@ class Processor:
             )
         return self._parts[name]
 
-    def ids(self, text: str, *, special: bool = True) -> list[int]:
-        return list(self.part("tokenizer")(text, add_special_tokens=special)["input_ids"])
+    def _cut(self, most: int | None) -> dict[str, Any]:
+        if not most:
+            return {"verbose": False}
+        return {"truncation": True, "max_length": min(most, self.max_length or most)}
 
-    def decoded(self, ids: Sequence[int]) -> str:
-        return str(self.part("tokenizer").decode(list(ids)))
+    def ids(self, text: str, *, special: bool = True, most: int | None = None) -> list[int]:
+        made = self.part("tokenizer")(text, add_special_tokens=special, **self._cut(most))
+        return list(made["input_ids"])
+
+    def encoding(self, text: str, pair: str | None = None, *, most: int | None = None) -> Any:
+        """As `StoredProcessor.encoding`."""
+        pairs = None if pair is None else [pair]
+        encodings = self.part("tokenizer")([text], pairs, **self._cut(most)).encodings
+        if not encodings:
+            raise InputError(
+                f"the tokenizer of {self.source} doesn't say where its tokens lie in the text",
+                "Use one that has a tokenizer.json.",
+            )
+        return encodings[0]
+
+    def decoded(self, ids: Sequence[int], *, special: bool = True) -> str:
+        return str(self.part("tokenizer").decode(list(ids), skip_special_tokens=not special))
+
+    def chat(self, text: str) -> str:
+        """The text as a user's turn, followed by the start of the answer."""
+        tokenizer, turn = self.part("tokenizer"), {"role": "user", "content": text}
+        try:
+            made = tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template may fail in any way.
+            raise InputError(
+                f"the chat template failed: {first_line(error)}", "Leave out --chat."
+            ) from error
+        return str(made)
 
     def text(
         self,
         texts: Sequence[str],
         length: int | None = None,
         *,
+        text_pair: Sequence[str] | None = None,
         keeps_side: bool = False,
         most: int | None = None,
     ) -> dict[str, Any]:
         """One padded batch, with its mask. It is longer than `length` only if a text is.
 
-        A model that counts positions from 0 needs the padding on the right, so it goes there unless
-        `keeps_side` leaves that to the tokenizer. With `most`, a text is cut to that many tokens,
-        or to the tokenizer's own limit.
+        `text_pair` has a second text for each. The padding goes on the right unless `keeps_side`
+        leaves that to the tokenizer. With `most`, a text is cut to that many tokens, or to the
+        tokenizer's own limit.
         """
         tokenizer = self.part("tokenizer")
         if tokenizer.pad_token is None:  # The mask hides whatever pads.
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        cut = (
-            {"truncation": True, "max_length": min(most, tokenizer.model_max_length)}
-            if most
-            else {}
-        )
-        longest = max(map(len, tokenizer(list(texts), verbose=False, **cut)["input_ids"]))
+        given = (list(texts), list(text_pair) if text_pair else None)
+        longest = max(map(len, tokenizer(*given, **self._cut(most))["input_ids"]))
         if longest == 0:
             raise InputError("the text is empty", "Give --text some words.")
-        padding = {
-            "padding": "max_length",
-            "max_length": max(longest, length or self.pads_to),
-            "padding_side": tokenizer.padding_side if keeps_side else "right",
-            "truncation": bool(most),
-            "return_attention_mask": True,
-        }
-        made = dict(tokenizer(list(texts), return_tensors="pt", verbose=False, **padding))
+        made = tokenizer.pad(
+            tokenizer(*given, **self._cut(most)),
+            padding="max_length",
+            max_length=max(longest, length or self.pads_to),
+            padding_side=tokenizer.padding_side if keeps_side else "right",
+            return_attention_mask=True,
+            return_tensors="pt",
+            verbose=False,
+        )
         if self.reads_padding:
             made[MASK].fill_(1)
-        return made
+        return dict(made)
 
     def images(self, images: Sequence[Any]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
         opened = [read_image(image) if isinstance(image, str) else image for image in images]
         return dict(self.part("image_processor")(opened, return_tensors="pt"))
 
-    def sound(self, sounds: Sequence[str | Sound]) -> dict[str, Any]:
+    def sound(self, sounds: Sequence[str | Sound], *, whole: bool = False) -> dict[str, Any]:
+        """With `whole`, a sound may be longer than the model's window."""
         extractor = self.part("feature_extractor")
         rate = extractor.sampling_rate
-        read = [wave_at(rate, sound) for sound in sounds]
-        return dict(extractor(read, sampling_rate=rate, return_tensors="pt"))
+        waves = [wave_at(rate, sound) for sound in sounds]
+        lengths = {len(wave) for wave in waves}
+        options: dict[str, Any] = {}
+        if window := getattr(extractor, "n_samples", 0):
+            if not whole:
+                require_window(max(lengths), window, rate)
+            if max(lengths) > window:
+                options = {"truncation": False, "padding": "longest"}
+        elif len(lengths) > 1 and extractor.return_attention_mask:
+            options = {"padding": True}
+        try:
+            return dict(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
+        except ValueError as error:
+            if len(lengths) > 1:
+                raise uneven_sounds() from error
+            raise InputError(f"the feature extractor failed: {first_line(error)}") from error
+
+
+def reranker_activation(config: Any) -> str | None:
+    """The class that a cross-encoder's config names for sentence-transformers to apply."""
+    named = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+    return named or getattr(config, "sbert_ce_default_activation_function", None)
 
 
 def processor_for(program: Program, source: str | None) -> Processor | StoredProcessor:
@@ -270,8 +358,12 @@ def processor_for(program: Program, source: str | None) -> Processor | StoredPro
 
 def longest_text(program: Program) -> int:
     """The most tokens that the program takes."""
-    size = next((p.spec.shape[-1] for p in program.inputs if p.name == "input_ids"), None)
-    return largest(program, size) or 2**31
+    return largest(program, _text_length(program)) or 2**31
+
+
+def _text_length(program: Program) -> object:
+    name = input_for(program, "input_ids")
+    return next((port.spec.shape[-1] for port in program.inputs if port.name == name), None)
 
 
 def largest(program: Program, size: object) -> int | None:
@@ -289,38 +381,84 @@ def program_inputs(
     images: Sequence[Any],
     sounds: Sequence[str | Sound] = (),
     *,
+    text_pair: Sequence[str] | None = None,
     most: int | None = None,
 ) -> dict[str, Any]:
     """The processor's tensors that the program takes, by name, and the mask of any padding."""
-    specs = {port.name: port.spec for port in program.inputs}
-    made: list[dict[str, Any]] = [processor.images(images)] if images else []
+    inputs = _taken(program, processor.images(images)) if images else {}
     if sounds:
-        made.append(processor.sound(sounds))
+        made = processor.sound(sounds)
+        is_padded = "input_values" in made and MASK in made and not made[MASK].all()
+        if is_padded and MASK not in program.user_inputs:
+            raise uneven_sounds()
+        inputs |= _taken(program, made)
     if texts:
-        shape = specs["input_ids"].shape if "input_ids" in specs else ()
-        fixed = shape[-1] if shape and isinstance(shape[-1], int) else None
-        made.append(processor.text(texts, fixed, keeps_side="position_ids" in specs, most=most))
-    for tensors in made:
-        if specs.keys().isdisjoint(tensors):
-            raise InputError(
-                f"the processor makes {listing(tensors)}, but the program takes {listing(specs)}",
-                "Check that --processor belongs to this model.",
-            )
-    inputs = {name: value for tensors in made for name, value in tensors.items() if name in specs}
-    if texts:
+        inputs |= _text_inputs(program, processor, texts, text_pair, most, inputs)
+    return inputs
+
+
+def _taken(program: Program, made: dict[str, Any]) -> dict[str, Any]:
+    """Those of a processor's tensors that the program takes, under the program's names."""
+    main = next((name for name in made if input_for(program, name)), None)
+    if main is None:
+        raise InputError(
+            f"the processor makes {listing(made)}, but the program takes "
+            f"{listing(program.user_inputs)}",
+            "Check that --processor belongs to this model. `pt2 edit rename` renames an input.",
+        )
+    taken = {name: tensor for name, tensor in made.items() if name in program.user_inputs}
+    return taken | {str(input_for(program, main)): made[main]}
+
+
+def _text_inputs(
+    program: Program,
+    processor: Processor | StoredProcessor,
+    texts: Sequence[str],
+    text_pair: Sequence[str] | None,
+    most: int | None,
+    others: dict[str, Any],
+) -> dict[str, Any]:
+    rules = SentenceRules()
+    # A sentence model that was exported without its pooling is a plain encoder.
+    if EMBEDDING in program.user_outputs or "last_hidden_state" not in program.user_outputs:
+        rules = processor.sentence_rules
+    texts = [rules.prefix + text for text in texts]
+    if rules.lowercases:
+        texts = [text.lower() for text in texts]
+        text_pair = [text.lower() for text in text_pair or ()]
+    if rules.cuts_at:
+        most = min(rules.cuts_at, most or longest_text(program))
+    length = _text_length(program)
+    fixed = length if isinstance(length, int) else None
+
+    def padded(*, keeps_side: bool) -> tuple[dict[str, Any], torch.Tensor]:
+        made = processor.text(texts, fixed, text_pair=text_pair, keeps_side=keeps_side, most=most)
+        inputs = _taken(program, made)
         caches = (p for p in program.inputs if p.name.startswith(("past_keys_", "past_values_")))
         inputs |= {port.name: empty_cache(port) for port in caches}
-    masks = masks_for(program, "input_ids", made[-1][MASK]) if texts else {}
-    inputs |= masks
-    if texts and not (mask := made[-1][MASK]).all():
-        if not masks:
-            inputs[MASK] = mask
-        if fixed:
-            notify(f"padded the text to the program's fixed length of {fixed} tokens")
-        if processor.padding_side != "right" and "position_ids" not in specs:
-            notify(
-                "padded on the right, unlike the tokenizer, as the program takes no position_ids"
-            )
+        masks = masks_for(program, input_for(program, "input_ids") or "", made[MASK])
+        if not masks and not made[MASK].all():
+            masks = {MASK: made[MASK]}
+        return inputs | masks, made[MASK]
+
+    has_positions = "position_ids" in program.user_inputs
+    inputs, mask = padded(keeps_side=has_positions)
+    if rules.cuts_at and mask.sum(1).max() == most:
+        notify(f"the model reads only {most} tokens of a text, as in sentence-transformers")
+    if mask.all():
+        return inputs
+    if fixed:
+        notify(f"padded the text to the program's fixed length of {fixed} tokens")
+    if processor.padding_side == "right" or has_positions:
+        return inputs
+    # A model that counts positions from 0 needs the padding on the right, and one that reads its
+    # last position needs it on the left. A run shows which this is.
+    given = others | inputs
+    if given.keys() == program.user_inputs.keys():
+        leaves = [given[name] for name in program.user_inputs]
+        if not program.memo("pads right", lambda: is_harmless_padding(program, leaves, mask)):
+            return padded(keeps_side=True)[0]
+    notify("padded on the right, unlike the tokenizer, as the program takes no position_ids")
     return inputs
 
 

@@ -46,6 +46,23 @@ def wave_at(rate: int, sound: str | Sound) -> NDArray[np.float32]:
     return wave.astype(np.float32)
 
 
+def require_window(length: int, window: int, rate: int) -> None:
+    """An extractor would drop what lies past its window, without a word."""
+    if length > window:
+        raise InputError(
+            f"the sound lasts {length / rate:.1f} s, but the model hears at most "
+            f"{window / rate:g} s",
+            "Cut it into pieces. `pt2 generate` transcribes a sound of any length.",
+        )
+
+
+def uneven_sounds() -> InputError:
+    return InputError(
+        "the sounds differ in length, and the model takes no mask, so it would hear the padding",
+        "Give one at a time.",
+    )
+
+
 def _scipy() -> Any:
     """It imports each of its parts on first use."""
     try:

@@ -10,14 +10,24 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from pt2kit._archive.description import Description, ImageSettings, SoundSettings, TextSettings
+from pt2kit._archive.description import (
+    Description,
+    ImageSettings,
+    SentenceRules,
+    SoundSettings,
+    TextSettings,
+)
+from pt2kit._archive.limits import enforce
 from pt2kit._data.processors.chat_template import render
 from pt2kit._data.processors.images import read_image
-from pt2kit._data.processors.sounds import Sound, wave_at
+from pt2kit._data.processors.sounds import Sound, require_window, uneven_sounds, wave_at
 from pt2kit._errors import Error, InputError, damaged, first_line
 
 T = TypeVar("T")
 _MOST_PIXELS = 2**26
+_MOST_CELLS_PER_SAMPLE = 64  # Whisper's spectrogram has 2.5.
+# What a tokenizer's clean-up joins to the word before it, in the order in which it does so.
+_JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class StoredProcessor:
@@ -26,7 +36,37 @@ class StoredProcessor:
 
     @property
     def _text(self) -> TextSettings:
-        return _required(self.description.text, "tokenizer")
+        return self._required(self.description.text, "tokenizer")
+
+    def _required(self, settings: T | None, part: str) -> T:
+        self._require_reproduced(part)
+        if settings is None:
+            raise InputError(
+                f"the archive stores no {part}",
+                "Give the sort of input that the model takes, or add --processor hf:OWNER/NAME.",
+            )
+        return settings
+
+    def _require_reproduced(self, use: str) -> None:
+        if reason := self.description.refused.get(use):
+            raise InputError(
+                f"the archive doesn't hold the model's {use}: {reason}",
+                "Add --processor hf:OWNER/NAME (processor=), which uses transformers.",
+            )
+
+    def has(self, name: str) -> bool:
+        """As `Processor.has`."""
+        own = self.description
+        parts = {"tokenizer": own.text, "image_processor": own.image}
+        return parts.get(name, own.sound) is not None
+
+    @property
+    def max_length(self) -> int:
+        return self._text.max_length
+
+    @property
+    def sentence_rules(self) -> SentenceRules:
+        return self._text.sentence_rules
 
     @property
     def padding_side(self) -> str:
@@ -44,59 +84,83 @@ class StoredProcessor:
         except Exception as error:  # The library raises nothing narrower.
             raise damaged(f"its tokenizer can't be read: {first_line(error)}") from error
         tokenizer.no_padding()
-        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = self._text.split_special_tokens
         return tokenizer
 
-    def ids(self, text: str, *, special: bool = True) -> list[int]:
-        return list(self._encoded(text, special=special).ids)
+    def ids(self, text: str, *, special: bool = True, most: int | None = None) -> list[int]:
+        return list(self.encoding(text, special=special, most=most).ids)
 
-    def _encoded(self, text: str, *, special: bool = True) -> Any:
+    def encoding(
+        self, text: str, pair: str | None = None, *, special: bool = True, most: int | None = None
+    ) -> Any:
+        """The `Encoding` of the `tokenizers` library, which knows each token's place and word."""
+        tokenizer = self.tokenizer
+        if pair is not None:
+            self._require_reproduced("pairs of texts")
+        if any(token in text + (pair or "") for token in self._text.special_tokens.values()):
+            self._require_reproduced("reading of typed special tokens")
         try:
-            return self.tokenizer.encode(text, add_special_tokens=special)
+            tokenizer.no_truncation()
+            if most:
+                most = min(most, self.max_length or most)
+                tokenizer.enable_truncation(most, direction=self._text.truncation_side)
+            encoding = tokenizer.encode(text, pair, add_special_tokens=special)
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # Rust panics where a pattern backtracks too far.
             raise InputError(f"the archive's tokenizer failed: {first_line(error)}") from error
+        if most and len(encoding) == most:
+            self._require_reproduced("truncation")
+        return encoding
 
     def decoded(self, ids: Sequence[int], *, special: bool = True) -> str:
-        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
+        self._require_reproduced("decoding")
+        text = str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
+        if self._text.cleans_spaces:
+            for piece in _JOINED:
+                text = text.replace(piece, piece.strip())
+        return text
 
     def text(
         self,
         texts: Sequence[str],
         length: int | None = None,
         *,
+        text_pair: Sequence[str] | None = None,
         keeps_side: bool = False,
         most: int | None = None,
     ) -> dict[str, Any]:
         """As `Processor.text`."""
-        if most:
-            self.tokenizer.enable_truncation(min(most, self._text.max_length or most))
-        encodings = [self._encoded(text) for text in texts]
-        self.tokenizer.no_truncation()
+        settings = self._text
+        seconds: Sequence[str | None] = text_pair or (None,) * len(texts)
+        pairs = zip(texts, seconds, strict=True)
+        encodings = [self.encoding(text, pair, most=most) for text, pair in pairs]
         longest = max(map(len, encodings))
         if longest == 0:
             raise InputError("the text is empty", "Give --text some words.")
         side = "left" if keeps_side and self.padding_side == "left" else "right"
-        total = max(longest, length or self._text.pads_to)
-        for encoding in encodings:
-            encoding.pad(total, direction=side, pad_id=self._text.pad_id)
+        total = max(longest, length or settings.pads_to)
+        for each in encodings:
+            each.pad(
+                total, direction=side, pad_id=settings.pad_id, pad_type_id=settings.pad_type_id
+            )
         mask = torch.tensor([each.attention_mask for each in encodings])
         return {
             "input_ids": torch.tensor([each.ids for each in encodings]),
             "token_type_ids": torch.tensor([each.type_ids for each in encodings]),
-            "attention_mask": torch.ones_like(mask) if self._text.reads_padding else mask,
+            "attention_mask": torch.ones_like(mask) if settings.reads_padding else mask,
         }
 
     def chat(self, text: str) -> str:
         """The text as a user's turn, followed by the start of the answer."""
+        self._require_reproduced("chat template")
         if not self._text.chat_template:
             raise InputError("the model has no chat template", "Leave out --chat.")
         return render(self._text.chat_template, text, self._text.special_tokens)
 
     def images(self, images: Sequence[Any]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
-        settings = _required(self.description.image, "image processor")
+        settings = self._required(self.description.image, "image processor")
         opened = [read_image(image) if isinstance(image, str) else image for image in images]
         each = [_pixels(image, settings) for image in opened]
         if len({pixels.shape for pixels in each}) > 1:
@@ -105,27 +169,26 @@ class StoredProcessor:
         mask = torch.ones(len(each), *values.shape[2:], dtype=torch.int64)
         return {"pixel_values": values, "pixel_mask": mask}
 
-    def sound(self, sounds: Sequence[str | Sound]) -> dict[str, Any]:
-        settings = _required(self.description.sound, "feature extractor")
-        each = [torch.from_numpy(wave_at(settings.rate, sound)) for sound in sounds]
+    def sound(self, sounds: Sequence[str | Sound], *, whole: bool = False) -> dict[str, Any]:
+        """As `Processor.sound`."""
+        settings = self._required(self.description.sound, "feature extractor")
+        waves = [torch.from_numpy(wave_at(settings.rate, sound)) for sound in sounds]
+        lengths = torch.tensor([len(wave) for wave in waves])
+        longest = int(lengths.max())
         if settings.mel_filters:
-            return {"input_features": torch.stack([_log_mel(wave, settings) for wave in each])}
-        if len(set(map(len, each))) > 1:
-            raise InputError("the sounds differ in length", "Give one at a time.")
-        values = torch.stack(each)
+            if not whole:
+                require_window(longest, settings.samples, settings.rate)
+            total = max(longest, settings.samples)
+            features = torch.stack([_log_mel(wave, total, settings) for wave in waves])
+            mask = torch.arange(features.shape[-1]) * settings.hop < lengths[:, None]
+            return {"input_features": features, "attention_mask": mask.int()}
+        if lengths.min() < longest and not settings.pads:
+            raise uneven_sounds()
         if settings.normalizes:
-            variance, mean = torch.var_mean(values, dim=1, correction=0, keepdim=True)
-            values = (values - mean) / (variance + 1e-7).sqrt()
-        return {"input_values": values}
-
-
-def _required(settings: T | None, what: str) -> T:
-    if settings is None:
-        raise InputError(
-            f"the archive stores no {what}",
-            "Give the sort of input that the model takes, or add --processor hf:OWNER/NAME.",
-        )
-    return settings
+            waves = [(w - w.mean()) / (w.var(correction=0) + 1e-7).sqrt() for w in waves]
+        values = torch.nn.utils.rnn.pad_sequence(waves, batch_first=True)
+        mask = torch.arange(longest) < lengths[:, None]
+        return {"input_values": values, "attention_mask": mask.int()}
 
 
 def _pixels(image: Any, settings: ImageSettings) -> torch.Tensor:
@@ -154,14 +217,11 @@ def _new_size(height: int, width: int, settings: ImageSettings) -> tuple[int, in
     return (new_short, new_long) if height <= width else (new_long, new_short)
 
 
-def _log_mel(wave: torch.Tensor, settings: SoundSettings) -> torch.Tensor:
-    if len(wave) > settings.samples:
-        raise InputError(
-            f"the sound lasts {len(wave) / settings.rate:.1f} s, but the model hears at most "
-            f"{settings.samples / settings.rate:g} s",
-            "Cut it into pieces.",
-        )
-    wave = torch.nn.functional.pad(wave, (0, settings.samples - len(wave)))
+def _log_mel(wave: torch.Tensor, total: int, settings: SoundSettings) -> torch.Tensor:
+    if total > settings.samples:  # The description's own limit covers only one window.
+        cells = max(settings.window, len(settings.mel_filters[0])) // settings.hop
+        enforce("its spectrogram's cells for each sample", cells, _MOST_CELLS_PER_SAMPLE)
+    wave = torch.nn.functional.pad(wave, (0, total - len(wave)))
     window = torch.hann_window(settings.window)
     spectrum = torch.stft(wave, settings.window, settings.hop, window=window, return_complex=True)
     power = torch.tensor(settings.mel_filters).T @ spectrum[:, :-1].abs() ** 2

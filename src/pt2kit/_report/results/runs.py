@@ -1,9 +1,11 @@
 """What a run gave: its tensors, shapes, profile, generated text, recorded dataset or NaN."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from pt2kit._errors import InputError
 from pt2kit._ir.spec import Spec
 from pt2kit._report.results.report import Report
 
@@ -25,32 +27,103 @@ class TensorRow(Struct, frozen=True):
 
 
 class RankedLabel(Struct, frozen=True):
+    """For a model that gives plain values, such as a reranker's, `probability` is the value."""
+
     index: int
     label: str
     probability: float
 
 
-class Answer(Struct, frozen=True):
+class Ranking(Struct, frozen=True):
     """The likeliest choices for one row, or for one `position` in it, which holds `token`.
 
     An object's `box` is its left, top, right and bottom, as fractions of the image.
     """
 
     row: int
-    kind: Literal["class", "tag", "next token", "masked token", "object"]
+    kind: Literal["class", "value", "tag", "next token", "masked token", "object"]
     choices: tuple[RankedLabel, ...]
     position: int | None = None
     token: str | None = None
     box: tuple[float, float, float, float] | None = None
 
 
+class Entity(Struct, frozen=True, kw_only=True):
+    """`text` is the input from `start` up to `end`, which count characters."""
+
+    label: str
+    text: str
+    start: int
+    end: int
+    score: float
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """What the model says of one input. A field that doesn't apply to its task is None.
+
+    `scores` has each label's score, the highest first. `text` is a transcript, a generated text, or
+    the span that answers a question. A span lies from `start` up to `end` in the second text, and
+    has a `score`. `embedding` is a 1-D NumPy array.
+    """
+
+    scores: dict[str, float] | None = None
+    text: str | None = None
+    start: int | None = None
+    end: int | None = None
+    score: float | None = None
+    embedding: Any = None
+    entities: tuple[Entity, ...] | None = None
+
+
 class RunReport(Report, frozen=True):
-    """`inputs` says where they came from. `values` has the small outputs in full."""
+    """A run's outputs, and an `Answer` for each input in `rows`, which `report[n]` also gives.
+
+    With one input, `scores`, `text`, `embedding` and `entities` are those of its answer. `inputs`
+    says where the inputs came from. `tensors` has every output by name, and `values` the small ones
+    as lists. `answers` has the likeliest choices for each row, token or object.
+    """
+
+    unprinted: ClassVar[tuple[str, ...]] = ("tensors",)
 
     inputs: str
     outputs: tuple[TensorRow, ...]
     values: dict[str, Any] = {}
-    answers: tuple[Answer, ...] = ()
+    answers: tuple[Ranking, ...] = ()
+    rows: tuple[Answer, ...] = ()
+    tensors: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Answer]:
+        return iter(self.rows)
+
+    def __getitem__(self, row: int) -> Answer:
+        return self.rows[row]
+
+    def _only(self) -> Answer:
+        if len(self.rows) > 1:
+            raise InputError(
+                f"there are {len(self.rows)} answers, one for each input",
+                "Take one, as in said[0].scores.",
+            )
+        return self.rows[0] if self.rows else Answer()
+
+    @property
+    def scores(self) -> dict[str, float] | None:
+        return self._only().scores
+
+    @property
+    def text(self) -> str | None:
+        return self._only().text
+
+    @property
+    def embedding(self) -> Any:
+        return self._only().embedding
+
+    @property
+    def entities(self) -> tuple[Entity, ...] | None:
+        return self._only().entities
 
 
 class CaptureReport(Report, frozen=True):

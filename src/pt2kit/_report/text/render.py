@@ -55,6 +55,8 @@ def plain_data(item: Any) -> Any:
         names = [n for n in item.__struct_fields__ if n not in getattr(item, "unprinted", ())]
         names += getattr(item, "derived", ())
         return {name: plain_data(getattr(item, name)) for name in names}
+    if hasattr(item, "tolist"):  # an array
+        return plain_data(item.tolist())
     return str(item)
 
 

@@ -44,8 +44,8 @@ def lines(
 def _tensors_lines(report: RunReport | CaptureReport) -> list[str]:
     intro = wrapped(f"Ran on {report.inputs}.")
     if isinstance(report, RunReport):
-        outputs = tensor_table("output", report.outputs, False)
-        return [*intro, "", *outputs, *_values(report), *_answers(report)]
+        outputs = ["", *tensor_table("output", report.outputs, False)] if report.outputs else []
+        return [*intro, *outputs, *_values(report), *_answers(report)]
     if report.objective:
         intro = wrapped(f"Ran on {report.inputs}, with gradients of {report.objective}.")
     if not report.rows:
@@ -77,6 +77,8 @@ def _values(report: RunReport) -> list[str]:
 
 
 def _answers(report: RunReport) -> list[str]:
+    if report.rows and (report[0].entities is not None or report[0].text is not None):
+        return _passages(report)
     if not report.answers:
         return []
     kind = report.answers[0].kind
@@ -91,7 +93,25 @@ def _answers(report: RunReport) -> list[str]:
         for answer in report.answers
         for choice in answer.choices
     ]
-    return ["", *table((">row", "token", kind, ">probability", "left top right bottom"), rows)]
+    names = ("label", ">score") if kind == "value" else (kind, ">probability")
+    return ["", *table((">row", "token", *names, "left top right bottom"), rows)]
+
+
+def _passages(report: RunReport) -> list[str]:
+    """Entities and spans with their places, or else whole texts."""
+    rows = []
+    for row, said in enumerate(report):
+        for each in said.entities or ():
+            rows.append(
+                [row, each.label, repr(each.text), each.start, each.end, f"{each.score:.4f}"]
+            )
+        if said.score is not None:
+            rows.append([row, "", repr(said.text), said.start, said.end, f"{said.score:.4f}"])
+    if rows:
+        return ["", *table((">row", "entity", "text", ">start", ">end", ">score"), rows)]
+    if report[0].entities is not None:
+        return ["", "No entities were found."]
+    return [line for said in report for line in ("", *wrapped((said.text or "").strip()))]
 
 
 def tensor_table(title: str, rows: tuple[TensorRow, ...], gradients: bool) -> list[str]:

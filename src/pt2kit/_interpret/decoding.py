@@ -1,0 +1,218 @@
+"""Chooses tokens from a decoder's scores: the likeliest, a sample, or the best of several beams.
+
+The rules of a `Decoding` apply in the order in which transformers applies them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from msgspec import Struct
+
+from pt2kit._archive.description import Decoding
+from pt2kit._data.decoder import Decoder
+from pt2kit._errors import InputError, RunError
+
+Reason = Literal["stop token", "max_new_tokens", "full"]
+Captured = dict[str, torch.Tensor]
+OnStep = Callable[[int, Captured], object]
+
+
+class Search(Struct, frozen=True, kw_only=True):
+    """The search for at most `most` tokens after `start`. `source` has the prompt's own tokens."""
+
+    decoding: Decoding
+    start: Sequence[int]
+    source: Sequence[int]
+    most: int
+    generator: torch.Generator
+
+    def run(self, decoder: Decoder, on_step: OnStep) -> Reason:
+        """Gives `on_step` each new token, with what the call that chose it captured."""
+        capacity = min(filter(None, (decoder.capacity, self.decoding.positions)), default=None)
+        if not self.start:
+            raise InputError("the prompt is empty", "Give --text some words.")
+        if capacity and len(self.start) > capacity:
+            raise InputError(
+                f"the prompt has {len(self.start)} tokens, but the program holds {capacity}",
+                "Shorten it.",
+            )
+        room = min(self.most, capacity - len(self.start) + 1) if capacity else self.most
+        search = self._beams if self.decoding.num_beams > 1 else self._one_path
+        tokens = search(decoder, room, on_step)
+        is_forced = len(tokens) == self.most and self.decoding.forced_eos_token_id
+        if tokens[-1] in self.decoding.stop and not is_forced:
+            return "stop token"
+        return "max_new_tokens" if room == self.most else "full"
+
+    def _one_path(self, decoder: Decoder, room: int, on_step: OnStep) -> list[int]:
+        tokens: list[int] = []
+        for _ in range(room):
+            scores, captured = self._read(decoder, tokens)
+            tokens.append(self._pick(self._with_rules(scores, tokens)))
+            on_step(tokens[-1], captured)
+            if tokens[-1] in self.decoding.stop:
+                break
+        return tokens
+
+    def _read(self, decoder: Decoder, tokens: Sequence[int]) -> tuple[torch.Tensor, Captured]:
+        scores, captured = decoder.read([*self.start, *tokens][decoder.length :])
+        if scores.max().isnan():
+            raise RunError(f"the scores of step {len(tokens)} hold NaN")
+        return scores, captured
+
+    def _pick(self, scores: torch.Tensor) -> int:
+        own = self.decoding
+        if not own.do_sample or not scores.max().isfinite():
+            return int(scores.argmax())
+        scores = scores / own.temperature
+        if own.top_k:
+            least = scores.topk(min(own.top_k, len(scores))).values[-1]
+            scores[scores < least] = -torch.inf
+        if own.top_p < 1:
+            chances, order = scores.softmax(0).sort(descending=True)
+            scores[order[chances.cumsum(0) - chances >= own.top_p]] = -torch.inf
+        if own.min_p:
+            chances = scores.softmax(0)
+            scores[chances < own.min_p * chances.max()] = -torch.inf
+        return int(torch.multinomial(scores.softmax(0), 1, generator=self.generator))
+
+    def _beams(self, decoder: Decoder, room: int, on_step: OnStep) -> list[int]:
+        """Which text wins is known only at the end, so its steps are handed on then."""
+        own, width = self.decoding, self.decoding.num_beams
+        live = [_Beam(decoder=decoder.fork(), tokens=[], captures=[], score=0.0)]
+        finished: list[_Beam] = []
+        for count in range(1, room + 1):
+            reads = [self._read(beam.decoder, beam.tokens) for beam in live]
+            rows = []
+            for beam, (scores, _) in zip(live, reads, strict=True):
+                scores = self._with_rules(scores.log_softmax(0), beam.tokens)
+                rows.append(
+                    beam.score + (scores.log_softmax(0) if own.renormalize_logits else scores)
+                )
+            # With this many candidates, enough go on even if each beam's best ones are stop tokens.
+            totals = torch.cat(rows)
+            best = totals.topk(min(width * max(2, 1 + len(own.stop)), len(totals)))
+            parents, live = live, []
+            for rank, (score, index) in enumerate(zip(*(t.tolist() for t in best), strict=True)):
+                if rank and score == -torch.inf:
+                    break
+                row, token = divmod(index, len(rows[0]))
+                if token in own.stop or count == room:
+                    if rank < width:
+                        score /= count**own.length_penalty
+                        finished.append(parents[row].then(token, reads[row][1], score))
+                elif len(live) < width:
+                    live.append(parents[row].then(token, reads[row][1], score))
+            finished = sorted(finished, key=lambda beam: -beam.score)[:width]
+            if not live or (len(finished) == width and self._is_settled(live[0], finished[-1])):
+                break
+        for token, captured in zip(finished[0].tokens, finished[0].captures, strict=True):
+            on_step(token, captured)
+        return finished[0].tokens
+
+    def _is_settled(self, best_live: "_Beam", worst_finished: "_Beam") -> bool:
+        own = self.decoding
+        if own.early_stopping is True:
+            return True
+        may_gain = own.early_stopping == "never" and own.length_penalty > 0
+        length = self.most if may_gain else len(best_live.tokens)
+        return bool(best_live.score / length**own.length_penalty <= worst_finished.score)
+
+    def _with_rules(self, scores: torch.Tensor, new: list[int]) -> torch.Tensor:
+        """The scores of the token after `new`, with every penalty, ban and forced token."""
+        own, text, scores = self.decoding, [*self.start, *new], scores.clone()
+
+        def known(tokens: Sequence[int]) -> list[int]:
+            return [token for token in tokens if 0 <= token < len(scores)]
+
+        for phrase, bias in own.sequence_bias:
+            scores[known(_completing([phrase], text))] += bias
+        if own.encoder_repetition_penalty != 1:
+            _penalize(scores, known(self.source), 1 / own.encoder_repetition_penalty)
+        if own.repetition_penalty != 1:
+            _penalize(scores, known(text), own.repetition_penalty)
+        phrases = [p for p in own.bad_words_ids if len(p) > 1 or p[0] not in own.stop]
+        phrases += _ngrams(text, own.no_repeat_ngram_size)
+        phrases += _ngrams(self.source, own.encoder_no_repeat_ngram_size)
+        scores[known(_completing(phrases, text))] = -torch.inf
+        least = (
+            own.min_length - len(self.start) if own.min_new_tokens is None else own.min_new_tokens
+        )
+        if len(new) < least:
+            scores[known(own.stop)] = -torch.inf
+
+        forced: Sequence[int] = ()
+        if own.forced_bos_token_id is not None and len(text) == 1:
+            forced = [own.forced_bos_token_id]
+        if own.forced_eos_token_id and len(new) == self.most - 1:
+            forced = own.forced_eos_token_id
+        if forced:
+            scores.fill_(-torch.inf)
+            scores[known(forced)] = 0
+        if own.exponential_decay_length_penalty:
+            after, factor = own.exponential_decay_length_penalty
+            stops = [token for token in known(own.stop) if scores[token].isfinite()]
+            growth = torch.tensor(factor, dtype=torch.float64) ** max(0, len(new) - after)
+            scores[stops] += (scores[stops].abs() * (growth - 1)).nan_to_num()
+
+        scores[known(own.never)] = -torch.inf
+        has_forced_first = own.forced_bos_token_id is not None and len(self.start) == 1
+        if len(new) == int(has_forced_first):
+            scores[known(own.never_first)] = -torch.inf
+        if own.return_timestamps and own.no_timestamps_token_id is not None:
+            _keep_timestamps_in_order(scores, new, own, own.no_timestamps_token_id + 1)
+        return scores
+
+
+class _Beam(Struct, frozen=True, kw_only=True):
+    """Its decoder has read all but the last of its tokens."""
+
+    decoder: Decoder
+    tokens: list[int]
+    captures: list[Captured]
+    score: float
+
+    def then(self, token: int, captured: Captured, score: float) -> "_Beam":
+        return _Beam(
+            decoder=self.decoder.fork(),
+            tokens=[*self.tokens, token],
+            captures=[*self.captures, captured],
+            score=score,
+        )
+
+
+def _penalize(scores: torch.Tensor, tokens: list[int], factor: float) -> None:
+    picked = scores[tokens]
+    scores[tokens] = torch.where(picked < 0, picked * factor, picked / factor)
+
+
+def _ngrams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:
+    return list(zip(*(tokens[shift:] for shift in range(size)), strict=False))
+
+
+def _completing(phrases: Sequence[tuple[int, ...]], text: list[int]) -> list[int]:
+    """The last token of each phrase whose other tokens are the end of the text."""
+    return [p[-1] for p in phrases if len(p) == 1 or tuple(text[1 - len(p) :]) == p[:-1]]
+
+
+def _keep_timestamps_in_order(
+    scores: torch.Tensor, new: list[int], decoding: Decoding, first: int
+) -> None:
+    """Whisper writes each passage between two times. The tokens from `first` on are times."""
+    scores[first - 1 : first] = -torch.inf  # the token that says that there are no times
+    times = [token for token in new if token >= first]
+    if not new:
+        scores[:first] = -torch.inf
+        if decoding.max_initial_timestamp_index is not None:
+            scores[first + decoding.max_initial_timestamp_index + 1 :] = -torch.inf
+    elif new[-1] < first:  # Within a passage, which must end later than it began.
+        scores[first : max(times, default=0) + 1] = -torch.inf
+    elif len(new) == 1 or new[-2] >= first:  # A passage has just begun, so words come next.
+        scores[first:] = -torch.inf
+    else:  # One has just ended, so the next begins, or the text stops.
+        scores[: min(decoding.stop, default=first)] = -torch.inf
+        scores[first : new[-1]] = -torch.inf
+    # The chance of a time is spread over many tokens, so they are weighed together.
+    if scores[first:].logsumexp(0) > scores[:first].max():
+        scores[:first] = -torch.inf
