@@ -16,7 +16,18 @@ def tokenizer():
     return made
 
 
-def bert(kind="SequenceClassification"):
+def word_level(words="abcdefgh", **options):
+    """A tokenizer that splits at spaces, and adds no token of its own."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    vocabulary = {word: n for n, word in enumerate([*special.values(), *words])}
+    own = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    own.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=own, **special, **options)
+
+
+def bert(kind="SequenceClassification", labels=("SAD", "GLAD")):
     torch.manual_seed(0)
     config = transformers.BertConfig(
         vocab_size=len(WORDS),
@@ -26,7 +37,7 @@ def bert(kind="SequenceClassification"):
         num_hidden_layers=1,
         max_position_embeddings=24,
         initializer_range=0.5,
-        id2label={0: "SAD", 1: "GLAD"},
+        id2label=dict(enumerate(labels)),
     )
     return getattr(transformers, f"BertFor{kind}")(config).eval()
 
@@ -55,7 +66,7 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
-def whisper():
+def whisper(timestamps=0):
     """It hears one second. Its opening is the start, a language, the task and the format."""
     torch.manual_seed(0)
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
@@ -68,7 +79,7 @@ def whisper():
         begin_suppress_tokens=None,
         init_std=1.0,
         **sizes,
-        **_TOKENS,
+        **_TOKENS | {"vocab_size": len(WORDS) + timestamps},
     )
     model = transformers.WhisperForConditionalGeneration(config).eval()
     model.generation_config = transformers.GenerationConfig(

@@ -97,6 +97,7 @@ def test_a_function_documents_all_and_its_example_runs(name, language_file, tmp_
     assert name in sections["Example"]
     monkeypatch.chdir(tmp_path)
     shutil.copy(language_file, "model.pt2")
+    shutil.copy(ROOT / "tests/samples/formats/description-2.pt2", "classifier.pt2")
     # These need other files, or a back end.
     if name not in ("pt2kit.compare", "pt2kit.lower", "pt2kit.quantize"):
         exec(sections["Example"], {"pt2kit": pt2kit, "torch": torch})

@@ -80,6 +80,16 @@ def test_padding_goes_where_positions_count_right(run):
     assert_close(load_file("out.safetensors")["logits"][:1, :2], expected)
 
 
+def test_a_model_that_reads_its_last_position_is_padded_on_the_left(run):
+    class Last(Placed):
+        def forward(self, input_ids, attention_mask):
+            return (self.embed(input_ids) * attention_mask[..., None]).cumsum(1)[:, -2:].prod(1)
+
+    run(model := Last(), 2, "run")
+    (found,) = load_file("out.safetensors").values()
+    assert_close(found[:1], model(SHORT, torch.ones_like(SHORT)))
+
+
 def test_last_is_each_rows_last_real_token(run):
     model, _ = models.language_model()
     run(model, 1, "capture", "--select", "embed", "--grad", "logits[:,last,argmax]")

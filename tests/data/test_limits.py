@@ -29,6 +29,7 @@ SETTINGS = {
     "pad_id": ({"text": {"tokenizer": "{}", "pad_id": -1}}, "damage"),
     "pads_to": ({"text": {"tokenizer": "{}", "pads_to": 10**10}}, "danger"),
     "lengthen": ({"text": {"tokenizer": GROWING}}, "danger"),
+    "num_beams": ({"decoding": {"num_beams": 10**6}}, "damage"),
     "opening": ({"decoding": {"opening": [[1]] * 10**4}}, "danger"),
 }
 

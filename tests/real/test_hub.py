@@ -67,7 +67,7 @@ def assert_generates_alike(name, model, inputs, layer, *, skipped=0, **prompt):
     seen = hooked(model, layer)
     expected = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0].tolist()
     program = pt2kit.export(f"hf:{name}", cache=True)
-    written = pt2kit.generate(program, max_new_tokens=12, select=layer, **prompt)
+    written = pt2kit.generate(program, max_new_tokens=12, num_beams=1, select=layer, **prompt)
     assert len(written.ids) == len(seen) - skipped > 3
     found = [trace.activations[layer] for trace in written.traces]
     for ours, theirs in zip(found, seen[skipped:], strict=True):

@@ -39,6 +39,9 @@ class _PillowImage(Protocol):
 
 File: TypeAlias = str | os.PathLike[str]
 Picture: TypeAlias = File | _PillowImage
+_SPAN_WINDOW = (
+    384  # Models are trained on spans in this many tokens, and miss those that lie later.
+)
 _SMALL = 32  # An output with at most this many elements is given in full.
 
 
@@ -252,8 +255,8 @@ def _passages(
             encoding = words.encoding(text, pair, most=longest if raw.truncate else None)
             passages.append(Passage(row=row, text=text, encoding=encoding))
             continue
-        whole = words.encoding(text, pair)
-        windows = context_windows(whole, longest) if len(whole) > longest else [(0, len(pair))]
+        whole, most = words.encoding(text, pair), min(longest, _SPAN_WINDOW)
+        windows = context_windows(whole, most) if len(whole) > most else [(0, len(pair))]
         for start, end in windows:
             encoding = words.encoding(text, pair[start:end], most=longest)
             passages.append(Passage(row=row, text=pair[start:end], encoding=encoding, offset=start))
