@@ -191,6 +191,23 @@ def test_a_stock_export_answers(last, pt2):
     )
 
 
+def test_a_stock_export_takes_a_text_and_its_mask_under_other_names(classifier):
+    class Stock(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = bert()
+
+        def forward(self, x, keep):
+            return self.model(x, keep).logits
+
+    inputs = tokenizer()(TEXTS, padding=True, return_tensors="pt")
+    args = (inputs["input_ids"], inputs["attention_mask"])
+    source = str(Path(classifier).with_name("source"))
+    said = pt2kit.answer(program_of(Stock(), args), TEXTS, processor=source)
+    expected = bert()(**inputs).logits.softmax(1)[:, 1].tolist()
+    assert [each.scores["GLAD"] for each in said] == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("head", ["SequenceClassification", "CTC"])
 def test_sounds_of_two_lengths_get_the_answers_that_each_gets_alone(head, pt2):
     from scipy.io import wavfile

@@ -104,6 +104,13 @@ def test_a_prompts_start_picks_the_settings_of_its_task(models, pt2):
     assert pt2kit.answer("m.pt2", "a good film").text == expected
 
 
+def test_an_encoders_text_is_cut_on_request(models):
+    text = "a good film " * 10
+    expected = pretrained.tokenizer()(text, truncation=True)["input_ids"]
+    written = pt2kit.generate(models["t5"][1], text, truncate=True, max_new_tokens=1)
+    assert list(written.prompt_ids) == expected
+
+
 @pytest.mark.parametrize(
     "settings", [{"guidance_scale": 2.0}, {"typical_p": 0.5, "do_sample": True}]
 )

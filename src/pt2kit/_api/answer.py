@@ -39,9 +39,7 @@ class _PillowImage(Protocol):
 
 File: TypeAlias = str | os.PathLike[str]
 Picture: TypeAlias = File | _PillowImage
-_SPAN_WINDOW = (
-    384  # Models are trained on spans in this many tokens, and miss those that lie later.
-)
+_SPAN_WINDOW = 384  # Models are trained on this many tokens, and miss a span that lies later.
 _SMALL = 32  # An output with at most this many elements is given in full.
 
 
@@ -211,13 +209,13 @@ def _phrase(raw: RawInputs) -> str:
 
 def _generates(programs: Mapping[str, Program]) -> bool:
     """Whether its text comes from a decoder, which neither program gives in one call."""
-    if {DECODER, ENCODER} <= programs.keys():
-        return True
-    only = next(iter(programs.values()))
-    if len(programs) > 1 or "decoder_input_ids" not in only.user_inputs:
+    main = next(iter(programs.values())) if len(programs) == 1 else programs.get(DECODER)
+    if main is None or "decoder_input_ids" not in main.user_inputs:
         return False
-    description = description_of(only) or Description()
-    return not description.task and "encoder_states" not in only.user_inputs
+    if len(programs) > 1:
+        return ENCODER in programs
+    description = description_of(main) or Description()
+    return not description.task and "encoder_states" not in main.user_inputs
 
 
 def _generated(

@@ -7,7 +7,13 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from pt2kit._data.processors.hugging_face import EMBEDDING, file_of, json_of, loading
+from pt2kit._data.processors.hugging_face import (
+    EMBEDDING,
+    file_of,
+    json_of,
+    loading,
+    sentence_steps,
+)
 from pt2kit._errors import InputError
 
 # The older flags of a pooling's config, in the order in which their results are joined.
@@ -59,13 +65,6 @@ class SentencePooling(nn.Module):
 class Normalize(nn.Module):
     def forward(self, embedding: torch.Tensor) -> torch.Tensor:
         return nn.functional.normalize(embedding, dim=-1)
-
-
-def sentence_steps(source: str) -> list[tuple[str, str]]:
-    """The kind and the folder of each step after the encoder. A reranker has no pooling."""
-    modules = json_of(source, "modules.json")
-    steps = [(each["type"].rpartition(".")[2], each["path"]) for each in modules]
-    return steps[1:] if any(kind == "Pooling" for kind, _ in steps) else []
 
 
 def add_sentence_head(model: nn.Module, source: str) -> None:

@@ -12,7 +12,6 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from pt2kit._archive.description import Description, description_of
-from pt2kit._data.processors.describe import model_description
 from pt2kit._data.processors.hugging_face import EMBEDDING, Processor
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, did_you_mean
@@ -292,11 +291,15 @@ class Words:
             self._processor = Processor(processor)
         elif stored and stored.text:
             self._processor = StoredProcessor(stored)
-        if processor and not labels and (named := model_description(processor)).labels:
-            stored = named
         self._labels = list(labels or (stored.labels if stored else ()))
         self._answers_tokens = answers_tokens
         self.has_independent_labels = stored is not None and stored.task == "labels"
+        if isinstance(self._processor, Processor) and self._processor.config and not labels:
+            config = self._processor.config
+            named = config.id2label or {}
+            problem = getattr(config, "problem_type", None)
+            self.has_independent_labels = problem == "multi_label_classification"
+            self._labels = [named[number] for number in sorted(named)]
 
     def token(self, number: int) -> str:
         return self._processor.decoded([number]) if self._processor else str(number)

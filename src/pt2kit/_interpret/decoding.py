@@ -18,7 +18,7 @@ Captured = dict[str, torch.Tensor]
 OnStep = Callable[[int, Captured], object]
 
 
-class Search(Struct, frozen=True, kw_only=True):
+class TokenSearch(Struct, frozen=True, kw_only=True):
     """The search for at most `most` tokens after `start`. `source` has the prompt's own tokens."""
 
     decoding: Decoding

@@ -13,7 +13,7 @@ from pt2kit._data.decoder import Caller, Decoder, encoded
 from pt2kit._data.processors.hugging_face import Processor, longest_text
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, listing
-from pt2kit._interpret.decoding import Captured, OnStep, Reason, Search
+from pt2kit._interpret.decoding import Captured, OnStep, Reason, TokenSearch
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike
@@ -77,11 +77,15 @@ def prompted(
         if named != Description():  # A folder may hold a tokenizer and no model.
             description = named
     reader = encoder or decoder
-    ids = _ids(words, prompt, longest_text(reader))
+    has_encoder = encoder is not None or "decoder_input_ids" in decoder.user_inputs
     decoding = _for_prompt(description.decoding, prompt.text)
+    most = None
+    if prompt.truncate and has_encoder and isinstance(prompt.text, str):
+        most = min(longest_text(reader), words.max_length or decoding.positions or 2**31)
+    ids = _ids(words, prompt, most)
     source: dict[str, Any] = {}
     long_sound = None
-    if encoder or "decoder_input_ids" in decoder.user_inputs:
+    if has_encoder:
         if not decoding.opening:
             raise InputError("the archive names no start token", "Add --processor hf:OWNER/NAME.")
         source = _source(reader, words, ids, prompt.audio)
@@ -119,12 +123,12 @@ def _for_prompt(decoding: Decoding, text: object) -> Decoding:
     return decoding
 
 
-def _ids(words: Processor | StoredProcessor, prompt: Prompt, longest: int) -> list[int]:
+def _ids(words: Processor | StoredProcessor, prompt: Prompt, most: int | None) -> list[int]:
     if not isinstance(prompt.text, str):
         return [] if prompt.text is None else [int(token) for token in prompt.text]
     if prompt.chat:
         return words.ids(words.chat(prompt.text), special=False)
-    return words.ids(prompt.text, most=longest if prompt.truncate else None)
+    return words.ids(prompt.text, most=most)
 
 
 def _source(
@@ -207,7 +211,7 @@ def continuation(
     return _search(decoder, start, decoding, seed).run(decoder, on_step)
 
 
-def _search(decoder: Decoder, start: Prompted, decoding: Decoding, seed: int) -> Search:
+def _search(decoder: Decoder, start: Prompted, decoding: Decoding, seed: int) -> TokenSearch:
     if not decoder.has_cache:
         notify(
             "the program has no cache, so it reads the whole text again for each token, "
@@ -225,7 +229,7 @@ def _search(decoder: Decoder, start: Prompted, decoding: Decoding, seed: int) ->
     most = decoding.max_new_tokens or decoding.max_length - len(tokens)
     if most < 1 and _FEATURES in start.source:  # A transcript isn't cut at a length of our own.
         most = decoding.positions - len(tokens)
-    return Search(
+    return TokenSearch(
         decoding=decoding,
         start=tokens,
         source=start.ids,

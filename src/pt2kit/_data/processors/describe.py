@@ -32,6 +32,7 @@ from pt2kit._data.processors.hugging_face import (
     is_pretrained,
     json_of,
     reranker_activation,
+    sentence_steps,
 )
 from pt2kit._data.processors.sounds import Sound
 from pt2kit._data.processors.stored import StoredProcessor
@@ -136,6 +137,8 @@ def model_description(source: str, asked: str | None = None) -> Description:
 
 def _task(source: str, config: Any, asked: str | None) -> Task:
     """A classifier's scores are `classes` by a softmax, `labels` by a sigmoid, or `values`."""
+    if asked is None and sentence_steps(source):
+        return ""  # Its output's name says what it is, whichever head its config names.
     name = model_class(extra("transformers"), config, asked).__name__
     task: Task = next((own for part, own in _TASKS.items() if part in name), "")
     if task != "classes":

@@ -338,6 +338,13 @@ class Processor:
             raise InputError(f"the feature extractor failed: {first_line(error)}") from error
 
 
+def sentence_steps(source: str) -> list[tuple[str, str]]:
+    """The kind and the folder of each step after the encoder. A reranker has no pooling."""
+    modules = json_of(source, "modules.json")
+    steps = [(each["type"].rpartition(".")[2], each["path"]) for each in modules]
+    return steps[1:] if any(kind == "Pooling" for kind, _ in steps) else []
+
+
 def reranker_activation(config: Any) -> str | None:
     """The class that a cross-encoder's config names for sentence-transformers to apply."""
     named = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
@@ -403,8 +410,9 @@ def _taken(program: Program, made: dict[str, Any]) -> dict[str, Any]:
     if main is None:
         raise InputError(
             f"the processor makes {listing(made)}, but the program takes "
-            f"{listing(program.user_inputs)}",
-            "Check that --processor belongs to this model. `pt2 edit rename` renames an input.",
+            f"{listing(program.user_inputs, 4)}",
+            "Check that --processor belongs to this model, and that --program picks the right "
+            "program. `pt2 edit rename` renames an input.",
         )
     taken = {name: tensor for name, tensor in made.items() if name in program.user_inputs}
     return taken | {str(input_for(program, main)): made[main]}

@@ -33,14 +33,14 @@ def input_for(program: Program, made: str) -> str | None:
         return None
     if made in program.user_inputs:
         return made
-    ports = [port for port in program.inputs if port.spec.kind == "tensor"]
-    if len(ports) > 1:
-        ports = [port for port in ports if port.name not in padding_masks(program)]
-    if made not in _FORMS or len(ports) != 1 or ports[0].name in _FORMS:
+    if made not in _FORMS or _FORMS.keys() & program.user_inputs.keys():
         return None
     rank, kind = _FORMS[made]
-    spec = ports[0].spec
-    return ports[0].name if len(spec.shape) == rank and kind in spec.dtype else None
+    specs = {port.name: port.spec for port in program.inputs if port.spec.kind == "tensor"}
+    fitting = [name for name, s in specs.items() if len(s.shape) == rank and kind in s.dtype]
+    if fitting and len(specs) > 1:
+        specs = {name: s for name, s in specs.items() if name not in padding_masks(program)}
+    return next((name for name in fitting if specs.keys() == {name}), None)
 
 
 def is_harmless_padding(program: Program, leaves: list[Any], mask: torch.Tensor) -> bool:
