@@ -90,7 +90,7 @@ def test_text_is_padded_to_a_fixed_length(pt2):
     for arguments, message in [
         (["--text", "good"], "need a processor"),
         (["--processor", "bert"], "nothing to process"),
-        (["--processor", "bert", "--text", "a " * 20], "input_ids"),
+        (["--processor", "bert", "--text", "a " * 20], "the program takes 8"),
         (["--processor", "bert", "--image", "photo.jpg"], "can't read the image"),
         (["--processor", "absent", "--text", "a"], "is no folder"),
     ]:
