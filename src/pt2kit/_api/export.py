@@ -242,7 +242,7 @@ def export(
 def _with_cache(request: ModelRequest, criteria: Criteria) -> Program | dict[str, Program]:
     if request.name is None or not request.is_pretrained:
         raise InputError("cache needs a Hugging Face model", "Write hf:OWNER/NAME, or a folder.")
-    model = pretrained_model(request.name, request.hub, notify)
+    model = pretrained_model(request.name, request.hub)
     programs = pretrained_with_cache(model, request.name, request.hub, criteria)
     return programs if len(programs) > 1 else next(iter(programs.values()))
 

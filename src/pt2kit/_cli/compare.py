@@ -9,7 +9,7 @@ from msgspec import structs
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options
-from pt2kit._cli.shared.console import announce, note, progress, show
+from pt2kit._cli.shared.console import announce, progress, show
 from pt2kit._cli.shared.inputs import Fed, Feeding, Reading, feeding, reading
 from pt2kit._data import user_code
 from pt2kit._errors import InputError
@@ -166,7 +166,8 @@ def _generation(
     from pt2kit._api.compare_generation import compare_generation
     from pt2kit._api.generate import decoder_and_encoder
 
-    if len(feeding.texts) + len(feeding.sounds) != 1 or feeding.inputs or feeding.images:
+    others = feeding.inputs or feeding.images or feeding.text_pairs
+    if len(feeding.texts) + len(feeding.sounds) != 1 or others:
         raise InputError("--generate needs one --text or --audio, and no other input")
     if any(is_capture_file(name) or runtime_for(name) for name in names):
         raise InputError("--generate takes archives and eager models")
@@ -203,6 +204,6 @@ def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
     if text.startswith("hf:"):
         from pt2kit._export.pretrained import HubOptions, pretrained_model
 
-        return pretrained_model(text, HubOptions(), note), None
+        return pretrained_model(text, HubOptions()), None
     made = model_and_inputs(user_code.function(text)(), text)
     return made.model, (made.args, made.kwargs) if made.has_inputs else None

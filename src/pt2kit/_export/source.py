@@ -12,7 +12,6 @@ from pt2kit._data.model_factory import ModelAndInputs, model_and_inputs
 from pt2kit._data.processors.hugging_face import is_pretrained
 from pt2kit._errors import InputError
 from pt2kit._export.pretrained import HubOptions, pretrained_model, with_example
-from pt2kit._notices import notify
 from pt2kit._runtime.bridge.frames import ROOT, Place, caller, definition
 from pt2kit._runtime.containers import Inputs
 
@@ -86,7 +85,7 @@ def _model(request: ModelRequest, *, needs_inputs: bool) -> tuple[Place, ModelAn
         return caller(), ModelAndInputs(model=source)
     name = os.fspath(source)
     if request.is_pretrained:
-        return nowhere, ModelAndInputs(model=pretrained_model(name, request.hub, notify))
+        return nowhere, ModelAndInputs(model=pretrained_model(name, request.hub))
     if not user_code.is_reference(name):
         raise InputError(
             f"{name!r} is {'exported already' if name.endswith('.pt2') else 'not a model source'}",

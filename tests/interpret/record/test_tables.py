@@ -1,6 +1,5 @@
 """Data as people keep it, uneven texts, and each row's own gradient of a weight."""
 
-import inspect
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import torch
 
 import pt2kit
 from pt2kit._data.datasets.files import open_dataset
-from pt2kit._data.processors.hugging_face import program_inputs
 from pt2kit._interpret.record.reducer import Reducer
 from pt2kit.errors import InputError
 from tests import pretrained
@@ -70,9 +68,6 @@ def test_a_long_text_is_cut_only_if_asked(classifier, tmp_path):
     torch.testing.assert_close(store["classifier"][1], expected)
 
 
-@pytest.mark.skipif(
-    "text_pair" not in inspect.signature(program_inputs).parameters, reason="needs pairs"
-)
 def test_a_second_text_comes_from_the_column_text_pair(classifier, tmp_path):
     (path := tmp_path / "a.csv").write_text("Query,Text_Pair\na film,very good\nbad,a long film\n")
     data = pt2kit.Dataset(path, columns={"text": "query"})

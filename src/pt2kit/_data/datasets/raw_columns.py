@@ -61,14 +61,14 @@ class Preparation:
             if self._named or (is_no_input and self._stores_processor):
                 raise _no_raw_column(item)
             return item
-        pair: dict[str, Any] = {}
+        pair = None
         if "text_pair" in raw or ("text" in raw and column_named("text_pair", item)):
             if "text" not in raw or "text_pair" not in raw:  # Half a pair would score otherwise.
                 raise InputError(
                     "it has only one of 'text' and 'text_pair'",
                     "Give both. --column text=NAME reads a column of another name.",
                 )
-            pair["text_pair"] = [raw["text_pair"]]
+            pair = [raw["text_pair"]]
         for name in ("text", "text_pair"):
             if not isinstance(raw.get(name, ""), str):
                 raise InputError(f"its {name} is {type(raw[name]).__name__}, not a string")
@@ -79,7 +79,7 @@ class Preparation:
             [_picture(raw["image"], dataset)] if "image" in raw else [],
             [_sound(raw["audio"], dataset)] if "audio" in raw else [],
             most=self._longest if dataset.truncate else None,
-            **pair,
+            text_pair=pair,
         )
         if "input_ids" in tensors and (length := tensors["input_ids"].shape[1]) > self._longest:
             raise InputError(

@@ -1,6 +1,5 @@
 """A PEFT adapter, as the model that it makes of its base."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from pt2kit._data.processors.hugging_face import adapter_settings, extra, file_of, loading, located
 from pt2kit._data.processors.tasks import AUTO_CLASSES
 from pt2kit._errors import InputError, listing
+from pt2kit._notices import notify
 
 _TASKS = {
     "CAUSAL_LM": "text-generation",
@@ -53,7 +53,7 @@ class PeftAdapter:
             config.label2id = {label: number for number, label in config.id2label.items()}
         return config
 
-    def merged_into(self, model: Any, note: Callable[[str], None]) -> Any:
+    def merged_into(self, model: Any) -> Any:
         """PEFT skips a weight for which the model has no place, so that is checked here."""
         self._fit_vocabulary(model)
         with loading(self._source, "adapter"):
@@ -72,7 +72,7 @@ class PeftAdapter:
             )
         with loading(self._source, "adapter"):
             merged = tuned.merge_and_unload()
-        note(f"merged the adapter into the weights of {self.base}")
+        notify(f"merged the adapter into the weights of {self.base}")
         return merged
 
     def _fit_vocabulary(self, model: Any) -> None:

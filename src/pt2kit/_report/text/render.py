@@ -54,6 +54,8 @@ def plain_data(item: object) -> object:
         names = [n for n in item.__struct_fields__ if n not in getattr(item, "unprinted", ())]
         names += getattr(item, "derived", ())
         return {name: plain_data(getattr(item, name)) for name in names}
+    if hasattr(item, "tolist"):  # an array
+        return plain_data(item.tolist())
     return str(item)
 
 
