@@ -5,7 +5,7 @@ BIN := $(VENV)/$(SCRIPTS)
 READY := $(VENV)/.ready
 PINS ?= -c constraints.txt
 
-.PHONY: demo backends test test-real test-wheel test-extras test-oldest test-newest conformance lint \
+.PHONY: demo backends test test-slow test-real test-wheel test-extras test-oldest test-newest conformance lint \
 	format web zoo bench reference
 
 demo: $(READY)
@@ -15,6 +15,9 @@ demo: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "slow and not download and not exhaustive"
+
 # The tests of `pt2 lower` skip without these, except in CI. OpenVINO's only other requirement is
 # the package that reports its usage, which is left out.
 backends: $(READY)
@@ -23,7 +26,7 @@ backends: $(READY)
 
 # MODELS="resnet50 whisper" picks some of the pretrained models.
 test-real: $(READY)
-	PT2KIT_MODELS="$(MODELS)" $(BIN)/python -m pytest -m "download or slow"
+	PT2KIT_MODELS="$(MODELS)" $(BIN)/python -m pytest -m download
 
 test-wheel: $(READY)
 	$(BIN)/python -m tests.installed $(PINS)
@@ -33,10 +36,10 @@ test-extras: $(READY)
 	$(BIN)/python -m tests.installed --extras --git $(PINS)
 
 test-oldest:
-	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest PINS="-c constraints-oldest.txt"
+	$(MAKE) test test-slow PYTHON=python3.10 VENV=.venv-oldest PINS="-c constraints-oldest.txt"
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
+	$(MAKE) test test-slow VENV=.venv-newest PINS="--upgrade torch"
 
 conformance: $(READY)
 	$(BIN)/python -m pytest tests/conformance -m "exhaustive or not exhaustive"

@@ -211,6 +211,7 @@ def test_a_saved_trace_knows_its_inputs(convnet_file, tmp_path):
         pt2kit.save_trace([trace], path)
 
 
+@pytest.mark.slow
 @needs_ray
 @pytest.mark.parametrize("form", [iter, pytest.param(list, marks=pytest.mark.exhaustive)])
 def test_record_on_ray_gives_the_store_of_one_process(form, convnet_file, tmp_path, monkeypatch):

@@ -103,11 +103,13 @@ def test_a_function_documents_all_and_its_example_runs(name, language_file, tmp_
         exec(sections["Example"], {"pt2kit": pt2kit, "torch": torch})
 
 
+@pytest.mark.slow
 def test_a_users_script_runs(language_file):
     code = Path(__file__).with_name("typed_script.py").read_text("utf-8")
     assert in_new_process(code, language_file) == "True [2, 6, 8]"
 
 
+@pytest.mark.slow
 def test_a_users_script_passes_strict_mypy():
     pytest.importorskip("mypy")
     # From the root, so that it shares the cache of the project's own run.

@@ -70,6 +70,7 @@ def places(item):
         yield from places(child)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(PATHS, st.data())
 def test_cut_or_flipped_files(path, data):
@@ -78,6 +79,7 @@ def test_cut_or_flipped_files(path, data):
     read_everything(flipped(whole, data.draw))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(PATHS, st.data())
 def test_flipped_or_missing_members(path, data):
@@ -93,6 +95,7 @@ def test_flipped_or_missing_members(path, data):
     read_everything(zipped({key: value for key, value in contents.items() if key != name}))
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(PATHS, st.randoms(use_true_random=False), ODD, st.booleans())
 def test_wrong_json(path, random, odd, remove):
@@ -143,6 +146,7 @@ def test_a_changed_digit_in_the_graph_is_caught_by_its_crc():
         pt2kit.load(CNN.read_bytes().replace(b"1e-05", b"1e-02"))
 
 
+@pytest.mark.slow
 def test_a_zip_bomb_is_refused_before_it_is_inflated():
     bomb = zipped(members(CNN) | {"cnn/extra/bomb": bytes(400 << 20)}, zipfile.ZIP_DEFLATED)
     with pytest.raises(pt2kit.Error, match="inflated size.*over the limit"):

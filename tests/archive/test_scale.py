@@ -64,6 +64,7 @@ class Holes:
 ZEROS = bytes(1 << 26)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps private memory alone")
 def test_weights_past_four_gigabytes_run_under_a_one_gigabyte_cap(tmp_path):
     rows, width = 66, len(ZEROS) // 4

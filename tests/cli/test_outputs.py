@@ -183,6 +183,7 @@ def test_the_stump_of_a_failed_save_is_damaged(convnet_file):
         pt2kit.load(zipped(stump))
 
 
+@pytest.mark.slow
 @linux
 def test_a_loaded_file_is_let_go_where_a_mapped_one_cannot_be_replaced(pt2, files, monkeypatch):
     """Windows has that rule. Here it is imitated."""

@@ -59,6 +59,7 @@ def test_padding_that_would_change_a_result_is_refused(run):
     assert "takes no mask" in run(Mean(), 1, "run", status=2)
 
 
+@pytest.mark.slow
 def test_padding_to_a_fixed_length_must_be_harmless_too(run, pt2):
     run(Placed(), 2, "run")
     ids = torch.ones(1, 5, dtype=torch.int64)
@@ -68,6 +69,7 @@ def test_padding_to_a_fixed_length_must_be_harmless_too(run, pt2):
         assert ("read the padding" in printed) == bool(status)
 
 
+@pytest.mark.slow
 def test_a_causal_model_needs_no_mask(run):
     model, _ = models.language_model()
     run(model, 1, "run")
@@ -90,6 +92,7 @@ def test_a_model_that_reads_its_last_position_is_padded_on_the_left(run):
     assert_close(found[:1], model(SHORT, torch.ones_like(SHORT)))
 
 
+@pytest.mark.slow
 def test_last_is_each_rows_last_real_token(run):
     model, _ = models.language_model()
     run(model, 1, "capture", "--select", "embed", "--grad", "logits[:,last,argmax]")

@@ -28,6 +28,7 @@ def tuned(model, folder, **options):
     return adapted.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["CAUSAL_LM", None])
 def test_a_language_model_with_added_tokens_generates_as_peft_does(task, tmp_path):
     model = transformers.LlamaForCausalLM.from_pretrained(pretrained.saved(llama(), tmp_path / "a"))
@@ -41,6 +42,7 @@ def test_a_language_model_with_added_tokens_generates_as_peft_does(task, tmp_pat
     torch.testing.assert_close(scores, adapted(IDS).logits[0, -1], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_classifier_gets_the_adapters_own_head(pt2, tmp_path):
     base = pretrained.saved(bert(), tmp_path / "base")
     labels = {"id2label": dict(enumerate("abc")), "ignore_mismatched_sizes": True}

@@ -33,6 +33,7 @@ def test_version_2_cuts_on_its_own_side_and_gives_plain_values():
     assert said.scores == {"LABEL_0": 2 + 7 + 8 + 3}
 
 
+@pytest.mark.slow
 def test_each_program_of_an_archive_keeps_its_own_description(pt2, tmp_path):
     model = bert("TokenClassification")
     tagger = pretrained.archive(model, tmp_path)
@@ -48,6 +49,7 @@ def test_each_program_of_an_archive_keeps_its_own_description(pt2, tmp_path):
     assert [(a["token"], a["choices"][0]["label"]) for a in report["answers"]] == expected
 
 
+@pytest.mark.slow
 def test_explain_takes_the_stored_labels(tmp_path):
     program = pt2kit.export(pretrained.saved(bert(), tmp_path))
     inputs = dict(tokenizer()("a good film", return_tensors="pt"))

@@ -9,6 +9,7 @@ from tests import pretrained
 from tests.pretrained import bert, transformers
 
 
+@pytest.mark.slow
 def test_the_task_dtype_and_a_range_can_be_chosen(tmp_path):
     options = ["--task=feature-extraction", "--dtype=bfloat16", "--dim=input_ids:0=1..4"]
     program = pt2kit.load(pretrained.archive(bert(), tmp_path, *options))
@@ -19,6 +20,7 @@ def test_the_task_dtype_and_a_range_can_be_chosen(tmp_path):
         pt2kit.run(program, (), inputs)
 
 
+@pytest.mark.slow
 def test_python_has_the_same_choices(tmp_path):
     choices = {"task": "feature-extraction", "dtype": torch.bfloat16}
     folder = pretrained.saved(bert(), tmp_path)
@@ -34,6 +36,7 @@ def test_python_has_the_same_choices(tmp_path):
         pt2kit.export(torch.nn.Tanh(), torch.ones(1), **choices)
 
 
+@pytest.mark.slow
 def test_the_likeliest_words_for_a_mask(pt2, tmp_path):
     model = bert("MaskedLM")
     path = pretrained.archive(model, tmp_path)
@@ -58,6 +61,7 @@ def test_a_timm_model_keeps_its_classifier(pt2):
     torch.testing.assert_close(torch.tensor(found), model(transform(image)[None]))
 
 
+@pytest.mark.slow
 def test_siglip_gets_texts_of_full_length(tmp_path):
     if "siglip_text_model" not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers can't load SigLIP's text model alone")
@@ -78,6 +82,7 @@ def test_siglip_gets_texts_of_full_length(tmp_path):
         torch.testing.assert_close(store["head"][:], expected)
 
 
+@pytest.mark.slow
 def test_clip_scores_any_number_of_images_against_any_number_of_texts(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     sizes["num_hidden_layers"] = 1
@@ -95,6 +100,7 @@ def test_clip_scores_any_number_of_images_against_any_number_of_texts(tmp_path):
     torch.testing.assert_close(found, model(**inputs).logits_per_image, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_detector_takes_the_sizes_that_its_processor_makes(pt2):
     from PIL import Image
 

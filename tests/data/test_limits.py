@@ -66,6 +66,7 @@ def test_a_template_renders():
     assert render(template, "é 語", {"bos": "<s>"}) == "<s>é 語"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "reason"),
     [

@@ -12,6 +12,7 @@ from tests.deliver.common import checked, decibels, exported, stock
 from tests.models import Lambda, randn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["qwen3", "t5", "bert", "vit"])
 @torch.no_grad()

@@ -20,6 +20,7 @@ def _quantiser():
     stop_idle_workers()
 
 
+@pytest.mark.slow
 def test_a_convnet_is_int8_keeps_its_addresses_and_lowers(convnet_file):
     model, (x,) = models.convnet()
     small = pt2kit.quantize(convnet_file, randn(16, 3, 8, 8, seed=2))
@@ -34,6 +35,7 @@ def test_a_convnet_is_int8_keeps_its_addresses_and_lowers(convnet_file):
     assert pt2kit.lower(small, "xnnpack").ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [True, False])
 @torch.no_grad()
 def test_a_transformer_keeps_its_dynamic_sizes(dynamic):
@@ -93,6 +95,7 @@ NORMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("case", NORMED)
 def test_a_norm_is_applied_exactly_once(case, dynamic):
@@ -107,6 +110,7 @@ def test_a_norm_is_applied_exactly_once(case, dynamic):
     assert decibels(model(x), stock(small)(x)) > 25
 
 
+@pytest.mark.slow
 def test_a_fault_before_any_rounding_is_refused(monkeypatch):
     monkeypatch.setattr(pt2e, "hide_batch_norms", lambda _: None)
     model = nn.Sequential(nn.Conv2d(4, 4, 1), norm())
@@ -114,6 +118,7 @@ def test_a_fault_before_any_rounding_is_refused(monkeypatch):
         pt2kit.quantize(exported(model, randn(2, *IMAGE)), randn(16, *IMAGE), keep="1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write",
     [
@@ -149,6 +154,7 @@ def with_outlier():
     return Lambda(forward, **layers)
 
 
+@pytest.mark.slow
 def test_the_search_and_compare_rank_by_the_effect_on_the_output():
     model, rows, unseen = with_outlier(), randn(256, 8), randn(16, 8, seed=2)
     program = exported(model, unseen)
@@ -160,6 +166,7 @@ def test_the_search_and_compare_rank_by_the_effect_on_the_output():
     assert [effect.address for effect in result.sensitivity] == ["fragile", "plain", "quiet"]
 
 
+@pytest.mark.slow
 def test_by_default_layers_stay_in_float_until_compare_passes():
     model, rows, unseen = with_outlier(), randn(256, 8), randn(16, 8, seed=2)
     model.function = lambda m, x: m.fragile(x + 5000 * (torch.arange(8) == 0)) + m.plain(x)
@@ -171,6 +178,7 @@ def test_by_default_layers_stay_in_float_until_compare_passes():
     assert pt2kit.compare(program, small, dataset=rows)
 
 
+@pytest.mark.slow
 def test_a_ruined_model_is_refused_unless_forced():
     model, rows = nn.Linear(16, 10, bias=False), randn(64, 16)
     model.weight.data[:, 0], rows[:, 0] = 0, 5000
@@ -182,6 +190,7 @@ def test_a_ruined_model_is_refused_unless_forced():
     assert not pt2kit.compare(program, forced)
 
 
+@pytest.mark.slow
 def test_a_language_model_needs_no_dataset(language_file):
     with pytest.warns(UserWarning, match="quantised dynamically"):
         small, check = checked(pt2kit.quantize, language_file)
@@ -189,6 +198,7 @@ def test_a_language_model_needs_no_dataset(language_file):
     assert check.comparison.kl == pt2kit.compare(language_file, small).kl
 
 
+@pytest.mark.slow
 def test_the_command(pt2, convnet_file):
     np.save("rows.npy", randn(12, 3, 8, 8).numpy())
     options = ("--dataset", "rows.npy", "--min-agreement", "1", "-o", "m.pt2", "--json")
@@ -198,6 +208,7 @@ def test_the_command(pt2, convnet_file):
     assert "needs a dataset" in pt2("edit", "quantize", convnet_file, "-o", "m.pt2", status=2)
 
 
+@pytest.mark.slow
 def test_a_program_with_nothing_to_quantise_is_refused():
     with pytest.raises(InputError, match="no float32 linear layer"):
         pt2kit.quantize(exported(nn.Tanh(), randn(2, 4)), randn(4, 4))

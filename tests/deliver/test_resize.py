@@ -15,6 +15,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(tree_leaves(actual), tree_leaves(expected), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", architectures.TRANSFORMERS)
 @torch.no_grad()
 def test_a_batch_of_one_is_freed(name):

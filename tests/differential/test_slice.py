@@ -15,6 +15,7 @@ def tally(tmp_path_factory):
     return tally
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", [verb.__name__ for verb in VERBS])
 def test_no_result_is_wrong_without_a_mark(tally, verb):
     assert [(seed, what) for own, seed, what in tally.wrong if own == verb] == []
@@ -32,6 +33,7 @@ def edits_tally(tmp_path_factory):
     return tally
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", [verb.__name__ for verb in edits.VERBS])
 def test_no_export_or_edit_writes_a_wrong_program(edits_tally, verb):
     assert [(seed, what) for own, seed, what in edits_tally.wrong if own == verb] == []

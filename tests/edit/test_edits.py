@@ -116,6 +116,7 @@ def program(request):
     return programs()[request.param]()
 
 
+@pytest.mark.slow
 def test_every_extracted_call_returns_what_capture_saw(program):
     for address, expected in list(pt2kit.capture(program).activations.items())[:14]:
         part = pt2kit.extract(program, address if "@" in address else f"{address}@0")
@@ -185,6 +186,7 @@ def test_fused_attention_can_be_exposed_at_any_size(language_file):
     )
 
 
+@pytest.mark.slow
 def test_decomposing_keeps_addresses_names_and_source_lines(program):
     lowered = pt2kit.decompose(program)
     before, after = pt2kit.capture(program), pt2kit.capture(pt2kit.load(written(lowered)))
@@ -225,6 +227,7 @@ NAMES = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(LAYERS), min_size=1, max_size=4), st.data())
 def test_random_edits_leave_unique_names_and_unchanged_values(layers, data):

@@ -25,6 +25,7 @@ def greedy(model, prompt=PROMPT, count=8):
     return tuple(ids[-count:].tolist())
 
 
+@pytest.mark.slow
 def test_greedy_text_is_that_of_transformers_and_is_streamed(cached, pt2):
     pieces, expected = [], greedy(llama())
     written = pt2kit.generate(cached, "a good film", max_new_tokens=8, on_text=pieces.append)
@@ -39,6 +40,7 @@ def test_the_program_is_named_after_the_model(cached, pt2):
     assert "LlamaForCausalLM" in pt2("inspect", cached)
 
 
+@pytest.mark.slow
 def test_it_needs_no_transformers(cached):
     code = """
 import sys
@@ -123,6 +125,7 @@ def translator(tmp_path_factory):
     return pretrained.archive(pretrained.t5(), tmp_path_factory.mktemp("t5"), "--cache")
 
 
+@pytest.mark.slow
 def test_an_encoder_and_decoder(translator):
     model, layer = pretrained.t5(), "decoder.block.0"
     seen = pretrained.hooked(model, layer)
@@ -132,6 +135,7 @@ def test_an_encoder_and_decoder(translator):
     torch.testing.assert_close(steps, seen, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"forced_decoder_ids": [[1, None], [2, 4]]}, {"language": "german"}]
 )
@@ -164,6 +168,7 @@ def test_run_gives_the_next_tokens_of_a_decoder_with_a_cache(cached, pt2):
     assert [c["probability"] for c in found["choices"]] == pytest.approx(chances.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_cache_from_python_and_a_trace_for_each_step(tmp_path):
     pretrained.saved(llama(), tmp_path / "llama")
     program = pt2kit.export(tmp_path / "llama", cache=True)
@@ -281,6 +286,7 @@ def registered_cache():
     torch.fx._pytree._deregister_pytree_flatten_spec(transformers.DynamicCache)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_dynamic_cache_from_transformers(registered_cache):
     model, cache = llama(), transformers.DynamicCache()
@@ -297,6 +303,7 @@ def test_a_dynamic_cache_from_transformers(registered_cache):
     assert pt2kit.generate(exported, PROMPT, max_new_tokens=8).ids == greedy(llama())
 
 
+@pytest.mark.slow
 def test_a_cache_s_keys_and_values_are_tried_at_one_length(translator):
     decoder = pt2kit.load(translator, name="model")
     result = pt2kit.compare(decoder, pt2kit.decompose(decoder))

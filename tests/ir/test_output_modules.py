@@ -15,6 +15,7 @@ def modules(function, **options):
     return {port.name: port.module for port in program.outputs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"strict": True}, {"decompose": True}], ids=str)
 @pytest.mark.parametrize(
     ("function", "expected"),

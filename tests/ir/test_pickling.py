@@ -25,6 +25,7 @@ def test_a_pickle_is_the_whole_program_and_outlives_the_file(name, tmp_path):
     assert written(pickle.loads(data)) == written(original)
 
 
+@pytest.mark.slow
 def test_any_program_gives_eagers_result_after_pickling(convnet_file):
     model, args = models.convnet()
     loaded = pt2kit.load(convnet_file.read_bytes())
@@ -55,6 +56,7 @@ class Outputs:
         return pt2kit.run(self.program).detach()
 
 
+@pytest.mark.slow
 def test_a_program_reaches_a_spawned_worker(convnet_file):
     model, args = models.convnet()
     dataset = Outputs(pt2kit.load(convnet_file))

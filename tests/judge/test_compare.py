@@ -91,6 +91,7 @@ def test_no_false_alarm(build, form):
         assert {row.kind for row in result.rows} >= {"activation", "output", "gradient"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forms",
     [("program", "program"), ("program", "decomposed"), ("program", "eager"), ("eager", "program")],
@@ -230,6 +231,7 @@ def test_capturing_steps_carries_buffers_and_a_cache_input(name):
     )
 
 
+@pytest.mark.slow
 def test_the_command_takes_archives_models_and_captures(pt2, language_file):
     Path("model.py").write_text(
         "from tests.judge.test_compare import faulty\ndef bad(): return faulty('layers.2.norm')"
@@ -282,6 +284,7 @@ def spoiling(op, *, unless_exposed=False):
     return backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "culprit"),
     [

@@ -20,6 +20,7 @@ def decibels(a, b):
     return 20 * math.log10(a.norm() / (a - b).norm())
 
 
+@pytest.mark.slow
 def test_the_agreement_of_an_int8_classifier_is_a_plain_count():
     import torch.ao.quantization.fx._decomposed  # Stock torch needs these operators to load it.
 

@@ -36,6 +36,7 @@ def scaled(program, *names):
     return pt2kit.with_weights(program, {n: program.weights[n].tensor() * 1.5 + 0.1 for n in names})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decompose", [False, True])
 @pytest.mark.parametrize("make", [convnet, language_model])
 def test_the_result_is_that_of_a_corrected_run(make, decompose, monkeypatch, corrected_runs):

@@ -48,6 +48,7 @@ def random_model(seed):
     return nn.Sequential(nn.SiLU(), *layers, nn.Linear(WIDTH, 6)).eval(), (randn(4, WIDTH),)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_what_an_edit_writes_passes_every_verb(seed, edit, tmp_path):
@@ -103,6 +104,7 @@ def test_what_one_verb_fails_all_fail(seed, fault):
         pt2kit.reproduce(program, backend, fail_regex="no such words")
 
 
+@pytest.mark.slow
 def test_only_the_judge_and_its_metric_decide_what_is_close():
     """No tolerance with a number in it, nor a library's test of closeness, stands elsewhere."""
     source, found = Path(pt2kit.__file__).parent, []

@@ -101,6 +101,7 @@ def test_a_model_that_sees_later_tokens_has_no_perplexity():
     assert (result.perplexity, result.compared) == (None, 12)
 
 
+@pytest.mark.slow
 def test_a_decoder_with_a_cache_is_read_token_by_token(tmp_path):
     model = pretrained.llama()
     other = noisy(model, 0.05)
@@ -119,6 +120,7 @@ def test_a_decoder_with_a_cache_is_read_token_by_token(tmp_path):
     assert written.compared > 30 and "on text that the model wrote itself" in written.tried
 
 
+@pytest.mark.slow
 def test_with_no_dataset_a_language_model_is_judged_on_its_own_text():
     model, args = models.language_model()
     options = {"dynamic_shapes": models.LANGUAGE_MODEL_SIZES}
@@ -183,6 +185,7 @@ def test_a_cast_of_the_users_data_is_said(convnet_file):
         assert pt2kit.lower(convnet_file, lambda exported: exported.module(), (x,))
 
 
+@pytest.mark.slow
 def test_labels_by_name_from_a_table(pt2):
     model = pretrained.bert()
     archive = pretrained.archive(model, Path.cwd())
@@ -193,3 +196,13 @@ def test_labels_by_name_from_a_table(pt2):
     assert report["compared"] == 4 and round(report["accuracy"][0] * 3, 6) % 1 == 0
     assert "Did you mean 'Class'" in pt2(*words, "Clas", status=2)
     assert "is no class of the model" in pt2(*words, "text", status=2)
+
+
+def test_labels_are_refused_where_there_is_one_score_and_no_class():
+    rows = randn(4, 3)
+    program = program_of(Lambda(lambda _, x: {"logits": x.sum(1, keepdim=True)}), (rows,))
+    name = program.inputs[0].name
+    assert pt2kit.compare(program, program, dataset={name: rows})
+    with pytest.raises(pt2kit.Error, match="no output holds class scores"):
+        data = {name: rows, "label": torch.tensor([0, 1, 0, 1])}
+        pt2kit.compare(program, program, dataset=data, labels="label")

@@ -82,6 +82,7 @@ def test_other_ids_are_tried():
     assert not verdicts(program, wrong_when(lambda ids: ids.max() > 25))
 
 
+@pytest.mark.slow
 def test_both_arms_of_a_branch_are_tried_or_the_verdict_says_not():
     def branching(test):
         model = Lambda(lambda _, x: torch.cond(test(x), torch.exp, torch.sin, (x,)))

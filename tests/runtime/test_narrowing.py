@@ -78,6 +78,7 @@ class Constant(Base):
         return (x.float() * large / 1e6).to(x.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("decompose", [False, True])
 @pytest.mark.parametrize(

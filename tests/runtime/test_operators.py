@@ -88,6 +88,7 @@ def test_each_kind_of_program_matches_eager(name, decompose):
         torch.testing.assert_close(pt2kit.run(program, (x,)), model(x))
 
 
+@pytest.mark.slow
 def test_every_missing_operator_is_listed(tmp_path):
     torch.export.save(torch.export.export(Lambda(mutating), (randn(3, 3),)), tmp_path / "m.pt2")
     code = """
@@ -111,6 +112,7 @@ def quantized(kind):
     return model
 
 
+@pytest.mark.slow
 def test_quantised_programs_run_with_nothing_imported(tmp_path):
     expected, x = [], randn(3, 64)
     for kind in ("int8", "8da4w"):

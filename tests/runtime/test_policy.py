@@ -53,6 +53,7 @@ class Pixels(nn.Module):
         return pixel_values.clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "runs"),
     [([], False), (["--import", "stowaway"], True), (["--input", "stowaway.py:inputs"], True)],

@@ -327,6 +327,7 @@ def test_every_tensor_handed_out_can_be_written(tmp_path, keep_graph):
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_running_needs_neither_sympy_nor_dynamo():
     code = """
 import sys, pt2kit

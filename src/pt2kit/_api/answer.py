@@ -53,7 +53,7 @@ def prepare(
     inputs: Mapping[str, object] | None = None,
     truncate: bool = False,
     processor: str | None = None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Turn texts, images or sounds into a program's inputs, as the model's own processor does.
 
     Args:

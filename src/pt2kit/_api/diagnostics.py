@@ -108,7 +108,7 @@ def find_nan(
 
 def seeded_inputs(
     program: Loadable, *, seed: int = 0, dims: Mapping[Any, int] | None = None
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """Make up random inputs that are valid for the graph, without touching torch's random state.
 
     Integers stay inside the tables that they index, and masks hide nothing.

@@ -112,7 +112,7 @@ def view(
     )
 
 
-def _outline(program: Any, result: Any, name: str | None) -> Outline:
+def _outline(program: Any, result: object, name: str | None) -> Outline:
     """The graph where there is one, and else the tree of modules that the result names."""
     is_module = _is_a(program, "torch.nn", "Module")
     if isinstance(result, CheckReport):

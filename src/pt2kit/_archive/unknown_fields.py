@@ -18,7 +18,7 @@ _RECORDS = ("graph_module", "signature", "schema_version", "tensor_meta", "devic
 _LISTS = ("module_call_graph", "input_specs", "output_specs")
 
 
-def keep_unknown(new: dict[str, Any], old: Any) -> dict[str, Any]:
+def keep_unknown(new: dict[str, Any], old: object) -> dict[str, Any]:
     """The new record, with the old one's unknown fields added at every level that both have."""
     if not isinstance(old, dict):
         return new

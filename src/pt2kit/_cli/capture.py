@@ -24,7 +24,7 @@ hide_input = click.option(
 
 def shown_inputs(
     program: Program, feeding: Feeding, fed: Fed, objective: str | None, *, hides: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """As the options of `pt2kit.view`."""
     from pt2kit._interpret.answers import Words
     from pt2kit._runtime.masks import real_tokens

@@ -193,12 +193,12 @@ def _dtype(port: Port) -> torch.dtype:
     return dtype
 
 
-def _sample_of(program: Program, name: str) -> Any:
+def _sample_of(program: Program, name: str) -> object:
     """What a setting such as `use_cache` was at export."""
     return dict(zip(program.user_inputs, sample_inputs(program) or (), strict=False)).get(name)
 
 
-def encoded(encoder: Program, inputs: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
+def encoded(encoder: Program, inputs: Mapping[str, object], device: DeviceLike) -> dict[str, Any]:
     """The encoder's results, under the names by which the decoder takes them."""
     outputs, _ = Stepper(encoder, device)([inputs[name] for name in encoder.user_inputs])
     return dict(zip(encoder.user_outputs, outputs, strict=True))

@@ -119,7 +119,7 @@ class LooseInputs:
             self._put(name, leaf, source)
 
 
-def _follow(value: Any, path: tuple[Any, ...], source: str) -> object:
+def _follow(value: Any, path: tuple[object, ...], source: str) -> object:
     try:
         for key in path[1:]:
             value = value[key]

@@ -62,7 +62,7 @@ def _by_name(result: object) -> dict[str, Any]:
     return {name: getattr(result, name) for name in _FIELDS if hasattr(result, name)}
 
 
-def _call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...] | None, dict[str, Any] | None]:
+def _call(args: object, kwargs: object) -> tuple[tuple[Any, ...] | None, dict[str, Any] | None]:
     """As a function's own `args` and `kwargs`, but `args` may also be the pair of the two."""
     if args is None and kwargs is None:
         return None, None

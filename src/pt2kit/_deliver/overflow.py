@@ -5,7 +5,6 @@ Looking for infinities in the outputs would miss most: an `rsqrt` or a division 
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from msgspec import Struct
@@ -44,7 +43,7 @@ class Ranges(Struct):
     largest: dict[str, float] = {}
     masked: set[str] = set()
 
-    def see(self, name: str, value: Any) -> None:
+    def see(self, name: str, value: object) -> None:
         if not isinstance(value, torch.Tensor) or not value.numel():
             return
         most = max(abs(float(bound)) for bound in value.to_dense().aminmax())

@@ -53,7 +53,7 @@ class _Caller(torch.nn.Module):
         self._operands = operands
         self._orders = orders
 
-    def forward(self, *values: Any) -> tuple[Any, ...]:
+    def forward(self, *values: object) -> tuple[Any, ...]:
         given = iter(values)
 
         def real(leaf: Operand) -> Any:

@@ -59,7 +59,7 @@ class _Shell(torch.nn.Module):
         return self
 
 
-def _shell(model: Any, body: Callable[[Tensors], Tensors]) -> _Shell:
+def _shell(model: object, body: Callable[[Tensors], Tensors]) -> _Shell:
     """Its class has the model's name, which is what the program records for its root."""
     named = type(type(model).__name__, (_Shell,), {"__module__": type(model).__module__})
     shell: _Shell = named(model, body)
@@ -89,7 +89,7 @@ class _Calls:
         started.update(nothing.to(model.dtype), nothing.to(model.dtype), 0)
         self._started_layer = started.layers[0]
 
-    def _forward(self, own: Any, cross: Any, **inputs: Any) -> Any:
+    def _forward(self, own: object, cross: object, **inputs: object) -> Any:
         cache = self._both_caches(own, cross) if self.has_encoder else own
         return self._model.forward(**inputs, **{self._keyword: cache}, use_cache=True)
 
@@ -126,7 +126,7 @@ def _named(cache: Any, prefix: str) -> Tensors:
 
 
 def pretrained_with_cache(
-    model: Any, source: str, options: HubOptions, criteria: Criteria
+    model: object, source: str, options: HubOptions, criteria: Criteria
 ) -> dict[str, Program]:
     """`cached_programs`, each with the tokenizer and the settings that `source` has."""
     description = describe(source, options.processor, options.task)
@@ -136,7 +136,7 @@ def pretrained_with_cache(
     }
 
 
-def cached_programs(model: Any, criteria: Criteria | None = None) -> dict[str, Program]:
+def cached_programs(model: object, criteria: Criteria | None = None) -> dict[str, Program]:
     """The decoder, and the encoder if there is one. They share the model's weights."""
     calls = _Calls(model)
     try:
@@ -155,7 +155,7 @@ def cached_programs(model: Any, criteria: Criteria | None = None) -> dict[str, P
     return programs
 
 
-def _exported(model: Any, calls: _Calls) -> dict[str, Program]:
+def _exported(model: object, calls: _Calls) -> dict[str, Program]:
     def export(body: Callable[[Tensors], Tensors], inputs: Tensors, sizes: Any) -> Program:
         shell = _shell(model, body).taking(list(inputs))
         traced = partial(torch.export.export, shell, (), inputs, dynamic_shapes=sizes)
@@ -204,7 +204,7 @@ def _shared_heads() -> Iterator[None]:
         attention.use_gqa_in_sdpa = usual
 
 
-def eager_like(program: Program, model: Any) -> torch.nn.Module:
+def eager_like(program: Program, model: object) -> torch.nn.Module:
     """A Hugging Face model as a module that is called as this program of `cached_programs` is."""
     calls = _Calls(model)
     body = calls.step if calls.ids in program.user_inputs else calls.encode

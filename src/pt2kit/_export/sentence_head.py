@@ -89,7 +89,7 @@ def add_sentence_head(model: nn.Module, source: str) -> None:
     model.register_forward_hook(_with_embedding, with_kwargs=True)
 
 
-def _with_embedding(model: Any, args: Any, kwargs: Any, output: Any) -> dict[str, Any]:
+def _with_embedding(model: Any, args: Any, kwargs: Any, output: Any) -> dict[str, object]:
     hidden = output.last_hidden_state
     mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
     if mask is None:
@@ -118,7 +118,7 @@ def _step(source: str, kind: str, folder: str) -> nn.Module:
     return nn.Sequential(linear, getattr(nn, activation)())
 
 
-def _checked(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+def _checked(settings: Mapping[str, object]) -> Mapping[str, Any]:
     for name, usual in _USUAL.items():
         if settings.get(name) and settings[name] != usual:
             raise _refusal(name)

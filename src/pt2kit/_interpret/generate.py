@@ -156,7 +156,7 @@ def _source(
     return _fitted(reader, made)
 
 
-def _fitted(reader: Program, made: dict[str, Any]) -> dict[str, Any]:
+def _fitted(reader: Program, made: dict[str, Any]) -> dict[str, object]:
     """Those of the tensors that the program takes, in its dtypes."""
     dtypes = {p.name: torch_constant(str(p.spec.dtype)) for p in reader.inputs if p.name in made}
     return {name: tensor.to(dtypes[name]) for name, tensor in made.items() if name in dtypes}
@@ -168,7 +168,7 @@ def _window(reader: Program) -> int:
     return frames if isinstance(frames, int) else 2**31
 
 
-def _window_at(reader: Program, sound: torch.Tensor, frame: int) -> dict[str, Any]:
+def _window_at(reader: Program, sound: torch.Tensor, frame: int) -> dict[str, object]:
     window = _window(reader)
     part = sound[..., frame : frame + window]
     features = torch.nn.functional.pad(part, (0, window - part.shape[-1]))

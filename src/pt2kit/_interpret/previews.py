@@ -70,7 +70,7 @@ def previews(
     return found
 
 
-def _without_repeats(trace: Trace) -> dict[str, Any]:
+def _without_repeats(trace: Trace) -> dict[str, object]:
     """Every module around an attention has its map. The innermost comes first, and keeps it."""
     shown: dict[str, Any] = {}
     for address, value in trace.activations.items():
@@ -93,7 +93,7 @@ def map_picture(plane: torch.Tensor, caption: str) -> Picture:
 
 
 def _filled(
-    preview: Preview, tensor: Any, share: int, text: Text, like: Picture | None = None
+    preview: Preview, tensor: object, share: int, text: Text, like: Picture | None = None
 ) -> Preview:
     """A gradient shows the same tiles as the picture of its activation, which is `like`."""
     if not isinstance(tensor, torch.Tensor) or not tensor.numel() or tensor.is_meta:

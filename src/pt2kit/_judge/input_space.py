@@ -62,7 +62,7 @@ class InputSpace:
         """The inputs' shapes with these values for some sizes, or None if that isn't allowed."""
         return None
 
-    def values(self, leaves: list[Any]) -> dict[str, int]:
+    def values(self, leaves: list[object]) -> dict[str, int]:
         """The value that each size has in these inputs."""
         return {}
 

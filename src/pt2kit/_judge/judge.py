@@ -225,6 +225,8 @@ class Judge:
         result = self._judged(
             tally, match, is_made_up=False, minds_modules=self.criteria.is_default
         )
+        if first.labels is not None and result.ok and result.agreement is None:
+            raise InputError(*verdict.NO_SCORES)
         self.suspect = tally.worst_trial or first
         if not result.discrepancies:
             self.suspect = inner_failure or first

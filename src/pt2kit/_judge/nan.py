@@ -145,7 +145,7 @@ class _FlawTracker:
         self.leaves: dict[str, Captured] = {}
         self.backward_births: dict[Any, _Birth] = {}
 
-    def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
+    def see(self, run: Run, target: Target, value: object, handle: torch.Tensor | None) -> None:
         self._entries.setdefault(storage_id(value), target.address)
         weight = self._program.weights.get(target.address.removeprefix("weight:"))
         if handle is not None and (weight is None or weight.role is Role.PARAMETER):
@@ -166,11 +166,11 @@ class _FlawTracker:
             kind, None, entry, kind == MINUS and not is_parameter
         )
 
-    def before_write(self, step: Step, reads: list[Any]) -> None:
+    def before_write(self, step: Step, reads: list[object]) -> None:
         overwritten = step.node.op in ("copy_", "fill_", "zero_")
         self._before = list(filter(None, map(self.birth_of, reads[overwritten:])))
 
-    def after(self, step: Step, values: list[Any]) -> None:
+    def after(self, step: Step, values: list[object]) -> None:
         reads, results = values[: len(step.reads)], values[len(step.reads) :]
         is_write = step.index in writes(self._program)
         for result in results:

@@ -49,7 +49,7 @@ class Data(Struct, frozen=True, kw_only=True):
             raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
 
     @staticmethod
-    def of(source: Any, **options: Any) -> "Data | None":
+    def of(source: object, **options: Any) -> "Data | None":
         """None without a source, which each of the other options needs."""
         if source is not None:
             return Data(source=source, **options)

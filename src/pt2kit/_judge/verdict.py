@@ -17,8 +17,8 @@ from pt2kit._report.text.terminal import plural
 
 NO_SCORES = (
     "no output holds class scores, so there is no agreement, KL divergence or accuracy to measure",
-    "That takes an output named like 'logits', or a first one that is [batch, classes]. For "
-    "others, use --min-sqnr (min_sqnr=).",
+    "That takes two or more classes, in an output named like 'logits' or a first one that is "
+    "[batch, classes]. For others, such as a reranker's one score, use --min-sqnr (min_sqnr=).",
 )
 _FIGURES = "measured compared unit agreement kl accuracy perplexity cosine".split()
 _MOST_SIZES = 8  # of a dataset's many lengths, the least and the largest are kept

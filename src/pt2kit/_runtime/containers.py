@@ -333,7 +333,7 @@ def loaded_member(key: EnumKey) -> enum.Enum | None:
     return found.__members__.get(key.name) if isinstance(found, enum.EnumMeta) else None
 
 
-def default_factory(tree: Tree) -> Callable[[], Any] | None:
+def default_factory(tree: Tree) -> Callable[[], object] | None:
     """A defaultdict's factory, if it is a standard type. A file can't have any other called."""
     return STANDARD_FACTORIES.get(tree.context)
 

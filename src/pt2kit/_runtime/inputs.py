@@ -67,7 +67,7 @@ def from_numpy(array: Any) -> Any:
 
 def checked_inputs(
     program: Program, leaves: list[Any], device: torch.device | None, *, any_float: bool = False
-) -> list[Any]:
+) -> list[object]:
     """The inputs, on the device if there is one. Raises InputError if they don't fit."""
     constraints = Constraints.of(program)
     home = program.home_device

@@ -21,7 +21,7 @@ def short_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def spec_of(value: Any) -> Spec:
+def spec_of(value: object) -> Spec:
     if not isinstance(value, torch.Tensor):
         return Spec.of_literal(value) if is_literal(value) else Spec(kind="object")
     strided = value.layout is torch.strided
@@ -71,7 +71,7 @@ def weight_of(value: Any, role: Role = Role.USER_INPUT, persistent: bool = True)
     )
 
 
-def sample_of(value: object) -> Any:
+def sample_of(value: object) -> object:
     """A live input as the IR holds a sample input."""
     return value if is_literal(value) else weight_of(value)
 

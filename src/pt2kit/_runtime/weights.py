@@ -69,7 +69,7 @@ class Weights:
         return self._values[name]
 
     def private(
-        self, names: Iterable[str], copies: dict[Hashable, Any] | None = None
+        self, names: Iterable[str], copies: dict[Hashable, object] | None = None
     ) -> dict[str, Any]:
         """Copies that keep their ties and views. `copies` extends that to other programs."""
         copies = {} if copies is None else copies

@@ -19,7 +19,7 @@ unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 _TORCHS_NAMESPACES = ("aten", "prims", "quantized", "profiler", "export", "c10d", "mkldnn")
 
 
-def named_leaves(tree: object) -> list[tuple[str, Any]]:
+def named_leaves(tree: object) -> list[tuple[str, object]]:
     """Each leaf with its path, such as `['masks'][0]`."""
     try:
         return [(_pytree.keystr(path), v) for path, v in _pytree.tree_leaves_with_path(tree)]

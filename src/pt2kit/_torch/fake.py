@@ -29,7 +29,7 @@ def detect_fake_mode(values: Sequence[object]) -> object:
     return torch._guards.detect_fake_mode(values)
 
 
-def fake_copy(mode: Any, value: Any, memo: dict[int, object]) -> object:
+def fake_copy(mode: Any, value: object, memo: dict[int, object]) -> object:
     """A deep copy of a module or tensor, with fake tensors in place of real ones."""
     fake_tensor = torch._subclasses.fake_tensor
     with fake_tensor.unset_fake_temporarily():

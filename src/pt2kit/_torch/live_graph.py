@@ -63,7 +63,7 @@ def draws(target: object) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
-def overload_of(function: Any) -> Any:
+def overload_of(function: Any) -> object:
     """A registered operator's overload, if it was called by the name that its overloads share."""
     return function if isinstance(function, torch._ops.OpOverload) else function.default
 
@@ -148,7 +148,7 @@ def decompositions_of(namespace: str, name: str, overload: str) -> list[Callable
     return found
 
 
-def trace_in_place_of(node: fx.Node, function: Callable[..., Any]) -> fx.GraphModule:
+def trace_in_place_of(node: fx.Node, function: Callable[..., object]) -> fx.GraphModule:
     """The function on the node's arguments, as a graph of the node's inputs, with their sizes."""
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -32,7 +32,7 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-def unbatched(value: Any) -> Any:
+def unbatched(value: object) -> Any:
     """A value from inside vmap or jvp as an ordinary tensor, with any mapped axis first."""
     while isinstance(value, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(value):
         axis = _C._functorch.maybe_get_bdim(value)

@@ -87,7 +87,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return float(self.tensor)
 
 
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., object], *args: object, **kwargs: object) -> Any:
     args, kwargs = tree_map(_inward, (args, kwargs))
     return tree_map(_outward, function(*args, **kwargs))
 

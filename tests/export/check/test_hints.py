@@ -195,6 +195,7 @@ REWRITES = {
 FAULTY = [build for build in cases.CASES if cases.EXPECTED[build.__name__]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", FAULTY, ids=lambda build: build.__name__)
 def test_following_the_hints_leaves_no_finding(build):
     case = build()

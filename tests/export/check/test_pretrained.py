@@ -54,6 +54,7 @@ def assert_runs_in_stock_torch_like(model, archive):
     torch.testing.assert_close(logits, model(**inputs).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_text_model_from_a_folder(pt2):
     model, tokenizer = save_bert("bert")
     pt2("export", "bert", "-o", "bert.pt2")
@@ -67,6 +68,7 @@ def test_a_text_model_from_a_folder(pt2):
     )
 
 
+@pytest.mark.slow
 def test_a_dataset_of_texts_goes_through_the_processor(pt2):
     model, tokenizer = save_bert("bert")
     pt2("export", "bert", "-o", "bert.pt2")
@@ -136,6 +138,7 @@ def assert_planted_faults_and_cache_are_found(model, kwargs):
     assert all(finding.code.endswith(f"# fault: {finding.kind}") for finding in findings)
 
 
+@pytest.mark.slow
 def test_faults_in_a_tiny_gpt2():
     assert_planted_faults_and_cache_are_found(tiny_gpt2(), {"input_ids": torch.randint(50, (2, 6))})
 

@@ -201,6 +201,7 @@ class Untidy(nn.Module):
         return self.flip(self.lazy(self.norm(x))) + torch.rand(D) * self.weight[0, 0]
 
 
+@pytest.mark.slow
 def test_the_model_inputs_and_process_are_left_as_they_were():
     model, x = Untidy(), batch()
     torch.distributions.Distribution.set_default_validate_args(True)
@@ -290,6 +291,7 @@ class Unfollowable(nn.Module):
         return x * len(sys._current_frames().get(0, "ab")) if self.active else x  # fault: other
 
 
+@pytest.mark.slow
 def test_strict_export_is_judged_by_its_own_rules():
     cores = Unfollowable(False), Unfollowable(), cases.SignFlip(), cases.Cube()
     assert check(Case(DeepNet(*cores[:2]).eval(), (batch(),))).ok
@@ -299,6 +301,7 @@ def test_strict_export_is_judged_by_its_own_rules():
     assert check(cases.silent_isinstance_int(), strict=True).ok  # Dynamo calls a size an int.
 
 
+@pytest.mark.slow
 def test_lowering_is_judged_on_request():
     library = torch.library.Library("pt2lower", "DEF")
     library.define("bump_(Tensor(a!) x) -> Tensor(a!)")

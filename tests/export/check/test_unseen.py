@@ -90,6 +90,7 @@ def test_such_state_becomes_a_buffer(forward, kept):
         torch.testing.assert_close(module(x), model(x))
 
 
+@pytest.mark.slow
 def test_state_is_not_forgotten_when_another_fault_on_its_line_is_fixed():
     needs_torch("2.10", "export a forward that keeps a symbolic number")
 
@@ -146,6 +147,7 @@ def some_sizes(self, x):
     return x + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", [second_condition, skipped_clamp, early_return, some_sizes])
 def test_code_that_a_test_hides_from_the_trace_is_found_and_traced(forward):
     model = model_of(forward)
@@ -178,6 +180,7 @@ def test_a_test_that_hides_nothing_is_no_fault():
     assert not kinds(model_of(written_twice), more_inputs=[(X * 1e10,)])
 
 
+@pytest.mark.slow
 def test_a_guard_on_a_float_is_exact():
     model = model_of(lambda _, x: x * len(float(x).hex().rstrip("0p-1")))
     x = torch.tensor([0.5])
@@ -208,6 +211,7 @@ class RegisteredOnImport:
 torch.export.register_dataclass(RegisteredOnImport, serialized_type_name="tests.OnImport")
 
 
+@pytest.mark.slow
 def test_a_class_that_only_this_process_registered_becomes_a_dict(tmp_path):
     torch.export.register_dataclass(RegisteredLate, serialized_type_name="tests.Late")
     model = model_of(lambda _, x: RegisteredLate(x + 1))
@@ -244,6 +248,7 @@ class Pooled(nn.Module):
         return self.encoder(x, src_key_padding_mask=padding).mean(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("lengths", [(3, 1), (3, 3)])
 def test_the_reference_takes_torchs_fast_paths(lengths):

@@ -54,6 +54,7 @@ def _own(case):
     return list(case.model.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", REPAIRED, ids=lambda build: build.__name__)
 def test_the_known_faults(build):
     if build is cases.pad_when_ragged:
@@ -61,6 +62,7 @@ def test_the_known_faults(build):
     assert_repaired(build, "guarded" if build.__name__ in GUARDED else "exact")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", kinds.SORTS)
 def test_further_faults_of_each_kind(name):
     if name == "DividesByLength":
@@ -118,6 +120,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_the_printed_patch_makes_the_source_export(pt2):
     Path("patched.py").write_text(SCRIPT, "utf-8")
     printed = pt2("export", "patched.py:build", "--diff", "-o", "model.pt2")

@@ -47,6 +47,7 @@ def padded(side="right"):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "head", "form", "read_at"),
     [
@@ -102,6 +103,7 @@ def patches_after(extra):
     return as_planes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "form", "layer", "extra", "read_at"),
     [

@@ -48,6 +48,7 @@ def classifier(name, head, **settings):
     return getattr(transformers, f"AutoModelFor{head}").from_config(config, **settings).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_dynamic", [False, True])
 @pytest.mark.parametrize(
     ("name", "head"), [("bert", "SequenceClassification"), ("qwen3", "CausalLM")]
@@ -141,6 +142,7 @@ def test_rollout_is_the_product_of_the_attention_maps():
     torch.testing.assert_close(why.attributions["input_ids"], (second @ first)[:, 0])
 
 
+@pytest.mark.slow
 def test_grad_cam_finds_the_layer_of_a_vision_transformer():
     model, x = classifier("vit", "ImageClassification"), models.randn(1, 3, 32, 32)
     why = pt2kit.explain(program_of(model, (x,)), method="grad-cam")

@@ -111,6 +111,7 @@ def first_logit(output, _):
     return output[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_twenty_kills_lose_and_double_nothing(convnet_file, tmp_path):
     context = multiprocessing.get_context("forkserver")
@@ -135,6 +136,7 @@ def test_twenty_kills_lose_and_double_nothing(convnet_file, tmp_path):
     assert_close(pt2kit.open_store(tmp_path / "acts")["blocks.1"][:], expected)
 
 
+@pytest.mark.slow
 def test_two_torchrun_ranks(job, tmp_path, monkeypatch):
     command, whole = job("data")
     # torchrun's TCP store listens on every interface, whatever its address. A file needs none.
@@ -175,6 +177,7 @@ with open("seen.json", "w") as file:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 def test_a_local_ray_cluster_stays_on_loopback(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -186,6 +189,7 @@ def test_a_local_ray_cluster_stays_on_loopback(tmp_path, monkeypatch):
     assert "dashboard.py" not in scripts
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 @pytest.mark.parametrize("source", ["data", pytest.param("stream", marks=pytest.mark.exhaustive)])
 def test_a_local_ray_cluster_that_loses_a_worker(job, tmp_path, source):

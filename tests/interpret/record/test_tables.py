@@ -30,6 +30,7 @@ def alone(model, text, **options):
     return model(**tokenizer()(text, return_tensors="pt", **options), output_hidden_states=True)
 
 
+@pytest.mark.slow
 def test_uneven_texts_run_in_few_batches_and_each_row_is_its_own(classifier, pt2, monkeypatch):
     sizes, reduce = [], Reducer.reduce
     monkeypatch.setattr(Reducer, "reduce", lambda s, r: sizes.append(r) or reduce(s, r))
@@ -148,6 +149,7 @@ def test_a_cell_that_spoils_a_column_of_numbers_is_named(cell, tmp_path):
         assert [row["score"] for row in open_dataset(tmp_path / "a.csv")] == ["1", cell]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "verb",
     [

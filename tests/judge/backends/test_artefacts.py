@@ -42,6 +42,7 @@ def to_onnx(model, args, path, **options):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["1.conv", "2.mix", "0.mix"])
 def test_a_spoilt_weight_is_traced_to_its_module(model, args, module, tmp_path):
     spoilt = copy.deepcopy(model)
@@ -53,6 +54,7 @@ def test_a_spoilt_weight_is_traced_to_its_module(model, args, module, tmp_path):
     assert pt2kit.compare(exported(spoilt, args), path).ok
 
 
+@pytest.mark.slow
 def test_without_scopes_no_module_is_blamed(model, args, tmp_path):
     path = to_onnx(nn.Sequential(*reversed(model)), args, tmp_path / "model.onnx")
     import onnx
@@ -65,6 +67,7 @@ def test_without_scopes_no_module_is_blamed(model, args, tmp_path):
     assert not result.ok and result.culprit is None and "can't say where" in result.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend"),
     [("model.onnx", "onnxruntime"), ("model.pte", "executorch"), ("model.xml", "openvino")],
@@ -82,6 +85,7 @@ def test_a_file_that_is_absent_or_damaged_is_bad_input(model, args, name, backen
 RUNTIMES = [("onnxruntime", ".onnx"), ("openvino", ".xml"), ("xnnpack", ".pte")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "suffix"), RUNTIMES)
 def test_a_file_shows_its_own_precision(backend, suffix, tmp_path):
     model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
@@ -92,6 +96,7 @@ def test_a_file_shows_its_own_precision(backend, suffix, tmp_path):
     assert [(result.ok, result.is_lossy) for result in results] == [(True, True), (True, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "suffix"), [RUNTIMES[0], RUNTIMES[2]])
 def test_an_int8_file_that_lower_passed_passes_against_either_archive(backend, suffix, tmp_path):
     data, path = torch.rand(16, 16), tmp_path / f"int8{suffix}"
@@ -102,6 +107,7 @@ def test_an_int8_file_that_lower_passed_passes_against_either_archive(backend, s
     assert all(pt2kit.compare(side, path) for side in (program, small))
 
 
+@pytest.mark.slow
 def test_two_files_can_be_compared(pt2):
     sizes = ({0: torch.export.Dim("batch", max=8)},)
     first, second = (
@@ -117,6 +123,7 @@ def test_two_files_can_be_compared(pt2):
     assert "an artefact has no sample inputs" in pt2("compare", "a.onnx", "b.onnx", status=2)
 
 
+@pytest.mark.slow
 def test_the_programs_of_an_archive_are_written_side_by_side(pt2):
     x = torch.randn(2, 4)
     programs = {
@@ -137,6 +144,7 @@ def test_a_convolution_takes_its_whole_batch_on_executorch():
     assert report.ok and "with input:0 = 64" in report.verified
 
 
+@pytest.mark.slow
 def test_an_empty_row_of_attention_is_found_from_an_example_without_padding():
     class Attention(nn.Module):
         def forward(self, x, real):

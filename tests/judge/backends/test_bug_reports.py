@@ -14,6 +14,7 @@ from tests.judge.backends.setups import exported, layers, line_of, need
 from tests.judge.backends.test_search import Nested, aten, refusing
 
 
+@pytest.mark.slow
 def test_a_real_fault_becomes_a_script_that_needs_no_pt2kit(pt2):
     pt2kit.save(exported(*cases.round_to_tenths()), "model.pt2")
     options = ("--backend", need("openvino"), "--script", "repro.py", "--json")

@@ -20,6 +20,7 @@ OPERATORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_faulty_operator_is_found_and_routed_around(name, tmp_path):
     backend, module, kind = cases.EXPECTED[name]
@@ -46,6 +47,7 @@ def test_a_faulty_operator_is_found_and_routed_around(name, tmp_path):
     assert untouched <= {step.name for step in report.program.flow.steps}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "backend"), cases.CLEAN.items())
 def test_a_look_alike_gives_no_finding(name, backend):
     report = pt2kit.lower(exported(*getattr(cases, name)()), need(backend))
@@ -55,6 +57,7 @@ def test_a_look_alike_gives_no_finding(name, backend):
     assert any("random" in note for note in report.notes) == is_random
 
 
+@pytest.mark.slow
 def test_a_layout_is_blamed_on_no_layer():
     model, args = cases.channels_last_at_run_time()
     program = exported(model, args)
@@ -87,6 +90,7 @@ def compile(exported):
 """
 
 
+@pytest.mark.slow
 def test_three_refusals_and_a_crash_come_in_one_run(pt2):
     need("openvino")
     Path("aborting.py").write_text(ABORTING)
@@ -111,6 +115,7 @@ def test_three_refusals_and_a_crash_come_in_one_run(pt2):
     assert "SIGABRT" in crash["message"] and "no kernel for this" in crash["error"]
 
 
+@pytest.mark.slow
 def test_a_file_that_fails_is_written_only_by_force(pt2):
     pt2kit.save(exported(*cases.round_to_tenths()), "model.pt2")
     Path("model.xml").write_text("the old one")
@@ -133,6 +138,7 @@ class Mixed(nn.Module):
         return {"y": y, "none": None, "three": 3, "positive": y > 0}
 
 
+@pytest.mark.slow
 def test_a_table_of_runtimes_at_several_sizes(pt2):
     batch = {0: torch.export.Dim("batch", max=9)}
     sizes = {"x": batch, "scale": None, "absent": None, "shift": batch}

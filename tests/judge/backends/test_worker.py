@@ -42,6 +42,7 @@ def script(pt2):
     pt2kit.save(layers(), "model.pt2")
 
 
+@pytest.mark.slow
 def test_one_quiet_worker_serves_every_program(pt2, script, capfd, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     report = pt2("lower", "model.pt2", "--backend", "adapter.py:sound", "--json", status=1)
@@ -57,6 +58,7 @@ def test_one_quiet_worker_serves_every_program(pt2, script, capfd, monkeypatch):
             os.kill(int(pid), 0)
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_crash(pt2, script):
     class Sine(nn.Module):
         def forward(self, x):
@@ -68,6 +70,7 @@ def test_a_hang_is_a_crash(pt2, script):
     assert "no answer in 3 s" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verb", "backend", "message"),
     [
@@ -88,6 +91,7 @@ def test_a_missing_package_gives_the_command_that_installs_it(pt2, script, monke
     assert "pip install 'pt2kit[xnnpack]'" in printed
 
 
+@pytest.mark.slow
 def test_openvino_never_imports_its_reporter(pt2, script, monkeypatch):
     """The reporter here is a mock, which only leaves a mark and then fails to import."""
     need("openvino")
@@ -119,12 +123,14 @@ class Doubles(nn.Module):
         return double(x.sin())
 
 
+@pytest.mark.slow
 def test_a_custom_operator_is_refused_by_name():
     program = exported(Doubles(), (torch.ones(2),))
     (finding,) = pt2kit.lower(program, need("openvino"), imports=[__name__]).findings
     assert finding.operator == "lowering_tests.double.default" and "custom" in finding.hint
 
 
+@pytest.mark.slow
 def test_an_operator_that_only_the_caller_has_runs_there(pt2):
     Path("stock.py").write_text("def compile(exported): return exported.module()")
     with pytest.warns(UserWarning, match="runs in this process"):

@@ -15,6 +15,7 @@ def changed(change):
     return pt2kit.diff(before, program_of(model, args)).changes
 
 
+@pytest.mark.slow
 def test_numbering_source_lines_and_the_writer_are_no_changes(language_file):
     again = program_of(*models.language_model(), dynamic_shapes=models.LANGUAGE_MODEL_SIZES)
     renumbered = pt2kit.rename(again, {"%gelu": "gelu_9", "%add": "add_1"})
@@ -22,6 +23,7 @@ def test_numbering_source_lines_and_the_writer_are_no_changes(language_file):
     assert pt2kit.diff(ARCHIVES / "torch-2.14/dynamic.pt2", ARCHIVES / "torch-2.13/dynamic.pt2").ok
 
 
+@pytest.mark.slow
 def test_a_changed_weight_with_its_size():
     (change,) = changed(lambda model: model.layers[1].mlp[0].weight.data.mul_(1.25))
     largest = models.language_model()[0].layers[1].mlp[0].weight.abs().max().item()
@@ -29,6 +31,7 @@ def test_a_changed_weight_with_its_size():
     assert (change.max_abs, change.relative) == pytest.approx((largest / 4, 0.25), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "module", "expected"),
     [
@@ -68,6 +71,7 @@ def test_swapped_operands_and_a_new_signature():
     assert [(c.before, c.after) for c in wider.changes] == [("float32[2]", "bfloat16[3]")] * 2
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_torch_even_for_bf16(pt2, tmp_path):
     for name, value in (("a", 1.0), ("b", 1.5)):
         model = Lambda(lambda m, x: x * m.gain, gain=torch.full((2,), value, dtype=torch.bfloat16))

@@ -141,6 +141,7 @@ def test_a_subclass_is_compared_beyond_its_tensors():
     assert [change.name for change in pt2kit.diff(build(1), build(2)).changes] == ["held"]
 
 
+@pytest.mark.slow
 def test_each_call_of_a_reused_module_is_compared_with_its_own():
     def build(gain):
         def function(m, x):

@@ -22,6 +22,7 @@ def fill_of(page, key):
     return box(page, key).evaluate("body => getComputedStyle(body).fill")
 
 
+@pytest.mark.slow
 def test_a_module_opens_in_place_down_to_its_operators(visit, language):
     page = visit(pt2kit.view(language))
     expect(box(page, "layers.1")).to_have_count(0)
@@ -48,6 +49,7 @@ def test_boxes_follow_the_flow_and_do_not_overlap(visit, convnet):
     expect(page.locator('.box[data-key="blocks.1"] > .inside > .edge')).to_have_count(8)
 
 
+@pytest.mark.slow
 def test_search_finds_by_name_class_and_operator(visit, language):
     page = visit(pt2kit.view(language))
     for query, total, first in [
@@ -117,6 +119,7 @@ def test_colour_follows_the_figure_and_the_system(visit, language):
     expect(page.locator("body")).not_to_have_css("background-color", "rgb(255, 255, 255)")
 
 
+@pytest.mark.slow
 def test_a_branch_opens_into_its_subgraphs(visit):
     def forward(model, x):
         return torch.cond(x.sum() > 0, lambda x: model.left(x).sin(), lambda x: x.cos(), (x,))
@@ -129,6 +132,7 @@ def test_a_branch_opens_into_its_subgraphs(visit):
     expect(address(page)).to_have_text("%cond/true/sin")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 def test_any_node_of_a_long_program_is_reached_with_few_boxes(visit, nested):
     page = visit(pt2kit.view(long_archive(12_000, nested=nested)))
@@ -137,6 +141,7 @@ def test_any_node_of_a_long_program_is_reached_with_few_boxes(visit, nested):
     assert page.locator(".box").count() < 200
 
 
+@pytest.mark.slow
 def test_markup_in_names_stays_text(visit, tmp_path):
     odd = type("</script><i>", (nn.Tanh,), {})
     model = nn.Sequential(OrderedDict(zip(MARKUP, (odd(), nn.ReLU()), strict=True)))
@@ -163,6 +168,7 @@ def test_the_policy_forbids_requests(visit, convnet):
     visit.problems.clear()
 
 
+@pytest.mark.slow
 def test_it_shows_inline_in_a_notebook(visit, language, tmp_path):
     (path := tmp_path / "cell.html").write_text(pt2kit.view(language)._repr_html_(), "utf-8")
     frame = visit(path, drawn="iframe").frame_locator("iframe")

@@ -111,6 +111,7 @@ def assert_no_folders(tmp_path):
     assert str(tmp_path.parent) not in data
 
 
+@pytest.mark.slow
 def test_the_check_of_the_layout_sees_flaws(visit, convnet):
     page = visit(pt2kit.view(convnet), "#head")
     page.locator(".panel dd").first.evaluate("own => own.style.width = '1px'")
@@ -122,6 +123,7 @@ def test_the_check_of_the_layout_sees_flaws(visit, convnet):
     assert "broken" in flaws and " over " in flaws and "cut Linear" in flaws
 
 
+@pytest.mark.slow
 def test_view(pt2, visit, language_file):
     model, _ = models.language_model()
     report = pt2("inspect", language_file, "--json")
@@ -138,6 +140,7 @@ def test_view(pt2, visit, language_file):
     expect(address(page)).to_have_text("layers.0")
 
 
+@pytest.mark.slow
 def test_capture(pt2, visit, language_file, tmp_path):
     picks = ("--select", "layers.1.**", "--select", "head#in0", "--select", "layers.0.attn#probs")
     options = ("--grad", "logits[:,-1,argmax]", "--html", PAGE, "--json")
@@ -159,6 +162,7 @@ def test_capture(pt2, visit, language_file, tmp_path):
     assert_no_folders(tmp_path)
 
 
+@pytest.mark.slow
 def test_profile(pt2, visit, convnet_file, tmp_path):
     report = pt2("run", convnet_file, "--profile", "--html", PAGE, "--json")
     page = visit(PAGE)
@@ -173,6 +177,7 @@ def test_profile(pt2, visit, convnet_file, tmp_path):
     assert_no_folders(tmp_path)
 
 
+@pytest.mark.slow
 def test_compare(pt2, visit, convnet_file, tmp_path):
     model, args = models.convnet()
     model.blocks[0].relu = nn.GELU()
@@ -237,6 +242,7 @@ def test_a_removed_module_is_drawn_where_it_ran(visit, gone):
     assert_fits(page)
 
 
+@pytest.mark.slow
 def test_check(pt2, visit, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY_SCRIPT)
     script = f"{tmp_path / 'faulty.py'}:build"
@@ -262,6 +268,7 @@ def test_nan(pt2, visit):
     assert_fits(page)
 
 
+@pytest.mark.slow
 def test_lower(pt2, visit, tmp_path):
     pytest.importorskip("onnxscript")
     model = nn.Sequential(nn.Linear(2, 2), Lambda(lambda _, x: torch.special.bessel_j0(x)))
@@ -290,6 +297,7 @@ def test_explain(pt2, visit, language_file, method):
     assert_fits(page)
 
 
+@pytest.mark.slow
 def test_a_menu_and_the_tiles_work_by_keyboard(visit, convnet):
     page = visit(pt2kit.view(convnet, pt2kit.capture(convnet)), "#stem")
     menu = page.get_by_label("Colour by")

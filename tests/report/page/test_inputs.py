@@ -18,6 +18,7 @@ from tests.report.page.pages import address, data_of, items_of, search
 TOKENS = ["the", "<img src=x onerror=alert(1)>", "cat", "it", None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_a_pair_of_tokens_is_read_off_the_map(visit, language):
     trace = pt2kit.capture(language, select="**#probs")
@@ -34,6 +35,7 @@ def test_a_pair_of_tokens_is_read_off_the_map(visit, language):
     expect(readout).to_have_text(f"it → {TOKENS[1]} {weights[0, 1, 3, 1]:.2f}")
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_the_archives_tokenizer_names_the_tokens(visit, pt2, tmp_path):
     file = pretrained.archive(pretrained.bert(), tmp_path)
@@ -53,6 +55,7 @@ def test_every_address_leads_somewhere_or_says_so(visit, language):
     expect(address(page)).to_have_text("layers.2.norm")
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_a_parent_does_not_claim_its_childrens_gradient(visit, convnet):
     trace = pt2kit.capture(convnet, select="blocks.*.conv1", grad_of=torch.sum)

@@ -39,6 +39,7 @@ def flag(page, key):
     return page.locator(f'.box[data-key="{key}"] > .flag')
 
 
+@pytest.mark.slow
 def test_capture(pt2, visit, language_file):
     picks = ("--select", "**", "--select", "**.attn#probs", "--grad", "logits[:,-1,argmax]")
     pt2("capture", language_file, *picks, "--html", PAGE, "--json")
@@ -80,6 +81,7 @@ def test_profile(pt2, visit, convnet_file):
     expect(address(page)).to_have_text(slowest["name"])
 
 
+@pytest.mark.slow
 def test_compare_opens_on_the_culprit_and_its_plot_selects(pt2, visit):
     model, args = models.language_model()
     pt2kit.save(program_of(model, args), "old.pt2")
@@ -108,6 +110,7 @@ def test_a_comparison_of_eager_models_is_drawn_over_their_modules(visit):
     expect(page.locator(".tree .label").last).to_have_text("head")
 
 
+@pytest.mark.slow
 def test_diff(pt2, visit, convnet_file):
     model, args = models.convnet()
     del model.blocks[1]

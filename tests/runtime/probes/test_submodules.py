@@ -93,6 +93,7 @@ def test_layers_print_with_the_originals_settings():
     assert ours[0].bias is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decompose", [False, True])
 def test_every_setting_that_is_there_is_the_originals(decompose):
     model = nn.Sequential(
@@ -152,6 +153,7 @@ ATTRIBUTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Setting")
 @pytest.mark.parametrize("options", [{}, {"decompose": True}, {"any_batch": True}], ids=str)
 @pytest.mark.parametrize("name", ATTRIBUTED)
@@ -187,6 +189,7 @@ class Features(Dataset):
         return self.module(randn(2, 3, 8, 8)).detach()
 
 
+@pytest.mark.slow
 def test_it_reaches_a_spawned_worker(convnet_file):
     ours = pt2kit.to_module(pt2kit.load(convnet_file))
     ours.head.bias.data += 1

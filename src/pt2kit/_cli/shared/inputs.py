@@ -65,7 +65,7 @@ class Feeding(Struct):
                 return self.feed(program)
         return self.feed(last)
 
-    def unfitted(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def unfitted(self) -> tuple[tuple[object, ...], dict[str, object]]:
         """What the files hold, for sides that have no signature to fit it to."""
         from pt2kit._data.loose_inputs import as_tensor
         from pt2kit._runtime.containers import as_call
@@ -121,8 +121,8 @@ class Feeding(Struct):
         return f"inputs from {', '.join((*self.inputs, *self.images, *self.sounds, *texts))}"
 
     def _leaves(
-        self, program: Program, extras: dict[str, Any], truncate: bool
-    ) -> tuple[list[Any], str]:
+        self, program: Program, extras: dict[str, object], truncate: bool
+    ) -> tuple[list[object], str]:
         from pt2kit._runtime.inputs import sample_inputs
         from pt2kit._runtime.seeded_inputs import seeded_inputs
 
@@ -138,7 +138,7 @@ class Feeding(Struct):
             program, self.seed, self.dims
         ), f"seeded random inputs (seed {self.seed})"
 
-    def _processed(self, program: Program, truncate: bool) -> dict[str, Any]:
+    def _processed(self, program: Program, truncate: bool) -> dict[str, object]:
         from pt2kit._data.processors.hugging_face import processor_for
         from pt2kit._data.processors.raw_inputs import RawInputs
 
@@ -151,7 +151,7 @@ class Feeding(Struct):
         )
         return raw.tensors(program, processor_for(program, self.processor))
 
-    def _read(self, program: Program, extras: dict[str, Any], truncate: bool) -> list[Any]:
+    def _read(self, program: Program, extras: dict[str, object], truncate: bool) -> list[object]:
         """The given inputs. A mask that the program doesn't take goes to `extras`."""
         from pt2kit._data.processors.raw_inputs import completed
 
@@ -162,7 +162,7 @@ class Feeding(Struct):
         return completed(program, made, given)
 
 
-def _content(text: str) -> tuple[Any, str, str | None]:
+def _content(text: str) -> tuple[object, str, str | None]:
     """What one --input holds, a phrase for its source, and the name that it was given."""
     from pt2kit._data.tensor_files import read_tensors
 

@@ -23,7 +23,7 @@ Items = Iterator[Rows | Bad]
 
 
 class Parser(Protocol):
-    def batch_length(self, item: Any) -> int | None:
+    def batch_length(self, item: object) -> int | None:
         """How many samples a batch has, or None for a lone sample."""
 
     def parse(self, item: Any, first: int, length: int | None) -> Rows:
@@ -125,7 +125,7 @@ class Feed:
             return Bad([first], error)
         return self._parsed(raw, first)
 
-    def _parsed(self, raw: Any, first: int) -> Rows | Bad:
+    def _parsed(self, raw: object, first: int) -> Rows | Bad:
         length = None
         try:
             length = self._parser.batch_length(raw)

@@ -106,7 +106,7 @@ def open_dataset(path: Path, inputs: Collection[str] = (), columns: Mapping[str,
     )
 
 
-def _open_folder(folder: Path) -> Any:
+def _open_folder(folder: Path) -> object:
     """The sort of file that it has most of are its samples, so a stray one changes nothing."""
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return _saved_dataset(folder)
@@ -182,7 +182,7 @@ def _splits_of(folder: Path, names: Sequence[str]) -> list[str] | None:
     return splits
 
 
-def _mapped_columns(path: Path) -> Mapping[str, Any]:
+def _mapped_columns(path: Path) -> Mapping[str, object]:
     try:
         file = safe_open(path, "pt")
     except SafetensorError:  # Our own reader takes more, or else names the cause.
@@ -214,7 +214,7 @@ class Table:
         return row if self._form is dict else tuple(row.values())
 
 
-def _length(column: Any) -> int | None:
+def _length(column: object) -> int | None:
     if isinstance(column, list | tuple):
         return len(column)
     shape: Any = (
@@ -227,7 +227,7 @@ class Folder:
     """Its tensor files, in natural order: `2.npy` comes before `10.npy`."""
 
     def __init__(self, path: Path) -> None:
-        def natural(name: str) -> tuple[list[Any], str]:
+        def natural(name: str) -> tuple[list[object], str]:
             parts = re.split(r"([0-9]+)", name)
             return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
@@ -297,7 +297,7 @@ class Parquet:
             sample.setdefault("split", split)
         return sample
 
-    def _cell(self, array: Any) -> Any:
+    def _cell(self, array: Any) -> object:
         """The one value of an Arrow array, as a number, a text, a tensor, a list or a dict."""
         if array.null_count:
             return None
@@ -311,7 +311,7 @@ class Parquet:
         return value
 
 
-def _saved_dataset(folder: Path) -> Any:
+def _saved_dataset(folder: Path) -> object:
     """What `save_to_disk` of Hugging Face's datasets wrote. It is mapped, not loaded."""
     try:
         with our_imports():
@@ -321,7 +321,7 @@ def _saved_dataset(folder: Path) -> Any:
     return load_from_disk(str(folder.absolute()))
 
 
-def _media_samples(folder: Path, media: list[Path], tables: list[Path]) -> list[dict[str, Any]]:
+def _media_samples(folder: Path, media: list[Path], tables: list[Path]) -> list[dict[str, object]]:
     """Images or sounds, by path, with the columns that their tables or their folders give them."""
     samples: dict[Path, dict[str, Any]] = {}
     for name in media:
@@ -365,7 +365,7 @@ def _classes(folders: list[tuple[str, ...]]) -> list[str]:
 
 
 def _described(
-    folder: Path, samples: Mapping[Path, dict[str, Any]], tables: list[Path]
+    folder: Path, samples: Mapping[Path, dict[str, object]], tables: list[Path]
 ) -> list[dict[str, Any]]:
     """A sample for each row of the tables, whose `file_name` leads from the table's own folder."""
     described, listed = [], set()

@@ -28,7 +28,7 @@ class ItemParser:
         self._noted: set[str] = set()
         self._parts: tuple[list[Any], Mapping[Any, Any], str] = ([], {}, "")
 
-    def batch_length(self, item: Any) -> int | None:
+    def batch_length(self, item: object) -> int | None:
         """It comes before `parse`, and keeps the item's parts for that: an image is read once."""
         port = self._ports[self._batching.lead]
         self._parts = self._taken_apart(item)
@@ -41,7 +41,7 @@ class ItemParser:
             )
         return shape[0] if len(shape) == len(port.spec.shape) else None
 
-    def parse(self, item: Any, first: int, length: int | None) -> Rows:
+    def parse(self, item: object, first: int, length: int | None) -> Rows:
         leaves, extras, form = self._parts
         inputs = []
         for port, leaf, is_batched in zip(self._ports, leaves, self._batching.batched, strict=True):
@@ -60,7 +60,7 @@ class ItemParser:
         samples = list(range(first, first + (1 if length is None else length)))
         return Rows(samples, inputs, columns, form)
 
-    def _taken_apart(self, item: Any) -> tuple[list[Any], Mapping[Any, Any], str]:
+    def _taken_apart(self, item: object) -> tuple[list[Any], Mapping[Any, Any], str]:
         """The flat inputs, the other columns, and the item's form."""
         program, arguments = self._program, self._program.arguments
         if isinstance(item, Mapping):
@@ -101,7 +101,7 @@ class ItemParser:
             self._note(message)
 
 
-def _column(value: Any, length: int | None) -> Any:
+def _column(value: object, length: int | None) -> object:
     """A tensor or a list, with one item for each row. What a batch has once, each row gets."""
     try:
         tensor = as_tensor("", value).detach().clone()

@@ -162,7 +162,7 @@ def _file(value: Any, dataset: Dataset) -> tuple[str, io.BytesIO | None]:
     return path, None
 
 
-def _picture(value: Any, dataset: Dataset) -> Any:
+def _picture(value: Any, dataset: Dataset) -> object:
     if hasattr(value, "getbands"):
         return upright_rgb(value, "of this sample")
     return read_image(*_file(value, dataset))

@@ -107,10 +107,10 @@ class Batching:
         inputs = zip(self.names, rows.inputs, self.batched, strict=True)
         return {name: value for name, value, own in inputs if own} | rows.extras
 
-    def as_given(self, rows: Rows, device: torch.device) -> Any:
+    def as_given(self, rows: Rows, device: torch.device) -> object:
         """The batch for the user's functions: in the dataset's own form, and on the device."""
 
-        def moved(value: Any) -> Any:
+        def moved(value: object) -> Any:
             return value.to(device) if isinstance(value, torch.Tensor) else value
 
         args, kwargs = unflatten(self.program.in_tree, map(moved, rows.inputs))
@@ -140,7 +140,7 @@ def column_named(name: str, columns: Collection[object]) -> str | None:
     return alike[0] if alike else None
 
 
-def call_user(what: str, function: Callable[..., Any], *args: Any) -> Any:
+def call_user(what: str, function: Callable[..., object], *args: object) -> object:
     """Whatever the user's code raises counts against the samples that it was given."""
     try:
         return function(*args)

@@ -47,7 +47,7 @@ class _TextFile:
         self._line = 0  # the number of the last line that was read
         self._first_line = 1
 
-    def _records(self, lines: Iterator[str]) -> Iterator[Any]:
+    def _records(self, lines: Iterator[str]) -> Iterator[object]:
         """It must take no line before it needs it, or the bookmarks would be too far on."""
         return (line for line in lines if line.strip("\ufeff").strip())
 
@@ -362,7 +362,7 @@ class _Column:
             self._codes += plain.isdecimal()
             self._spoiler = self._spoiler or (line, cell)
 
-    def reader(self) -> Callable[[str], Any]:
+    def reader(self) -> Callable[[str], object]:
         if self._is_text:
             return str
         if self._integers == self._cells:

@@ -53,7 +53,7 @@ class PeftAdapter:
             config.label2id = {label: number for number, label in config.id2label.items()}
         return config
 
-    def merged_into(self, model: Any) -> Any:
+    def merged_into(self, model: object) -> Any:
         """PEFT skips a weight for which the model has no place, so that is checked here."""
         self._fit_vocabulary(model)
         with loading(self._source, "adapter"):

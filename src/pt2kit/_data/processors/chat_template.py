@@ -102,13 +102,13 @@ def _sandbox() -> Any:
         layout = {name: more[name] for name in ("separators", "sort_keys") if name in more}
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
-    def namespace(*args: Any, **kwargs: Any) -> Namespace:
+    def namespace(*args: object, **kwargs: object) -> Namespace:
         made = PublicNamespace()
         for name, value in dict(*args, **kwargs).items():
             made[name] = value
         return made
 
-    def new_dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+    def new_dict(*args: object, **kwargs: object) -> dict[Any, Any]:
         return dict(*args, **kwargs)
 
     vars(new_dict)["fromkeys"] = lambda *args: dict.fromkeys(*args)

@@ -89,7 +89,7 @@ def describe(
     description = model_description(source, asked)
     refused: dict[str, str] = {}
 
-    def stored(name: str, settings_of: Callable[[], Any]) -> Any:
+    def stored(name: str, settings_of: Callable[[], object]) -> Any:
         if not processor.has(name):
             return None
         try:
@@ -309,7 +309,7 @@ def _image(processor: Any) -> ImageSettings:
     return _first_alike(processor, [msgspec.convert(fields | way, ImageSettings) for way in ways])
 
 
-def _first_alike(processor: Any, candidates: list[ImageSettings]) -> ImageSettings:
+def _first_alike(processor: object, candidates: list[ImageSettings]) -> ImageSettings:
     for settings in candidates:
         if _sees_alike(processor, settings):
             return settings

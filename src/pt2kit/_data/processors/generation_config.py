@@ -60,7 +60,7 @@ def decoding_of(source: str, config: Any) -> Decoding:
     return structs.replace(decoding, by_prefix=by_prefix)
 
 
-def _generation_config(source: str, config: Any) -> Any:
+def _generation_config(source: str, config: object) -> Any:
     """An older model has its settings in config.json, from which a config object drops them."""
     kind = extra("transformers").GenerationConfig
     source = home_of(source, "generation_config.json")
@@ -73,7 +73,7 @@ def _generation_config(source: str, config: Any) -> Any:
         return kind.from_pretrained(name, "config.json", _from_model_config=True, **revision)
 
 
-def _with_settings(decoding: Decoding, settings: Mapping[str, Any]) -> Decoding:
+def _with_settings(decoding: Decoding, settings: Mapping[str, object]) -> Decoding:
     if settings.get("do_sample") and settings.get("top_k") is None:
         settings = {**settings, "top_k": _TOP_K}
     unapplied = list(decoding.unapplied)
@@ -88,7 +88,7 @@ def _with_settings(decoding: Decoding, settings: Mapping[str, Any]) -> Decoding:
     return structs.replace(decoding, unapplied=tuple(unapplied))
 
 
-def _positions(config: Any) -> int:
+def _positions(config: object) -> int:
     """A config with YaRN or LongRoPE may state the length from before its positions were scaled."""
     limits = (getattr(config, f"max_{n}", 0) for n in ("target_positions", "position_embeddings"))
     stated: int = max(next(filter(None, limits), 0), 0)
@@ -99,21 +99,21 @@ def _positions(config: Any) -> int:
     return max(stated, int(original * (rope.get("factor") or 1)))
 
 
-def _rereads_after(config: Any) -> int:
+def _rereads_after(config: object) -> int:
     """Where LongRoPE turns to its long factors, the Phi models drop their cache."""
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") != "longrope":
         return 0
     return getattr(config, "original_max_position_embeddings", None) or 0
 
 
-def _opening(own: Any, config: Any) -> tuple[tuple[int, ...], ...]:
+def _opening(own: Any, config: object) -> tuple[tuple[int, ...], ...]:
     """The start token, and then what is forced after it."""
     start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
     choices = [[start], *_speech_opening(own, config)]
     return tuple(tuple(ids) for ids in choices if ids and None not in ids)
 
 
-def _speech_opening(own: Any, config: Any) -> list[list[Any]]:
+def _speech_opening(own: Any, config: object) -> list[list[object]]:
     """Whisper's language, task and format, as transformers chooses them.
 
     A fine-tuned model names its language or task. An older one lists forced tokens, in which None

@@ -181,7 +181,7 @@ class Processor:
         for name, kind in kinds.items():
             self._parts[name] = whole if isinstance(whole, kind) else getattr(whole, name, None)
 
-    def _loaded(self, name: str) -> Any:
+    def _loaded(self, name: str) -> object:
         with suppress(InputError), loading(self.source, name) as load:
             return load(getattr(extra("transformers"), _AUTO_CLASSES[name]))
         return None
@@ -242,7 +242,7 @@ class Processor:
             )
         return self._parts[name]
 
-    def _cut(self, most: int | None) -> dict[str, Any]:
+    def _cut(self, most: int | None) -> dict[str, object]:
         if not most:
             return {"verbose": False}
         return {"truncation": True, "max_length": min(most, self.max_length or most)}
@@ -311,7 +311,7 @@ class Processor:
             made[MASK].fill_(1)
         return dict(made)
 
-    def images(self, images: Sequence[Any]) -> dict[str, Any]:
+    def images(self, images: Sequence[object]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
         opened = [read_image(image) if isinstance(image, str) else image for image in images]
         return dict(self.part("image_processor")(opened, return_tensors="pt"))
@@ -345,7 +345,7 @@ def sentence_steps(source: str) -> list[tuple[str, str]]:
     return steps[1:] if any(kind == "Pooling" for kind, _ in steps) else []
 
 
-def reranker_activation(config: Any) -> str | None:
+def reranker_activation(config: object) -> str | None:
     """The class that a cross-encoder's config names for sentence-transformers to apply."""
     named = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
     return named or getattr(config, "sbert_ce_default_activation_function", None)
@@ -385,7 +385,7 @@ def program_inputs(
     program: Program,
     processor: Processor | StoredProcessor,
     texts: Sequence[str],
-    images: Sequence[Any],
+    images: Sequence[object],
     sounds: Sequence[str | Sound] = (),
     *,
     text_pair: Sequence[str] | None = None,
@@ -404,7 +404,7 @@ def program_inputs(
     return inputs
 
 
-def _taken(program: Program, made: dict[str, Any]) -> dict[str, Any]:
+def _taken(program: Program, made: dict[str, object]) -> dict[str, object]:
     """Those of a processor's tensors that the program takes, under the program's names."""
     main = next((name for name in made if input_for(program, name)), None)
     if main is None:
@@ -424,8 +424,8 @@ def _text_inputs(
     texts: Sequence[str],
     text_pair: Sequence[str] | None,
     most: int | None,
-    others: dict[str, Any],
-) -> dict[str, Any]:
+    others: dict[str, object],
+) -> dict[str, object]:
     rules = SentenceRules()
     # A sentence model that was exported without its pooling is a plain encoder.
     if EMBEDDING in program.user_outputs or "last_hidden_state" not in program.user_outputs:

@@ -1,7 +1,6 @@
 """Which of a program's inputs takes a text, and whether padding it changes the results."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -43,7 +42,7 @@ def input_for(program: Program, made: str) -> str | None:
     return next((name for name in fitting if specs.keys() == {name}), None)
 
 
-def is_harmless_padding(program: Program, leaves: list[Any], mask: torch.Tensor) -> bool:
+def is_harmless_padding(program: Program, leaves: list[object], mask: torch.Tensor) -> bool:
     """Whether the shortest text gives the same results without its padding, which is on the right.
 
     It does in a causal language model, where no token sees those after it. At a fixed length the
@@ -86,7 +85,7 @@ def is_harmless_padding(program: Program, leaves: list[Any], mask: torch.Tensor)
     return all(map(_starts_with, padded, other))
 
 
-def require_harmless_padding(program: Program, leaves: list[Any], mask: torch.Tensor) -> None:
+def require_harmless_padding(program: Program, leaves: list[object], mask: torch.Tensor) -> None:
     """For a program that takes no mask."""
     if is_harmless_padding(program, leaves, mask):
         return

@@ -62,8 +62,8 @@ class RawInputs(Struct, frozen=True, kw_only=True):
 
 
 def completed(
-    program: Program, made: Mapping[str, Any], given: Sequence[tuple[Any, str, str | None]]
-) -> list[Any]:
+    program: Program, made: Mapping[str, Any], given: Sequence[tuple[object, str, str | None]]
+) -> list[object]:
     """The flat inputs: what a processor `made`, and what was `given`, as for `LooseInputs.add`."""
     loose = LooseInputs(program, notify)
     loose.add({name: made[name] for name in made if name in program.user_inputs}, "the processor")

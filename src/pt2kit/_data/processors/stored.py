@@ -158,7 +158,7 @@ class StoredProcessor:
             raise InputError("the model has no chat template", "Leave out --chat.")
         return render(self._text.chat_template, text, self._text.special_tokens)
 
-    def images(self, images: Sequence[Any]) -> dict[str, Any]:
+    def images(self, images: Sequence[object]) -> dict[str, Any]:
         """`images` are paths, or PIL images."""
         settings = self._required(self.description.image, "image processor")
         opened = [read_image(image) if isinstance(image, str) else image for image in images]

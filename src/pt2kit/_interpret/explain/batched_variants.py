@@ -141,7 +141,7 @@ class SkippingIdleRows(TorchFunctionMode):
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> object:
         def call() -> Any:
             return func(*args, **(kwargs or {}))
 

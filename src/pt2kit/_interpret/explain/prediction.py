@@ -152,7 +152,7 @@ class Prediction:
             )
         return trace
 
-    def blank_leaves(self) -> list[Any]:
+    def blank_leaves(self) -> list[object]:
         """The inputs with zeros in place of the data."""
         leaves = list(self.leaves)
         for source in self.sources:
@@ -164,7 +164,7 @@ class Prediction:
         ids = self.leaves[source.place]
         return torch.isin(ids, ids.new_tensor(list(self.special_ids)))
 
-    def baseline_leaves(self) -> list[Any]:
+    def baseline_leaves(self) -> list[object]:
         """The blank inputs, but with a text's special tokens.
 
         A model has never seen a text without them, so their loss would outweigh any word's.

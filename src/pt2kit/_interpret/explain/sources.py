@@ -1,7 +1,7 @@
 """The inputs that hold a model's data, and where each first has a gradient."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from msgspec import Struct
@@ -36,7 +36,7 @@ class DataInput(Struct, frozen=True):
     lookups: tuple[str, ...] = ()
 
 
-def data_inputs(program: Program, leaves: Sequence[Any]) -> list[DataInput]:
+def data_inputs(program: Program, leaves: Sequence[object]) -> list[DataInput]:
     """Masks, positions and caches count only if there is nothing else."""
     found = list(_differentiable(program, leaves))
     if not found:
@@ -48,7 +48,7 @@ def data_inputs(program: Program, leaves: Sequence[Any]) -> list[DataInput]:
     return [own for own in data if not any(word in own.name for word in _NOT_DATA)] or found
 
 
-def _differentiable(program: Program, leaves: Sequence[Any]) -> Iterator[DataInput]:
+def _differentiable(program: Program, leaves: Sequence[object]) -> Iterator[DataInput]:
     for place, (name, value) in enumerate(program.user_inputs.items()):
         leaf = leaves[place]
         if not (isinstance(value, Ref) and isinstance(leaf, torch.Tensor) and leaf.dim() >= 2):

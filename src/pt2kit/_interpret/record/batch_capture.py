@@ -39,7 +39,7 @@ class BatchCapturer:
         program, settings = self._batching.program, self._settings
         losses: list[torch.Tensor] = []
 
-        def objective(output: Any) -> torch.Tensor:
+        def objective(output: object) -> torch.Tensor:
             assert callable(settings.grad_of)
             batch = self._batching.as_given(rows, self.device)
             found = call_user("grad_of", settings.grad_of, output, batch)
@@ -98,7 +98,7 @@ def _one_per_row(losses: Any, count: int) -> torch.Tensor:
     return flat
 
 
-def _dense(value: Any) -> torch.Tensor:
+def _dense(value: object) -> torch.Tensor:
     tensor = torch.as_tensor(value)
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 

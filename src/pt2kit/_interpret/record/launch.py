@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -48,7 +47,7 @@ def open_job(
     return Job(batching, dataset, out, settings)
 
 
-def _resolved(option: str | Callable[..., Any] | None) -> str | Callable[..., Any] | None:
+def _resolved(option: str | Callable[..., object] | None) -> str | Callable[..., object] | None:
     """The function that `script.py:func` names. Anything else stays as it is."""
     if isinstance(option, str) and user_code.is_reference(option):
         return option if option.startswith("output:") else user_code.function(option)

@@ -118,7 +118,7 @@ class Reducer:
                 "Select some, as in 'weight:head.*'.",
             )
 
-    def _find_masks(self, columns: dict[str, Any]) -> dict[str, Mask]:
+    def _find_masks(self, columns: dict[str, object]) -> dict[str, Mask]:
         """The mask that the user named, and then those of the data."""
         settings, program = self._settings, self._batching.program
         if settings.mask == "" or not (self._pool or (settings.stats and not settings.pool)):
@@ -339,7 +339,7 @@ def _uncounted(address: str) -> Address:
     return structs.replace(Address.parse(address), call=0)
 
 
-def _column(columns: dict[str, Any], name: str) -> Any:
+def _column(columns: dict[str, object], name: str) -> Any:
     own = column_named(name, columns)
     if own is None:
         raise InputError(
@@ -364,7 +364,7 @@ def _rows_first(address: str, tensor: torch.Tensor, axis: int | None, count: int
     return tensor.movedim(axis, 0)
 
 
-def _pool_result(found: Any, count: int) -> torch.Tensor:
+def _pool_result(found: object, count: int) -> torch.Tensor:
     if not isinstance(found, torch.Tensor) or found.shape[:1] != (count,):
         raise InputError(
             f"pool must return a tensor with the batch's {count} rows, but gave {spec_of(found)}",

@@ -129,7 +129,7 @@ def describe(option: Any) -> str | None:
     return f"function:{xxhash.xxh3_64_hexdigest(ascii(_facts(option, 3)).encode())}"
 
 
-def _facts(value: Any, depth: int) -> Any:
+def _facts(value: object, depth: int) -> object:
     """Plain data that stands for a value, following functions `depth` levels down.
 
     Stores hold a hash of this, so a change here stops their resumes.

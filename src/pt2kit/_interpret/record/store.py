@@ -107,7 +107,7 @@ class Series:
             return items  # A missing value is a float's NaN, and floats would round these.
         return torch.stack(items)
 
-    def _picks(self, index: Any) -> "np.ndarray[Any, Any]":
+    def _picks(self, index: object) -> "np.ndarray[Any, Any]":
         count = len(self)
         if isinstance(index, slice):
             return np.arange(*index.indices(count))
@@ -123,7 +123,7 @@ class Series:
             raise _OutOfRange(f"there is no {self.per} {outside[0]}", f"The store has {count:,}.")
         return np.asarray(picks.astype(np.int64) % max(count, 1))
 
-    def _read(self, shard: int, offsets: list[int], rest: tuple[Any, ...]) -> list[Any]:
+    def _read(self, shard: int, offsets: list[int], rest: tuple[object, ...]) -> list[object]:
         path = self._folder / self._shards[shard].file
         try:
             if self._entry.dtype == "json":

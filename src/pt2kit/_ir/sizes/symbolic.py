@@ -50,7 +50,7 @@ class Expr(Struct, frozen=True):
         return to_python(self)
 
 
-def _power(base: Any, exponent: Any) -> object:
+def _power(base: Any, exponent: object) -> object:
     whole = isinstance(base, int) and isinstance(exponent, int)
     if whole and abs(base) > 1 and base.bit_length() * exponent > _MAX_BITS:
         raise OverflowError("the power is too large")

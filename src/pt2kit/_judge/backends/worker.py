@@ -55,7 +55,7 @@ class Worker:
         self._start()
 
     def request(
-        self, stage: str, method: str, arguments: tuple[Any, ...], seconds: float
+        self, stage: str, method: str, arguments: tuple[object, ...], seconds: float
     ) -> object:
         """Call a method of the worker's `Host`. Raises `Failure` if the back end fails."""
         if self._process is None:

@@ -159,7 +159,7 @@ class _EagerPlayer(Player):
 
     def watched(
         self, call: Inputs, watch: Watch | None, mode: "_OwnResults | Watching | None" = None
-    ) -> Any:
+    ) -> object:
         args, kwargs = self._side.own_inputs or tree_map(self._own, call)
         follower = _Showing(self._model, watch) if watch else None
         if isinstance(mode, _OwnResults) and follower:

@@ -203,7 +203,7 @@ class _ProgramPlayer(Player):
         )
         return Runner(side.program, self._plan, side.options, self._session.state), inputs
 
-    def _ending(self, outputs: list[Any], inputs: list[Any]) -> Ending:
+    def _ending(self, outputs: list[Any], inputs: list[object]) -> Ending:
         program = self._side.program
         results = [
             v
@@ -239,7 +239,7 @@ class _ProgramPlayer(Player):
     def stream(self, call: Inputs, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
         runner, inputs = self._start(call)
 
-        def observe(run: Run, point: Point, tensors: list[Any]) -> list[Any]:
+        def observe(run: Run, point: Point, tensors: list[Any]) -> list[object]:
             seen.setdefault(point, list(map(run.hold, tensors)))
             return tensors
 
@@ -271,7 +271,7 @@ def cast_inputs(program: Program, call: Inputs) -> list[object]:
     return [cast_float(leaf, port.spec.dtype) for leaf, port in pairs]
 
 
-def cast_float(value: Any, dtype: str) -> object:
+def cast_float(value: object, dtype: str) -> object:
     """A mask's lowest number stays the lowest, where a plain cast would make it infinite."""
     if not (isinstance(value, torch.Tensor) and value.is_floating_point() and is_inexact(dtype)):
         return value

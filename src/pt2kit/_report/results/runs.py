@@ -118,7 +118,7 @@ class RunReport(Report, frozen=True):
         return self._only().text
 
     @property
-    def embedding(self) -> Any:
+    def embedding(self) -> object:
         return self._only().embedding
 
     @property

@@ -41,7 +41,7 @@ class Batch:
         self._axes = BatchAxes(program, [values[position].name for position in positions], size)
 
     @staticmethod
-    def of(program: Program, inputs: list[Any]) -> "Batch | None":
+    def of(program: Program, inputs: list[object]) -> "Batch | None":
         """None if the inputs fit as they are. Those that do fit are shared by every lane."""
         found = {
             position: (port.name, port.spec.shape[0], leaf.shape[0])
@@ -176,7 +176,7 @@ class Joint:
                 for run, own, piece in zip(runs, old, batch.split(value, whole, old), strict=True):
                     run.slots[slot] = _taken_back(run, own, piece, in_place)
 
-        def forward(*given: Any) -> list[Any]:
+        def forward(*given: object) -> list[Any]:
             names, slots = [value for value, _ in self._inputs], [slot for _, slot in self._inputs]
             scatter(zip(names, body.inputs, strict=True), given, slots)
             in_step(body.instructions, batch, runs)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -32,7 +31,12 @@ class CallFollower:
         }
 
     def around(
-        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs
+        self,
+        call: CallId,
+        module: nn.Module,
+        run: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> object:
         """Make one call, by `run(*args, **kwargs)`, and return its result."""
         return run(*args, **kwargs)
@@ -49,7 +53,7 @@ class CallFollower:
         return self._modules[id(vars(module))][0]
 
     def _follow(
-        self, original: Callable[..., Any], module: torch.nn.Module, args: Args, kwargs: Kwargs
+        self, original: Callable[..., object], module: torch.nn.Module, args: Args, kwargs: Kwargs
     ) -> object:
         path, own = self._modules.get(id(vars(module)), (None, module))
         if path is not None:

@@ -147,7 +147,7 @@ class _Tagger(fx.Interpreter):
         return result
 
 
-def propagate_shapes(gm: fx.GraphModule, *args: Any, fake: Any = False) -> object:
+def propagate_shapes(gm: fx.GraphModule, *args: object, fake: Any = False) -> object:
     """Run the graph, and record what each node gave in its `meta`.
 
     The keys are `tensor_meta` and `type`, as `ShapeProp` writes them, and `spec`.

@@ -40,7 +40,7 @@ def recorded_export(
         paths[id(module)].append(path)
 
     def around(
-        original: Callable[..., Any], module: torch.nn.Module, args: Args, kwargs: Kwargs
+        original: Callable[..., object], module: torch.nn.Module, args: Args, kwargs: Kwargs
     ) -> object:
         tracer = live_graph.tracer()
         call = live_graph.running_call(tracer, module) if tracer else None
@@ -84,7 +84,7 @@ def _with_own_nodes(
     return unflatten(leaves, structure) if is_changed else output
 
 
-def _side(value: Any, tracer: Any, in_eager: Callable[[int], Any]) -> RecordedSide:
+def _side(value: object, tracer: Any, in_eager: Callable[[int], Any]) -> RecordedSide:
     """The tensors in the order of the eager run, and then any that only the trace has.
 
     A library may make a mask while it is traced, where it passes None in eager mode.

@@ -25,12 +25,12 @@ def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., lis
     In a fake run a test may have no value. Then both branches run, or one turn of the loop.
     """
 
-    def cond(run: Run, test: object) -> list[Any]:
+    def cond(run: Run, test: object) -> list[object]:
         if _is_unknown(test):
             return [body(run.slots) for body in bodies][0]  # noqa: RUF015 (both are observed)
         return bodies[0 if test else 1](run.slots)
 
-    def while_loop(run: Run, *carried: object) -> list[Any]:
+    def while_loop(run: Run, *carried: object) -> list[object]:
         state = list(carried)
         while True:
             (test,) = bodies[0](run.slots, *state)
@@ -113,25 +113,25 @@ def _is_unknown(test: object) -> bool:
 
 def with_effects(
     token: object, kernel: Kernel, /, *args: object, **kwargs: object
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     if kernel.written:
         raise ValueError("an operator with effects may not write to its arguments")
     result = kernel.call(*args, **kwargs)
     return (token, *result) if isinstance(result, tuple) else (token, result)
 
 
-def out_dtype(kernel: Kernel, dtype: torch.dtype, /, *args: object) -> tuple[Any, ...]:
+def out_dtype(kernel: Kernel, dtype: torch.dtype, /, *args: object) -> tuple[object, ...]:
     if kernel.written:
         raise ValueError("out_dtype takes no operator that writes to its arguments")
     return (call_with_out_dtype(kernel, dtype, *args),)
 
 
-def auto_functionalized(kernel: Kernel, /, **kwargs: object) -> tuple[Any, ...]:
+def auto_functionalized(kernel: Kernel, /, **kwargs: object) -> tuple[object, ...]:
     copies = {name: _copy(kwargs.get(name)) for name in kernel.written}
     return (*_as_tuple(kernel.call(**kwargs | copies)), *copies.values())
 
 
-def auto_functionalized_v2(kernel: Kernel, /, **kwargs: Any) -> tuple[Any, ...]:
+def auto_functionalized_v2(kernel: Kernel, /, **kwargs: Any) -> tuple[object, ...]:
     """Each written argument is described as a view of one of `_all_bases`."""
     bases = _copy(kwargs.pop("_all_bases", []))
 

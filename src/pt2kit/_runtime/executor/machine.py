@@ -92,7 +92,7 @@ class StepFailure(Exception):
         self.slots = slots.copy()
 
 
-def execute(instructions: Iterable[Instruction], slots: list[Any]) -> None:
+def execute(instructions: Iterable[Instruction], slots: list[object]) -> None:
     step = None
     try:
         for function, pick, slot, dead, step in instructions:  # noqa: B007

@@ -61,7 +61,7 @@ class Narrowing:
 
     def adapted(
         self, step: Step, args: Sequence[Operand], function: Callable[..., object]
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., object]:
         """The step's function, made to take operands of both dtypes."""
         if self._keeps_buffer(step):
             return _first
@@ -222,7 +222,7 @@ class Narrowing:
         function: Callable[..., object],
         *args: object,
         **kwargs: object,
-    ) -> Any:
+    ) -> object:
         cast = [
             self._cast(arg, dtype) if place in places else arg for place, arg in enumerate(args)
         ]

@@ -346,7 +346,7 @@ def _same(value: object) -> object:
     return value
 
 
-def _call_with_keywords(function: Callable[..., Any], *operands: Any) -> object:
+def _call_with_keywords(function: Callable[..., object], *operands: Any) -> object:
     return function(*operands[:-1], **operands[-1])
 
 

@@ -28,7 +28,7 @@ from pt2kit._torch.pytree import tree_leaves
 T = TypeVar("T")
 
 
-def structured(program: Program, outputs: list[Any]) -> object:
+def structured(program: Program, outputs: list[object]) -> object:
     """The outputs as the model returns them. A joint graph's gradients follow, in a tuple."""
     pairs = list(zip(program.output_bindings, outputs, strict=True))
     result = unflatten(
@@ -65,10 +65,10 @@ class Runner:
         """The graph's outputs."""
         return self.observed(inputs, lambda: None)[0]
 
-    def observed(self, inputs: list[Any], make_observer: Callable[[], T]) -> tuple[list[Any], T]:
+    def observed(self, inputs: list[object], make_observer: Callable[[], T]) -> tuple[list[Any], T]:
         """The graph's outputs, and the observer that the plan's probes reported to."""
 
-        def attempt(values: list[Any]) -> tuple[list[object], T]:
+        def attempt(values: list[object]) -> tuple[list[object], T]:
             observer = make_observer()
             with self.started(values, observer) as state, self.autograd(state):
                 return self.finished(state, self.plan.body(state.slots)), observer
@@ -93,7 +93,7 @@ class Runner:
                 inputs = conformed
 
     @contextmanager
-    def started(self, inputs: list[Any], observer: Any) -> Iterator[Run]:
+    def started(self, inputs: list[object], observer: Any) -> Iterator[Run]:
         """A run with its inputs and weights in their slots."""
         if len(self._state) < len(self.program.weights) or not self._state:
             self.program.check_unchanged()
@@ -200,12 +200,12 @@ def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor_on(storage, weight_of(tensor)) for tensor in tensors]
 
 
-def _forget(_: Any) -> Any:
+def _forget(_: object) -> Any:
     return None
 
 
 def node_error(
-    program: Program, step: Step, error: BaseException, value_of: Callable[[str], Any]
+    program: Program, step: Step, error: BaseException, value_of: Callable[[str], object]
 ) -> RunError:
     module = program.calls.owners[step.index].address
     inputs = {program.weight_inputs.get(name, name): value_of(name) for name in step.reads}
@@ -219,7 +219,7 @@ def describe_failure(
     target: str,
     module: str,
     source: SourceLine | None,
-    inputs: Mapping[str, Any],
+    inputs: Mapping[str, object],
     error: BaseException,
 ) -> RunError:
     specs = ", ".join(

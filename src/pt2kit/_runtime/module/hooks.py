@@ -172,7 +172,7 @@ class _HookedCall:
         hand_back(builder, self.handoffs[value].names, self._old_slots[value])
 
     def _through_module(
-        self, run: Run, inputs: Sequence[Any], compute: Callable[..., list[Any]]
+        self, run: Run, inputs: Sequence[Any], compute: Callable[..., list[object]]
     ) -> Sequence[object]:
         """Call the real submodule, so that torch fires its hooks around the call's own steps.
 
@@ -217,14 +217,14 @@ class _HookedCall:
                 run.slots[slot] = whole
         return results[:count]
 
-    def _for_hooks(self, inputs: Sequence[Any]) -> Any:
+    def _for_hooks(self, inputs: Sequence[object]) -> Any:
         """`(args, kwargs)`, as the model passed them if that was recorded."""
         if self._taken.form is None:
             return inputs, {}
         by_value = dict(zip(self.handoffs, inputs, strict=True))
         return nested(self._taken.form, [by_value[value] for value in self._taken.values])
 
-    def _from_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _from_hooks(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Any, ...]:
         """One tensor for each value that the call takes."""
         if self._taken.form is None:
             return args
@@ -237,12 +237,12 @@ class _HookedCall:
                 )
         return tuple(by_value.values())
 
-    def _warn_if_replaced(self, later: Handoff, old: Any, new: Any) -> None:
+    def _warn_if_replaced(self, later: Handoff, old: object, new: Any) -> None:
         if later.doubt and storage_id(old) != storage_id(new):
             notify_of_guesses("a hook replaced the tensor at", [(self._call.address, later.doubt)])
 
 
-def nested(form: Nesting, tensors: Sequence[Any]) -> Any:
+def nested(form: Nesting, tensors: Sequence[object]) -> object:
     """An object that the record doesn't describe is None."""
     if form.kind == "tensor":
         if type(form.value) is not int or not 0 <= form.value < len(tensors):
@@ -254,7 +254,7 @@ def nested(form: Nesting, tensors: Sequence[Any]) -> Any:
     return {"tuple": tuple(items), "list": items}.get(form.kind, form.value)
 
 
-def flat(form: Nesting, value: Any, path: str) -> list[Any]:
+def flat(form: Nesting, value: Any, path: str) -> list[object]:
     """The reverse of `nested`, for what a hook on the module at `path` gave."""
     try:
         found = dict(_placed(form, value))

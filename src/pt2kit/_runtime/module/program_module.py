@@ -120,7 +120,7 @@ class ProgramModule(Holder):
         self._places[name] = (owner, is_parameter, key)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> object:
-        def moved(value: object) -> Any:
+        def moved(value: object) -> object:
             if isinstance(value, Parts):
                 return Parts({key: moved(part) for key, part in value.tensors.items()})
             if not isinstance(value, torch.Tensor):
@@ -134,7 +134,7 @@ class ProgramModule(Holder):
         self._device = fn(torch.empty(0, device=self._device)).device
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """Run the program on the weights that the submodules hold now, and write mutations back."""
         program = self._program
         state = {

@@ -22,7 +22,7 @@ from pt2kit._runtime.tensors import sample_of
 def values_at(
     program: Program,
     targets: Sequence[Target],
-    leaves: list[Any],
+    leaves: list[object],
     device: DeviceLike = None,
 ) -> dict[str, Any]:
     """The values at some targets, running only what they need."""

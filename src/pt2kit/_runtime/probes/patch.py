@@ -1,7 +1,6 @@
 """Replaces values for everything downstream."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +60,7 @@ def check_replacements(replace: object) -> Mapping[str, object]:
     return replace
 
 
-def replaced(address: str, value: torch.Tensor, change: Any) -> torch.Tensor:
+def replaced(address: str, value: torch.Tensor, change: object) -> torch.Tensor:
     """The new value, in memory of its own and laid out as the old one, as later views expect."""
     new = change
     if callable(change):

@@ -65,7 +65,7 @@ class _Clock:
         self._live_bytes -= self._live.pop(key)
 
 
-def profile(program: Program, leaves: list[Any], source: str, device: DeviceLike) -> Profile:
+def profile(program: Program, leaves: list[object], source: str, device: DeviceLike) -> Profile:
     """After one run to warm up, the run with the median time."""
     options = Options(choose_device(program, device))
     inputs = checked_inputs(program, leaves, options.device)
@@ -106,7 +106,7 @@ def _start(builder: Builder) -> None:
 
 
 def _stop(step: Step, builder: Builder) -> None:
-    def stop(run: Run, *values: Any) -> None:
+    def stop(run: Run, *values: object) -> None:
         run.observer.stop(step, values[: len(step.reads)], values[len(step.reads) :])
 
     builder.call(stop, [RUN, *map(builder.slot, (*step.reads, *step.defines))])

@@ -150,7 +150,7 @@ def _reached_at(target: Target) -> int:
 def _tap(target: Target, key: str | None, builder: Builder) -> None:
     reads = [RUN, builder.slot(target.value), *([builder.slot(key)] if key else [])]
 
-    def see(run: Run, value: Any, handle: torch.Tensor | None = None) -> None:
+    def see(run: Run, value: object, handle: torch.Tensor | None = None) -> None:
         run.observer.see(run, target, unbatched(value), handle)
 
     builder.call(see, reads)
@@ -308,7 +308,7 @@ class Weighted(torch.autograd.Function):
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+    def backward(ctx: Any, *gradients: torch.Tensor) -> object:
         (gradient,), (value,) = gradients, ctx.saved_tensors
         values = for_each_head(value, gradient).to(gradient.dtype).transpose(-2, -1)
         return gradient, (gradient @ values).to(ctx.dtype), None
