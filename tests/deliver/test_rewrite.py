@@ -151,6 +151,7 @@ def test_a_branch_on_a_size_that_the_program_never_has_is_no_obstacle():
     torch.testing.assert_close(pt2kit.run(edited, randn(5, 8)), model[0](randn(5, 8)))
 
 
+@pytest.mark.slow
 def test_only_the_users_own_limit_fails_a_rewrite(language_file):
     assert checked(pt2kit.rewrite, language_file, "op:gelu", torch.cos)[1].ok
     with pytest.raises(InputError, match="the target can't be met"):

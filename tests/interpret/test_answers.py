@@ -71,6 +71,7 @@ def test_a_lone_score_has_the_activation_that_the_model_names(activation, classi
     }
 
 
+@pytest.mark.slow
 def test_a_span_is_found_in_a_context_of_any_length(tmp_path, pt2):
     model = bert("QuestionAnswering")
     program = exported(model, tmp_path / "source")
@@ -98,6 +99,7 @@ def test_a_span_is_found_in_a_context_of_any_length(tmp_path, pt2):
         assert (said.text, said.start) == ("good long bad", 5 * before)
 
 
+@pytest.mark.slow
 def test_entities_are_the_pipelines(tmp_path):
     vocabulary = [*pretrained.WORDS[:9], "##s", "##ly", ","]
     words = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(vocabulary)})
@@ -146,6 +148,7 @@ def sentence_model(folder, modes):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_saved_anew", [False, True])
 def test_a_sentence_embedding_is_an_output(is_saved_anew, tmp_path):
     library = pytest.importorskip("sentence_transformers")
@@ -208,6 +211,7 @@ def test_a_stock_export_takes_a_text_and_its_mask_under_other_names(classifier):
     assert [each.scores["GLAD"] for each in said] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["SequenceClassification", "CTC"])
 def test_sounds_of_two_lengths_get_the_answers_that_each_gets_alone(head, pt2):
     from scipy.io import wavfile

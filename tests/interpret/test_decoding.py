@@ -69,6 +69,7 @@ def theirs(model, prompt, **options):
     return tuple(made[1 if model.config.is_encoder_decoder else len(prompt) :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids="-".join)
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_the_models_own_settings_are_followed(name, settings, models, pt2):
@@ -145,6 +146,7 @@ def test_the_captures_of_a_beam_search_are_those_of_its_winner(models):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["longrope", "yarn"])
 def test_scaled_positions_reach_the_real_context(kind, tmp_path):
     rope = {"rope_type": kind, "rope_theta": 100.0, "original_max_position_embeddings": 8}
@@ -164,6 +166,7 @@ def test_scaled_positions_reach_the_real_context(kind, tmp_path):
     assert written.ids == theirs(model, [5, 6], max_new_tokens=31, use_cache=False)
 
 
+@pytest.mark.slow
 def test_a_long_sound_is_written_down_window_by_window(pt2):
     from scipy.io import wavfile
 

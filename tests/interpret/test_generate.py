@@ -36,6 +36,7 @@ def test_greedy_text_is_that_of_transformers_and_is_streamed(cached, pt2):
     assert printed == f"{written.text}\n"
 
 
+@pytest.mark.slow
 def test_the_program_is_named_after_the_model(cached, pt2):
     assert "LlamaForCausalLM" in pt2("inspect", cached)
 
@@ -255,6 +256,7 @@ def test_compare_takes_the_eager_model_as_a_side(cached):
     assert compare_generation(llama(), cached, PROMPT, max_new_tokens=8).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("half", "step"), [("encoder", None), ("decoder", 0)])
 def test_compare_finds_a_fault_in_an_encoder_or_its_decoder(half, step, translator):
     model, layer = pretrained.t5(), f"{half}.block.0.layer.0.SelfAttention.o"

@@ -33,6 +33,7 @@ POSITIVE = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(POSITIVE, st.integers(1, 50), st.integers(1, 50))
 def test_values_agree_with_sympy_in_every_spelling(expression, s0, s1):
     expected = int(

@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 import torch
 
 from pt2kit._ir.program import Program
+from pt2kit._judge.input_space import call_of
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Ending, Player, Side, Visit, unvisited
 from pt2kit._judge.trial_inputs import stretched
 from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.axes.rules import Position
 from pt2kit._runtime.axes.tracking import Tracked
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.masks import Mask, padding_masks
 
 _MOST_LANES = 5
@@ -115,7 +116,7 @@ class _Lanes(Player):
         lanes, given = self._side.split(call)
         self._players += [original.player(()) for _ in lanes[len(self._players) :]]
         results = [
-            player.play(unflatten(original.program.in_tree, iter(lane))).outputs
+            player.play(call_of(original.program, lane)).outputs
             for player, lane in zip(self._players, lanes, strict=False)
         ]
         outputs = dict(results[0])

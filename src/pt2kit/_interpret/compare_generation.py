@@ -11,9 +11,10 @@ from pt2kit._data.decoder import Decoder
 from pt2kit._errors import InputError, RunError
 from pt2kit._interpret.generate import Prompted, continuation
 from pt2kit._ir.program import Program
+from pt2kit._judge.input_space import call_of
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.stepper import Stepper
 
@@ -77,7 +78,7 @@ def first_difference(
         return rival is not None and tokens != list(rival[: len(tokens)])
 
     def judge(token: int, _: object) -> None:
-        calls = [unflatten(program.in_tree, iter(leaves)) for leaves in unjudged]
+        calls = [call_of(program, leaves) for leaves in unjudged]
         unjudged.clear()
         tokens.append(token)
         steps.append(calls if stepper.has_state else [])

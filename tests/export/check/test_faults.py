@@ -24,6 +24,7 @@ def test_known_cases(build):
     assert all(finding.file == export_faults.__file__ for finding in report.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", more_faults.BUILDERS)
 def test_further_cases(name):
     if name in ("calls_backward", "makes_a_torch_generator", "maps_over_rows"):

@@ -88,6 +88,7 @@ def test_a_method_that_is_called_directly_belongs_to_its_module():
     assert summary(pt2kit.check(Direct(), (batch(),))) == [("data-dependent-branch", "guard")]
 
 
+@pytest.mark.slow
 def test_silent_faults_are_found_behind_loud_ones_and_each_other():
     cores = [cases.NumpySort(), cases.ScaleByCount(), cases.Cube(), cases.RowRamp()]
     cores += [more_faults.skips_work_when_exporting(), cases.SideStatistics(), cases.FlipWhenOdd()]

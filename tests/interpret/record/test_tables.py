@@ -59,6 +59,7 @@ def test_rows_that_padding_would_change_are_not_padded(tmp_path):
     assert [series[:].tolist() for series in store.values()] == [[6.0] * 4]
 
 
+@pytest.mark.slow
 def test_a_long_text_is_cut_only_if_asked(classifier, tmp_path):
     path, text = tmp_path / "a.txt", "very long " * 30
     path.write_text(f"a film\n\n{text}\n")

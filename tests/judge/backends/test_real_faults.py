@@ -158,6 +158,7 @@ def test_a_table_of_runtimes_at_several_sizes(pt2):
     assert delegated["partitions"] == 2
 
 
+@pytest.mark.slow
 def test_a_size_without_a_bound_is_said_to_be_limited():
     sizes = ({0: torch.export.Dim.DYNAMIC},)
     program = exported(nn.Linear(8, 8), (torch.randn(3, 8),), dynamic_shapes=sizes)
@@ -173,6 +174,7 @@ class Spectral(nn.Module):
         return torch.round(torch.fft.irfft(spectrum * spectrum), decimals=1)
 
 
+@pytest.mark.slow
 def test_complex_values_and_unused_inputs_are_not_blamed():
     program = exported(Spectral(), (torch.randn(2, 8), torch.ones(1)))
     (finding,) = pt2kit.lower(program, need("openvino")).findings
@@ -194,6 +196,7 @@ class Counter(nn.Module):
         return x * self.count
 
 
+@pytest.mark.slow
 def test_state_that_an_artefact_loses_is_a_finding():
     program = exported(nn.Sequential(nn.Tanh(), Counter()), (torch.randn(3),))
     assert pt2kit.lower(program, need("executorch")).ok

@@ -113,6 +113,7 @@ class Nested(nn.Module):
         return torch.cond(x.sum() > 0, lambda y: torch.hypot(y, y * 2) - 1, torch.cos, (x,))
 
 
+@pytest.mark.slow
 def test_nodes_in_blocks_and_branches_are_found_and_fixed():
     sizes = ({0: torch.export.Dim("n")},)
     program = exported(Nested(), (torch.randn(4),), dynamic_shapes=sizes)

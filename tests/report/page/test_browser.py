@@ -40,6 +40,7 @@ def test_a_module_opens_in_place_down_to_its_operators(visit, language):
     expect(box(page, "layers.1")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_boxes_follow_the_flow_and_do_not_overlap(visit, convnet):
     page = visit(pt2kit.view(convnet), "#blocks.1.bn")
     keys = [f"blocks.1.{name}" for name in ("conv1", "bn", "relu", "conv2", "relu@1")]

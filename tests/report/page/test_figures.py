@@ -202,6 +202,7 @@ def test_compare(pt2, visit, convnet_file, tmp_path):
     assert_no_folders(tmp_path)
 
 
+@pytest.mark.slow
 def test_diff(pt2, visit, convnet, convnet_file, tmp_path):
     changed = {name: convnet.weights[name].tensor() * 1.25 for name in ("head.weight",)}
     changed["head.bias"] = convnet.weights["head.bias"].tensor() * 3
@@ -346,6 +347,7 @@ def test_own_and_inherited_error_are_of_one_tensor(pt2, visit):
     expect(verdict).to_be_in_viewport(ratio=1)
 
 
+@pytest.mark.slow
 def test_a_dropout_in_eval_mode_is_not_blamed(visit):
     def program(dtype, function=torch.relu):
         torch.manual_seed(0)
@@ -384,6 +386,7 @@ def corner_image():
     return image
 
 
+@pytest.mark.slow
 def test_a_captured_grad_cam_has_its_class_and_its_test(visit):
     program, image = corner_program(), corner_image()[0]
 
@@ -441,6 +444,7 @@ def convert(exported):
 """
 
 
+@pytest.mark.slow
 def test_lower_gives_a_pools_error_as_the_pools_and_a_command_that_runs(pt2, visit, tmp_path):
     model = nn.Sequential(nn.AvgPool2d(2), Lambda(lambda _, x: x * 10))
     x = torch.arange(4.0).view(1, 1, 2, 2)
@@ -463,6 +467,7 @@ def test_lower_gives_a_pools_error_as_the_pools_and_a_command_that_runs(pt2, vis
     assert_no_folders(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_generations_link_keeps_its_step_and_a_step_its_head(pt2, visit, tmp_path):
     file = pretrained.archive(pretrained.llama(), tmp_path, "--cache")
     options = ("--max-new-tokens", "3", "--select", "**#probs", "--html", PAGE)

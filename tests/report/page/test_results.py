@@ -56,6 +56,7 @@ def test_capture(pt2, visit, language_file):
     expect(address(page)).to_have_text("layers.1.mlp.0")
 
 
+@pytest.mark.slow
 def test_a_capture_opens_on_its_first_nan(visit, convnet):
     def spoil(tensor):
         tensor = tensor.clone()

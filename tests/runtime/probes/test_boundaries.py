@@ -373,6 +373,7 @@ def test_a_module_with_two_names_answers_to_both(is_recorded):
         )
 
 
+@pytest.mark.slow
 def test_the_line_that_reads_an_unpacked_result_settles_it():
     import transformers
 
