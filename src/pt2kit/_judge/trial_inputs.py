@@ -197,8 +197,10 @@ class TrialMaker:
         chain = []
         for values in choices:
             chain.append(values)
-            if len(equals) > 1:
-                chain.append(values | dict.fromkeys(equals, values[size.name]))
+            together = values | dict.fromkeys(equals, values[size.name])
+            is_near = values[size.name] <= 2 * size.given + 1
+            if len(equals) > 1 and (is_near or self._is_affordable(together)):
+                chain.append(together)
         trial = None
         for values in reversed(chain):
             if shapes := self._space.shapes(values):
