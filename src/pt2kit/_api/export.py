@@ -51,7 +51,8 @@ def check(
             `script.py:func`, a function that returns a model and its inputs.
         args: The positional inputs, as in `torch.export.export`.
         kwargs: The keyword inputs. A Hugging Face model gets an example if it is given none.
-        dynamic_shapes: As in `torch.export.export`.
+        dynamic_shapes: As in `torch.export.export`. With "infer", the sizes that differ among
+            `args` and `more_inputs` are dynamic, and those that move together are one.
         more_inputs: Further `args` tuples that the program must get right.
         strict: Judge strict export.
         decompose: Also judge lowering to core ATen.
@@ -187,7 +188,8 @@ def export(
         `generate` take.
 
     Raises:
-        ExportError: A fault is left. Its `report` has the findings.
+        ExportError: A fault is left, or the repaired program would refuse most inputs or fix a
+            size that was declared dynamic. Its `report` has the findings.
         InputError: The model fails in eager mode, or the inputs or sizes are malformed.
 
     Example:

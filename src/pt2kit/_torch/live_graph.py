@@ -58,9 +58,21 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     return same
 
 
+def distances(x1: torch.Tensor, x2: torch.Tensor, p: float) -> torch.Tensor:
+    """`torch.cdist`, by the kernel that tests the sizes itself."""
+    result: torch.Tensor = torch.ops.aten._cdist_forward.default(x1, x2, float(p), None)
+    return result
+
+
 def draws(target: object) -> bool:
     """Whether an operator uses torch's random generator."""
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def draws_at(node: fx.Node) -> bool:
+    """The same for a node, which may be a dropout that is switched off."""
+    is_off = "dropout" in str(node.target) and node.args[-1] is False
+    return draws(node.target) and not is_off
 
 
 def overload_of(function: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
     GuardOnDataDependentSymNode,
+    statically_known_true,
 )
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -20,6 +21,7 @@ from torch.utils._sympy.printers import PythonPrinter
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NEEDS_DATA = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException)
+CONVERTS_MODULE = torch.nn.Module._apply.__code__  # What `to`, `float` and the like run.
 
 
 @contextmanager
@@ -94,6 +96,13 @@ class Symbols:
 def assume(condition: object) -> None:
     """Lets a trace rely on a fact about sizes, and raises if it is false."""
     torch._check(condition)
+
+
+def known_truth(test: Any) -> bool | None:
+    """What a test of sizes gives for every input, or None if that depends. Adds no guard."""
+    if statically_known_true(test):
+        return True
+    return False if statically_known_true(torch.sym_not(test)) else None
 
 
 def expression_of(value: object) -> Any:

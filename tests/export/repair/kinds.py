@@ -192,7 +192,7 @@ class Halves(nn.Module):
         return x
 
 
-@gets("guarded")
+@gets("exact")
 class LoopsOverAList(nn.Module):
     def forward(self, x):
         for column in (x[0] > 0).nonzero().flatten().tolist():
@@ -200,13 +200,7 @@ class LoopsOverAList(nn.Module):
         return x
 
 
-@gets("guarded")
-class LooksUpAFloat(nn.Module):
-    def forward(self, x):
-        return x * math.erf(x.mean().item())
-
-
-@gets("guarded", dynamic=True)
+@gets("exact", dynamic=True)
 class LoopsOverRows(nn.Module):
     def forward(self, x):
         return torch.stack([x[row] * row for row in range(x.shape[0])])

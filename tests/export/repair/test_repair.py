@@ -16,8 +16,7 @@ from tests.export.check import marks
 from tests.export.repair import kinds, stock
 from tests.files import needs_torch
 
-GUARDED = ("loop_over_active_experts", "fixed_table_pins_dim", "multi_parent_after_child")
-UNREPAIRED = ("raw_pointer_kernel", "autograd_in_forward")
+UNREPAIRED = ("raw_pointer_kernel", "fixed_table_pins_dim")
 REPAIRED = [build for build in stock.JUDGED if build.__name__ not in UNREPAIRED]
 
 
@@ -58,7 +57,7 @@ def _own(case):
 def test_the_known_faults(build):
     if build is cases.pad_when_ragged:
         needs_torch("2.10", "keep the size free in the rewrite, so the repair is only guarded")
-    assert_repaired(build, "guarded" if build.__name__ in GUARDED else "exact")
+    assert_repaired(build, "exact")
 
 
 @pytest.mark.parametrize("name", kinds.SORTS)

@@ -149,7 +149,7 @@ _ADVICE = {
     "recurrent": (
         "dim-specialized",
         "Torch traces {name}() step by step, so the program holds only if {condition}.",
-        "Don't declare {size} dynamic: export one program for each length, or pad to one length.",
+        "Export with fix=True, which keeps {size} dynamic, or pad to one length.",
     ),
     "narrowed": (
         "dim-specialized",
@@ -299,7 +299,36 @@ _ADVICE = {
     "error": (
         "other",
         "This works in eager mode, but fails in export: {error}",
-        f"Use only torch operators on tensors here, or {_CUSTOM_OP}.",
+        "The cause isn't known. The finding's `exception` has torch's whole message.",
+    ),
+    "scripted": (
+        "other",
+        "This is a TorchScript module, and torch.export only traces Python.",
+        "Export the module that was given to torch.jit.script or torch.jit.trace. With only a "
+        "file, build the model from its source, and call "
+        "model.load_state_dict(torch.jit.load(path).state_dict()).",
+    ),
+    "wrapped-forward": (
+        "other",
+        "The model's forward was replaced by a {type}, whose code export can't read.",
+        "Put the model in a module whose forward calls it, or restore the class's own with "
+        "`del model.forward`.",
+    ),
+    "module-conversion": (
+        "other",
+        "forward converts a module here, and tracing can't replace its weights.",
+        "Call .to() on the module once, before exporting, and convert only tensors in forward.",
+    ),
+    "aliased-result": (
+        "other",
+        "A function given to torch.cond or a loop returns its input, or a view of it.",
+        "Return a copy, as in `lambda t: t.clone()`.",
+    ),
+    "in-control-flow": (
+        "data-dependent-value",
+        "A tensor's value is needed as a Python number here, inside torch.cond or a loop.",
+        "Keep it a tensor: read a row with x.index_select(0, i[None])[0], and write one with "
+        "y = y.index_copy(0, i[None], row[None]).",
     ),
 }
 
@@ -314,7 +343,7 @@ _FIXES = {
     "number": (EXACT, _SYMBOLIC),
     "length": (EXACT, _SYMBOLIC),
     "size": (GUARDED, "The example's count is guarded, unless the operator has a symbolic form."),
-    "loop": (GUARDED, "The loop runs as often as for the example, and that count is guarded."),
+    "loop": (EXACT, "The program counts the steps, or else the example's count is guarded."),
     "tensor-list": (EXACT, "The list of tensors is joined with torch.stack."),
     "format": (EXACT, "The tensor is not formatted while tracing."),
     "numpy": (EXACT, "NumPy's functions become torch's."),
@@ -327,7 +356,13 @@ _FIXES = {
     "no-fake": (EXACT, "A fake kernel for {name} is inferred from real runs."),
     "pinned": (EXACT, "The size stays symbolic, or else the example's is guarded."),
     "pinned-by-operator": _NARROWER,
-    "recurrent": _NARROWER,
+    "recurrent": (EXACT, "The steps of the sequence become a scan."),
+    "autograd": (EXACT, "The derivative is traced into the graph."),
+    "fast-path": (EXACT, "The program gives zeros at padding, as the fast path does."),
+    "wrapped-forward": (EXACT, "The {type} is called from a plain function."),
+    "module-conversion": (EXACT, "The conversion is left out, if it changes nothing."),
+    "aliased-result": (EXACT, "The result is copied."),
+    "in-control-flow": (EXACT, "The function is traced as it runs, without dynamo."),
     "library-number": (EXACT, _SYMBOLIC),
     "narrowed": _NARROWER,
     "example-size": (EXACT, "The example is widened, so that {size} is 2."),
@@ -376,4 +411,9 @@ def describe(error: BaseException | None) -> str:
     if error is None:
         return ""
     lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {shortened(lines[0])}".rstrip(": ")
+    # Torch often opens with what it was doing, and gives the cause on a later line.
+    reasons = [line.strip() for line in lines[1:] if line.strip().startswith("Explanation:")]
+    if lines[0].rstrip().endswith(":"):
+        reasons = [line.strip() for line in lines[1:] if line.strip()]
+    text = " ".join([lines[0], *reasons[:1]])
+    return f"{type(error).__name__}: {shortened(text)}".rstrip(": ")

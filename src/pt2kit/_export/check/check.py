@@ -49,12 +49,14 @@ def examine(
         Example(*given_call(Inputs(each, given.kwargs)), f"on more_inputs[{i}]")
         for i, each in enumerate(more_inputs or ())
     ]
-    shapes, interrupted = resolved(model, example, given.dynamic_shapes), False
+    shapes, interrupted = resolved(model, example, given.dynamic_shapes, more), False
     evidence = Evidence()
     with quiet(), young_garbage_only():
         subject = Subject(model, origin, records_calls=records_calls)
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
+            if isinstance(model, torch.jit.ScriptModule):
+                evidence.faults.append(Fault("scripted", origin))
             if not evidence.faults:
                 stages = Stages(subject, evidence, criteria)
                 stages.run(example, shapes, more, strict=strict, decompose=decompose)

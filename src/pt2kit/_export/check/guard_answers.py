@@ -155,6 +155,8 @@ def operator_fault(
         return branch_fault(step.place, error, caller)
     if cause == "number":
         return number_fault(step.place, error, caller)
+    if error is not None and (fault := _control_flow_fault(step.place, error)):
+        return fault
     if cause == "untraced" and error is not None:
         if _is(error, tracing.NEEDS_DATA) and not custom:
             cause = "loop" if caller.f_code.co_name == "__iter__" else "size"
@@ -205,12 +207,32 @@ def branch_fault(place: Place, error: Exception | None, frame: Any) -> Fault:
 
 def python_fault(place: Place, error: Exception, *, has_data_symbols: bool) -> Fault:
     """For an error that no operator raised, or that eager mode has no step to match."""
+    if fault := _control_flow_fault(place, error):
+        return fault
+    if any(frame.f_code is tracing.CONVERTS_MODULE for frame, _ in frames_of(error)):
+        return Fault("module-conversion", place, error)
     if _is(error, tracing.NEEDS_DATA):
         is_truth = any(frame.f_code.co_name == "guard_bool" for frame, _ in frames_of(error))
         return Fault("branch" if is_truth else "number", place, error)
     if _mentions_symbol(error):
         is_data = has_data_symbols or "SymFloat" in str(error)
         return Fault("number" if is_data else "symbolic-size", place, error)
+    return Fault("error", place, error)
+
+
+def _control_flow_fault(place: Place, error: Exception) -> Fault | None:
+    """Dynamo traces the functions of a torch.cond or a loop, and quotes the line inside them."""
+    files = (frame.f_code.co_filename for frame, _ in frames_of(error))
+    if not any("_higher_order_ops" in file for file in files):
+        return None
+    text = " ".join(map(str, causes(error)))
+    for file, line in re.findall(r'File "([^"]+)", line (\d+)', text):
+        if not is_plumbing(file):
+            place = Place(place.call, file, int(line))
+    if "aliasing" in text:
+        return Fault("aliased-result", place, error)
+    if _is(error, tracing.NEEDS_DATA) or "data-dependent" in text or "unbacked" in text:
+        return Fault("in-control-flow", place, error)
     return Fault("error", place, error)
 
 

@@ -24,6 +24,7 @@ from pt2kit._report.results.comparison import Comparison
 from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.memory import is_fake
 from pt2kit._torch.settings import seed_generators
+from pt2kit._torch.subgraphs import has_loop
 
 
 class _Called(Side):
@@ -83,6 +84,8 @@ class StockSide(_Called):
         super().__init__(case, space)
         self._exported = exported
         self._first_state: Snapshot | None = None
+        # Under autograd, a loop traces its own backward pass on each call.
+        self.has_grad = self.has_grad and not has_loop(exported)
 
     @cached_property
     def module(self) -> Any:

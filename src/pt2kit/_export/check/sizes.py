@@ -1,6 +1,7 @@
 """The sizes that the user declared dynamic, and inputs that have other sizes or values."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -45,11 +46,58 @@ class Size(Struct, eq=False):
         return sorted(inside, key=lambda size: (abs(size - n), size))
 
 
-def resolved(model: torch.nn.Module, inputs: Example, shapes: object) -> object:
+def resolved(
+    model: torch.nn.Module, inputs: Example, shapes: object, more: list[Example]
+) -> object:
     """A `ShapesCollection` knows tensors by identity, so it is read before they are copied."""
+    if isinstance(shapes, str):
+        if shapes != "infer":
+            raise InputError(f"dynamic_shapes can't be {shapes!r}", "Did you mean 'infer'?")
+        return _inferred(model, inputs, more)
     if hasattr(shapes, "dynamic_shapes"):
         return shapes.dynamic_shapes(model, inputs.args, inputs.kwargs)
     return shapes
+
+
+def _inferred(model: torch.nn.Module, inputs: Example, more: list[Example]) -> object:
+    """Each axis whose length differs among the calls is dynamic. Those that agree share a Dim."""
+    if not more:
+        raise InputError(
+            "dynamic_shapes='infer' needs calls to compare",
+            "Give some of other sizes in more_inputs.",
+        )
+    leaves, structure = flatten((inputs.args, inputs.kwargs))
+    for call in more:
+        own, other = flatten((call.args, call.kwargs))
+        if other != structure or list(map(_rank, own)) != list(map(_rank, leaves)):
+            raise InputError(
+                f"sizes can't be inferred, since the inputs have another form {call.when}",
+                "Give each call the same containers, and tensors with the same number of axes.",
+            )
+    # One tensor may be given twice, and the collection would take the two places for one.
+    leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    calls = [leaves, *(call.leaves() for call in more)]
+    groups: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    for place, leaf in enumerate(leaves):
+        for axis in range(_rank(leaf) or 0):
+            lengths = tuple(call[place].shape[axis] for call in calls)
+            if len(set(lengths)) > 1:
+                groups.setdefault(lengths, []).append((place, axis))
+    names, dims = leaf_names(model, inputs), dict[int, dict[int, object]]()
+    for axes in groups.values():
+        # Torch holds a named size to its whole range, so only a shared one gets a name.
+        name = re.sub(r"\W+", "_", f"{names[axes[0][0]]}.{axes[0][1]}")
+        dim = torch.export.Dim(name) if len(axes) > 1 else torch.export.Dim.DYNAMIC
+        for place, axis in axes:
+            dims.setdefault(place, {})[axis] = dim
+    shapes = torch.export.ShapesCollection()
+    for place, entry in dims.items():
+        shapes[leaves[place]] = entry
+    return shapes.dynamic_shapes(model, *unflatten(leaves, structure)) if dims else None
+
+
+def _rank(leaf: object) -> int | None:
+    return leaf.dim() if isinstance(leaf, torch.Tensor) else None
 
 
 def declared(subject: Subject, inputs: Example, shapes: object) -> list[Size]:

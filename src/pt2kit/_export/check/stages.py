@@ -165,6 +165,10 @@ def _export_faults(
     """Why stock export raised `error`, and what it would have raised next."""
     case = tracer.case
     about_sizes = tracing.is_about_sizes(error)
+    forward = case.subject.model.forward
+    if not hasattr(forward, "__code__") and not tracer.reached:
+        details = {"type": type(forward).__name__}
+        return [Fault("wrapped-forward", case.subject.origin, error, details)]
     if strict and not about_sizes:
         return strict_faults(case, error, tracer.faults)
     guards = [guard for guard in tracer.guards if guard.cut.stops_export]

@@ -1,8 +1,9 @@
 """One export of a model, with a set of fixes in place for as long as it takes."""
 
+import inspect
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,7 +19,7 @@ from pt2kit._export.repair.rewrites import FixPlan
 from pt2kit._export.repair.state import KeptState
 from pt2kit._export.repair.tracer import Assumption, RepairingTracer
 from pt2kit._runtime.bridge.frames import Place
-from pt2kit._torch import live_graph, tracing
+from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import declared_sizes, flatten, unflatten
 from pt2kit._torch.tracing import SYMBOLIC
 
@@ -31,6 +32,7 @@ class Attempt(Struct):
     assumptions: list[Assumption] = []
     swaps: list[tuple[Place, str]] = []
     kept: list[KeptState] = []
+    refusals: dict[str, str] = {}  # what to say when a test of each symbol fails
 
     @property
     def failed(self) -> bool:
@@ -47,6 +49,8 @@ def attempt(case: Case, faults: list[Fault], plan: FixPlan) -> Attempt:
         escape_names(result.exported, names)
         drop_constant_reads(result.exported)
         give_blocks_results(result.exported)
+        expand_sums(result.exported)
+        reword_assertions(result.exported, result.refusals)
     return result
 
 
@@ -62,11 +66,23 @@ def _export(case: Case, faults: list[Fault], plan: FixPlan, *, may_narrow: bool)
         kept = _kept_state(case, faults)
         for each in kept:
             each.install()
+        if any(fault.cause == "wrapped-forward" for fault in faults):
+            subject.model.forward = _as_function(subject.model.forward)
         args, kwargs, shapes = _inputs(case, may_narrow=may_narrow)
-        tracer = RepairingTracer(case, kept, plan, undo)
-        with tracer.following(), live_graph.dividing_symbols():
+        tracer = RepairingTracer(case, kept, plan, undo, {fault.cause for fault in faults})
+        with tracer.following(), live_graph.dividing_symbols(), subgraphs.counts_from_zero():
             exported = subject.export_as_is(args, kwargs, shapes)
-    return Attempt(plan, exported, tracer.assumptions, list(tracer.swaps), kept)
+    return Attempt(plan, exported, tracer.assumptions, list(tracer.swaps), kept, tracer.refusals)
+
+
+def _as_function(forward: Callable[..., object]) -> Callable[..., object]:
+    """Export reads the code and the signature of `forward`, and a partial has neither right."""
+
+    def function(*args: object, **kwargs: object) -> object:
+        return forward(*args, **kwargs)
+
+    vars(function)["__signature__"] = inspect.signature(forward, follow_wrapped=False)
+    return function
 
 
 def _kept_state(case: Case, faults: list[Fault]) -> list[KeptState]:
@@ -167,3 +183,36 @@ def drop_constant_reads(exported: torch.export.ExportedProgram) -> None:
             owner: Any = node.graph.owning_module
             node.graph.erase_node(node)
             owner.recompile()
+
+
+def expand_sums(exported: torch.export.ExportedProgram) -> None:
+    """Torch writes a sum of three sizes with an operator that it can't save."""
+    for node in _nodes(exported):
+        if node.target is not torch.sym_sum:
+            continue
+        terms: Any = node.args[0]
+        total, *rest = sorted(terms, key=lambda term: not isinstance(term, torch.fx.Node))
+        with node.graph.inserting_before(node):
+            for term in rest:
+                value = total.meta["val"] + (term if isinstance(term, int) else term.meta["val"])
+                total = node.graph.call_function(operator.add, (total, term))
+                total.meta = node.meta | {"val": value}
+        node.replace_all_uses_with(total)
+        owner: Any = node.graph.owning_module
+        node.graph.erase_node(node)
+        owner.recompile()
+
+
+def reword_assertions(exported: torch.export.ExportedProgram, refusals: dict[str, str]) -> None:
+    """Put the model's own line and terms before a message such as "u0 <= 4 on node 'le_1'"."""
+    changed: set[Any] = set()
+    for node in _nodes(exported):
+        if node.target is torch.ops.aten._assert_scalar.default:
+            message = str(node.args[1])
+            test = message.partition("for expression ")[2].partition(" on node")[0]
+            symbols = re.findall(r"\bz?uf?\d+\b", test)
+            if own := dict.fromkeys(refusals[name] for name in symbols if name in refusals):
+                node.update_arg(1, f"{'. '.join(own)} [{test}]")
+                changed.add(node.graph.owning_module)
+    for owner in changed:
+        owner.recompile()

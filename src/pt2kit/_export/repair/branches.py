@@ -76,7 +76,7 @@ def statements(
             arm if arm and isinstance(arm[-1], ast.Return) else arm + copy.deepcopy(rest)
             for arm in arms
         ]
-    stored = _names([*arms[0], *arms[1]], ast.Store)
+    stored = names_in([*arms[0], *arms[1]], ast.Store)
     inside = set(ast.walk(node))
     outside = [n for n in ast.walk(function) if isinstance(n, ast.Name) and n not in inside]
     read = {n.id for n in outside if isinstance(n.ctx, ast.Load)}
@@ -85,9 +85,9 @@ def statements(
 
     written: list[ast.stmt] = []
     for name, arm in zip(("if_true", "if_false"), arms, strict=True):
-        definition = _statement(f"def {name}({parameters}): pass")
+        definition = statement(f"def {name}({parameters}): pass")
         assert isinstance(definition, Function)
-        definition.body = arm if is_final else [*arm, _statement(f"return {results}")]
+        definition.body = arm if is_final else [*arm, statement(f"return {results}")]
         for inner in ast.walk(definition):
             if isinstance(inner, ast.Return) and inner.value:
                 inner.value = _fresh(inner.value, style)
@@ -96,7 +96,7 @@ def statements(
             inner_style = Style(thorough=True, on_sizes=style.on_sizes)
             _rewrite_inner(definition, function, bound, inner_style)
         written.append(definition)
-    ending = _statement("return 0" if is_final else f"{results or '_'} = 0")
+    ending = statement("return 0" if is_final else f"{results or '_'} = 0")
     assert isinstance(ending, ast.Return | ast.Assign)
     test, is_swapped = _test(node.test, style)
     order = "if_false, if_true" if is_swapped else "if_true, if_false"
@@ -111,11 +111,11 @@ def bound_before(node: ast.stmt, outer: ast.AST) -> set[str]:
         bound = {inner.arg for inner in ast.walk(outer.args) if isinstance(inner, ast.arg)}
     if isinstance(outer, ast.For | ast.With):
         heads = [outer.target] if isinstance(outer, ast.For) else outer.items
-        bound.update(_names(heads, ast.Store))
+        bound.update(names_in(heads, ast.Store))
     for _, block in ast.iter_fields(outer):
         for index, inner in enumerate(block if isinstance(block, list) else ()):
             if isinstance(inner, ast.AST) and node in ast.walk(inner):
-                bound.update(_names(block[:index], ast.Store))
+                bound.update(names_in(block[:index], ast.Store))
                 return bound if inner is node else bound | bound_before(node, inner)
     return bound
 
@@ -124,20 +124,20 @@ def _rewrite_inner(arm: Function, function: Function, bound: set[str], style: St
     for index, inner in enumerate(arm.body):
         if isinstance(inner, ast.If):
             end = len(arm.body) if returns(inner) else index + 1
-            known = bound.union(_names(arm.body[:index], ast.Store))
+            known = bound.union(names_in(arm.body[:index], ast.Store))
             new = statements(inner, arm.body[index + 1 :], function, known, style)
             arm.body[index:end] = [ast.copy_location(each, inner) for each in new]
             return
 
 
-def _statement(source: str) -> ast.stmt:
-    statement = ast.parse(source).body[0]
-    _unplaced(statement)
-    return statement
+def statement(source: str) -> ast.stmt:
+    node = ast.parse(source).body[0]
+    _unplaced(node)
+    return node
 
 
-def _names(body: Iterable[ast.AST], use: type[ast.expr_context]) -> list[str]:
-    nodes = (node for statement in body for node in ast.walk(statement))
+def names_in(body: Iterable[ast.AST], use: type[ast.expr_context]) -> list[str]:
+    nodes = (node for outer in body for node in ast.walk(outer))
     return sorted({n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, use)})
 
 

@@ -1,20 +1,23 @@
 """Traceable forms of the torch functions that export can't follow, and fakes for custom ones."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from pt2kit._torch import live_graph
+from pt2kit._export.repair import control_flow
+from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 from pt2kit._torch.traced_numpy import TracedArray, numpy_on_tensors
 from pt2kit._torch.tracing import SYMBOLIC
 
 NUMPY = "NumPy's functions became torch's."
+_BY_SIZE = "use_mm_for_euclid_dist_if_necessary"
 TraceableForm = tuple[Callable[..., Any], str]
 
 
@@ -34,11 +37,42 @@ def traceable_form(name: str, args: Args, kwargs: Kwargs) -> TraceableForm | Non
     is_of_list = name in ("tensor", "as_tensor") and isinstance(first, list | tuple)
     if is_of_list and any(map(live_graph.is_traced, flatten(first)[0])):
         return _stacked, "The list of tensors is joined with torch.stack."
+    if is_of_list and any(isinstance(leaf, torch.SymInt) for leaf in flatten(first)[0]):
+        return _stacked, "The list of sizes is joined with torch.stack."
+    if form := _form_for_symbols(name, args, kwargs):
+        return form
     if name == "linspace":
         steps = args[2] if len(args) > 2 else kwargs.get("steps")
         if isinstance(steps, (torch.Tensor, *SYMBOLIC)):
             return _linspace, "linspace became arithmetic on torch.arange."
     return None
+
+
+def _form_for_symbols(name: str, args: Sequence[Any], kwargs: Kwargs) -> TraceableForm | None:
+    """For the operators that would fix or limit a dynamic size or an index."""
+    if name in _CELLS and len(args) == 9 and isinstance(args[3], bool):
+        length = args[0].shape[1 if args[8] else 0]
+        if isinstance(length, torch.SymInt):
+            return partial(_recurrent, _CELLS[name]), "The steps of the sequence became a scan."
+    if name == "cdist" and len(args) >= 2 and args[3:] in ((), (_BY_SIZE,)):
+        is_dynamic = any(isinstance(each.shape[-2], torch.SymInt) for each in args[:2])
+        if is_dynamic and kwargs.get("compute_mode", _BY_SIZE) == _BY_SIZE:
+            return _cdist, "cdist chooses its method when the program runs."
+    if name == "__getitem__" and not live_graph.is_traced(args[0]):
+        index = args[1]
+        if live_graph.is_traced(index) and index.dim() == 0 and index.dtype is torch.int64:
+            return (lambda table, index: table[index[None]][0]), "The index stays a tensor."
+    return None
+
+
+def from_the_start(index: Any, tensor: torch.Tensor) -> Any:
+    """The same row, by an index that is known not to be negative. A loop can't hold another."""
+    if not isinstance(index, torch.SymInt) or tracing.known_truth(index >= 0):
+        return index
+    signed = torch.scalar_tensor(index, dtype=torch.int64)  # type: ignore[arg-type]
+    row = torch.where(signed < 0, signed + tensor.shape[0], signed).item()
+    tracing.assume(row >= 0)
+    return row
 
 
 def _assign(tensor: torch.Tensor, new: torch.Tensor) -> None:
@@ -56,6 +90,108 @@ def _stacked(data: Any, dtype: Any = None, device: Any = None, **_: object) -> t
     return join(data).to(device=device, dtype=dtype)
 
 
+def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float = 2, *_: str, **__: str) -> torch.Tensor:
+    return live_graph.distances(x1, x2, p)
+
+
+def joined(name: str, tensors: Any, dim: Any = 0) -> torch.Tensor:
+    if name not in ("cat", "concat", "concatenate", "stack"):
+        raise TypeError(f"{name}() can't take a list of a dynamic length")
+    return tensors.joined(name, dim)
+
+
+_State = list[torch.Tensor]
+
+
+def _lstm_cell(x: torch.Tensor, h: torch.Tensor, state: _State) -> _State:
+    enter, forget, new, leave = (x + h).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
+    return [leave.sigmoid() * cell.tanh(), cell]
+
+
+def _gru_cell(x: torch.Tensor, h: torch.Tensor, state: _State) -> _State:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = x.chunk(3, -1), h.chunk(3, -1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
+
+
+# Each takes the projected input, the projected hidden state, and the state itself.
+_CELLS: dict[str, Callable[..., _State]] = {
+    "lstm": _lstm_cell,
+    "gru": _gru_cell,
+    "rnn_tanh": lambda x, h, _: [(x + h).tanh()],
+    "rnn_relu": lambda x, h, _: [(x + h).relu()],
+}
+
+
+def _recurrent(
+    cell: Callable[..., _State], x: torch.Tensor, first: Any, weights: _State, *settings: Any
+) -> tuple[torch.Tensor, ...]:
+    """torch.lstm and its kin, with a scan for each layer and direction."""
+    has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
+    first = [first] if isinstance(first, torch.Tensor) else first
+    directions = 2 if is_bidirectional else 1
+    count = len(weights) // (layers * directions)
+    x = x.transpose(0, 1) if is_batch_first else x
+    last = []
+    for layer in range(layers):
+        outputs = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            own: list[Any] = list(weights[index * count : (index + 1) * count])
+            if not has_biases:
+                own[2:2] = [None, None]
+            state = [part[index] for part in first]
+            output, state = _scanned(cell, x.flip(0) if direction else x, state, own)
+            outputs.append(output.flip(0) if direction else output)
+            last.append(state)
+        x = torch.cat(outputs, -1)
+        if dropout and is_training and layer < layers - 1:
+            x = torch.dropout(x, dropout, True)
+    states = (torch.stack(parts) for parts in zip(*last, strict=True))
+    return (x.transpose(0, 1) if is_batch_first else x, *states)
+
+
+def _scanned(
+    cell: Callable[..., _State], x: torch.Tensor, state: _State, weights: _State
+) -> tuple[torch.Tensor, _State]:
+    """`weights` are those of input and state, their biases, and perhaps a projection."""
+    linear, size = torch.nn.functional.linear, len(state)
+    shared = [weights[1], *weights[4:], *([] if weights[3] is None else [weights[3]])]
+
+    def step(*given: torch.Tensor) -> _State:
+        bias = None if weights[3] is None else given[-1]
+        new = cell(given[size], linear(given[0], given[size + 1], bias), given[:size])
+        if weights[4:]:
+            new[0] = linear(new[0], given[size + 2])
+        return [*new, new[0].clone()]
+
+    rows = linear(x, weights[0], weights[2])
+    *last, output = subgraphs.scan(step, list(map(subgraphs.fresh, state)), [rows], shared)
+    return output, last
+
+
+def as_fast_path(
+    encoder: torch.nn.TransformerEncoder, run: Callable[..., Any], args: Args, kwargs: Kwargs
+) -> Any:
+    """The fast path drops padding that only ends rows, and puts zeros there before the norm."""
+    given: dict[str, Any] = (
+        dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
+    )
+    padding = given.get("src_key_padding_mask")
+    is_slow = padding is None or given.get("mask") is not None or given["src"].dim() != 3
+    if is_slow or not encoder.use_nested_tensor:
+        return run(*args, **kwargs)
+    is_padding = given["src_key_padding_mask"] != 0
+    ends_rows = (is_padding == (is_padding.cumsum(1) > 0)).all()
+
+    def zeroed(_: object, __: object, output: torch.Tensor) -> torch.Tensor:
+        return output.masked_fill((is_padding & ends_rows)[..., None], 0)
+
+    with encoder.layers[-1].register_forward_hook(zeroed):
+        return run(*args, **kwargs)
+
+
 def _linspace(
     start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None
 ) -> torch.Tensor:
@@ -67,8 +203,11 @@ def _linspace(
 
 
 @contextmanager
-def conversions(note: Callable[[str], None]) -> Iterator[None]:
-    """Stand in for the functions that don't ask their operand first, as torch's others do."""
+def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None]:
+    """Stand in for the functions that don't ask their operand first, as torch's others do.
+
+    With `retraces`, the model's own torch.cond and torch.while_loop are traced without dynamo.
+    """
 
     def from_numpy(array: object) -> Any:
         return array.tensor if isinstance(array, TracedArray) else originals["from_numpy"](array)
@@ -92,12 +231,37 @@ def conversions(note: Callable[[str], None]) -> Iterator[None]:
         note("The shallow copy became `.detach()`.")
         return value.detach()
 
+    def apply(module: torch.nn.Module, function: Callable[..., Any], recurse: bool = True) -> Any:
+        for old in (*module.parameters(recurse), *module.buffers(recurse)):
+            new = function(old)
+            if (new.dtype, new.device) != (old.dtype, old.device):
+                raise ValueError("forward converts a module's weights")
+        note("The conversion of the module changes nothing, and is left out.")
+        return module
+
+    def is_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+        if is_causal is None and mask is not None:
+            note("The mask is applied as it is, with no test of whether it is causal.")
+        return is_causal is True
+
+    def retraced(name: str, own: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            note(f"The functions of torch.{name} are traced as they run, and results are copied.")
+            return own(*args, **kwargs)
+
+        return call
+
     stand_ins = [
+        (torch.nn.Module, "_apply", apply),
+        (torch.nn.modules.transformer, "_detect_is_causal_mask", is_causal),
         (torch, "from_numpy", from_numpy),
         (np, "asarray", as_array("asarray")),
         (np, "array", as_array("array")),
         (copy, "copy", shallow_copy),
     ]
+    if retraces:
+        stand_ins.append((torch, "cond", retraced("cond", control_flow.cond)))
+        stand_ins.append((torch, "while_loop", retraced("while_loop", control_flow.while_loop)))
     originals = {name: getattr(home, name) for home, name, _ in stand_ins}
     with numpy_on_tensors(lambda: note(NUMPY)), ExitStack() as undo:
         for home, name, function in stand_ins:

@@ -2,17 +2,20 @@
 
 import linecache
 
+import torch
 from msgspec import structs
 
 from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._edit.portability import with_plain_outputs
 from pt2kit._errors import InputError
 from pt2kit._export.check.advice import Fault, known_fix
-from pt2kit._export.check.case import Evidence
+from pt2kit._export.check.case import Case, Evidence
 from pt2kit._export.check.check import examine, findings_of
 from pt2kit._export.check.reload import needed_imports
+from pt2kit._export.check.space import decoded
 from pt2kit._export.eager.process_state import quiet
 from pt2kit._export.repair import source
+from pt2kit._export.repair.plain_containers import plain
 from pt2kit._export.repair.search import FixSearch, JudgedAttempt
 from pt2kit._ir.program import Program
 from pt2kit._judge.policy import Criteria
@@ -20,12 +23,13 @@ from pt2kit._notices import advance
 from pt2kit._report.results.check import EXACT, EXPORTS, GUARDED, NEVER_CALLED, CheckReport, Fix
 from pt2kit._runtime.bridge.frames import Place
 from pt2kit._runtime.bridge.module_records import recorded_program
+from pt2kit._torch.containers import flatten, unflatten
 
 # Only the model's author knows what these should be.
 _INTENT = ("train-mode", "baked-in-value")
 _ALWAYS_FIXED = (
     *("input-type", "output-type", "unsaveable-type", "enum-key"),
-    *("example-size", "shared-input", "module-name", "idle-block"),
+    *("example-size", "shared-input", "module-name", "idle-block", "wrapped-forward"),
 )
 
 
@@ -48,15 +52,21 @@ def repaired(report: CheckReport, evidence: Evidence, *, exact_only: bool) -> Ch
         finally:
             case.subject.close()
     verdict = outcome.verdict
-    if verdict.problem:
-        note = f"The fixes were dropped, since with them {verdict.problem.rstrip('.')}."
-        return structs.replace(report, notes=(*report.notes, note))
     fixes = _fixes(outcome, evidence.faults, case.subject.origin)
     guarded = [fix for fix in fixes if fix.sort == GUARDED]
+    if verdict.problem:
+        note = f"The fixes were dropped, since with them {verdict.problem.rstrip('.')}."
+        return structs.replace(report, notes=(*report.notes, note, *_progress(report, fixes)))
     if exact_only and guarded:
         conditions = "; ".join(fix.condition for fix in guarded)
         note = f"There is no exact program. A guarded one would hold only if {conditions}."
         return structs.replace(report, notes=(*report.notes, note))
+    if flaw := _why_useless(outcome, case):
+        note = f"The only program that was found is of no use, since it {flaw}."
+        if guarded:
+            note += f" It holds only if {'; '.join(fix.condition for fix in guarded)}."
+        notes = (*report.notes, note, *_progress(report, fixes))
+        return structs.replace(report, notes=notes)
     # A line has one finding, so a fault that is left may have been behind one that is now fixed.
     left = [fault for fault in evidence.faults if _is_left(fault, outcome)]
     findings = findings_of(structs.replace(evidence, faults=left))
@@ -71,9 +81,51 @@ def repaired(report: CheckReport, evidence: Evidence, *, exact_only: bool) -> Ch
         notes=(
             *(f"The program refuses to run {when}." for when in verdict.refused),
             *verdict.notes,
+            *_new_call(case),
         ),
         exported=outcome.attempt.exported,
     )
+
+
+def _why_useless(outcome: JudgedAttempt, case: Case) -> str:
+    """The end of a sentence, or '' if the program is worth saving."""
+    program, leaves = decoded(outcome.attempt.exported), case.eager.inputs.leaves()
+    inputs = flatten(plain((case.eager.inputs.args, case.eager.inputs.kwargs)))[0]
+    shapes = {id(leaf): own.spec.shape for leaf, own in zip(inputs, program.inputs, strict=True)}
+    for size in case.sizes:
+        axis = size.axes[0]
+        shape = shapes.get(id(leaves[axis.leaf]))
+        if size.mode != "AUTO" and size.others() and shape and isinstance(shape[axis.axis], int):
+            return f"fixes the size {size.name}, which was declared dynamic"
+    verdict = outcome.verdict
+    refused = [when for when in verdict.tried if when in verdict.refused]
+    if 2 * len(refused) > len(verdict.tried):
+        return f"refuses {len(refused)} of {len(verdict.tried)} trials: {'; '.join(refused)}"
+    return ""
+
+
+def _progress(report: CheckReport, fixes: tuple[Fix, ...]) -> list[str]:
+    """When no program is kept: which of the findings the user needn't work on."""
+    lines = {(fix.file, fix.line) for fix in fixes if fix.sort == EXACT}
+    lines -= {(fix.file, fix.line) for fix in fixes if fix.sort == GUARDED}
+    solved, left = list[str](), list[str]()
+    for number, finding in enumerate(report.findings, 1):
+        (solved if (finding.file, finding.line) in lines else left).append(str(number))
+    if not solved or not left:
+        return []
+    return [f"Findings with an automatic fix: {', '.join(solved)}. Left to you: {', '.join(left)}."]
+
+
+def _new_call(case: Case) -> list[str]:
+    """The form of the inputs, if it isn't the model's."""
+    given = case.eager.inputs.args, case.eager.inputs.kwargs
+    leaves, structure = flatten(plain(given))
+    if structure == flatten(given)[1]:
+        return []
+    marks = [... if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    args, kwargs = unflatten(marks, structure)
+    parts = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    return [f"Call it as program({', '.join(parts).replace('Ellipsis', 'tensor')})."]
 
 
 def _is_left(fault: Fault, outcome: JudgedAttempt) -> bool:
@@ -115,6 +167,10 @@ def _fixes(outcome: JudgedAttempt, faults: list[Fault], origin: Place) -> tuple[
     for place, sentence in made.swaps:
         add(place.file, place.line, sentence)
     for rewrite in made.plan.rewrites:
+        if rewrite.is_outlined:
+            sentence = "The program makes this choice, or counts these steps, when it runs."
+            add(rewrite.site.file, rewrite.site.line, sentence)
+            continue
         new = source.replacement(rewrite)
         sentence = f"It became `{new}`."
         if rewrite.is_branch:

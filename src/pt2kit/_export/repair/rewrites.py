@@ -11,9 +11,9 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from pt2kit._export.check.sizes import Size
-from pt2kit._export.repair import branches
+from pt2kit._export.repair import branches, outlining
 from pt2kit._export.repair.branches import Style, expression
-from pt2kit._runtime.bridge.frames import file_of, is_plumbing, outward, parsed
+from pt2kit._runtime.bridge.frames import file_of, is_installed, is_plumbing, outward, parsed
 
 Span = tuple[int, int, int, int]  # first line, its column, last line, its column
 Subject = Literal["tensor", "symbol", "size"]
@@ -95,6 +95,7 @@ def asked_text(tree: ast.Module, site: AskingSite) -> str:
     return linecache.getline(site.file, site.line).strip()
 
 
+_CONTROL = (ast.If, ast.IfExp, ast.For, ast.ListComp)
 _OF_TENSOR = {"int": "torch.sym_int(A.item())", "float": "torch.sym_float(A.item())"}
 _OF_SYMBOL = {
     "int": "torch.sym_int(A)",
@@ -103,22 +104,29 @@ _OF_SYMBOL = {
     "math.sqrt": "torch.sym_sqrt(A)",
     "np.sqrt": "torch.sym_sqrt(A)",
 }
+_OF_SEQUENCE = {
+    name: f"{outlining.RUNTIME}.extreme(torch.sym_{name}, A)" for name in ("min", "max")
+}
 _OF_TRUTH = {"bool": "(A != 0)"}
 _OF_TWO_SYMBOLS = {"min": "torch.sym_min(A, B)", "max": "torch.sym_max(A, B)"}
 _TRACED_TYPES = {"int": "torch.SymInt", "float": "torch.SymFloat", "bool": "torch.SymBool"}
 
 
 class SourceRewrite(Struct, frozen=True):
-    """Of the node at `span`: into a `template` over its operands, or else into a torch.cond."""
+    """Of the node at `span`: into a `template` over its operands, or else into a torch.cond.
+
+    One that `is_outlined` makes a branch or a loop that only we can trace, so no patch has it.
+    """
 
     site: AskingSite
     span: Span
     template: str = ""
     style: Style = Style()
+    is_outlined: bool = False
 
     @property
     def is_branch(self) -> bool:
-        return not self.template
+        return not self.template and not self.is_outlined
 
     def negated(self) -> "SourceRewrite":
         return structs.replace(self, style=structs.replace(self.style, negated=True))
@@ -143,17 +151,38 @@ def candidates(site: AskingSite) -> list[SourceRewrite]:
     ]
     exact = [node for node in on_line if span_of(node) == site.span and _template(node, site)]
     found = [
-        SourceRewrite(site, span_of(node), template)
+        SourceRewrite(site, span_of(node), template, is_outlined=outlining.RUNTIME in template)
         for node in exact or on_line
         if (template := _template(node, site))
     ]
-    for node in tests_at(tree, site) if site.asks == "truth" else ():
+    tests = tests_at(tree, site) if site.asks == "truth" else []
+    forks = [node for node in tests if isinstance(node, ast.If | ast.IfExp)]
+    outlined = [SourceRewrite(site, span_of(node), is_outlined=True) for node in forks]
+    if is_installed(site.file):  # A torch.cond is slower to trace, and is only better as a patch.
+        found += outlined
+    for node in tests:
         if isinstance(node, ast.If | ast.IfExp) and branches.can_be_cond(node):
             is_bare = not isinstance(node.test, ast.Compare | ast.BoolOp)  # as in `if count:`
             styles = [Style(on_sizes=site.subject == "size")]
             styles += [Style(on_sizes=True)] if site.subject == "symbol" and is_bare else []
             styles += [Style(thorough=True, on_sizes=site.subject == "size")]
             found += [SourceRewrite(site, span_of(node), style=style) for style in styles]
+    return [*loop_candidates(site), *found, *outlined]
+
+
+def loop_candidates(site: AskingSite) -> list[SourceRewrite]:
+    """For a loop, a comprehension or a `list()` whose length was asked for at the site."""
+    found = []
+    for node in ast.walk(parsed(site.file)) if not is_plumbing(site.file) else ():
+        match node:
+            case ast.For(iter=head) if node.lineno <= site.line <= (head.end_lineno or 0):
+                found.append(SourceRewrite(site, span_of(node), is_outlined=True))
+            case ast.ListComp(generators=[ast.comprehension(ifs=[], iter=head)]):
+                if site.line in (node.lineno, head.lineno) and site.subject != "tensor":
+                    found.append(SourceRewrite(site, span_of(node), is_outlined=True))
+            case ast.Call(func=ast.Name(id="list"), args=[_]) if node.lineno == site.line:
+                template = f"{outlining.RUNTIME}.as_list(A)"
+                found.append(SourceRewrite(site, span_of(node), template, is_outlined=True))
     return found
 
 
@@ -164,7 +193,10 @@ def _template(node: ast.Call | ast.Compare, site: AskingSite) -> str:
         return ""
     name = ast.unparse(node.func)
     if site.asks == "truth":
-        tables = {1: _OF_TRUTH, 2: {} if site.subject == "tensor" else _OF_TWO_SYMBOLS}
+        tables = {
+            1: _OF_TRUTH | ({} if site.subject == "tensor" else _OF_SEQUENCE),
+            2: {} if site.subject == "tensor" else _OF_TWO_SYMBOLS,
+        }
     else:
         tables = {1: _OF_TENSOR if site.subject == "tensor" else _OF_SYMBOL}
     return tables.get(len(node.args), {}).get(name, "")
@@ -200,8 +232,8 @@ def rewritten(
     """
     tree = parsed(file)
     replaced: dict[SourceRewrite, NewSource] = {}
-    for rewrite in sorted(rewrites, key=lambda r: (r.span[:2], not r.is_branch), reverse=True):
-        kinds = (ast.If, ast.IfExp) if rewrite.is_branch else (ast.Call, ast.Compare)
+    for rewrite in sorted(rewrites, key=lambda r: (r.span[:2], bool(r.template)), reverse=True):
+        kinds = (ast.Call, ast.Compare) if rewrite.template else _CONTROL
         node = next(
             n for n in ast.walk(tree) if isinstance(n, kinds) and span_of(n) == rewrite.span
         )
@@ -212,6 +244,8 @@ def rewritten(
             assert isinstance(node, ast.If | ast.IfExp)
             node.test = ast.copy_location(ast.UnaryOp(ast.Not(), node.test), node.test)
             replaced[rewrite] = NewSource(rewrite.span, [node.test])
+        elif isinstance(node, ast.If | ast.For) and rewrite.is_outlined:
+            outlining.outline(_block_of(node, parents), node, _function_of(node, parents))
         elif isinstance(node, ast.If):
             replaced[rewrite] = _replace_statement(node, parents, rewrite.style)
         else:
@@ -224,6 +258,8 @@ def rewritten(
 
 
 def _new_expression(node: ast.expr, rewrite: SourceRewrite) -> ast.expr:
+    if rewrite.is_outlined and not rewrite.template:
+        return outlining.outlined_expression(node)
     if isinstance(node, ast.IfExp):
         return branches.conditional(node, rewrite.style)
     call = node.left if isinstance(node, ast.Compare) else node
@@ -231,13 +267,19 @@ def _new_expression(node: ast.expr, rewrite: SourceRewrite) -> ast.expr:
     return expression(rewrite.template, **dict(zip("AB", call.args, strict=False)))
 
 
+def _block_of(node: ast.stmt, parents: dict[ast.AST, ast.AST]) -> list[ast.stmt]:
+    fields = (value for _, value in ast.iter_fields(parents[node]))
+    return next(value for value in fields if isinstance(value, list) and node in value)
+
+
+def _function_of(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> ast.FunctionDef:
+    while not isinstance(node, ast.FunctionDef):
+        node = parents[node]
+    return node
+
+
 def _replace_statement(node: ast.If, parents: dict[ast.AST, ast.AST], style: Style) -> NewSource:
-    function = parents[node]
-    block: list[ast.stmt] = next(
-        value for _, value in ast.iter_fields(function) if isinstance(value, list) and node in value
-    )
-    while not isinstance(function, ast.FunctionDef):
-        function = parents[function]
+    block, function = _block_of(node, parents), _function_of(node, parents)
     start = block.index(node)
     end = len(block) if branches.returns(node) else start + 1
     span = (*span_of(node)[:2], *span_of(block[end - 1])[2:])

@@ -15,7 +15,13 @@ from pt2kit._export.check.space import DeclaredSpace
 from pt2kit._export.repair import source
 from pt2kit._export.repair.attempt import Attempt, attempt
 from pt2kit._export.repair.plain_containers import plain, restored
-from pt2kit._export.repair.rewrites import AskingSite, FixPlan, SourceRewrite, candidates
+from pt2kit._export.repair.rewrites import (
+    AskingSite,
+    FixPlan,
+    SourceRewrite,
+    candidates,
+    loop_candidates,
+)
 from pt2kit._export.repair.tracer import Assumption
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.containers import Inputs
@@ -24,12 +30,16 @@ _FARTHEST_TRIED = 600  # the largest size tried only because a guard names it
 
 
 class Verdict(Struct):
-    """`problem` is '' if the program was never wrong. It may have `refused` some runs."""
+    """`problem` is '' if the program was never wrong. It may have `refused` some runs.
+
+    `tried` are the runs that stand for ordinary use: not repeats, nor those aimed at a guard.
+    """
 
     problem: str = ""
     verified: list[str] = []
     refused: dict[str, str] = {}
     notes: list[str] = []
+    tried: list[str] = []
 
 
 def verdict_on(case: Case, attempt: Attempt, *, is_repeatable: bool) -> Verdict:
@@ -50,11 +60,17 @@ def verdict_on(case: Case, attempt: Attempt, *, is_repeatable: bool) -> Verdict:
         others = [trial for trial in made_up if len(trial.calls) == 1 and not trial.changes_sizes]
         calls = [trial.calls[0] for trial in (*others, example) * 2]
         made_up.append(Trial(label=f"over {len(calls)} calls", calls=calls))
-    for finish in judge.finishes([*given, *made_up, *_at_guards(case, attempt)]):
+    untied, at_guards = [], _at_guards(case, attempt)
+    for finish in judge.finishes([*given, *made_up, *at_guards]):
         when = finish.trial.label
+        if finish.trial not in at_guards and _is_ordinary(finish.trial, judge.space):
+            verdict.tried.append(when)
         if finish.error:
             is_example = finish.trial in (example, *repeated)
-            is_guard = is_refusal(finish.error) or "Runtime assertion" in str(finish.error)
+            is_guard = _is_guard(finish.error)
+            if not is_guard and _needs_equal_sizes(judge, finish.trial):
+                untied.append(f"The program fails {when}, unless the sizes equal to it change too.")
+                continue
             if is_example or not is_guard:
                 return Verdict(f"the program fails {when}: {describe(finish.error)}")
             verdict.refused[when] = describe(finish.error)
@@ -63,8 +79,28 @@ def verdict_on(case: Case, attempt: Attempt, *, is_repeatable: bool) -> Verdict:
         elif when not in verdict.verified:
             verdict.verified.append(when)
     verdict.verified.append("after save and load")
-    verdict.notes = judge.notes()
+    verdict.notes = [*untied, *judge.notes()]
     return verdict
+
+
+def _is_ordinary(trial: Trial, space: DeclaredSpace) -> bool:
+    """A batch of 1 is, and an image 2 pixels wide is not."""
+    lengths = (size for size in space.sizes if not size.is_batch)
+    is_tiny = any(2 * trial.sizes.get(size.name, size.given) < size.given for size in lengths)
+    return len(trial.calls) == 1 and not is_tiny
+
+
+def _needs_equal_sizes(judge: ExportJudge, trial: Trial) -> bool:
+    """A model may take a mask of another batch than its ids by luck, as when it skips the mask."""
+    together = trial.fallback
+    if together is None or not together.label.startswith(f"{trial.label} and"):
+        return False
+    finish = judge.finish(together)
+    return finish is None or finish.agrees or (finish.error is not None and _is_guard(finish.error))
+
+
+def _is_guard(error: Exception) -> bool:
+    return is_refusal(error) or "Runtime assertion" in str(error)
 
 
 def other_arm_agrees(case: Case, rewrite: SourceRewrite, negated: Attempt) -> bool:
@@ -118,7 +154,7 @@ class FixSearch:
     def __init__(self, case: Case, faults: list[Fault], on_export: Callable[[str], object]) -> None:
         self._case, self._faults, self._on_export = case, faults, on_export
         self._is_repeatable = not any(fault.kind == "baked-in-value" for fault in faults)
-        self._tried: set[SourceRewrite] = set()
+        self._tried: set[object] = set()
         self._exports = 0
 
     def best(self) -> JudgedAttempt:
@@ -156,13 +192,16 @@ class FixSearch:
     def _next(self, best: JudgedAttempt, size_tests: list[AskingSite]) -> SourceRewrite | None:
         made = best.attempt.plan.rewrites
         done = {(rewrite.site.file, rewrite.span) for rewrite in made}
-        sites = [guard.site for guard in best.guards if not guard.by_operator]
+        by_python = {guard.site for guard in best.guards if not guard.by_operator}
+        sites = [guard.site for guard in best.guards]
         # A pinned number can make the program refuse, and a branch is kept only in a right one.
-        sites.sort(key=lambda site: site.asks != "number")
+        sites.sort(key=lambda site: site.asks != "number" and not loop_candidates(site))
         for site in dict.fromkeys([*sites, *size_tests]):
-            for rewrite in candidates(site):
-                if rewrite not in self._tried and (site.file, rewrite.span) not in done:
-                    self._tried.add(rewrite)
+            is_pythons = site in by_python or site in size_tests
+            for rewrite in candidates(site) if is_pythons else loop_candidates(site):
+                key = site.file, rewrite.span, rewrite.template, rewrite.style, rewrite.is_outlined
+                if key not in self._tried and (site.file, rewrite.span) not in done:
+                    self._tried.add(key)
                     return rewrite
         return None
 
@@ -176,7 +215,7 @@ class FixSearch:
         outcome = self._judged(made)
         if outcome.verdict.problem:
             # While the program is wrong anyway, another guard may be the cause.
-            return outcome if best.verdict.problem and not rewrite.is_branch else None
+            return outcome if best.verdict.problem and rewrite.template else None
         if rewrite.is_branch:
             flipped = structs.replace(before, rewrites=(*before.rewrites, rewrite.negated()))
             if not other_arm_agrees(self._case, rewrite, self._attempt(flipped)):
@@ -209,4 +248,4 @@ def _is_left(site: AskingSite, rewrite: SourceRewrite) -> bool:
     """Whether Python still asks what the rewrite was to answer, or part of the same test."""
     own = rewrite.site
     is_same_test = (site.file, site.line, site.asks) == (own.file, own.line, own.asks)
-    return site == own or (rewrite.is_branch and is_same_test and site.subject == own.subject)
+    return site == own or (not rewrite.template and is_same_test and site.subject == own.subject)

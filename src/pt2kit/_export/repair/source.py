@@ -12,8 +12,11 @@ from types import CodeType, FunctionType
 
 import torch
 
+from pt2kit._export.repair import control_flow, outlining
 from pt2kit._export.repair.rewrites import NewSource, SourceRewrite, rewritten
 from pt2kit._runtime.bridge.frames import is_installed
+
+_GLOBALS = {"torch": torch, outlining.RUNTIME: control_flow}
 
 
 def _by_file(rewrites: Iterable[SourceRewrite]) -> dict[str, list[SourceRewrite]]:
@@ -35,12 +38,16 @@ def in_use(rewrites: Iterable[SourceRewrite], *, as_eager: bool = False) -> Iter
                 if type(function) is not FunctionType or function.__code__.co_filename != file:
                     continue
                 old = function.__code__
+                if old.co_name == "<lambda>" and any(each.is_outlined for each in own):
+                    continue  # Outlining adds lambdas, which a name and a line can't tell apart.
+                if old.co_name.startswith("_block") and outlining.RUNTIME in old.co_names:
+                    continue  # It is left from an earlier attempt.
                 if _key(old) in codes and not lines.isdisjoint(_lines(old)):
                     undo.callback(setattr, function, "__code__", old)
                     function.__code__ = codes[_key(old)]
-                    if "torch" not in function.__globals__:
-                        function.__globals__["torch"] = torch
-                        undo.callback(function.__globals__.pop, "torch")
+                    for name in _GLOBALS.keys() - function.__globals__.keys():
+                        function.__globals__[name] = _GLOBALS[name]
+                        undo.callback(function.__globals__.pop, name)
         yield
 
 
@@ -71,7 +78,7 @@ def _text(replaced: NewSource) -> str:
 def patch(rewrites: Iterable[SourceRewrite]) -> str:
     """A unified diff of the user's own files, for `patch -p0`."""
     parts: list[str] = []
-    for file, own in _by_file(rewrites).items():
+    for file, own in _by_file(each for each in rewrites if not each.is_outlined).items():
         if not is_installed(file):
             name = file.removeprefix(os.getcwd() + os.sep)
             parts += difflib.unified_diff(linecache.getlines(file), _edited(file, own), name, name)

@@ -1,5 +1,6 @@
 """Python state that `forward` keeps from call to call, held in buffers while it is traced."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,9 @@ class KeptState:
     def __init__(self, change: StateChange, model: torch.nn.Module) -> None:
         self.change, self.owner = change, model.get_submodule(change.cell.owner)
         before, after = _first_value(change, model), change.value
-        self.name = f"{change.key}_state"
+        self.name = re.sub(r"\W", "_", change.name.removeprefix("self.")) + "_state"
+        if change.cell.name == "self" or not change.cell.name.startswith("self."):
+            self.name = f"{change.key}_state"
         self.is_set_once = False
         if type(before) in _NUMBERS and type(after) in _NUMBERS:
             is_float = float in (type(before), type(after))
@@ -29,16 +32,21 @@ class KeptState:
             self._first = before.detach().clone()
         else:
             self.is_set_once = True
-            is_tensor = isinstance(after, torch.Tensor)
-            self._first = torch.zeros_like(after.detach()) if is_tensor else torch.zeros(())
+            self._first = torch.zeros(
+                (), dtype=torch.int64 if type(after) is int else torch.float64
+            )
+            if isinstance(after, torch.Tensor):
+                self._first = torch.zeros_like(after.detach())
 
     @staticmethod
     def can_hold(change: StateChange, model: torch.nn.Module) -> bool:
         before, after = _first_value(change, model), change.value
         if not isinstance(change.key, str):
             return False
+        if _is_data(after) and before is None:
+            return True
         if isinstance(after, torch.Tensor):
-            return _is_data(before) or before is None or before is MISSING
+            return _is_data(before) or before is MISSING
         is_flag = type(before) is bool and type(after) is bool and before != after
         return is_flag or (type(before) in _NUMBERS and type(after) in _NUMBERS)
 
@@ -62,7 +70,7 @@ class KeptState:
         if isinstance(self.change.value, torch.Tensor):
             self.write(self.buffer.clone())
         else:
-            self.write(self.change.value if self.is_set_once else self.buffer.item())
+            self.write(self.buffer.item() if _is_data(self.change.value) else self.change.value)
 
     def store(self, value: Any) -> None:
         if isinstance(value, float | torch.SymFloat) and not self.buffer.is_floating_point():
@@ -98,7 +106,7 @@ def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> Any:
     def outcome() -> tuple[list[Any], Any]:
         leaves, structure = flatten(call())
         for each in kept:
-            if isinstance(each.change.value, torch.Tensor):
+            if _is_data(each.change.value):
                 each.store(each.read())
             elif each.read() is not each.change.value:
                 raise ValueError(f"{each.change.name} changes after the first call too")

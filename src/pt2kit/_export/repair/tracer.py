@@ -4,6 +4,7 @@ A function that can't be traced is swapped for one that can. Where Python needs 
 the example's, and the program gets a test that refuses any input with another.
 """
 
+import linecache
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +25,13 @@ from pt2kit._export.eager.values import is_dense
 from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._export.repair import operators
 from pt2kit._export.repair import rewrites as sites
+from pt2kit._export.repair.control_flow import DynamicList
 from pt2kit._export.repair.operators import inferred_kernel
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
 from pt2kit._export.repair.state import KeptState, first_or_later
 from pt2kit._runtime.bridge.frames import Place, parsed
-from pt2kit._torch import live_graph, tracing
+from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.pytree import tree_map
@@ -43,6 +45,8 @@ _TRUTHS: dict[str, Callable[..., Any]] = {
     "__contains__": lambda tensor, item: (tensor == item).any(),
 }
 _NUMBERS: dict[str, Callable[[Any], Any]] = {"__int__": int, "__index__": int, "__float__": float}
+_REFUSAL = "Guard failed: this program holds only if"
+_READS = ("__bool__", "__format__", "item", *_NUMBERS)
 # A float that comes from the weights alone is a constant, whose last bits depend on the kernel.
 _LAST_BITS = 1e-6
 
@@ -59,18 +63,26 @@ class Assumption(Struct, frozen=True):
 
 
 class RepairingTracer(Walker):
-    """`swaps` are the exact changes that the trace made by itself, each with its place."""
+    """`swaps` are the exact changes that the trace made by itself, each with its place.
 
-    def __init__(self, case: Case, kept: list[KeptState], plan: FixPlan, undo: ExitStack) -> None:
+    `causes` are those of the faults that the check found.
+    """
+
+    def __init__(
+        self, case: Case, kept: list[KeptState], plan: FixPlan, undo: ExitStack, causes: set[str]
+    ) -> None:
         super().__init__(case.subject.model, case.subject.origin)
         self.assumptions: list[Assumption] = []
         self.swaps: dict[tuple[Place, str], None] = {}
+        self.refusals: dict[str, str] = {}
         self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
         self._weights = _weights(case.subject.model)
         self._example = case.eager.inputs.copied()
         self._given = flatten(plain(self._example))[0]
         self._tree = cache(parsed)
         self._is_asking = False
+        self._zeroes_padding = "fast-path" in causes
+        self._retraces = not causes.isdisjoint(("aliased-result", "in-control-flow"))
 
     def module_call(
         self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
@@ -87,7 +99,8 @@ class RepairingTracer(Walker):
             for size in self._plan.at_least_two:
                 length = leaves[size.axes[0].leaf].shape[size.axes[0].axis]
                 live_graph.require(torch.full((), length) >= 2, _refusal(f"{size.name} >= 2"))
-        with tracing.around_guards(self._answer), operators.conversions(self._swapped):
+        conversions = operators.conversions(self._swapped, retraces=self._retraces)
+        with tracing.around_guards(self._answer), conversions:
             carried = [kept for kept in self._kept if not kept.is_set_once]
             for kept in carried:
                 kept.load()
@@ -111,6 +124,11 @@ class RepairingTracer(Walker):
             self._values.give(traced, real, varies=not is_fixed)
 
     def _call(self, call: SeenCall, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self._zeroes_padding and isinstance(call.module, torch.nn.TransformerEncoder):
+            self.swaps[call.site, "The program gives zeros at padding, as the fast path does."] = (
+                None
+            )
+            return operators.as_fast_path(call.module, run, args, kwargs)
         own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
         return first_or_later(own, partial(run, *args, **kwargs)) if own else run(*args, **kwargs)
 
@@ -126,6 +144,16 @@ class RepairingTracer(Walker):
         if any(isinstance(leaf, TracedArray) for leaf in leaves):
             leaves = [leaf.tensor if isinstance(leaf, TracedArray) else leaf for leaf in leaves]
             args, kwargs = unflatten(leaves, structure)
+        if any(isinstance(leaf, DynamicList) for leaf in leaves):
+            return operators.joined(step.name, *args, **kwargs)
+        is_read = step.name in _READS and live_graph.is_traced(args[0])
+        if is_read and (constant := live_graph.constant_of(args[0])) is not None:
+            return self._values.run(partial(function, constant, *args[1:]))
+        if self._retraces and step.name in ("__getitem__", "__setitem__"):
+            args = (args[0], operators.from_the_start(args[1], args[0]), *args[2:])
+        if step.name == "grad":
+            self._swapped("The derivative is traced into the graph.")
+            return self._gradients(*args, **kwargs)
         if any(map(live_graph.is_traced, leaves)):
             if step.name in _TRUTHS:
                 return self._pinned(_TRUTHS[step.name](*args, **kwargs), bool)
@@ -135,12 +163,34 @@ class RepairingTracer(Walker):
             function, sentence = form
             self._swapped(sentence)
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            self._note_symbols(result, step.place)
+            return result
         except Exception as error:
             retry = self._second_try(function, args, kwargs, error)
             if retry is None:
                 raise
         return retry()
+
+    def _note_symbols(self, result: object, place: Place) -> None:
+        """Torch may test a count that comes from data by itself, so each gets its line."""
+        for leaf in flatten(result)[0]:
+            for number in leaf.shape if live_graph.is_traced(leaf) else [leaf]:
+                symbol = tracing.expression_of(number)
+                if symbol is not None and symbol.is_Symbol and str(symbol) not in self.refusals:
+                    code = linecache.getline(place.file, place.line).strip()
+                    self.refusals[str(symbol)] = (
+                        f"Guard failed: {symbol}, a number that `{code}` computes "
+                        f"({os.path.basename(place.file)}:{place.line}), doesn't fit later code"
+                    )
+
+    def _gradients(
+        self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: object
+    ) -> object:
+        if options.get("is_grads_batched"):
+            raise ValueError("a batch of derivatives can't be traced")
+        weights = [None] * len(outputs) if grad_outputs is None else flatten(grad_outputs)[0]
+        return tuple(subgraphs.gradients(outputs, inputs, weights, self._values.run))
 
     def _second_try(
         self, function: Callable[..., object], args: Args, kwargs: Kwargs, error: Exception
@@ -169,6 +219,8 @@ class RepairingTracer(Walker):
 
     def _pinned(self, tensor: torch.Tensor, convert: Callable[[Any], Any]) -> Any:
         """The example's value of a one-element tensor, which the program will insist on."""
+        if self._values.is_in_block():
+            raise ValueError("a tensor's value is needed inside a branch or a loop")
         real = self._values.real(tensor)
         value = self._values.run(lambda: convert(real))
         site = sites.asking_site("truth" if convert is bool else "number", "tensor")
@@ -219,6 +271,8 @@ class RepairingTracer(Walker):
             if answer.free_symbols or answer == assumed:
                 return assumed
         except tracing.NEEDS_DATA:
+            if self._values.is_in_block():  # The example may not even run it.
+                raise
             answer = expression.xreplace(self._values.symbols() | self._sizes.example)
             if answer.free_symbols or (self.in_operator and not is_whole):
                 raise
@@ -232,7 +286,12 @@ class RepairingTracer(Walker):
         self.assumptions.append(
             Assumption(site, self.here(), condition, is_free, by_operator=self.in_operator)
         )
-        if is_whole:
+        # Torch can't load a count that it knows to be 0 or 1, so it isn't told.
+        if is_whole and not (answer.is_Number and answer in (0, 1) and not self.in_operator):
+            for name in map(str, expression.free_symbols):
+                earlier = self.refusals.get(name, "")
+                if not earlier.startswith(_REFUSAL):  # Later questions follow from the first.
+                    self.refusals[name] = _refusal(condition, site)
             live_graph.require_of_symbols(fact, _refusal(condition, site))
         else:  # Torch would leave a condition on a float out of the program.
             with self.aside():
@@ -268,7 +327,7 @@ def _is_count(leaf: Any) -> bool:
 
 def _refusal(condition: str, site: AskingSite | None = None) -> str:
     where = f" ({os.path.basename(site.file)}:{site.line})" if site else ""
-    return f"Guard failed: this program holds only if {condition}{where}"
+    return f"{_REFUSAL} {condition}{where}"
 
 
 class ExampleValues:
@@ -292,6 +351,10 @@ class ExampleValues:
         """Pair an input of the graph with its value. One that `varies` isn't a fixed weight."""
         if isinstance(traced, torch.Tensor) and (node := live_graph.node_of(traced, self._tracer)):
             self._given[node] = real, varies
+
+    def is_in_block(self) -> bool:
+        """Whether a branch or a loop is being traced, whose tensors have no values."""
+        return live_graph.tracer() not in (self._tracer, None)
 
     def real(self, value: Any) -> Any:
         """The example's value of a traced tensor or number. Anything else as it is."""
@@ -329,7 +392,11 @@ class ExampleValues:
             known = set(self._symbols)
             self._bind(node.meta.get("val"), value)
             is_given = self._given.get(node, (None, False))[1]
-            if is_given or self._draws(node) or any(map(self._varies, node.all_input_nodes)):
+            if (
+                is_given
+                or live_graph.draws_at(node)
+                or any(map(self._varies, node.all_input_nodes))
+            ):
                 self._varying.add(node)
                 self._varying_memory.update(_memory(value))
                 self.varying_symbols.update(self._symbols.keys() - known)
@@ -347,10 +414,6 @@ class ExampleValues:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         assert callable(node.target)
         return node.target(*args, **kwargs)
-
-    def _draws(self, node: Node) -> bool:
-        is_off = "dropout" in str(node.target) and node.args[-1] is False
-        return live_graph.draws(node.target) and not is_off
 
     def _varies(self, node: Node) -> bool:
         """Memory counts too, since a write through a view is no edge of the graph."""

@@ -1,0 +1,226 @@
+"""Small faults: each has its line, a hint that works, and an exact repair where one exists."""
+
+import functools
+import linecache
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import pt2kit
+from pt2kit.errors import ExportError, InputError
+from tests.cases.export_faults import Case
+from tests.export.repair.test_control_flow import ROWS, assert_exact, of_lengths
+from tests.export.repair.test_repair import export
+from tests.files import needs_torch
+
+pytestmark = pytest.mark.slow
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(4, 4), function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def converts(self, x):
+    return self.layer.to(x.dtype)(x)  # fault
+
+
+def returns_its_input(self, x):
+    return torch.cond(x.norm() > 3, lambda t: t / 2, lambda t: t, (x,))  # fault
+
+
+def returns_a_copy(self, x):
+    return torch.cond(x.norm() > 3, lambda t: t / 2, lambda t: t.clone(), (x,))
+
+
+def decayed(x, step):
+    start = (torch.tensor(0), torch.zeros(4), torch.zeros_like(x))
+    return torch.while_loop(lambda at, *_: at < x.shape[0], step, start)[2]  # fault
+
+
+def writes_a_row(self, x):
+    def step(at, carry, written):
+        row = at.item()
+        carry = carry * 0.5 + x[row]
+        written = written.clone()
+        written[row] = carry
+        return at + 1, carry, written
+
+    x = self.layer(x)
+    return decayed(x, step)
+
+
+def copies_a_row(self, x):
+    def step(at, carry, written):
+        carry = carry * 0.5 + x.index_select(0, at[None])[0]
+        return at + 1, carry, written.index_copy(0, at[None], carry[None])
+
+    x = self.layer(x)
+    return decayed(x, step)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "words", "followed"),
+    [
+        (converts, "before exporting", lambda self, x: self.layer(x)),
+        (returns_its_input, "t.clone()", returns_a_copy),
+        (writes_a_row, "index_copy", copies_a_row),
+    ],
+)
+def test_the_line_the_hint_and_the_repair(faulty, words, followed):
+    needs_torch("2.13", "fail in these ways")
+    x = torch.randn(3, 4)
+    (finding,) = pt2kit.check(Calls(faulty).eval(), (x,)).findings
+    assert linecache.getline(finding.file, finding.line).endswith("# fault\n")
+    assert words in finding.hint
+    assert pt2kit.check(Calls(followed).eval(), (x,)).ok
+    assert_exact(Calls(faulty), x, [x / 100, x * 100])
+
+
+def test_a_wrapped_forward():
+    model, x = nn.Linear(4, 4).eval(), torch.randn(3, 4)
+    wrapper = lambda module, *args, **kwargs: nn.Linear.forward(module, *args, **kwargs)  # noqa: E731
+    model.forward = functools.update_wrapper(functools.partial(wrapper, model), wrapper)
+    (finding,) = pt2kit.check(model, (), {"input": x}).findings
+    assert "del model.forward" in finding.hint
+    exported, _ = export(Case(model, (), {"input": x}))
+    torch.testing.assert_close(exported.module()(input=x * 2), model(x * 2))
+    del model.forward
+    assert pt2kit.check(model, (), {"input": x}).ok
+
+
+def test_a_scripted_model_is_told_what_works():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scripted, x = torch.jit.script(nn.Linear(4, 4).eval()), torch.randn(3, 4)
+    (finding,) = pt2kit.check(scripted, (x,)).findings
+    assert "load_state_dict" in finding.hint
+    model = nn.Linear(4, 4).eval()
+    model.load_state_dict(scripted.state_dict())
+    torch.testing.assert_close(pt2kit.run(pt2kit.export(model, (x,)), (x,)), scripted(x))
+
+
+class Decodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 8), 1)
+
+    def forward(self, x):
+        later = torch.full((x.shape[0], x.shape[0]), float("-inf")).triu(1)
+        return self.decoder(x[:, None], x[:, None], tgt_mask=later)
+
+
+def test_a_mask_is_not_inspected():
+    assert_exact(Decodes(), torch.randn(5, 4), of_lengths(2, 9), ({0: Dim("n", min=2, max=16)},))
+
+
+def test_an_encoder_gives_the_fast_paths_zeros():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)).eval().requires_grad_(False)
+    x, ends = torch.randn(2, 4, 4), torch.arange(4) >= torch.tensor([[4], [2]])
+    exported, _ = export(Case(model, (x,), {"src_key_padding_mask": ends}))
+    for padding in (ends, ends.flip(0), ends.flip(1)):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            expected = model(x, src_key_padding_mask=padding)
+        torch.testing.assert_close(exported.module()(x, src_key_padding_mask=padding), expected)
+
+
+class Schedule:
+    def __init__(self):
+        self.rates, self.index = torch.linspace(1, 2, 40), None
+
+    def step(self, x):
+        if self.index is None:
+            self.index = 3
+        self.index += 1
+        return x * self.rates[self.index]
+
+
+def stepping():
+    model = Calls(lambda self, x: self.schedule.step(x))
+    model.schedule = Schedule()
+    return model.eval()
+
+
+def test_a_helpers_counter_that_the_first_call_starts():
+    needs_torch("2.13", "index by a number of unknown sign")
+    x, model = torch.randn(2, 4), stepping()
+    module = export(Case(stepping(), (x,)))[0].module()
+    for _ in range(5):
+        torch.testing.assert_close(module(x), model(x))
+
+
+class Pairs(nn.Module):
+    def forward(self, x, mask, table):
+        return (x * mask[..., None]).sum(1) + table.sum()
+
+
+def call(rows, length):
+    return torch.randn(rows, length, 4), torch.ones(rows, length), torch.ones(3)
+
+
+def test_sizes_are_inferred_from_calls():
+    model, more = Pairs().eval(), [call(3, 7), call(5, 7)]
+    program = pt2kit.export(model, call(3, 3), dynamic_shapes="infer", more_inputs=more)
+    x, mask, table = (own.spec.shape for own in program.inputs)
+    assert (x[:2], x[2], table) == (mask, 4, (3,))
+    assert x[0] != x[1]
+    unseen = call(9, 2)
+    torch.testing.assert_close(pt2kit.run(program, unseen), model(*unseen))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "more", "words"),
+    [
+        ("infer", [], "more_inputs"),
+        ("auto", [call(2, 2)], "'infer'"),
+        ("infer", [call(2, 2)[:2]], "another form"),
+    ],
+)
+def test_what_cannot_be_inferred(shapes, more, words):
+    with pytest.raises(InputError, match=words):
+        pt2kit.check(Pairs().eval(), call(3, 3), dynamic_shapes=shapes, more_inputs=more)
+
+
+def test_a_program_that_fixes_a_dynamic_size_is_a_failure():
+    model = Calls(lambda self, x: x + torch.ones(5, 4)).eval()
+    with pytest.raises(ExportError, match=r"fixes the size x.shape\[0\]"):
+        pt2kit.export(model, (torch.randn(5, 4),), dynamic_shapes=ROWS, fix=True)
+
+
+def looks_up_a_float(self, x):
+    return x * math.erf(x.mean().item())
+
+
+def test_a_program_that_refuses_most_trials_is_a_failure():
+    with pytest.raises(ExportError, match="refuses 2 of 3 trials"):
+        pt2kit.export(Calls(looks_up_a_float).eval(), (torch.randn(5, 4),), fix=True)
+
+
+def counts_in_python(self, x):
+    return x * [1, 2, 3, 4, 5, 6][(x[:, 0] > 100).nonzero().shape[0]]
+
+
+def test_a_guard_on_a_count_names_its_line_in_stock_torch():
+    exported, _ = export(Case(Calls(counts_in_python).eval(), (torch.randn(5, 4),)))
+    with pytest.raises(RuntimeError, match=r"nonzero\(\).* \(test_small_forms.py:\d+\)"):
+        exported.module()(torch.full((5, 4), 200.0))
+
+
+class Batch:
+    def __init__(self, x):
+        self.x = x
+
+
+def test_the_report_shows_a_changed_call():
+    _, report = export(Case(Calls(lambda self, batch: batch.x + 1).eval(), (Batch(torch.ones(2)),)))
+    assert "Call it as program({'x': tensor})." in report.notes
