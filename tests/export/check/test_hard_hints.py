@@ -59,7 +59,7 @@ def test_a_recurrent_layer():
     findings = pt2kit.check(model, (X,), dynamic_shapes=({0: Dim("steps", max=9)},)).findings
     if not findings:
         pytest.skip("this torch keeps the length dynamic")
-    assert "Don't declare steps dynamic" in findings[0].hint
+    assert "pad to one length" in findings[0].hint
     assert pt2kit.check(model, (X,)).ok
 
 
