@@ -97,7 +97,8 @@ def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float = 2, *_: str, **__: str)
 def joined(name: str, tensors: Any, dim: Any = 0) -> torch.Tensor:
     if name not in ("cat", "concat", "concatenate", "stack"):
         raise TypeError(f"{name}() can't take a list of a dynamic length")
-    return tensors.joined(name, dim)
+    result: torch.Tensor = tensors.joined(name, dim)
+    return result
 
 
 _State = list[torch.Tensor]
