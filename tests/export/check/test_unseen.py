@@ -181,7 +181,8 @@ def test_a_test_that_hides_nothing_is_no_fault():
 def test_a_guard_on_a_float_is_exact():
     model = model_of(lambda _, x: x * len(float(x).hex().rstrip("0p-1")))
     x = torch.tensor([0.5])
-    program = pt2kit.export(model, (x,), fix=True)
+    # The real calls must outnumber the made-up ones, which the program refuses.
+    program = pt2kit.export(model, (x,), more_inputs=[(x,)] * 3, fix=True)
     assert torch.equal(pt2kit.run(program, (x,)), model(x))
     with pytest.raises(pt2kit.Error, match="holds only if"):
         pt2kit.run(program, (x.nextafter(x + 1),))
