@@ -42,7 +42,8 @@ def assert_repaired(build, sort):
         marks.skip_if_torch_gets_it_right(build, report)
     assert ("guarded" if any(fix.sort == "guarded" for fix in report.fixes) else "exact") == sort
     assert report.fixes
-    with warnings.catch_warnings():
+    has_grad = not any("no_grad" in note for note in report.notes)
+    with warnings.catch_warnings(), torch.set_grad_enabled(has_grad):
         warnings.simplefilter("ignore")
         assert stock.outcome(build, exported) in {"exact", sort}
     after = [(dict(vars(m)), list(m._buffers), type(m).forward.__code__) for m in _own(case)]

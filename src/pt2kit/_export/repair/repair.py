@@ -24,9 +24,11 @@ from pt2kit._report.results.check import EXACT, EXPORTS, GUARDED, NEVER_CALLED, 
 from pt2kit._runtime.bridge.frames import Place
 from pt2kit._runtime.bridge.module_records import recorded_program
 from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.subgraphs import has_loop
 
 # Only the model's author knows what these should be.
 _INTENT = ("train-mode", "baked-in-value")
+_NO_GRAD = "The program has a loop, and was verified under torch.no_grad(). Run it that way."
 _ALWAYS_FIXED = (
     *("input-type", "output-type", "unsaveable-type", "enum-key"),
     *("example-size", "shared-input", "module-name", "idle-block", "wrapped-forward"),
@@ -82,6 +84,7 @@ def repaired(report: CheckReport, evidence: Evidence, *, exact_only: bool) -> Ch
             *(f"The program refuses to run {when}." for when in verdict.refused),
             *verdict.notes,
             *_new_call(case),
+            *([_NO_GRAD] if has_loop(outcome.attempt.exported) else ()),
         ),
         exported=outcome.attempt.exported,
     )
@@ -93,10 +96,10 @@ def _why_useless(outcome: JudgedAttempt, case: Case) -> str:
     inputs = flatten(plain((case.eager.inputs.args, case.eager.inputs.kwargs)))[0]
     shapes = {id(leaf): own.spec.shape for leaf, own in zip(inputs, program.inputs, strict=True)}
     for size in case.sizes:
-        axis = size.axes[0]
-        shape = shapes.get(id(leaves[axis.leaf]))
-        if size.mode != "AUTO" and size.others() and shape and isinstance(shape[axis.axis], int):
-            return f"fixes the size {size.name}, which was declared dynamic"
+        for axis in size.axes if size.mode != "AUTO" and size.others() else ():
+            shape = shapes.get(id(leaves[axis.leaf]))
+            if shape and isinstance(shape[axis.axis], int):
+                return f"fixes the size {size.name}, which was declared dynamic"
     verdict = outcome.verdict
     refused = [when for when in verdict.tried if when in verdict.refused]
     if 2 * len(refused) > len(verdict.tried):
