@@ -13,7 +13,11 @@ import torch
 import pt2kit
 from tests.pretrained import transformers
 
-pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.download,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.skipif(bool(os.environ.get("PT2KIT_MODELS")), reason="other models were picked"),
+]
 
 # Each has a question, and a passage that answers it.
 FACTS = [
