@@ -201,3 +201,24 @@ def test_float32_is_not_rounded_further_while_judging(convnet_file):
         assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(("error", "is_ok"), [(5e-4, True), (5e-3, False)])
+def test_a_narrow_miss_on_made_up_inputs_decides_nothing(error, is_ok):
+    def forward(_, x):
+        return x.sin() * 0.01 + 1
+
+    def backend(exported):
+        def run(x):
+            result = forward(None, x)
+            result[0, 0] += error if len(x) == 1 else 0
+            return result
+
+        return run
+
+    sizes = (({0: torch.export.Dim("rows", max=8)},),)
+    program = program_of(Lambda(forward), (randn(4, 2000),), dynamic_shapes=sizes)
+    result = pt2kit.compare(program, backend=backend, outputs_only=True)
+    assert result.ok == is_ok
+    assert any("rounding may be the cause" in gap for gap in result.uncovered) == is_ok
+    assert not pt2kit.compare(program, None, randn(1, 2000), backend=backend, outputs_only=True)

@@ -266,12 +266,15 @@ class Judge:
             return ""
         tally, expected = self.tally, list(self._endings(self.reference, trial))
         assert tally is not None
-        wrong = {
-            key.address.name for key in tally.outputs if verdict.discrepancies(tally, key, True)
-        }
+        keys = [key for key in tally.outputs if verdict.discrepancies(tally, key, True)]
+        wrong = {key.address.name for key in keys}
         values = [value for name, value in expected[-1].outputs.items() if name in wrong]
         if any(torch.is_tensor(value) and value.isnan().any() for value in values):
             return "the reference gives NaN"
+        are_floats = all(torch.is_tensor(value) and value.is_floating_point() for value in values)
+        is_slight = all(tally.policies[key].may_be_rounding(tally.found[key]) for key in keys)
+        if values and are_floats and is_slight:
+            return "the two differ so little that rounding may be the cause"
         leaves, structure = containers.flatten(trial.calls[0])
         for seed in range(2 if len(trial.calls) == 1 else 0):
             call = containers.unflatten(nudged(leaves, seed), structure)

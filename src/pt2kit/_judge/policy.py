@@ -7,13 +7,14 @@ defaults.
 
 import math
 
+import torch
 from msgspec import Struct, structs
 
 from pt2kit._errors import InputError
 from pt2kit._judge.quality import OutputSums
 from pt2kit._report.analysis.precision import Precision, coarser
 from pt2kit._report.results.comparison import Discrepancy
-from pt2kit._runtime.metrics import Tolerance
+from pt2kit._runtime.metrics import Sums, Tolerance
 from pt2kit._runtime.tensors import torch_constant
 
 MAX_TOKEN_KL = 0.08  # nats, which is about 8% of perplexity
@@ -32,6 +33,8 @@ MAX_MADE_UP_KL = 1.0
 _LEAST_PERPLEXITY_TOKENS = 100  # Over fewer, the ratio is mostly chance, and the KL decides.
 _LEAST_EXPECTED_LOSS = 0.5  # in rows, so that one near tie doesn't fail a few samples
 # A backward pass sums far more terms than a forward one, and cancels more of them.
+_ROUNDING_SQNR = 90.0
+_ROUNDING_PEAK = 1e-3  # of the root mean square: ten times the tolerance
 _GRADIENT_SQNR = 40.0
 _HALF_GRADIENT_SQNR = 10.0
 
@@ -95,6 +98,17 @@ class Policy(Struct, frozen=True, kw_only=True):
         if self.criteria.has_tolerance:
             return self.tolerance
         return Tolerance(min_sqnr=_HALF_GRADIENT_SQNR if self.half else _GRADIENT_SQNR)
+
+    def may_be_rounding(self, errors: Sums) -> bool:
+        """Whether float32's own rounding could explain a miss of the default tolerance.
+
+        Random tokens can drive a deep model's activations so high that the last bits of two
+        correct kernels show in a few elements, while the tensor as a whole is all but equal.
+        """
+        if not self.criteria.is_default or self.tolerance.coarsest is not torch.float32:
+            return False
+        root_mean_square = math.sqrt(errors.bulk_signal / max(errors.elements, 1))
+        return errors.sqnr >= _ROUNDING_SQNR and errors.worst <= _ROUNDING_PEAK * root_mean_square
 
     def for_parts(self) -> "Policy":
         """A part of a program has no quality of its own, so it is held to the tolerance."""
