@@ -102,8 +102,8 @@ def compare(
         outputs_only: Compare no modules, and name no culprit.
         other_sizes: Also compare the outputs on made-up inputs: at other sizes, on other values,
             down each branch, and on a second call.
-        sensitivity: Also rank the layers by their effect on the outputs. It costs a run for each
-            layer, on the inputs or on the dataset's first batch.
+        sensitivity: Also rank the layers by their effect on the outputs. It costs one backward
+            pass, on the inputs or on the dataset's first batch.
         timeout: The seconds that a named back end may take for one conversion or run.
         search_time: The seconds after which the search in a back end gives what it has found.
         on_verdict: Gets the verdict on the outputs as soon as it is known, before any search.

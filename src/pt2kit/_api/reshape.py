@@ -14,6 +14,7 @@ from pt2kit._deliver import precision
 from pt2kit._deliver import rewrite as rewriting
 from pt2kit._deliver.acceptance import Acceptance
 from pt2kit._deliver.layer_search import Choice
+from pt2kit._deliver.quantize.search import Goal, quantized
 from pt2kit._deliver.resize import Resizing
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
@@ -261,6 +262,8 @@ def quantize(
     program: Loadables,
     dataset: DatasetLike | None = None,
     *,
+    bits: int = 8,
+    max_size: int | None = None,
     keep: Selectors = (),
     dynamic: bool = False,
     labels: str | int | None = None,
@@ -276,21 +279,24 @@ def quantize(
     report: Callable[[EditCheck], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
-    """Put linear layers and convolutions in int8. Layers stay in float where the quality needs it.
+    """Put linear layers, convolutions and embeddings in 8 or 4 bits, as far as the quality allows.
 
     Args:
         program: Anything that `load` takes, or `{name: program}`.
-        dataset: Any source that `record` takes. Half of it calibrates, and half checks. Without
-            one, a language model is quantised dynamically, and judged on text that it writes.
+        dataset: Any source that `record` takes. Half of it calibrates, and half checks. A language
+            model needs none, since it writes its own text.
+        bits: 8 or 4: the width that the weights start from. Those that need more get more.
+        max_size: The most bytes that the saved archive may have. The weights that matter least go
+            to 4 bits until it fits. Unless a limit below is given too, no quality is required.
         keep: The selectors of what stays in float.
         dynamic: Scale the activations anew in each run. That needs no dataset, and leaves the
-            convolutions in float.
+            convolutions in float. A language model's are always scaled so.
         labels: As for `compare`.
         rtol: As for `cast`.
         atol: As for `cast`.
         min_sqnr: As for `cast`.
         min_agreement: As for `cast`.
-        max_kl: As for `cast`.
+        max_kl: As for `cast`. A language model then starts from 4 bits, to be as small as it can.
         force: As for `cast`.
         processor: As for `compare`.
         max_samples: The most samples to read from the dataset.
@@ -299,10 +305,10 @@ def quantize(
         name: Which of several programs to edit. By default, all, and they come as a dict.
 
     Returns:
-        A new `Program`, in the form that XNNPACK takes, less the float weights that it replaced.
+        A new `Program`, with PT2E's operators, less the float weights that it replaced.
 
     Raises:
-        InputError: The target can't be met, there is no dataset, or the extra isn't installed.
+        InputError: The target or the size can't be met, or there is no dataset.
 
     Example:
         small = pt2kit.quantize("model.pt2", "samples.npz", min_agreement=0.99)
@@ -317,23 +323,36 @@ def quantize(
         force=force,
         report=report,
     )
-    kept = job.programs.selectors(keep)
-
-    def quantized(own: Program) -> Program:
-        acceptance = job.acceptance(own)
-        if not (dynamic or acceptance.fitting):
-            if dataset is None and not acceptance.is_language_model and own.name != ENCODER:
-                raise InputError(
-                    "static quantisation needs a dataset to calibrate on",
-                    "Give some real samples, or quantise dynamically.",
-                )
-            notify(f"no dataset calibrates {own.name!r}, so it is quantised dynamically")
-        is_dynamic = dynamic or not acceptance.fitting
-        found = precision.quantize(acceptance, kept[own.name], dynamic=is_dynamic)
-        return job.chosen(own, found)
-
+    if bits not in (4, 8):
+        raise InputError(f"can't quantise to {bits!r} bits", "Choose 8 or 4.")
+    is_size = isinstance(max_size, int | float) and 1 <= max_size < math.inf
+    if max_size is not None and not is_size:
+        raise InputError(f"max_size is a number of bytes, not {max_size!r}")
+    programs, selectors = job.programs, job.programs.selectors(keep)
+    jobs = {}
     with progress_to(progress):
-        return job.programs.edited(quantized)
+        for own_name, own in programs_in(programs.picked).items():
+            with programs.naming(own_name):
+                steps = precision.picked_steps(own, selectors[own_name])
+                jobs[own_name] = job.acceptance(own), {own.flow.steps[i].name for i in steps}
+        has_scores = any(acceptance.language_model for acceptance, _ in jobs.values())
+        goal = Goal(
+            bits=bits,
+            max_size=None if max_size is None else int(max_size),
+            max_kl=max_kl,
+            dynamic=dynamic,
+            is_for_text=has_scores or ENCODER in programs.all,
+        )
+        choices = quantized(jobs, programs.all, goal)
+
+    def chosen(own: Program) -> Program:
+        if own.name not in choices:
+            return own
+        # As any limit of the user's does, a size replaces the default target.
+        is_free = max_size is not None and jobs[own.name][0].criteria.is_default
+        return job.chosen(own, choices[own.name], is_free=is_free)
+
+    return programs.edited(chosen)
 
 
 class EditJob(Struct, frozen=True, kw_only=True):
@@ -354,12 +373,17 @@ class EditJob(Struct, frozen=True, kw_only=True):
         data = self.data if program.name == taker(picked) else None
         return Acceptance(program, criteria, data, self.max_samples)
 
-    def chosen(self, original: Program, found: Choice) -> Program:
+    def chosen(self, original: Program, found: Choice, *, is_free: bool = False) -> Program:
         check = _check_of(original, found.program, found.outcome.verdict, found.outcome.source)
         before = worst_output(found.before.verdict)
+        if is_free and not check.ok and not self.report:
+            notify(f"at this size, `compare` fails the result. {shortfall(check)}")
         self.hand_over(
             structs.replace(
                 check,
+                ok=check.ok or is_free,
+                bits=dict(found.bits),
+                float_activations=tuple(found.float_activations),
                 kept=tuple(found.layers),
                 overflowed=tuple(found.overflowed),
                 sqnr_without_kept=before.sqnr if found.layers and before is not None else None,

@@ -5,8 +5,9 @@ import io
 import pickle
 import re
 import struct
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import msgspec
 from msgspec import structs
@@ -17,7 +18,7 @@ from pt2kit._archive.encode_graph import GraphEncoder
 from pt2kit._archive.encode_program import encode_program, original
 from pt2kit._archive.packing import Packing, Placement
 from pt2kit._archive.unknown_fields import keep_unknown
-from pt2kit._archive.zip_writer import ZipWriter
+from pt2kit._archive.zip_writer import Chunk, ZipWriter
 from pt2kit._errors import InputError
 from pt2kit._ir import tree as trees
 from pt2kit._ir.calls import call_records
@@ -36,6 +37,8 @@ _MARKERS = {
     "byteorder": b"little",
 }
 _NAME = re.compile(r"\w[\w+=@-]{0,99}")
+_TEXT_SHARE = 30
+_LEAST_DEFLATED, _MOST_DEFLATED = 1 << 18, 1 << 30
 
 
 def write_archive(programs: Mapping[str, Program], file: BinaryIO) -> Packing:
@@ -66,14 +69,37 @@ def write_archive(programs: Mapping[str, Program], file: BinaryIO) -> Packing:
     archive = ZipWriter(file)
     for member, blob in packing.blobs.items():
         archive.stream(_TOP + member, blob.chunks(), blob.nbytes, blob.known_crc)
-    for member, data in (members | _MARKERS).items():
-        archive.add(_TOP + member, data)
-    for member, storage in extras.items():
-        archive.add(_TOP + member, storage.view())
+    documents: dict[str, Chunk] = {**members, **_MARKERS}
+    documents |= {member: storage.view() for member, storage in extras.items()}
+    deflated = _worth_deflating(documents, sum(blob.nbytes for blob in packing.blobs.values()))
+    for member, data in documents.items():
+        add = archive.add_deflated if member in deflated else archive.add
+        add(_TOP + member, data)
     archive.close()
     for program in programs.values():
         program.check_unchanged()
     return packing
+
+
+def archive_size(programs: Mapping[str, Program]) -> int:
+    """The bytes that `write_archive` would write."""
+    with tempfile.TemporaryFile() as file:
+        write_archive(programs, cast(BinaryIO, file))
+        return file.tell()
+
+
+def _worth_deflating(documents: Mapping[str, Chunk], weight_bytes: int) -> set[str]:
+    """Inflating slows every load, so it must save a good share, as it does beside 4-bit weights.
+
+    With less weight than text, a reader might take the file for a zip bomb.
+    """
+    large = {
+        member
+        for member, data in documents.items()
+        if member.endswith(".json") and _LEAST_DEFLATED < len(data) < _MOST_DEFLATED
+    }
+    text_bytes = sum(len(documents[member]) for member in large)
+    return large if weight_bytes / _TEXT_SHARE < text_bytes < weight_bytes else set()
 
 
 def _check_names(programs: Mapping[str, Program]) -> None:

@@ -1,4 +1,4 @@
-"""Writes a zip whose members are stored, aligned for mapping, and the same for the same input."""
+"""Writes a zip whose members are aligned for mapping, and the same for the same input."""
 
 import struct
 import zlib
@@ -22,8 +22,21 @@ class ZipWriter:
     def add(self, name: str, data: Chunk) -> None:
         self.stream(name, [data], len(data), zlib.crc32(data))
 
-    def stream(self, name: str, chunks: Iterable[Chunk], size: int, crc: int | None = None) -> None:
-        """Write one stored member, with its header padded so that the data is aligned.
+    def add_deflated(self, name: str, data: Chunk) -> None:
+        """For a document, which is parsed and never mapped."""
+        deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS)
+        deflated = deflater.compress(data) + deflater.flush()
+        self.stream(name, [deflated], len(data), zlib.crc32(data), deflated=len(deflated))
+
+    def stream(
+        self,
+        name: str,
+        chunks: Iterable[Chunk],
+        size: int,
+        crc: int | None = None,
+        deflated: int = 0,
+    ) -> None:
+        """Write one member, with its header padded so that the data is aligned.
 
         If the CRC isn't given, it is computed on the way and patched into the header afterwards.
         """
@@ -32,7 +45,7 @@ class ZipWriter:
         extra = struct.pack("<2H2Q", 1, 16, size, size) if size >= _LIMIT else b""
         padding = -(offset + 30 + len(path) + len(extra) + 4) % ALIGNMENT
         extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
-        file.write(b"PK\x03\x04" + _fields(crc or 0, size, path, extra) + path + extra)
+        file.write(b"PK\x03\x04" + _fields(crc or 0, size, deflated, path, extra) + path + extra)
         running = 0
         for chunk in chunks:
             file.write(chunk)
@@ -46,7 +59,7 @@ class ZipWriter:
         extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""
         self._index.append(
             struct.pack("<4sH", b"PK\x01\x02", _VERSION)
-            + _fields(running, size, path, extra)
+            + _fields(running, size, deflated, path, extra)
             + struct.pack("<3H2I", 0, 0, 0, 0, min(offset, _LIMIT))
             + path
             + extra
@@ -63,9 +76,9 @@ class ZipWriter:
         file.write(struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, *short, 0))
 
 
-def _fields(crc: int, size: int, path: bytes, extra: bytes) -> bytes:
+def _fields(crc: int, size: int, deflated: int, path: bytes, extra: bytes) -> bytes:
     """What a member's two headers have in common."""
     size = min(size, _LIMIT)
-    return struct.pack(
-        "<5H3I2H", _VERSION, _UTF8, 0, 0, _FIRST_DAY, crc, size, size, len(path), len(extra)
-    )
+    method = zlib.DEFLATED if deflated else 0
+    sizes = (deflated or size, size, len(path), len(extra))
+    return struct.pack("<5H3I2H", _VERSION, _UTF8, method, 0, _FIRST_DAY, crc, *sizes)

@@ -1,5 +1,6 @@
 """pt2 edit"""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -301,8 +302,24 @@ def cast(
     _finish(programs, edited, out, as_json, checks=checks, force=force)
 
 
+def _bytes(text: str) -> int:
+    """Such as 105MB, 1.5 GiB or 4096."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise click.BadParameter(f"{text!r} is no size. Write it like 105MB, 1.5GB or 800KiB.")
+    number, prefix, is_binary = match.groups()
+    unit = 1024 if is_binary else 1000
+    return int(float(number) * unit ** ("kmg".index(prefix) + 1 if prefix else 0))
+
+
 @options.verb("quantize", group=command)
 @_file
+@click.option(
+    "--bits", type=click.Choice([8, 4]), default=8, help="The width that weights start from."
+)
+@click.option(
+    "--max-size", type=_bytes, metavar="SIZE", help="The largest file to write, such as 105MB."
+)
 @click.option("--dynamic", is_flag=True, help="Scale activations in each run. It needs no dataset.")
 @_keep
 @_target
@@ -318,10 +335,10 @@ def quantize(
     force: bool,
     **choices: Any,
 ) -> None:
-    """Put linear layers and convolutions in int8.
+    """Put linear layers, convolutions and embeddings in 8 or 4 bits.
 
-    As many layers stay in float as the quality needs. Exits 1 if the target can't be met. By
-    default, that is to pass `pt2 compare`.
+    As many layers get more precision as the quality needs. Exits 1 if the target can't be met. By
+    default, that is to pass `pt2 compare`. With --max-size, it is the best that fits.
     """
     from pt2kit._api.reshape import quantize
 

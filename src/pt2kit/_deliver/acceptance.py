@@ -1,7 +1,7 @@
 """The inputs that an edit is fit to, and the questions that the judge is asked about it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from msgspec import Struct, structs
@@ -11,11 +11,13 @@ from pt2kit._data.datasets.raw_columns import Preparation
 from pt2kit._data.datasets.rows import Batching, Rows
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._judge.culprits.sensitivity import harms
 from pt2kit._judge.judge import Judge, TrialSet
+from pt2kit._judge.language_models import LanguageModel, with_every_position
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_sets import Data, batch_trial, dataset_trials, trial_set
+from pt2kit._judge.trial_sets import Data, batch_trial, dataset_trials, fitting_texts, trial_set
 from pt2kit._notices import notify
 from pt2kit._report.results.comparison import Comparison
 
@@ -47,6 +49,7 @@ class Acceptance:
         self, original: Program, criteria: Criteria, data: Data | None = None, most: int = 1
     ) -> None:
         self.original = original
+        self.criteria = criteria
         side = ProgramSide(original)
         self._judge = Judge(side, side, criteria)
         self.fitting: list[Trial] = []
@@ -55,8 +58,31 @@ class Acceptance:
             self.fitting, self.held_out = _halves(self._judge, data, most)
 
     @property
-    def is_language_model(self) -> bool:
-        return self._judge.language_model is not None
+    def language_model(self) -> LanguageModel | None:
+        return self._judge.language_model
+
+    def stand_ins(self, *, many: bool) -> list[Trial]:
+        """What to fit to without a dataset: a language model's own texts, or else the samples."""
+        texts = fitting_texts(self._judge, many=many)
+        return texts or [trial_set(self._judge, makes_up=False).first]
+
+    def harms(
+        self, edited: Program, addresses: Collection[str], trials: Sequence[Trial]
+    ) -> dict[str, float]:
+        """What the own error of each of these modules does to the outputs."""
+        programs = [self.original, edited]
+        calls = [trial.calls[0] for trial in trials]
+        if model := self.language_model:  # Each token then counts, and not just the last.
+            programs = [with_every_position(program, model.scores) for program in programs]
+        reference, candidate = map(ProgramSide, programs)
+        return harms(Judge(reference, candidate), calls, addresses)
+
+    def ranked(
+        self, edited: Program, addresses: Sequence[str], trials: Sequence[Trial]
+    ) -> list[str]:
+        """The most harmful first. Those whose harm can't be measured come last."""
+        found = self.harms(edited, addresses, trials)
+        return sorted(dict.fromkeys(addresses), key=lambda address: -found.get(address, 0.0))
 
     @property
     def gates(self) -> list[Gate]:
@@ -71,7 +97,7 @@ class Acceptance:
                 Gate(source=source, batches=self.held_out),
                 structs.replace(gates[0], makes_up=False),
             ]
-        return [*gates, Gate()] if self._judge.criteria.is_default else gates
+        return [*gates, Gate()] if self.criteria.is_default else gates
 
     def judge(self, edited: Program) -> Judge:
         return self._judge.against(ProgramSide(edited))

@@ -1,25 +1,22 @@
-"""Casting and quantising from start to end: propose, search, judge and report."""
+"""Casting from start to end: propose, search, judge and report."""
 
 import itertools
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
 import torch
 
 from pt2kit._deliver import overflow
-from pt2kit._deliver.acceptance import Acceptance, Gate
+from pt2kit._deliver.acceptance import Acceptance
 from pt2kit._deliver.cast import WIDE, Casting
 from pt2kit._deliver.layer_search import Choice, LayerSearch
-from pt2kit._deliver.quantize import Quantizing, with_batch_norms_folded, with_weight_norms_folded
-from pt2kit._errors import RunError
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._ir.select.selector import parse_selector
 from pt2kit._ir.weights import Role
-from pt2kit._judge.policy import Criteria
-from pt2kit._report.text.comparison import reasons
+from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import torch_constant
 
@@ -35,7 +32,7 @@ def cast(
     """`shared` has the storages, inputs and outputs that tie it to other programs."""
     limits = torch.finfo(torch_constant(dtype))
     program = overflow.with_masks_fitted(acceptance.original, limits.max)
-    casting, kept = Casting(program, dtype, shared), _picked_steps(program, keep)
+    casting, kept = Casting(program, dtype, shared), picked_steps(program, keep)
     trials = acceptance.every_trial(casting.program(casting.dtypes(kept)))
     ranges = overflow.ranges_of(program, trials)
     unfit, wide_steps = overflow.too_large_values(program, ranges, limits.max)
@@ -83,45 +80,20 @@ def cast(
         owners[s.index].address: None for s in free if program.flow.spec(s.name).dtype == WIDE
     }
     weighty = {owners[step.index].address for step in free if _reads_weight(program, step)}
-    found = LayerSearch(acceptance, build, layers, weighty).choice(plain, outcome)
-    found.program, found.overflowed = with_inferred_specs(found.program), list(overflowed)
+
+    def rank(trials: Sequence[Trial]) -> list[str]:
+        """An edit that left every weight as it was would be none, so one layer is never kept."""
+        ranked = acceptance.ranked(plain, list(layers), trials)
+        least_harmful = [layer for layer in ranked if layer in weighty][-1:]
+        return [layer for layer in ranked if layer not in least_harmful]
+
+    found, found_layers = LayerSearch(acceptance, build, rank).choice(plain, outcome)
+    found.program, found.layers = with_inferred_specs(found.program), found_layers
+    found.overflowed = list(overflowed)
     return found
 
 
-def quantize(acceptance: Acceptance, keep: Selectors, *, dynamic: bool) -> Choice:
-    program = acceptance.original
-    names = {program.flow.steps[index].name for index in _picked_steps(program, keep)}
-
-    def kept(current: Program) -> set[int]:
-        return {step.index for step in current.flow.steps if step.name in names}
-
-    folded = with_weight_norms_folded(program, kept(program))
-    if not dynamic:
-        folded = with_batch_norms_folded(folded, kept(folded))
-    batches = acceptance.fitting or [acceptance.trials(acceptance.judge(program), Gate()).first]
-    quantizing = Quantizing(folded, kept(folded), batches, dynamic=dynamic)
-
-    # With rounding off nothing may change, which shows any fault in folding or in the quantiser.
-    gate = Gate(batches=batches[:1] if acceptance.fitting else None, makes_up=False)
-    unrounded = Acceptance(program, Criteria()).at(gate, quantizing.unrounded()).verdict
-    if not unrounded.ok:
-        raise RunError(
-            f"before any rounding, the prepared program differs. {reasons(unrounded)}",
-            "Keep the norms in float, as with keep='type:BatchNorm2d'.",
-        )
-
-    def build(in_float: Collection[str]) -> Program:
-        return quantizing.program(_own_steps(folded, in_float))
-
-    layers = dict.fromkeys(folded.calls.owners[step.index].address for step in quantizing.layers)
-    plain = build(())
-    search = LayerSearch(acceptance, build, layers, layers)
-    found = search.choice(plain, acceptance.outcome(plain))
-    found.program = with_inferred_specs(found.program)
-    return found
-
-
-def _picked_steps(program: Program, selectors: Selectors) -> set[int]:
+def picked_steps(program: Program, selectors: Selectors) -> set[int]:
     """Every step of the calls that are picked, and the steps that make the picked values."""
     steps: list[Step | None] = []
     for text in selection.as_tuple(selectors):

@@ -350,10 +350,13 @@ class Judge:
             yield memory[trial]
             return
         model = self.language_model
-        play = partial(model.reading, side) if trial.text and model else side.player(()).play
+        if trial.text and model:
+            play = partial(model.reading, side, is_lossy=self.policy(trial.calls[0]).is_lossy)
+        else:
+            play = side.player(()).play  # type: ignore[assignment]
         for step, call in enumerate(trial.calls):
             seed_generators(step)
-            ending = play(trial.text or call)  # type: ignore[arg-type]
+            ending = play(trial.text or call)
             if memory is not None and self._remembered_bytes[0] < _MOST_REMEMBERED:
                 tensors = filter(torch.is_tensor, ending.outputs.values())
                 self._remembered_bytes[0] += sum(t.numel() * t.element_size() for t in tensors)

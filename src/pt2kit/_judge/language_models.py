@@ -1,6 +1,8 @@
 """A language model as the judge needs it: the text that it writes, and its scores for a text."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,16 +10,22 @@ import torch
 
 from pt2kit._archive.description import description_of
 from pt2kit._data.decoder import COUNTERS, Decoder
+from pt2kit._edit.surgery import Surgery
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
+from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.program import Program
+from pt2kit._ir.program import Port, Program
+from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Ending, Side, judging
+from pt2kit._notices import advance
 from pt2kit._runtime.containers import Inputs
+from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import Mask, padding_masks
 from pt2kit._runtime.metrics import Tolerance, measure
 from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.stepper import Stepper
 
 TEXT_LENGTH = 64
 AsCall = Callable[[list[Any]], Inputs]
@@ -124,22 +132,46 @@ class LanguageModel:
             return True
         return measure(earlier[0][0, : count - 1], earlier[1][0, : count - 1], Tolerance()).ok
 
-    def own_text(self, seed: int) -> list[int]:
-        """Tokens that it samples, at a temperature of 1. The same seed gives the same ones."""
-        return self.program.memo(("own text", seed), lambda: self._sampled(seed))
+    def own_texts(self, seeds: range, length: int = TEXT_LENGTH) -> list[list[int]]:
+        """Tokens that it samples, at a temperature of 1. The same seeds give the same ones."""
 
-    def _sampled(self, seed: int) -> list[int]:
-        decoder, generator = self.decoder(self._side), torch.Generator().manual_seed(seed)
-        tokens = unread = self._opening(generator)
-        length = min(TEXT_LENGTH, decoder.capacity or TEXT_LENGTH)
+        def sample() -> list[list[int]]:
+            side = self._side
+            if len(seeds) > 1 and side.signature is self.program and not side.is_stateful:
+                with suppress(Error, RuntimeError):  # vmap can't run every operator.
+                    return self._sampled(seeds, length)
+            return [text for seed in seeds for text in self._sampled([seed], length)]
+
+        return self.program.memo(("own texts", seeds, length), sample)
+
+    def _sampled(self, seeds: Sequence[int], length: int) -> list[list[int]]:
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        texts = torch.tensor([self._opening(generator) for generator in generators])
+        together = _SideBySide(self) if len(seeds) > 1 else None
+        decoder = self.decoder(self._side)
+        if together:
+            decoder = Decoder(together, self.context, ids=self.ids)
+        length = min(length, decoder.capacity or length)
         with judging():
-            while len(tokens) < length:
-                chances = decoder.read(unread)[0].softmax(0)
+            while texts.shape[1] < length:
+                advance(texts.shape[1], length, "writing text")
+                if together:
+                    scores = together.read(decoder, texts)
+                else:
+                    scores = decoder.read(texts[0, decoder.length :].tolist())[0][None]
+                chances = scores.softmax(1)
                 if not chances.isfinite().all():
                     raise InputError("the reference's scores hold NaN")
-                unread = [int(torch.multinomial(chances, 1, generator=generator))]
-                tokens = tokens + unread
-        return tokens
+                pairs = zip(chances, generators, strict=True)
+                tokens = [torch.multinomial(row, 1, generator=own) for row, own in pairs]
+                texts = torch.cat([texts, torch.stack(tokens)], 1)
+        return texts.tolist()
+
+    @cached_property
+    def cache_ports(self) -> list[Port]:
+        """The inputs that hold the past."""
+        ports = self.program.inputs
+        return [own for own in ports if len(own.spec.shape) == 4 and own.name not in self.context]
 
     def _opening(self, generator: torch.Generator) -> list[int]:
         """A decoder's start tokens, or else a token from the commonest part of the vocabulary."""
@@ -148,14 +180,92 @@ class LanguageModel:
             return [choices[0] for choices in description.decoding.opening]
         return [int(torch.randint(min(self.vocabulary, 2000), (), generator=generator))]
 
-    def reading(self, side: Side, text: Sequence[int]) -> Ending:
-        """The scores after each token, as the side computes them with a cache of its own."""
+    def reading(self, side: Side, text: Sequence[int], *, is_lossy: bool) -> Ending:
+        """The scores after each token, as the side computes them with a cache of its own.
+
+        A quantised program unpacks all its weights in each call. So where the last bits don't
+        count, a program reads the text in two halves, and not token by token.
+        """
+        if is_lossy and isinstance(side, ProgramSide) and len(text) > 1:
+            whole = ProgramSide(with_every_position(side.program, self.scores), side.options.device)
+            caller = _SideCaller(self.program, whole, self._as_call)
+            caller.results = []
+            decoder = Decoder(caller, self.context, ids=self.ids)
+            decoder.read(text[: len(text) // 2])
+            decoder.read(text[len(text) // 2 :])
+            place = list(self.program.user_outputs).index(self.scores)
+            scores = torch.cat([outputs[place][:1] for outputs in caller.results], 1)
+            if scores.shape[1] == len(text):
+                return Ending({self.scores: scores.float().cpu()})
         decoder = self.decoder(side)
         return Ending({self.scores: torch.stack([decoder.read([t])[0] for t in text])[None]})
 
 
+def with_every_position(program: Program, scores: str) -> Program:
+    """Less the slice by which a decoder scores only its last token. Later specs are stale."""
+
+    def edit() -> Program:
+        flow, output = program.flow, program.user_outputs.get(scores)
+        step = flow.values[flow.root.names[output.name]].step if output else None
+        while step and step.reads and _treats_positions_alike(program, step):
+            step = flow.values[step.reads[0]].step
+        if step is None or step.node.op != "slice" or step.node.operands[1:3] != [1, -1]:
+            return program
+        surgery = Surgery(program)
+        surgery.change(step, "start", 0)
+        return surgery.finish()
+
+    return program.memo(("every position", scores), edit)
+
+
+def _treats_positions_alike(program: Program, step: Step) -> bool:
+    kernel, op = kernels(program).get(step.node.target), step.node.op
+    is_pointwise = op in PASS_THROUGH or "quantize_per_t" in op or (kernel and kernel.is_pointwise)
+    return bool(is_pointwise) or op == "linear"
+
+
+class _SideBySide:
+    """Runs several texts at once under vmap, which takes hardly longer than one.
+
+    A `Decoder` makes the calls for the first text. Each text has its own tokens and cache here.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.program = model.program
+        self._model = model
+        self._stepper = Stepper(model.program, None)
+        self._past: dict[str, torch.Tensor] = {}
+        self._unread = self._scores = torch.empty(0)
+
+    def read(self, decoder: Decoder, texts: torch.Tensor) -> torch.Tensor:
+        """The scores of each text's next token."""
+        self._unread = texts[:, decoder.length :] if decoder.has_cache else texts
+        decoder.read(texts[0, decoder.length :].tolist())
+        return self._scores.float().cpu()
+
+    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
+        model, (count, length) = self._model, self._unread.shape
+        shared = dict(zip(self.program.user_inputs, leaves, strict=True))
+        ids = shared[model.ids].repeat(count, 1, 1)
+        ids[:, :, :length] = self._unread[:, None]
+
+        def step(own: dict[str, torch.Tensor]) -> list[Any]:
+            return self._stepper(list((shared | own).values()))[0]
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # vmap warns of each operator that it loops over.
+            outputs = torch.vmap(step)({model.ids: ids} | self._past)
+        present = [output for output in outputs if output.dim() == 5]
+        self._past = {port.name: own for port, own in zip(model.cache_ports, present, strict=False)}
+        scores = outputs[list(self.program.user_outputs).index(model.scores)]
+        self._scores = scores[:, 0, min(length, scores.shape[2]) - 1]
+        return [output[0] for output in outputs], {}
+
+
 class _SideCaller:
-    """A side, as `Decoder` calls a program."""
+    """A side, as `Decoder` calls a program. If `results` is a list, each call's are added to it."""
+
+    results: list[list[Any]] | None = None
 
     def __init__(self, program: Program, side: Side, as_call: AsCall) -> None:
         self.program = program
@@ -166,4 +276,6 @@ class _SideCaller:
         outputs = list(self._player.play(self._as_call(leaves)).outputs.values())
         if len(outputs) != len(self.program.user_outputs):
             raise InputError(f"it gives {len(outputs)} outputs, not {len(self.program.outputs)}")
+        if self.results is not None:
+            self.results.append(outputs)
         return outputs, {}

@@ -51,7 +51,7 @@ class Lockstep:
     When `corrected`, the candidate goes on with the reference's tensor after each pair. Every error
     is then its own, and none is inherited. With `by_shape`, a module's lone result that has another
     shape counts too; otherwise the two are taken to lay it out differently. With `merges`, the sums
-    are fit to be added up. `on_error` is shown each of the candidate's tensors that isn't exact.
+    are fit to be added up. `on_error` is shown each pair that isn't equal.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Lockstep:
         corrected: bool = False,
         by_shape: bool = False,
         merges: bool = False,
-        on_error: Callable[[Key, torch.Tensor], None] | None = None,
+        on_error: Callable[[Key, torch.Tensor, torch.Tensor], None] | None = None,
     ) -> None:
         self.found: dict[Key, Sums] = {}  # in order of execution
         self._tables = {False: pairing.results, True: pairing.entries if corrected else {}}
@@ -129,7 +129,7 @@ class Lockstep:
                 sums = self._own_error(theirs[position], tensors[index])
             self.found[key] = sums
             if self._on_error and not sums.is_exact:
-                self._on_error(key, tensors[index])
+                self._on_error(key, theirs[position], tensors[index])
             if self._corrected and not sums.is_exact:
                 results[index] = self._correction(theirs[position], tensors[index], sums)
         return results

@@ -1,6 +1,7 @@
 """Which trials two sides get. It follows from the sides and the data, never from the verb."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from pt2kit._ir.sizes.symbolic import Symbol
 from pt2kit._ir.spec import Spec
 from pt2kit._judge.input_space import InputSpace, ProgramSpace
 from pt2kit._judge.judge import Judge, TrialSet
-from pt2kit._judge.language_models import LanguageModel
+from pt2kit._judge.language_models import TEXT_LENGTH, LanguageModel
 from pt2kit._judge.quality import IGNORED_LABEL
 from pt2kit._judge.trial_inputs import QUICK_RUN, Trial, TrialMaker, Variations, trial_of
 from pt2kit._notices import notify
@@ -32,7 +33,8 @@ from pt2kit._runtime.tensors import spec_of
 # In a program's metadata: its sizes were set on purpose, so it needn't take the original's.
 RESIZED = "pt2kit_resized"
 _RUNTIME_BUDGET = 2e10  # Converting and loading take so long that a larger run is hardly felt.
-_QUICK_TEXTS, _OTHER_TEXTS = 4, 2
+_QUICK_TEXTS, _OTHER_TEXTS, _WHOLE_TEXTS, _MOST_TEXTS = 4, 2, 8, 40
+_MOST_CACHED = 1 << 27  # numbers
 
 
 class Data(Struct, frozen=True, kw_only=True):
@@ -86,7 +88,11 @@ def trial_set(
     needs_text = (
         model and not (is_given or has_dataset) and (is_quick or not policy.expects_equality)
     )
-    if model and needs_text and (texts := own_texts(judge, model, is_quick=is_quick)):
+    texts = []
+    if model and needs_text:
+        count = _text_count(judge, model, is_quick=is_quick, is_lossy=policy.is_lossy)
+        texts = own_texts(judge, range(count))
+    if texts:
         data = texts
         if not policy.expects_equality:  # The samples are mostly random tokens.
             given = structs.replace(texts[0], kind="samples", text=(), label="")
@@ -187,16 +193,39 @@ def _fixed_on_one_side(judge: Judge) -> tuple[str, ...]:
     return tuple(f"the dynamic size {gap}" for gap in found.values())
 
 
-def own_texts(judge: Judge, model: LanguageModel, *, is_quick: bool) -> list[Trial]:
+def own_texts(judge: Judge, seeds: range, length: int = TEXT_LENGTH) -> list[Trial]:
     """Texts that the reference samples. There are none unless both sides can read them."""
+    model = judge.language_model
     try:
-        if not model.is_causal:
+        if model is None or not model.is_causal:
             return []
-        seeds = range(_QUICK_TEXTS if is_quick and not model.has_cache else _OTHER_TEXTS)
-        texts = [_text_trial(judge, model, model.own_text(seed)) for seed in seeds]
+        texts = [_text_trial(judge, model, text) for text in model.own_texts(seeds, length)]
         return texts if _all_take(judge, texts[0].leaves) else []
     except Error:
         return []
+
+
+def _text_count(judge: Judge, model: LanguageModel, *, is_quick: bool, is_lossy: bool) -> int:
+    """As many as are cheap to write and to read."""
+    if not model.has_cache:
+        return _QUICK_TEXTS if is_quick else _OTHER_TEXTS
+    are_programs = all(side.engine == "program" for side in judge.sides)
+    is_read_whole = is_lossy and are_programs and bool(model.cache_ports)
+    return _WHOLE_TEXTS if is_read_whole else _OTHER_TEXTS
+
+
+def fitting_texts(judge: Judge, *, many: bool) -> list[Trial]:
+    """A language model's own texts for an edit to be fit to. No verdict rests on these."""
+    model, count, length = judge.language_model, _QUICK_TEXTS, TEXT_LENGTH
+    if model and many and model.cache_ports:
+        length = 2 * TEXT_LENGTH
+        # Each has a cache while they are written.
+        fixed = ([n for n in port.spec.shape if isinstance(n, int)] for port in model.cache_ports)
+        cached = length * sum(map(math.prod, fixed))
+        count = max(count, min(_MOST_TEXTS, _MOST_CACHED // max(cached, 1)))
+    elif many:  # Each token takes a run on the whole text, or on one text alone.
+        count = 4 * _QUICK_TEXTS
+    return own_texts(judge, range(_WHOLE_TEXTS, _WHOLE_TEXTS + count), length)
 
 
 def _text_trial(judge: Judge, model: LanguageModel, text: Sequence[int]) -> Trial:

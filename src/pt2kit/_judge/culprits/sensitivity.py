@@ -1,57 +1,62 @@
-"""Ranks layers by what their own error does to the outputs.
+"""Ranks layers by what their own error does to the outputs, with one backward pass for all.
 
 A layer's own error says little about that: one that feeds a norm may matter less than an accurate
-one that feeds the residual stream. So each layer's result, as the candidate computes it from the
-reference's inputs, is put alone into a run of the reference.
+one that feeds the residual stream. To first order, an error e in a layer's result moves the outputs
+by J e, where J is their Jacobian there. Send a random vector v back from the outputs, and the
+gradient at the layer is g = J'v. Rounding errors are all but independent, so the sum of (e * g)^2
+estimates the squared size of J e, in whatever measure v's covariance stands for.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 import torch
 from msgspec import structs
 
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, RunError
 from pt2kit._judge.culprits.blame import Match
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.lockstep import Key, Lockstep, Pairing
-from pt2kit._judge.outputs import pair_outputs
-from pt2kit._judge.sides.protocol import Ending, Point, judging
+from pt2kit._judge.outputs import named_leaves
+from pt2kit._judge.sides.protocol import judging
 from pt2kit._notices import advance
 from pt2kit._report.results.comparison import Comparison, Sensitivity
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._torch.settings import seed_generators
 
 
 def with_sensitivity(result: Comparison, judge: Judge, call: Inputs) -> Comparison:
-    return structs.replace(result, sensitivity=tuple(sensitivities(judge, [call])))
-
-
-def sensitivities(
-    judge: Judge,
-    calls: Sequence[Inputs],
-    among: Collection[str] | None = None,
-) -> list[Sensitivity]:
-    """The layers that have an error, the most harmful first. It costs a run for each."""
     if not (judge.reference.can_be_corrected and judge.candidate.can_be_corrected):
         raise InputError("sensitivity needs a program or a model on both sides")
-    totals: dict[str, dict[str, Sums]] = {}
+    found = harms(judge, [call])
+    if not found and any(row.kind == "output" and row.max_abs for row in result.rows):
+        raise InputError("sensitivity needs gradients, and none flows from the outputs to an error")
     with judging():
-        match = judge.match(calls[0])
-        layers = _layers(match, among)
+        classes = {site.address: site.class_name for site in judge.candidate.sites(call)}
+    effects = (
+        Sensitivity(layer, classes.get(layer, ""), -10 * math.log10(found[layer]))
+        for layer in sorted(found, key=lambda layer: -found[layer])
+    )
+    return structs.replace(result, sensitivity=tuple(effects))
+
+
+def harms(
+    judge: Judge, calls: Sequence[Inputs], among: Collection[str] | None = None
+) -> dict[str, float]:
+    """For each layer that does any: the outputs' noise, as a share of their signal.
+
+    For a language model, it is twice the KL divergence of a token.
+    """
+    totals: dict[str, float] = defaultdict(float)
+    with judging():
+        layers = _layers(judge.match(calls[0]), among)
         for number, call in enumerate(calls):
-            for done, (layer, outputs) in enumerate(_effects(judge, layers, call)):
-                own = totals.setdefault(layer, {})
-                own |= {name: own.get(name, Sums()) + sums for name, sums in outputs.items()}
-                total = len(calls) * len(layers)
-                advance(number * len(layers) + done + 1, total, "ranking the layers")
-    classes = {site.address: site.class_name for site in match.candidate_sites}
-    found = [
-        Sensitivity(layer, classes.get(layer, ""), min(sums.sqnr for sums in outputs.values()))
-        for layer, outputs in totals.items()
-        if not all(sums.is_exact for sums in outputs.values())
-    ]
-    return sorted(found, key=lambda effect: effect.sqnr)
+            advance(number, len(calls), "ranking the layers")
+            by_partner = _harms_on(judge, layers, call, torch.Generator().manual_seed(number))
+            for layer, partner in layers.items():
+                totals[layer] += by_partner.get(partner, 0.0) / len(calls)
+    return {layer: harm for layer, harm in totals.items() if harm}
 
 
 def _layers(match: Match, among: Collection[str] | None) -> dict[str, str]:
@@ -63,32 +68,49 @@ def _layers(match: Match, among: Collection[str] | None) -> dict[str, str]:
     return {address: partner for address, partner in paired.items() if address in among}
 
 
-def _effects(
-    judge: Judge, layers: dict[str, str], call: Inputs
-) -> Iterator[tuple[str, dict[str, Sums]]]:
-    results: dict[Point, dict[int, torch.Tensor]] = {}
+def _harms_on(
+    judge: Judge, layers: dict[str, str], call: Inputs, generator: torch.Generator
+) -> dict[str, float]:
+    """The candidate goes on with the reference's tensor after each layer, so no error is passed."""
+    model, found = judge.language_model, {}
 
-    def keep(key: Key, tensor: torch.Tensor) -> None:
-        results.setdefault(key.point, {})[key.position] = tensor.clone()
+    def objective(result: object) -> torch.Tensor:
+        outputs = [own for own in named_leaves(result).values() if isinstance(own, torch.Tensor)]
+        for output in outputs:
+            if model and output.dim() == 3 and output.shape[2] == model.vocabulary:
+                return _surprise(output, generator)
+        floats = (output for output in outputs if output.is_floating_point())
+        return sum((_projection(output, generator) for output in floats), torch.zeros(()))
+
+    seed_generators(0)
+    try:
+        wanted = sorted(set(layers.values()))
+        gradients = judge.reference.gradients(call, wanted, objective, through_no_grad=True)
+    except RunError:  # An operator has no derivative.
+        return {}
+
+    def add(key: Key, right: torch.Tensor, own: torch.Tensor) -> None:
+        gradient = gradients.get(key.point.address)
+        if key.position == 0 and gradient is not None and gradient.shape == own.shape:
+            error = (own.to(right.device).float() - right.float()).where(right.isfinite(), 0)
+            harm = float((error * gradient.nan_to_num(0.0)).square().sum())
+            found[key.point.address] = math.inf if math.isnan(harm) else harm
 
     tolerance = judge.policy(call).tolerance
-    Lockstep(*judge.sides, Pairing(layers), tolerance, corrected=True, on_error=keep).run(call)
+    Lockstep(*judge.sides, Pairing(layers), tolerance, corrected=True, on_error=add).run(call)
+    return found
 
-    def run(point: Point | None) -> Ending:
-        def visit(seen: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            given = results[seen] if seen == point else {}
-            return [
-                torch.empty_like(tensor).copy_(given[place]) if place in given else tensor
-                for place, tensor in enumerate(tensors)
-            ]
 
-        seed_generators(0)
-        return judge.reference.player(sorted(layers.values())).play(call, visit)
+def _surprise(scores: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Of tokens that the scores draw. Its gradient's covariance is the curvature of the KL."""
+    rows = scores.flatten(0, 1).float().log_softmax(1)
+    chances = rows.detach().exp().cpu().nan_to_num(1.0)
+    tokens = torch.multinomial(chances, 1, generator=generator).to(rows.device)
+    return rows.gather(1, tokens).sum() / math.sqrt(len(rows))
 
-    def measure(a: torch.Tensor, b: torch.Tensor) -> Sums:
-        return summed(a, b, Tolerance(), merges=True)
 
-    expected = run(None)
-    for layer, partner in layers.items():
-        ending = run(Point(partner)) if Point(partner) in results else expected
-        yield layer, {p.name: p.sums(measure) for p in pair_outputs(expected, ending, measure)}
+def _projection(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """On random signs, in units of the output's own length."""
+    values = output.float().where(output.isfinite(), 0)
+    signs = torch.randint(2, output.shape, generator=generator).to(output.device) * 2 - 1
+    return (values * signs).sum() / (float(values.detach().norm()) or 1.0)

@@ -107,7 +107,12 @@ class EagerSide(Side):
         return _EagerPlayer(self, addresses)
 
     def gradients(
-        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self,
+        call: Inputs,
+        addresses: Collection[str],
+        grad_of: Callable[[Any], Any],
+        *,
+        through_no_grad: bool = False,
     ) -> Mapping[str, Any]:
         kept: dict[str, torch.Tensor] = {}
 

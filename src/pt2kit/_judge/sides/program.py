@@ -172,7 +172,12 @@ class ProgramSide(Side):
         return cast_inputs(self.program, call)
 
     def gradients(
-        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self,
+        call: Inputs,
+        addresses: Collection[str],
+        grad_of: Callable[[Any], Any],
+        *,
+        through_no_grad: bool = False,
     ) -> Mapping[str, Any]:
         args, kwargs = unflatten(self.program.in_tree, iter(self.leaves(call)))
         picks = [a if _is_value(a) or self._calls[a].index else f"{a}@0" for a in addresses]
@@ -181,6 +186,7 @@ class ProgramSide(Side):
             Inputs(args, kwargs),
             select=picks,
             grad_of=grad_of,
+            through_no_grad=through_no_grad,
             device=self.options.device,
         )
         return {a: gradient for a, gradient in trace.gradients.items() if a not in trace.ambiguous}

@@ -99,7 +99,12 @@ class Side(ABC):
         return []
 
     def gradients(
-        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self,
+        call: Inputs,
+        addresses: Collection[str],
+        grad_of: Callable[[Any], Any],
+        *,
+        through_no_grad: bool = False,
     ) -> Mapping[str, Any]:
         return {}
 

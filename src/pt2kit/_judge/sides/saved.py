@@ -72,7 +72,12 @@ class SavedSide(Side):
         return _Replay(points, self._ending)
 
     def gradients(
-        self, call: Inputs, addresses: Collection[str], grad_of: Callable[[Any], Any]
+        self,
+        call: Inputs,
+        addresses: Collection[str],
+        grad_of: Callable[[Any], Any],
+        *,
+        through_no_grad: bool = False,
     ) -> Mapping[str, Any]:
         return self._gradients
 

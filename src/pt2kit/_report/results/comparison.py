@@ -64,7 +64,10 @@ class SampleError(Struct, frozen=True):
 
 
 class Sensitivity(Struct, frozen=True):
-    """`sqnr` is the worst output's, in a run of the reference with just this layer's error."""
+    """`sqnr` estimates the outputs' with just this layer's error, from the gradient there.
+
+    For a language model, the noise is twice a token's KL divergence, and the signal is 1.
+    """
 
     address: str
     class_name: str

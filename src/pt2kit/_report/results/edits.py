@@ -30,6 +30,9 @@ class EditCheck(Report, frozen=True):
     `replaced` has what a rewrite replaced. `overflowed` stays in float32 since half precision can't
     hold its values. `kept` stays in float to meet the target, and `sqnr_without_kept` is the
     accuracy if it didn't. If nothing meets the target, `best` is the verdict with the most kept.
+
+    `bits` has the width of each quantised layer, by address. Those in `float_activations` have
+    integer weights, but their inputs aren't rounded.
     """
 
     inputs: str
@@ -48,6 +51,8 @@ class EditCheck(Report, frozen=True):
     ok: bool = True
     comparison: Comparison | None = None
     best: Comparison | None = None
+    bits: dict[str, int] = {}
+    float_activations: tuple[str, ...] = ()
 
 
 class Edited(Report, frozen=True):

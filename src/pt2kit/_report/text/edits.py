@@ -79,8 +79,15 @@ def _sentences(check: EditCheck) -> Iterator[str]:
     if check.kept:
         layers = plural(len(check.kept), "layer")
         yield f"Kept {layers} in float to meet the target: {listing(check.kept, _MOST_LAYERS)}."
+    if check.bits:
+        yield _widths(check.bits)
+    if check.float_activations:
+        layers = listing(check.float_activations, _MOST_LAYERS)
+        yield f"The activations stay in float, since rounding them does too much harm, in {layers}."
     if not check.ok:
         yield shortfall(check)
+    elif check.bits and check.comparison is not None and not check.comparison.ok:
+        yield f"At this size, `pt2 compare` fails it. {shortfall(check)}"
     if check.sqnr == math.inf:
         yield f"The outputs are the original's, exactly, on {check.inputs}."
     elif check.sqnr is not None:
@@ -97,6 +104,16 @@ def _sentences(check: EditCheck) -> Iterator[str]:
         yield f"Not compared, since the shape has changed: {listing(check.reshaped)}."
     if check.bytes_after != check.bytes_before:
         yield f"The weights went from {size(check.bytes_before)} to {size(check.bytes_after)}."
+
+
+def _widths(bits: dict[str, int]) -> str:
+    """How many layers have each width. Those of the rarer one are named."""
+    groups = {width: [name for name in bits if bits[name] == width] for width in (4, 8)}
+    rare, usual = sorted(groups, key=lambda width: len(groups[width]))
+    text = f"In {usual} bits: {plural(len(groups[usual]), 'layer')}."
+    if groups[rare]:
+        text += f" In {rare} bits, {len(groups[rare])}: {listing(groups[rare], _MOST_LAYERS)}."
+    return text
 
 
 def shortfall(check: EditCheck) -> str:

@@ -1,0 +1,250 @@
+"""Puts PT2E's quantise and dequantise nodes into the program's own graph, layer by layer.
+
+Nothing is traced again, so every address survives, and another recipe needs no new calibration.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
+
+import torch
+from msgspec import Struct, structs
+
+from pt2kit._deliver.quantize.calibration import LEAST_SCALE, Moment, Range
+from pt2kit._deliver.quantize.rounding import GROUP, Rounded
+from pt2kit._edit.surgery import Surgery, is_in_reach
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.layers import Activations, Layer
+from pt2kit._ir.graph.nodes import Argument, Node, Operand, Ref, TorchEnum
+from pt2kit._ir.program import Program
+from pt2kit._ir.spec import Spec
+from pt2kit._ir.weights import Role
+from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.tensors import weight_of
+
+Emit: TypeAlias = Callable[[str, Mapping[str, Operand], Ref], Ref]
+
+_PT2E = "quantized_decomposed"
+_INT8, _FLOAT32 = TorchEnum("dtype", "int8"), TorchEnum("dtype", "float32")
+_LEVELS = {"quant_min": -128, "quant_max": 127, "dtype": _INT8}
+_FUSED = ("relu", "relu_", "hardtanh", "hardtanh_")  # These run as part of the step before.
+_SUMS = ("aten.add.Tensor", "aten.add_.Tensor")
+_POOLS = ("max_pool2d", "max_pool2d_with_indices")
+
+
+class Quantized(Struct, frozen=True, kw_only=True):
+    """What becomes of one layer."""
+
+    layer: Layer
+    weight: Rounded
+    activations: Activations
+
+
+def integer_results(program: Program, static: Collection[Layer]) -> dict[str, Moment]:
+    """The values that are made in int8, each with the moment whose range it takes.
+
+    They are the static layers' results. Between convolutions, they are also sums and poolings, so
+    that a residual network stays in integers from end to end.
+    """
+    flow, layers = program.flow, {layer.step: layer for layer in static}
+    found: dict[str, Moment] = {}
+    images: set[str] = set()  # those that come from convolutions
+    for step in filter(is_in_reach, flow.steps):
+        if step in layers or _adds_images(program, step, images):
+            last = _with_fused_activation(program, step)
+            found[last.name] = Moment(last.name, last)
+            if step not in layers or layers[step].kind == "convolution":
+                images.add(last.name)
+        elif step.node.op in _POOLS and _reads_images(program, step, images):
+            found[step.name] = found[step.reads[0]]  # A maximum is one of the same levels.
+            images.add(step.name)
+    return found
+
+
+def _adds_images(program: Program, step: Step, images: set[str]) -> bool:
+    if step.node.target not in _SUMS or len(step.reads) != 2 or step.node.argument("alpha", 1) != 1:
+        return False
+    # A sum in place is rounded into a new tensor, which no other reader of the old one would see.
+    if step.node.op == "add_" and _only_user(program, step.reads[0]) is not step:
+        return False
+    return _reads_images(program, step, images)
+
+
+def _reads_images(program: Program, step: Step, images: set[str]) -> bool:
+    return all(value in images and _is_as_made(program, value, step) for value in step.reads)
+
+
+def _with_fused_activation(program: Program, step: Step) -> Step:
+    user = _only_user(program, step.name)
+    return user if user and user.node.op in _FUSED and is_in_reach(user) else step
+
+
+def _only_user(program: Program, value: str) -> Step | None:
+    users = program.flow.users[value]
+    return users[0] if len(users) == 1 and value not in program.flow.outputs else None
+
+
+def _is_as_made(program: Program, value: str, reader: Step) -> bool:
+    """Whether nothing has written to the value between its maker and this reader."""
+    maker = program.flow.values[value].step
+    assert maker is not None
+    return not any(maker.index < at < reader.index for at in memory_of(program).writers(value))
+
+
+def grafted(
+    program: Program, layers: Sequence[Quantized], ranges: Mapping[Moment, Range]
+) -> Program:
+    """The new nodes have rough specs."""
+    graft = _Graft(program, ranges)
+    static = [own.layer for own in layers if own.activations == "static"]
+    results = integer_results(program, static)
+    for value, moment in results.items():
+        graft.round_result(value, moment)
+    for own in layers:
+        source = own.layer.source
+        is_rounded = source in results and _is_as_made(program, source, own.layer.step)
+        is_ready = is_rounded and own.activations == "static"
+        graft.replace(own, "float" if is_ready else own.activations)
+    graft.drop_idle_views([own.layer for own in layers])
+    return graft.surgery.finish()
+
+
+class _Graft:
+    def __init__(self, program: Program, ranges: Mapping[Moment, Range]) -> None:
+        self.surgery = Surgery(program)
+        self._program = program
+        self._flow = program.flow
+        self._ranges = ranges
+        self._stored: dict[tuple[int, str], Ref] = {}
+
+    def round_result(self, value: str, moment: Moment) -> None:
+        maker = self._flow.values[value].step
+        assert maker is not None
+
+        def emit(target: str, arguments: Mapping[str, Operand], result: Ref) -> Ref:
+            return self.surgery.add(maker.index, target, arguments, result, maker)
+
+        self.surgery.redirect(value, self._static(value, self._ranges[moment], emit))
+
+    def replace(self, quantized: Quantized, activations: Activations) -> None:
+        layer, surgery = quantized.layer, self.surgery
+        step = layer.step
+
+        def emit(target: str, arguments: Mapping[str, Operand], result: Ref) -> Ref:
+            return surgery.call_before(step, target, arguments, result)
+
+        source = surgery.read(layer.source)
+        if activations == "static":
+            source = self._static(layer.source, self._ranges[Moment(layer.source, step)], emit)
+        elif activations != "float":
+            source = self._dynamic(layer, activations, emit)
+        weight = self._dequantized(layer, quantized.weight, emit)
+        if layer.kind == "linear":  # Runtimes know it best under this name, and not decomposed.
+            arguments = {"input": source, "weight": weight}
+            if layer.bias is not None:
+                arguments["bias"] = surgery.operand(step, layer.bias)
+            surgery.drop(step)
+            emit("aten.linear.default", arguments, surgery.ref(step.name))
+        else:
+            surgery.change(step, "weight", weight)
+            if layer.kind == "convolution":
+                surgery.change(step, 0, source)
+
+    def drop_idle_views(self, layers: Collection[Layer]) -> None:
+        """The float weight goes once nothing reads it, not even the transposition of a layer."""
+        idle = {layer.step for layer in layers}
+        views = {view for layer in layers for view in layer.views}
+        for view in sorted(views, key=lambda step: -step.index):
+            if idle.issuperset(self._flow.users[view.name]) and view.name not in self._flow.outputs:
+                idle.add(view)
+                self.surgery.drop(view)
+
+    def _static(self, value: str, limits: Range, emit: Emit) -> Ref:
+        numbers = {"scale": limits.scale, "zero_point": limits.zero_point} | _LEVELS
+        return self._round_trip(value, "per_tensor.default", numbers, {}, emit)
+
+    def _dynamic(self, layer: Layer, activations: Activations, emit: Emit) -> Ref:
+        surgery, step = self.surgery, layer.step
+        number = Spec((1,), "float64", (1,), device=self._flow.spec(layer.source).device)
+        scale = surgery.fresh("scale", number)
+        zero = surgery.fresh("zero_point", structs.replace(number, dtype="int64"))
+
+        def choose(operator: str, settings: Mapping[str, Operand]) -> None:
+            given = {"input": surgery.read(layer.source), **settings, "dtype": _INT8}
+            arguments = tuple(Argument(name, value, None) for name, value in given.items())
+            name = surgery.fresh("qparams", Spec()).name
+            target = f"{_PT2E}.{operator}"
+            surgery.insert(step, Node(target, arguments, (scale, zero), step.node.metadata, name))
+
+        if activations == "per token":
+            choose("choose_qparams_per_token_asymmetric.default", {})
+            numbers = {"scales": scale, "zero_points": zero} | _LEVELS
+            result = {"output_dtype": _FLOAT32}
+            return self._round_trip(layer.source, "per_token.default", numbers, result, emit)
+        choose("choose_qparams.tensor", {"quant_min": -128, "quant_max": 127, "eps": LEAST_SCALE})
+        numbers = {"scale": scale, "zero_point": zero} | _LEVELS
+        return self._round_trip(layer.source, "per_tensor.tensor", numbers, {}, emit)
+
+    def _round_trip(
+        self,
+        value: str,
+        variant: str,
+        numbers: Mapping[str, Operand],
+        result: Mapping[str, Operand],
+        emit: Emit,
+    ) -> Ref:
+        """The value after it is quantised and dequantised."""
+        fresh, spec = self.surgery.fresh, self._flow.spec(value)
+        levels = fresh("quantize", structs.replace(spec, dtype="int8"))
+        emit(f"{_PT2E}.quantize_{variant}", {"input": self.surgery.read(value), **numbers}, levels)
+        arguments = {"input": levels, **numbers, **result}
+        return emit(f"{_PT2E}.dequantize_{variant}", arguments, fresh("dequantize", spec))
+
+    def _dequantized(self, layer: Layer, rounded: Rounded, emit: Emit) -> Ref:
+        fresh = self.surgery.fresh
+        levels = self._weight(layer, rounded, f"int{rounded.bits}", rounded.levels)
+        scales = self._weight(layer, rounded, "scale", rounded.scales)
+        narrow = self.surgery.specs[levels.name]
+        wide = structs.replace(narrow, dtype="float32")
+        if rounded.bits == 8:
+            zeros = torch.zeros_like(rounded.scales, dtype=torch.int8)
+            arguments = {
+                "input": levels,
+                "scales": scales,
+                "zero_points": self._weight(layer, rounded, "zero_point", zeros),
+                "axis": 0,
+                **_LEVELS,
+                "quant_min": -127,
+            }
+            return emit(f"{_PT2E}.dequantize_per_channel.default", arguments, fresh("weight", wide))
+
+        def shifted(side: str, value: Ref) -> Ref:
+            target = f"aten.bitwise_{side}_shift.Tensor_Scalar"
+            return emit(target, {"self": value, "other": 4}, fresh(f"{side}_shift", narrow))
+
+        # A shift to the right fills with the sign, so each half comes out from -8 to 7.
+        halves = shifted("right", shifted("left", levels)), shifted("right", levels)
+        unpacked = emit("aten.cat.default", {"tensors": halves, "dim": 1}, fresh("levels", narrow))
+        widening = {"self": scales, "dtype": _FLOAT32}
+        arguments = {
+            "w_int8": unpacked,
+            "scales": emit("aten._to_copy.default", widening, fresh("scales", wide)),
+            "zero_points": None,
+            "quant_min": -8,
+            "quant_max": 7,
+            "dtype": _INT8,
+            "group_size": GROUP,
+            "output_dtype": _FLOAT32,
+        }
+        target = f"{_PT2E}.dequantize_per_channel_group.default"
+        return emit(target, arguments, fresh("weight", wide))
+
+    def _weight(self, layer: Layer, rounded: Rounded, part: str, tensor: torch.Tensor) -> Ref:
+        """Layers that are tied get the same `rounded`, and so share its tensors."""
+        key = (id(rounded), part)
+        if key not in self._stored:
+            name = self._program.weight_inputs[layer.weight]
+            weight = weight_of(tensor, Role.BUFFER)
+            spec = structs.replace(weight.spec, device=self._program.weights[name].spec.device)
+            weight = structs.replace(weight, spec=spec)
+            self._stored[key] = self.surgery.add_weight(f"{name}_{part}", weight)
+        return self._stored[key]

@@ -1,0 +1,142 @@
+"""Rounds a layer's weight to integers: 8 bits by channel, or 4 bits in groups.
+
+The results are mapped from temporary files, so a model near the size of memory can be rounded.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from msgspec import Struct
+
+GROUP = 32  # weights that share a scale in 4 bits
+# Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, which 255 * 127 * 2
+# overflows. Weights that meet such a kernel, in ONNX Runtime or OpenVINO, stay within this.
+UNSATURATED = 64
+FULL_RANGE = 127
+
+_CHUNK = 1 << 23  # weights that are worked on at a time
+_BLOCK = 64  # columns whose errors are passed on in one product
+_CLIPPINGS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.77)
+_DAMPING = 0.02
+_LEAST_SCALE = 1e-12  # XNNPACK refuses a scale of zero.
+_LEAST_SPOOLED = 1 << 20
+
+
+class Rounded(Struct, frozen=True, kw_only=True):
+    """A weight is its `levels` times its `scales`. In 4 bits, the levels are `packed`."""
+
+    bits: int
+    levels: torch.Tensor
+    scales: torch.Tensor
+
+
+def in_8_bits(weight: torch.Tensor, most: int) -> Rounded:
+    """Each output channel's largest magnitude becomes the level `most`."""
+    levels, scales = [], []
+    for rows in _chunks(weight.flatten(1)):
+        scale = (rows.abs().amax(1, keepdim=True) / most).clamp_min(_LEAST_SCALE)
+        levels.append((rows / scale).round_().to(torch.int8))
+        scales.append(scale[:, 0])
+    return Rounded(bits=8, levels=_joined(levels).view(weight.shape), scales=torch.cat(scales))
+
+
+def in_4_bits(weight: torch.Tensor, inputs: torch.Tensor | None) -> Rounded:
+    """With rows of the layer's real `inputs`, each rounding error is made up for by the others."""
+    compensation = None if inputs is None else _Compensation(inputs)
+    importance = compensation.importance if compensation else torch.ones(weight.shape[1])
+    levels, scales = [], []
+    for rows in _chunks(weight):
+        scale = _group_scales(rows, importance)
+        steps = scale.float().repeat_interleave(GROUP, 1)
+        rounded = compensation.levels(rows, steps) if compensation else _nearest(rows / steps)
+        levels.append(_packed(rounded.to(torch.int8)))
+        scales.append(scale)
+    return Rounded(bits=4, levels=_joined(levels), scales=_joined(scales))
+
+
+def _packed(levels: torch.Tensor) -> torch.Tensor:
+    """A row's first half goes in the low four bits, and its second half in the high ones."""
+    low, high = levels.chunk(2, dim=1)
+    return (low & 15) | (high << 4)
+
+
+def _nearest(values: torch.Tensor) -> torch.Tensor:
+    return values.round_().clamp_(-8, 7)
+
+
+def _group_scales(rows: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+    """Of a few scales near the one that clips nothing, each group's with the least error.
+
+    They are in bfloat16, which is what XNNPACK keeps, so every runtime gets the same weights.
+    """
+    groups, importance = rows.unflatten(1, (-1, GROUP)), importance.view(-1, GROUP)
+    widest = torch.maximum(groups.amax(2) / 7, groups.amin(2) / -8)
+    best, least = widest.bfloat16(), torch.full_like(widest, torch.inf)
+    for clipping in _CLIPPINGS:
+        scale = (widest * clipping).clamp_min(_LEAST_SCALE).bfloat16()
+        step = scale.float()[..., None]
+        error = _nearest(groups / step).mul_(step).sub_(groups).square_().mul_(importance).sum(2)
+        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+    return best
+
+
+class _Compensation:
+    """GPTQ (Frantar and others, 2022): columns are rounded in turn, and later ones make up for it.
+
+    The layer's squared error on its inputs X is a quadratic form in the weights' errors, with the
+    matrix H = X'X. So once a column is rounded, the best change to the remaining ones has a closed
+    form: the column's error times a row of the upper Cholesky factor of H's inverse. The columns
+    with the largest inputs go first, while most others are still free to help.
+    """
+
+    def __init__(self, inputs: torch.Tensor) -> None:
+        products = inputs.T @ inputs
+        diagonal = products.diagonal()
+        # Few rows say little about many columns, so they are trusted less.
+        damping = _DAMPING * max(1.0, 4 * inputs.shape[1] / len(inputs))
+        diagonal += damping * diagonal.mean() + _LEAST_SCALE
+        self.importance = diagonal.clone()
+        self._order = self.importance.argsort(descending=True)
+        # With the order reversed, the inverse of H's lower factor is the factor that we want.
+        backwards = self._order.flip(0)
+        products = products[backwards[:, None], backwards]
+        lower = torch.linalg.cholesky(products)
+        products.zero_().diagonal().fill_(1)
+        self._factor = torch.linalg.solve_triangular(lower, products, upper=False).flip(0, 1)
+
+    def levels(self, rows: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+        factor = self._factor
+        columns, steps = rows.T[self._order].contiguous(), steps.T[self._order].contiguous()
+        levels = torch.empty_like(columns)
+        for start in range(0, len(columns), _BLOCK):
+            end = min(start + _BLOCK, len(columns))
+            for at in range(start, end):
+                column = columns[at]
+                levels[at] = _nearest(column / steps[at])
+                # From here on, the column holds its error.
+                column.addcmul_(levels[at], steps[at], value=-1).div_(factor[at, at])
+                columns[at + 1 : end].addr_(factor[at, at + 1 : end], column, alpha=-1)
+            columns[end:].addmm_(factor[start:end, end:].T, columns[start:end], alpha=-1)
+        return levels[self._order.argsort()].T.contiguous()
+
+
+def _chunks(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Some rows at a time, in float32."""
+    rows = max(1, _CHUNK // matrix.shape[1])
+    for part in matrix.detach().split(rows):
+        yield part.float().contiguous()
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """The rows of all the parts. If they are many, they lie in a file that goes when they do."""
+    if sum(part.nbytes for part in parts) < _LEAST_SPOOLED:
+        return torch.cat(parts)
+    with tempfile.TemporaryDirectory(prefix="pt2-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "rows")
+        with path.open("wb") as file:
+            file.writelines(part.view(torch.uint8).numpy().data for part in parts)
+        count = sum(part.numel() for part in parts)
+        mapped = torch.from_file(str(path), shared=True, size=count, dtype=parts[0].dtype)
+    return mapped.view(-1, parts[0].shape[1])

@@ -1,0 +1,285 @@
+"""A quantised program's layers, and the program as each kind of runtime needs it.
+
+A program dequantises a weight and then computes in float. A runtime that followed it node by node
+would be slower than float, so it must see the whole layer in the form that its own kernels have.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+from msgspec import Struct, structs
+
+from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.layers import Activations, Layer, layers_of
+from pt2kit._ir.graph.nodes import Operand, Ref, TorchEnum
+from pt2kit._ir.program import Binding, Program
+from pt2kit._ir.tree import LEAF, dict_of, tuple_of
+from pt2kit._ir.weights import BytesStorage, Role, Weight
+from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.tensors import sample_of, spec_of, weight_of
+from pt2kit._runtime.weights import Weights
+
+_PT2E = "quantized_decomposed"
+_ACTIVATIONS: dict[str, Activations] = {
+    f"{_PT2E}.dequantize_per_tensor.default": "static",
+    f"{_PT2E}.dequantize_per_tensor.tensor": "per tensor",
+    f"{_PT2E}.dequantize_per_token.default": "per token",
+}
+_UNPACKING = ("cat", "bitwise_left_shift", "bitwise_right_shift", "_to_copy")
+
+
+class IntegerWeight(Struct, frozen=True, kw_only=True):
+    """`stored` is the program's tensor of that `name`. `scales` has a column for each group."""
+
+    name: str
+    bits: int
+    stored: torch.Tensor
+    scales: torch.Tensor
+
+    def levels(self) -> torch.Tensor:
+        """One int8 for each weight."""
+        if self.bits == 8:
+            return self.stored
+        return torch.cat([self.stored << 4 >> 4, self.stored >> 4], 1)
+
+    def floats(self) -> torch.Tensor:
+        levels = self.levels()
+        groups = levels.reshape(*self.scales.shape, -1)
+        return (groups * self.scales.float()[..., None]).view(levels.shape)
+
+    def unsigned(self) -> torch.Tensor:
+        """The levels, counted from the lowest that their width has."""
+        if self.bits == 8:
+            return self.stored.view(torch.uint8) ^ 128
+        return (self.levels() + 8).view(torch.uint8)
+
+
+class IntegerLayer(Struct, frozen=True, kw_only=True):
+    """`unrounded` is the value that the layer's input is a rounding of, or else that input."""
+
+    layer: Layer
+    weight: IntegerWeight
+    activations: Activations
+    unrounded: str
+
+
+def integer_layers(program: Program) -> list[IntegerLayer]:
+    """Those with symmetric weights by channel, or with 4-bit weights as `quantize` packs them."""
+    found = []
+    for layer in layers_of(program):
+        maker = program.flow.values[layer.weight].step
+        if maker is None or layer.is_transposed or not is_in_reach(layer.step):
+            continue
+        if weight := _integer_weight(program, maker):
+            activations, unrounded = _rounding_of(program, layer.source)
+            found.append(
+                IntegerLayer(
+                    layer=layer, weight=weight, activations=activations, unrounded=unrounded
+                )
+            )
+    return found
+
+
+def _integer_weight(program: Program, step: Step) -> IntegerWeight | None:
+    node, weights = step.node, Weights.of(program, torch.device("cpu"))
+    if node.target == f"{_PT2E}.dequantize_per_channel.default" and node.argument("axis") == 0:
+        bits, values = 8, step.reads
+    elif node.target == f"{_PT2E}.dequantize_per_channel_group.default":
+        bits, values = 4, _packed_parts(program, step)
+    else:
+        return None
+    names = [program.weight_inputs.get(value, "") for value in values]
+    if not (names and all(names)) or any(map(memory_of(program).writers, values)):
+        return None
+    stored, scales, *zero_points = (weights.mapped(name).detach() for name in names)
+    if stored.dtype is not torch.int8 or any(own.any() for own in zero_points):
+        return None
+    if program.flow.spec(step.name).dtype != "float32":
+        return None
+    scales = scales.float()[:, None] if bits == 8 else scales
+    return IntegerWeight(name=names[0], bits=bits, stored=stored, scales=scales)
+
+
+def _packed_parts(program: Program, step: Step) -> tuple[str, ...]:
+    """The packed levels and the scales, if the step reads them as `quantize` has it do."""
+
+    def operands(value: str, op: str) -> tuple[str, ...]:
+        maker = program.flow.values[value].step if value else None
+        if maker is None or maker.node.op != op:
+            return ("", "")
+        is_by_half = maker.node.argument("other", 4) == 4 and maker.node.argument("dim", 1) == 1
+        return maker.reads if is_by_half else ("", "")
+
+    halves = operands(step.reads[0], "cat")
+    if len(step.reads) != 2 or len(halves) != 2 or step.node.argument("group_size") != 32:
+        return ()
+    low, high = (operands(half, "bitwise_right_shift")[0] for half in halves)
+    if operands(low, "bitwise_left_shift")[0] != high:
+        return ()
+    return high, operands(step.reads[1], "_to_copy")[0]
+
+
+def _rounding_of(program: Program, value: str) -> tuple[Activations, str]:
+    values = program.flow.values
+    last = values[value].step
+    if last is None or last.node.target not in _ACTIVATIONS:
+        return "float", value
+    first = values[last.reads[0]].step
+    if first is None or not first.node.op.startswith("quantize_"):
+        return "float", value
+    return _ACTIVATIONS[last.node.target], first.reads[0]
+
+
+def with_weights_as_inputs(
+    program: Program, layers: Sequence[IntegerLayer]
+) -> tuple[Program, dict[str, IntegerLayer]]:
+    """For a runtime whose graph we edit: each layer's weight is a further input, by that name.
+
+    So the converter handles a plain float program, and never holds the weights. The runtime scales
+    activations by itself, so only calibrated roundings stay. `program` must have flat inputs.
+    """
+    surgery, lifted = Surgery(program), {}
+    _as_fake_quantizers(surgery, layers)
+    for own in layers:
+        layer = own.layer
+        spec = program.flow.spec(layer.weight)
+        # One element stands for all, in the sample.
+        sample = torch.zeros(()).expand(spec.sizes)
+        dense = spec_of(torch.empty(spec.sizes, device="meta"))
+        blank = Weight(structs.replace(dense, device="cpu"), BytesStorage(), Role.BUFFER)
+        ref = surgery.add_weight(f"{layer.step.name}_integers", blank)
+        surgery.redirect(layer.weight, ref)
+        if own.activations in ("per tensor", "per token"):
+            surgery.redirect(layer.source, surgery.read(own.unrounded))
+        lifted[ref.name] = own, sample
+    edited = _pruned(surgery.finish())
+
+    pairs = list(zip(edited.input_bindings, edited.graph.inputs, strict=True))
+    old = [pair for pair in pairs if pair[1].name not in lifted]
+    new = {ref.name: binding.target for binding, ref in pairs if ref.name in lifted}
+    leaves = [*(sample_inputs(program) or seeded_inputs(program)), *(lifted[n][1] for n in new)]
+    samples = tuple(map(sample_of, leaves))
+    inputs = [*old, *((Binding(Role.USER_INPUT, name), Ref(name)) for name in new)]
+    gone = set(new.values())
+    edited = dataclasses.replace(
+        edited,
+        graph=structs.replace(edited.graph, inputs=tuple(ref for _, ref in inputs)),
+        input_bindings=tuple(binding for binding, _ in inputs),
+        weights={name: own for name, own in edited.weights.items() if name not in gone},
+        in_tree=tuple_of(tuple_of(*[LEAF] * len(samples)), dict_of({})),
+        argument_names=(*edited.argument_names, *new),
+        read_samples=lambda: samples,
+    )
+    return edited, {name: lifted[name][0] for name in new}
+
+
+def _as_fake_quantizers(surgery: Surgery, layers: Sequence[IntegerLayer]) -> None:
+    """Each calibrated rounding becomes one node in uint8, which is what x86's kernels take.
+
+    These kernels give a linear layer's result in float, so it is rounded only for another layer.
+    """
+    program = surgery.program
+    flow, sources = program.flow, {own.layer.source for own in layers}
+    products = {own.layer.step.name for own in layers if own.layer.kind == "linear"}
+    for step in reachable_steps(program):
+        activations, value = _rounding_of(program, step.name) if step.defines else ("float", "")
+        node = step.node
+        if activations != "static" or node.argument("dtype") != TorchEnum("dtype", "int8"):
+            continue
+        if (node.argument("quant_min"), node.argument("quant_max")) != (-128, 127):
+            continue
+        first = flow.values[step.reads[0]].step
+        assert first is not None
+        maker = flow.values[value].step
+        is_product = value in products or (maker and products.intersection(maker.reads[:1]))
+        is_idle = is_product and step.name not in sources and len(flow.users[value]) == 1
+        if is_idle:
+            surgery.redirect(step.name, surgery.read(value))
+            continue
+        arguments = {
+            "self": surgery.read(value),
+            "scale": node.argument("scale"),
+            "zero_point": node.argument("zero_point") + 128,
+            "quant_min": 0,
+            "quant_max": 255,
+        }
+        result = surgery.fresh("rounded", flow.spec(step.name))
+        target = "aten.fake_quantize_per_tensor_affine.default"
+        surgery.redirect(step.name, surgery.call_before(first, target, arguments, result))
+
+
+def for_executorch(
+    program: Program, layers: Sequence[IntegerLayer], *, has_delegate: bool
+) -> Program:
+    """With embeddings as ExecuTorch's own operators, and other weights as its kernels take them.
+
+    XNNPACK wants 4-bit levels unpacked, and packs them itself. It has no kernel for integer weights
+    with float activations, so those become floats. The portable kernels compute in float only.
+    """
+    surgery, stored = Surgery(program), dict[tuple[str, str], Ref]()
+
+    def tensor(weight: IntegerWeight, part: str, values: torch.Tensor) -> Ref:
+        if (weight.name, part) not in stored:
+            own = weight_of(values.contiguous(), Role.BUFFER)
+            stored[weight.name, part] = surgery.add_weight(f"{weight.name}_{part}", own)
+        return stored[weight.name, part]
+
+    def call(layer: Layer, target: str, arguments: Mapping[str, Operand], like: str) -> Ref:
+        result = surgery.fresh(like, program.flow.spec(like))
+        return surgery.call_before(layer.step, target, arguments, result)
+
+    def rows(own: IntegerLayer, indices: Operand, like: str) -> Ref:
+        weight, levels = own.weight, own.weight.stored
+        scales = weight.scales.float()
+        if weight.bits == 4:
+            pairs = weight.unsigned()
+            levels = pairs[:, ::2] << 4 | pairs[:, 1::2]
+        arguments = {
+            "weight": tensor(weight, "table", levels),
+            "weight_scales": tensor(weight, "table_scales", scales.squeeze(1)),
+            "weight_zero_points": None,
+            "weight_quant_min": -(1 << weight.bits - 1),
+            "weight_quant_max": (1 << weight.bits - 1) - 1,
+            "indices": indices,
+        }
+        operator = "embedding_byte" if weight.bits == 8 else "embedding_4bit"
+        return call(own.layer, f"{_PT2E}.{operator}.default", arguments, like)
+
+    for own in layers:
+        layer, weight = own.layer, own.weight
+        maker = program.flow.values[layer.weight].step
+        assert maker is not None
+        count = len(weight.stored)
+        if layer.kind == "embedding":
+            surgery.drop(layer.step)
+            looked_up = rows(own, surgery.read(layer.source), layer.step.name)
+            surgery.redirect(layer.step.name, looked_up)
+        elif has_delegate and own.activations == "float":
+            surgery.redirect(layer.weight, tensor(weight, "floats", weight.floats()))
+        elif has_delegate and weight.bits == 4:
+            zeros = torch.zeros_like(weight.scales, dtype=torch.int8)
+            surgery.change(maker, "w_int8", tensor(weight, "levels", weight.levels()))
+            surgery.change(maker, "scales", tensor(weight, "scales", weight.scales.float()))
+            surgery.change(maker, "zero_points", tensor(weight, "zeros", zeros))
+        elif weight.bits == 4 and not layer.views:  # Only the embedding's kernel unpacks 4 bits.
+            every_row = tensor(weight, "rows", torch.arange(count))
+            surgery.redirect(layer.weight, rows(own, every_row, layer.weight))
+        elif not has_delegate and weight.bits == 8:  # Its kernel takes no narrow zero points.
+            surgery.change(maker, "zero_points", None)
+    return _pruned(surgery.finish())
+
+
+def _pruned(program: Program) -> Program:
+    """Less the nodes that rounded or unpacked for a layer which now does without them."""
+    surgery, flow, idle = Surgery(program), program.flow, set[Step]()
+    for step in reversed(list(reachable_steps(program))):
+        is_pure = step.node.target.startswith(_PT2E) or step.node.op in _UNPACKING
+        is_read = any(v in flow.outputs or not idle.issuperset(flow.users[v]) for v in step.defines)
+        if is_pure and not is_read:
+            idle.add(step)
+            surgery.drop(step)
+    return surgery.finish()
