@@ -4,6 +4,7 @@ A notice is something that it assumed or left out: a warning in Python, a note i
 Progress goes to the function that the caller gave as `progress`, however deep the work is.
 """
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -62,3 +63,13 @@ def progress_to(progress: Progress | None) -> Iterator[None]:
         yield
     finally:
         _PROGRESS.reset(token)
+
+
+@contextmanager
+def quiet_logs(level: int = logging.WARNING) -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, level))
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,14 +1,14 @@
 """pt2kit.answer and pt2kit.prepare"""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-import torch
+import numpy as np
 from msgspec import structs
 
-from pt2kit._api.load import load_all
-from pt2kit._api.run import main_program
+from pt2kit._api.run import main_program, no_samples, runnable_programs
 from pt2kit._archive.description import Description, description_of
 from pt2kit._data.decoder import DECODER, ENCODER
 from pt2kit._data.processors.describe import model_description
@@ -21,16 +21,13 @@ from pt2kit._errors import InputError, listing
 from pt2kit._interpret.answers import Passage, RunScores, answers, context_windows
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._report.results.runs import Answer, RunReport
-from pt2kit._runtime.axes.tracking import MASK
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.executor.runner import named_outputs
-from pt2kit._runtime.inputs import flat_inputs
-from pt2kit._runtime.masks import real_tokens
-from pt2kit._runtime.probes.summaries import summarize
-from pt2kit._runtime.run import run
+from pt2kit._report.results.runs import Answer, RunReport, TensorRow
+from pt2kit._runtime.arrays import is_tensor, to_array
+from pt2kit._runtime.artefact import Artefact
+from pt2kit._runtime.bridge.sources import DeviceLike, Loadable
+from pt2kit._runtime.calls import named_results
+from pt2kit._runtime.containers import unflatten
+from pt2kit._runtime.masks import MASK, real_tokens
 
 
 class _PillowImage(Protocol):
@@ -57,7 +54,7 @@ def prepare(
     """Turn texts, images or sounds into a program's inputs, as the model's own processor does.
 
     Args:
-        program: Anything that `load` takes.
+        program: Anything that `run` takes.
         text: A text, or several for a batch.
         text_pair: For each text a second one, such as a question's context.
         image: An image file or a PIL image, or several.
@@ -67,7 +64,7 @@ def prepare(
         processor: `hf:ID` or a folder, whose processor is used in place of the archive's.
 
     Returns:
-        The keyword inputs for `run` or `capture`.
+        The keyword inputs for `run` or `capture`. For an artefact they are NumPy arrays.
 
     Raises:
         InputError: There is no processor for such an input, a text is too long, or padding would
@@ -106,7 +103,7 @@ def answer(
     A model with an encoder and a decoder generates its answer, under its own settings.
 
     Args:
-        source: Anything that `load` takes, or what `load_all` gave.
+        source: Anything that `run` takes, or what `load_all` gave.
         text: As for `prepare`.
         text_pair: As for `prepare`. A question's context may have any length.
         image: As for `prepare`.
@@ -133,7 +130,7 @@ def answer(
     raw = _raw(text, text_pair, image, audio, truncate)
     if top < 1:
         raise InputError(f"top must be 1 or more, not {top}")
-    programs = source if isinstance(source, Mapping) else load_all(source)
+    programs = runnable_programs(source)
     if raw and not inputs and _generates(programs):
         return _generated(programs, raw, processor, device)
     program = main_program(programs)
@@ -144,18 +141,21 @@ def answer(
     passages = _passages(program, words, raw, description)
     phrase = _phrase(raw) if raw or inputs is not None else "the archive's sample inputs"
     if description.task == "span" and raw.texts:
-        any_batch = any_batch or len(passages) > len(raw.texts)
+        has_windows = len(passages) > len(raw.texts)
+        any_batch = any_batch or (has_windows and not isinstance(program, Artefact))
         questions = [raw.texts[passage.row] for passage in passages]
         contexts = [passage.text for passage in passages]
         raw = structs.replace(raw, texts=questions, text_pairs=contexts, truncate=True)
     made = raw.tensors(program, words) if raw else {}
     if raw or inputs is not None:
         leaves = completed(program, made, [(inputs or {}, "inputs", None)])
+    elif isinstance(program, Artefact):
+        raise no_samples(program)
     else:
+        from pt2kit._runtime.inputs import flat_inputs
+
         leaves = flat_inputs(program)
-    with torch.no_grad():
-        call = Inputs(*unflatten(program.in_tree, iter(leaves)))
-        outputs = named_outputs(program, run(program, call, any_batch=any_batch, device=device))
+    outputs = named_results(program, leaves, any_batch=any_batch, device=device)
 
     plain = {name: value for name, value in outputs.items() if _is_plain(value)}
     columns = {**made, **dict(zip(program.user_inputs, leaves, strict=True))}
@@ -165,9 +165,9 @@ def answer(
         notify(f"no one output has a score for each of the {len(description.labels)} labels")
     return RunReport(
         inputs=phrase,
-        outputs=tuple(summarize(*item) for item in outputs.items()),
+        outputs=tuple(_summary(*item) for item in outputs.items()),
         values={
-            name: tensor.tolist() for name, tensor in plain.items() if tensor.numel() <= _SMALL
+            name: own.tolist() for name, own in plain.items() if math.prod(own.shape) <= _SMALL
         },
         answers=tuple(rankings),
         rows=tuple(rows),
@@ -261,15 +261,36 @@ def _passages(
     return passages
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: Any) -> bool:
+    if not is_tensor(value):
+        return isinstance(value, np.ndarray) and value.dtype.kind != "c"
+    import torch
+
     if type(value) is not torch.Tensor or value.layout != torch.strided:
         return False
     return not (value.is_complex() or value.is_quantized or value.is_meta)
 
 
+def _summary(name: str, value: object) -> TensorRow:
+    if is_tensor(value):
+        from pt2kit._runtime.probes.summaries import summarize
+
+        return summarize(name, value)
+    if not isinstance(value, np.ndarray):
+        return TensorRow(name, value=value)
+    values = (np.abs(value) if value.dtype.kind == "c" else value).astype(np.float64)
+    numbers = values[~np.isnan(values)]
+    row = TensorRow(name, "", value.shape, value.dtype.name, nan_count=value.size - numbers.size)
+    if not numbers.size:
+        return row
+    with np.errstate(invalid="ignore"):
+        low, mean, high = map(float, (numbers.min(), numbers.mean(), numbers.max()))
+    return structs.replace(row, min=low, mean=mean, max=high)
+
+
 def _with_arrays(
     scores: RunScores,
-    outputs: Mapping[str, torch.Tensor],
+    outputs: Mapping[str, Any],
     columns: Mapping[str, Any],
     passages: Sequence[Passage],
 ) -> RunScores:
@@ -277,17 +298,20 @@ def _with_arrays(
     if not scores.description.task and EMBEDDING not in outputs:
         return scores
     name = input_for(scores.program, "input_ids")
-    ids = columns[name].cpu() if name else None
+    ids = to_array(columns[name]) if name else None
     real = real_tokens(scores.program, columns, name) if name else None
     if real is None and MASK in columns:
         real = columns[MASK] != 0
     elif real is None and ids is not None:
-        real = torch.ones_like(ids, dtype=torch.bool)
-    floats = {name: tensor for name, tensor in outputs.items() if tensor.is_floating_point()}
+        real = np.ones_like(ids, bool)
+    floats = {}
+    for output, value in outputs.items():
+        if "float" in str(value.dtype):
+            floats[output] = to_array(value.float()) if is_tensor(value) else value.astype("f4")
     return structs.replace(
         scores,
-        outputs={name: tensor.float().numpy(force=True) for name, tensor in floats.items()},
-        ids=None if ids is None else ids.numpy(),
-        real=None if real is None else real.numpy(force=True),
+        outputs=floats,
+        ids=ids,
+        real=None if real is None else to_array(real),
         passages=passages,
     )

@@ -1,13 +1,15 @@
 """pt2kit.generate"""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from pt2kit._api.capture import Replacement
-from pt2kit._api.load import load, load_all
+from pt2kit._api.load import load
+from pt2kit._api.run import runnable_programs
 from pt2kit._data.decoder import DECODER, ENCODER, Decoder
 from pt2kit._errors import InputError, listing
 from pt2kit._interpret.generate import (
@@ -24,10 +26,11 @@ from pt2kit._ir.select.addresses import ByAddress
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._notices import notify
 from pt2kit._report.results.runs import Generation
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.probes.capture import Trace
-from pt2kit._runtime.stepper import Stepper
+from pt2kit._runtime.bridge.sources import DeviceLike, Loadable
+from pt2kit._runtime.calls import caller_of
+
+if TYPE_CHECKING:
+    import torch
 
 _UNSETTLED = 4  # characters after a space, which a tokenizer's clean-up may yet remove
 
@@ -50,7 +53,7 @@ def generate(
     settings: Mapping[str, object] | None = None,
     seed: int = 0,
     select: Selectors = (),
-    replace: Mapping[str, Replacement] | None = None,
+    replace: Mapping[str, torch.Tensor | Callable[[torch.Tensor], torch.Tensor]] | None = None,
     on_text: Callable[[str], object] | None = None,
     on_step: Callable[[int, Mapping[str, torch.Tensor]], object] | None = None,
     processor: str | None = None,
@@ -61,7 +64,7 @@ def generate(
     An option that is left at None follows the model's own generation config.
 
     Args:
-        program: Anything that `load` takes, or what `load_all` gave for an encoder and decoder.
+        program: Anything that `run` takes, or what `load_all` gave for an encoder and decoder.
         prompt: A text, or its token ids. If the model has an encoder, that reads it.
         audio: A WAV file of any length, in place of the prompt.
         chat: Put the text in the model's chat template, as a user's turn.
@@ -117,10 +120,12 @@ def generate(
     start = prompted(main, encoder, given, device)
     decoding = with_choices(start.decoding, choices)
     has_words = start.words.has("tokenizer")
-    stepper = Stepper(main, device, select, replace)
+    stepper = caller_of(main, device, select, replace)
     tokens: list[int] = []
-    traces: list[Trace] = []
-    guessed = tuple(t.address for t in selection.select(main, select) if t.guessed)
+    traces = []
+    guessed = (
+        tuple(t.address for t in selection.select(main, select) if t.guessed) if select else ()
+    )
     stream = _TextStream(start, on_text if has_words else None)
 
     def step(token: int, captured: dict[str, torch.Tensor]) -> None:
@@ -129,6 +134,8 @@ def generate(
         if on_step:
             on_step(token, ByAddress(captured))
         elif select:
+            from pt2kit._runtime.probes.capture import Trace
+
             traces.append(Trace(token, ByAddress(captured), {}, ambiguous=guessed, empty=()))
 
     if start.long_sound is None:
@@ -155,7 +162,7 @@ def generate(
 
 def decoder_and_encoder(source: Loadable | Mapping[str, Program]) -> tuple[Program, Program | None]:
     if isinstance(source, str | os.PathLike | bytes):
-        source = load_all(source)
+        source = runnable_programs(source)
     if not isinstance(source, Mapping):
         return load(source), None
     if len(source) == 1:

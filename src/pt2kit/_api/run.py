@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
-from pt2kit._api.load import load
+import numpy as np
+
+from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
-from pt2kit._errors import NotFoundError, listing
+from pt2kit._errors import InputError, NotFoundError, listing
 from pt2kit._ir.program import Program
+from pt2kit._judge.backends.catalog import is_delivered
 from pt2kit._notices import notify
-from pt2kit._runtime import run as runtime
-from pt2kit._runtime.bridge.sources import Loadable
-from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.arrays import is_tensor
+from pt2kit._runtime.artefact import Artefact
+from pt2kit._runtime.bridge.sources import DeviceLike, Loadable
+from pt2kit._runtime.calls import named_results
+from pt2kit._runtime.containers import Inputs, flatten_arguments, unflatten
 
 
 def run(
@@ -27,7 +31,8 @@ def run(
     """Run the program. Neither it nor the inputs are changed.
 
     Args:
-        program: A `Program`, or anything that `load` takes. Load it once to run it often.
+        program: A `Program`, or anything that `load` takes. Load it once to run it often. Or the
+            path of an .onnx, .pte or .xml, which runs on its own runtime and stays loaded.
         args: The positional inputs, as in `torch.export.export`. Without these or `kwargs`, the
             archive's sample inputs are used.
         kwargs: The keyword inputs.
@@ -36,7 +41,8 @@ def run(
         trust: Allow weights that need real unpickling, which runs code from the file.
 
     Returns:
-        What the model would. It is attached to autograd only if an input requires grad.
+        What the model would. It is attached to autograd only if an input requires grad. An artefact
+        gives NumPy arrays, unless an input is a tensor.
 
     Raises:
         InputError: The inputs don't fit the program.
@@ -45,12 +51,42 @@ def run(
     Example:
         output = pt2kit.run("model.pt2", torch.tensor([[1, 2, 3]]))
     """
-    loaded = load(main_program(program), trust=trust)
-    return runtime.run(loaded, Inputs(args, kwargs), any_batch=any_batch, device=device)
+    loaded = main_program(program)
+    call = Inputs(args, kwargs)
+    if not isinstance(loaded, Artefact):
+        from pt2kit._runtime import run as runtime
+
+        return runtime.run(load(loaded, trust=trust), call, any_batch=any_batch, device=device)
+    if loaded.user_inputs and not call.is_given:
+        raise no_samples(loaded)
+    leaves = flatten_arguments(loaded, call)
+    results = list(named_results(loaded, leaves, any_batch=any_batch, device=device).values())
+    if any(map(is_tensor, leaves)):
+        from pt2kit._runtime.inputs import from_numpy
+
+        results = [from_numpy(own) if isinstance(own, np.ndarray) else own for own in results]
+    return unflatten(loaded.out_tree, iter(results))
+
+
+def no_samples(artefact: Artefact) -> InputError:
+    return InputError("an artefact has no sample inputs", f"Give {listing(artefact.user_inputs)}.")
+
+
+def runnable_programs(source: Loadable | Mapping[str, Program]) -> Mapping[str, Program]:
+    """The programs of an archive, or those of an artefact and the files beside it."""
+    if isinstance(source, Mapping):
+        return source
+    if not is_delivered(source):
+        return load_all(source)
+    from pt2kit._judge.backends.delivered import open_artefacts
+
+    return open_artefacts(cast(str, source))
 
 
 def main_program(source: Loadable | Mapping[str, Program]) -> Program:
     """The program that `load` picks. A notice names any others, since this is then only a part."""
+    if is_delivered(source):
+        source = runnable_programs(source)
     if isinstance(source, Mapping):
         names = list(source)
         if len(names) > 1 and DEFAULT_NAME not in names:

@@ -8,7 +8,8 @@ import click
 from pt2kit._cli import view
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.process import import_torch
+from pt2kit._cli.shared.process import keep_freed_memory
+from pt2kit._judge.backends.catalog import is_delivered
 from pt2kit._report.text.terminal import safe
 
 
@@ -73,7 +74,8 @@ def command(
 ) -> None:
     """Stream text from a language model.
 
-    An option that you leave out follows the model's own generation config.
+    FILE is an archive, or an .onnx, .pte or .xml. An option that you leave out follows the
+    model's own generation config.
 
     \b
     Example:
@@ -81,20 +83,23 @@ def command(
     """
     if bool(select) != bool(out or html):
         raise click.UsageError("--select and -o go together, or --select and --html.")
-    programs = opening.load_all(file)
-    import_torch()
+    programs = opening.load_to_run(file)
 
     from pt2kit._api.generate import decoder_and_encoder, generate
-    from pt2kit._cli.shared.patches import replacements
-    from pt2kit._cli.shared.process import keep_freed_memory
-    from pt2kit._data.tensor_files import write_tensors
 
+    replace = {}
+    if patches:
+        from pt2kit._cli.shared.patches import replacements
+        from pt2kit._runtime.calls import refuse_for_artefacts
+
+        refuse_for_artefacts(patch=is_delivered(file))
+        replace = replacements(decoder_and_encoder(programs)[0], patches)
     keep_freed_memory()
     report = generate(
         programs,
         text,
         select=select,
-        replace=replacements(decoder_and_encoder(programs)[0], patches),
+        replace=replace,
         on_text=None if as_json else _stream,
         **choices,
     )
@@ -106,6 +111,8 @@ def command(
         note(f"stopped at the length limit, --max-new-tokens {choices['max_new_tokens']}")
     view.save_steps(html, decoder_and_encoder(programs)[0], report, choices["processor"])
     if out:
+        from pt2kit._data.tensor_files import write_tensors
+
         steps = [trace.activations for trace in report.traces]
         named = {f"{n}/{name}": own[name] for n, own in enumerate(steps) for name in own}
         write_tensors(out, named)

@@ -9,9 +9,9 @@ from pt2kit._cli import view
 from pt2kit._cli.shared import objectives, options
 from pt2kit._cli.shared.console import note, show
 from pt2kit._cli.shared.inputs import Fed, Feeding, feeding
-from pt2kit._cli.shared.process import import_torch
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
+from pt2kit._judge.backends.catalog import is_delivered
 from pt2kit._report.results.report import Report
 from pt2kit._report.results.runs import Profile
 
@@ -59,20 +59,24 @@ def command(
     opening: options.Opening,
     as_json: bool,
 ) -> None:
-    """Run a program, summarise its outputs, and give its answer in words."""
+    """Run a program, summarise its outputs, and give its answer in words.
+
+    FILE is an archive, or an .onnx, .pte or .xml.
+    """
     if sum((profile or bool(timeline), find_nan, any_batch)) > 1:
         raise click.UsageError("--profile, --find-nan and --any-batch can't go together.")
     if grad and not find_nan:
         raise click.UsageError("--grad goes with --find-nan. For gradients, use `pt2 capture`.")
     if html and not (profile or timeline):
         raise click.UsageError("--html goes with --profile. For the graph alone, use `pt2 view`.")
-    programs = opening.load_all(file)
-    import_torch()
+    programs = opening.load_to_run(file)
 
     from pt2kit._api.answer import answer
     from pt2kit._api.run import main_program
-    from pt2kit._data.tensor_files import write_tensors
+    from pt2kit._runtime.calls import refuse_for_artefacts
 
+    if is_delivered(file):
+        refuse_for_artefacts(profile=profile, timeline=timeline, find_nan=find_nan)
     is_diagnosis = profile or timeline or find_nan
     is_whole = feeding.is_raw and not (feeding.inputs or feeding.dims or is_diagnosis)
     program = None if is_whole else main_program(programs)
@@ -81,6 +85,8 @@ def command(
     if top and not said.answers:
         note("--top has no answers to rank; `pt2 pack --processor` stores a model's labels")
     if out:
+        from pt2kit._data.tensor_files import write_tensors
+
         if not said.tensors:
             raise InputError("a generated text has no outputs to save", "Use `pt2 generate -o`.")
         write_tensors(out, {k: v for k, v in said.tensors.items() if not isinstance(v, str | None)})

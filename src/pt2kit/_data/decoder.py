@@ -2,31 +2,25 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import torch
+import numpy as np
 
+from pt2kit._archive.limits import enforce
 from pt2kit._data.processors.hugging_face import CACHE_RANK, empty_cache, largest
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Port, Program
-from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.inputs import sample_inputs
+from pt2kit._runtime.arrays import is_array, is_tensor
+from pt2kit._runtime.artefact import Artefact, as_input
+from pt2kit._runtime.bridge.sources import DeviceLike
+from pt2kit._runtime.calls import Caller, caller_of
 from pt2kit._runtime.masks import padding_masks
-from pt2kit._runtime.stepper import Stepper
-from pt2kit._runtime.tensors import torch_constant
 
 DECODER = "model"  # The name that `torch.export.load` looks for.
 ENCODER = "encoder"
 COUNTERS = ("cache_position", "position_ids")
-
-
-class Caller(Protocol):
-    """Makes one call after another. Each gives the flat results, and what was captured."""
-
-    program: Program
-
-    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]: ...
+_MOST_TOKENS = 2**24
 
 
 class Decoder:
@@ -39,6 +33,7 @@ class Decoder:
     `context` has the inputs that stay the same at each step, such as an encoder's results.
     `on_call` is shown the flat inputs of each call. `ids` names the input that takes the tokens.
     Once the text is longer than `rereads_after`, the cache is made again from its start.
+    Inputs and scores are tensors for a program, and NumPy arrays for an artefact.
     """
 
     def __init__(
@@ -57,7 +52,7 @@ class Decoder:
         self._ports = {port.name: port for port in program.inputs}
         usual = "decoder_input_ids" if "decoder_input_ids" in self._ports else "input_ids"
         self._ids = ids or usual
-        if self._ids not in self._ports:
+        if self._ids not in self._ports or len(self._ports[self._ids].spec.shape) != 2:
             raise InputError(
                 f"the program takes {listing(self._ports, 4)}, so it is no language model",
                 "Export one with `pt2 export hf:OWNER/NAME --cache`.",
@@ -70,13 +65,14 @@ class Decoder:
         ]
         made = (self._ids, *COUNTERS, *context, *(mask.name for mask in self._masks))
         free = [port for port in program.inputs if port.name not in made]
-        self._past = {p.name: empty_cache(p) for p in free if len(p.spec.shape) == CACHE_RANK}
+        caches = [port for port in free if len(port.spec.shape) == CACHE_RANK]
+        self._past = self._no_past = {port.name: empty_cache(program, port) for port in caches}
         for port in free:
             if port.name in self._past:
                 continue
             if port.spec.shape:
                 raise InputError(f"can't make the input {port.name!r} for a step of generation")
-            self._context[port.name] = _sample_of(program, port.name)
+            self._context[port.name] = _sample_of(program, port)
         self._state = [program.weights[name] for name in _carried_weights(program)]
         self._is_static = bool(self._state) and "cache_position" in self._ports
         self.has_cache = bool(self._past) or self._is_static
@@ -117,14 +113,14 @@ class Decoder:
         lengths = (shape[2] for shape in shapes if len(shape) == CACHE_RANK)
         return max((length for length in lengths if isinstance(length, int)), default=None)
 
-    def read(self, tokens: Sequence[int]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def read(self, tokens: Sequence[int]) -> tuple[Any, dict[str, Any]]:
         """The scores of the token that follows these, and what the last call captured."""
         if not self.has_cache:
             self._tokens += tokens
             return self._call(self._tokens, 0)
         if 0 < self.length <= self._rereads_after < self.length + len(tokens):
             tokens, self._tokens = [*self._tokens, *tokens], []
-            self._past = {name: empty_cache(self._ports[name]) for name in self._past}
+            self._past = self._no_past
         width = self.width or len(tokens)
         for start in range(0, len(tokens), width):
             piece = tokens[start : start + width]
@@ -137,28 +133,34 @@ class Decoder:
         port = self._ports[self._ids]
         rows = port.spec.shape[0] if isinstance(port.spec.shape[0], int) else 1
         filling = self._filling(ids)
-        positions = torch.arange(start, start + len(ids) + filling)
-        real = (torch.arange(start + len(positions)) < start + len(ids)).repeat(rows, 1)
+        enforce("the number of tokens in one call", rows * (len(ids) + filling), _MOST_TOKENS)
+        positions = np.arange(start, start + len(ids) + filling)
         made = {
-            self._ids: torch.tensor([[*ids, *[0] * filling]] * rows).to(_dtype(port)),
+            self._ids: np.array([[*ids, *[0] * filling]] * rows),
             "cache_position": positions,
-            "position_ids": positions.repeat(rows, 1),
+            "position_ids": positions[None].repeat(rows, 0),
         }
         for mask in self._masks:
-            made[mask.name] = mask.values(real, _dtype(self._ports[mask.name]))
-        given = made | self._context | self._past
+            real = np.arange(start + len(positions)) < start + len(ids)
+            made[mask.name] = mask.values(real[None].repeat(rows, 0), self._dtype(mask.name))
+        given = self._context | self._past
+        for name in made.keys() & self._ports.keys() - given.keys():
+            given[name] = as_input(self._stepper.program, made[name], self._dtype(name))
         return [given[name] for name in self._ports]
+
+    def _dtype(self, name: str) -> str:
+        return self._ports[name].spec.dtype
 
     def _filling(self, ids: Sequence[int]) -> int:
         """A fixed length is filled on the right, which no earlier token of a causal model sees."""
         width = self._ports[self._ids].spec.shape[1]
         return width - len(ids) if isinstance(width, int) and not self.has_cache else 0
 
-    def _call(self, ids: Sequence[int], start: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def _call(self, ids: Sequence[int], start: int) -> tuple[Any, dict[str, Any]]:
         leaves = self.inputs(ids, start)
         self._on_call(leaves)
         outputs, captured = self._stepper(leaves)
-        tensors = [value for value in outputs if isinstance(value, torch.Tensor)]
+        tensors = [value for value in outputs if is_array(value)]
         named = dict(zip(self._stepper.program.user_outputs, outputs, strict=True))
         scores = named.get("logits", tensors[0])
         if scores.ndim != 3 or "last_hidden_state" in named:
@@ -173,7 +175,13 @@ class Decoder:
                     f"the program takes {len(self._past)} cache tensors, but gives {len(present)}"
                 )
             self._past = dict(zip(self._past, present, strict=True))
-        return scores[0, -1 - self._filling(ids)].float().cpu(), captured
+        last = scores[0, -1 - self._filling(ids)]
+        return last.float().cpu() if is_tensor(last) else last.astype(np.float32), captured
+
+
+def cache_inputs(program: Program) -> list[Port]:
+    """The inputs that hold a decoder's past, as `pt2 export --cache` and transformers name them."""
+    return [p for p in program.inputs if "past_" in p.name and len(p.spec.shape) == CACHE_RANK]
 
 
 def _carried_weights(program: Program) -> set[str]:
@@ -188,17 +196,17 @@ def _carried_weights(program: Program) -> set[str]:
     return carried
 
 
-def _dtype(port: Port) -> torch.dtype:
-    dtype: torch.dtype = torch_constant(port.spec.dtype)
-    return dtype
-
-
-def _sample_of(program: Program, name: str) -> object:
+def _sample_of(program: Program, port: Port) -> object:
     """What a setting such as `use_cache` was at export."""
-    return dict(zip(program.user_inputs, sample_inputs(program) or (), strict=False)).get(name)
+    if isinstance(program, Artefact):
+        return port.spec.value
+    from pt2kit._runtime.inputs import sample_inputs
+
+    samples = zip(program.user_inputs, sample_inputs(program) or (), strict=False)
+    return dict(samples).get(port.name)
 
 
 def encoded(encoder: Program, inputs: Mapping[str, object], device: DeviceLike) -> dict[str, Any]:
     """The encoder's results, under the names by which the decoder takes them."""
-    outputs, _ = Stepper(encoder, device)([inputs[name] for name in encoder.user_inputs])
+    outputs, _ = caller_of(encoder, device)([inputs[name] for name in encoder.user_inputs])
     return dict(zip(encoder.user_outputs, outputs, strict=True))

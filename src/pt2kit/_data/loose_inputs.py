@@ -5,18 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.spec import Spec, is_inexact
+from pt2kit._runtime.arrays import Array, is_array, is_tensor, numpy_dtype, to_array
+from pt2kit._runtime.artefact import Artefact
 from pt2kit._runtime.containers import as_call, flatten_argument, flatten_arguments
-from pt2kit._runtime.inputs import from_numpy
-from pt2kit._runtime.tensors import is_inexact, short_name, torch_constant
 
 _NUMBERED = re.compile(r"(?:in\.|arr_)(\d{1,6})")
-_LEAF_TYPES = (torch.Tensor, np.ndarray, np.generic, list, int, float, str, type(None))
+_LEAF_TYPES = (np.generic, list, int, float, str, type(None))
 Note = Callable[[str], None]
 
 
@@ -57,7 +56,7 @@ class LooseInputs:
                     f"{source} is one input too many", f"The inputs are {listing(self._names)}."
                 )
             argument, *inner = self._program.input_paths[self._names.index(open_names[0])]
-            if inner and not isinstance(content, _LEAF_TYPES):
+            if inner and not (is_array(content) or isinstance(content, _LEAF_TYPES)):
                 self._put_container(argument, content, source)
             else:
                 self._put(open_names[0], content, source)
@@ -68,8 +67,9 @@ class LooseInputs:
                 f"the input {listing(missing)} is missing",
                 f"The program takes {listing(self._names)}. Add --input NAME=FILE.",
             )
+        fit = _fitted_array if isinstance(self._program, Artefact) else fitted
         return [
-            fitted(port.name, self._given[port.name], port.spec, self._note)
+            fit(port.name, self._given[port.name], port.spec, self._note)
             if port.name in self._given
             else port.spec.value
             for port in self._program.inputs
@@ -111,7 +111,7 @@ class LooseInputs:
         """Its leaves, checked as in a call. The rows of one array may stand in for a list."""
         inputs = zip(self._names, self._program.input_paths, strict=True)
         paths = {name: path for name, path in inputs if path[0] == argument}
-        if isinstance(value, torch.Tensor | np.ndarray):
+        if is_array(value):
             leaves = [_follow(value, path, source) for path in paths.values()]
         else:
             leaves = flatten_argument(value, self._program.arguments[argument], str(argument))
@@ -130,6 +130,10 @@ def _follow(value: Any, path: tuple[object, ...], source: str) -> object:
 
 def fitted(name: str, value: object, spec: Spec, note: Note) -> Any:
     """The value as a tensor of the input's dtype, unless the cast would change its meaning."""
+    import torch
+
+    from pt2kit._runtime.tensors import short_name, torch_constant
+
     if spec.kind != "tensor":
         return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     tensor = as_tensor(name, value)
@@ -139,26 +143,52 @@ def fitted(name: str, value: object, spec: Spec, note: Note) -> Any:
     if tensor.is_complex() and not dtype.is_complex:
         raise InputError(f"input {name!r} must be {spec.dtype}, but is complex")
     cast = tensor.to(dtype)
-    if is_inexact(cast):
+    if is_inexact(spec.dtype):
         lost = tensor.cpu().isfinite() & ~cast.cpu().to(torch.complex128).isfinite()
     else:
         lost = cast.cpu().double() != tensor.cpu().double()
     if lost.any():
-        raise InputError(
-            f"input {name!r} must be {spec.dtype}, but holds {tensor.cpu()[lost][0].item()}, "
-            "which that can't represent",
-            "Check that this is the right data for this input.",
-        )
+        raise _unrepresentable(name, spec, tensor.cpu()[lost][0].item())
     if isinstance(value, torch.Tensor | np.ndarray):  # JSON's numbers have no dtype to speak of.
         note(f"cast input {name!r} from {short_name(tensor.dtype)} to {spec.dtype}")
     return cast
 
 
-def as_tensor(name: str, value: object) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
+def _fitted_array(name: str, value: Any, spec: Spec, note: Note) -> object:
+    """As `fitted`, for an artefact. A file from another pipeline may not state the dtype."""
+    if spec.kind != "tensor":
+        return value.item() if is_array(value) and not value.shape else value
+    array = _as_array(name, value)
+    if spec.dtype in ("", array.dtype.name):
+        return array
+    if array.dtype.kind == "c" and "complex" not in spec.dtype:
+        raise InputError(f"input {name!r} must be {spec.dtype}, but is complex")
+    with np.errstate(all="ignore"):
+        cast = array.astype(numpy_dtype(spec.dtype))
+    lost = np.isfinite(array) & ~np.isfinite(cast) if is_inexact(spec.dtype) else cast != array
+    if lost.any():
+        raise _unrepresentable(name, spec, array[lost][0].item())
+    if is_array(value):
+        note(f"cast input {name!r} from {array.dtype.name} to {spec.dtype}")
+    return cast
+
+
+def _unrepresentable(name: str, spec: Spec, number: object) -> InputError:
+    return InputError(
+        f"input {name!r} must be {spec.dtype}, but holds {number}, which that can't represent",
+        "Check that this is the right data for this input.",
+    )
+
+
+def as_tensor(name: str, value: object) -> Any:
+    from pt2kit._runtime.inputs import from_numpy
+
+    return value if is_tensor(value) else from_numpy(_as_array(name, value))
+
+
+def _as_array(name: str, value: object) -> Array:
     try:
-        array = np.asarray(value)
+        array = to_array(value)
     except ValueError:
         raise InputError(f"input {name!r} has rows of different lengths", "Pad them.") from None
     if array.dtype.kind in "OUS":
@@ -167,8 +197,7 @@ def as_tensor(name: str, value: object) -> torch.Tensor:
             value,
         )
         raise InputError(f"input {name!r} must hold numbers, but has {str(odd)[:40]!r}")
-    tensor: torch.Tensor = from_numpy(array)
-    return tensor
+    return array
 
 
 __all__ = ["LooseInputs", "as_call", "as_tensor", "fitted"]

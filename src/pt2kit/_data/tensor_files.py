@@ -3,14 +3,12 @@
 import json
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.torch
-import torch
 
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.pickles import Record
@@ -18,30 +16,37 @@ from pt2kit._archive.safetensors_file import read_weights, write_weights
 from pt2kit._archive.source import Source
 from pt2kit._archive.torch_save import LEGACY_MAGIC, SavedFile
 from pt2kit._errors import DamageError, Error, InputError, first_line, unsupported
-from pt2kit._runtime.inputs import copy_of, from_numpy
-from pt2kit._runtime.tensors import weight_of
+from pt2kit._ir.spec import Spec, contiguous_strides
+from pt2kit._ir.weights import BytesStorage, Weight
 
 SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth", ".json")
 _MOST_ITEMS = 100_000
 _UNREADABLE = (OSError, ValueError, EOFError, RecursionError, zipfile.BadZipFile)
 
 
-def read_tensors(path: str | os.PathLike[str]) -> Any:
-    """A tensor, or a tuple or dict of them. JSON is given as it is, for `as_tensor`."""
+def read_tensors(path: str | os.PathLike[str], *, as_arrays: bool = False) -> Any:
+    """A tensor, or a tuple or dict of them. JSON is given as it is, for `as_tensor`.
+
+    With `as_arrays` they are NumPy arrays, and torch isn't imported.
+    """
     file = Path(path)
     suffix = file.suffix.lower()
     if not file.is_file():
         raise InputError(f"the file {str(file)!r} doesn't exist", "Check the path.")
     try:
+        if suffix == ".safetensors" and as_arrays:
+            return {name: weight.numpy() for name, weight in read_weights(file).items()}
         if suffix == ".safetensors":
             return _from_safetensors(file)
         if suffix in (".npy", ".npz"):
-            return _from_numpy_file(np.load(file, allow_pickle=False))
+            return _from_numpy_file(np.load(file, allow_pickle=False), as_arrays)
         if suffix in (".pt", ".pth"):
             saved = SavedFile(Source(file))
             if saved.value == LEGACY_MAGIC:
                 raise unsupported("the legacy format of torch.save", "Load it and save it again.")
-            return _from_saved(saved, saved.value, [_MOST_ITEMS])
+            return _from_saved(
+                saved, saved.value, [_MOST_ITEMS], Weight.numpy if as_arrays else _tensor
+            )
         if suffix == ".json":
             return parse_json(file.read_bytes())
     except DamageError as error:
@@ -64,35 +69,49 @@ def parse_json(data: bytes | str) -> object:
     return json.loads(data, object_pairs_hook=once)
 
 
-def _from_safetensors(file: Path) -> dict[str, torch.Tensor]:
+def _from_safetensors(file: Path) -> dict[str, Any]:
+    import safetensors.torch
+
     try:
         return safetensors.torch.load_file(file)
     except safetensors.SafetensorError:
         # The library refuses metadata that isn't text, and a path that isn't UTF-8.
-        return {name: copy_of(weight) for name, weight in read_weights(file).items()}
+        return {name: _tensor(weight) for name, weight in read_weights(file).items()}
 
 
-def _from_numpy_file(loaded: Any) -> object:
-    if isinstance(loaded, np.ndarray):
-        return from_numpy(loaded)
-    with loaded:
-        return {name: from_numpy(np.asarray(loaded[name])) for name in loaded.files}
+def _tensor(weight: Weight) -> object:
+    from pt2kit._runtime.inputs import copy_of
+
+    return copy_of(weight)
 
 
-def _from_saved(saved: SavedFile, value: object, budget: list[int]) -> object:
+def _from_numpy_file(loaded: Any, as_arrays: bool) -> object:
+    if not isinstance(loaded, np.ndarray):
+        with loaded:
+            return {name: _from_numpy_file(np.asarray(loaded[name]), as_arrays) for name in loaded}
+    if as_arrays:
+        return loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
+    from pt2kit._runtime.inputs import from_numpy
+
+    return from_numpy(loaded)
+
+
+def _from_saved(
+    saved: SavedFile, value: object, budget: list[int], read: Callable[[Weight], object]
+) -> object:
     budget[0] -= 1
     if budget[0] < 0:
         raise ValueError("it holds too many items")
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, list | tuple):
-        return tuple(_from_saved(saved, item, budget) for item in value)
+        return tuple(_from_saved(saved, item, budget, read) for item in value)
     if isinstance(value, Record) and value.maker in ("builtins.dict", "collections.OrderedDict"):
-        return {key: _from_saved(saved, item, budget) for key, item in value.fields().items()}
+        return {key: _from_saved(saved, item, budget, read) for key, item in value.fields().items()}
     weight = saved.weight(value, "input")
     if not weight.is_plain or not weight.has_data:
         raise saved.refusal("it holds something other than tensors")
-    return copy_of(weight)
+    return read(weight)
 
 
 def write_tensors(
@@ -101,12 +120,21 @@ def write_tensors(
     metadata: dict[str, str] | None = None,
 ) -> None:
     """Save as safetensors, which takes only dense tensors."""
-    weights = {}
-    for name, value in tensors.items():
-        tensor = torch.as_tensor(value).detach()
-        if tensor.is_meta:
-            raise InputError(f"can't save {name!r}: a tensor on the meta device has no values")
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        weights[name] = weight_of(tensor.cpu().resolve_conj().resolve_neg().contiguous())
+    weights = {name: _as_weight(name, value) for name, value in tensors.items()}
     with replacing(path) as partial, partial.open("wb") as file:
         write_weights(file, weights, metadata)
+
+
+def _as_weight(name: str, value: object) -> Weight:
+    if isinstance(value, np.ndarray):
+        spec = Spec(value.shape, value.dtype.name, contiguous_strides(value.shape))
+        return Weight(spec, BytesStorage(value.tobytes()))
+    import torch
+
+    from pt2kit._runtime.tensors import weight_of
+
+    tensor = torch.as_tensor(value).detach()
+    if tensor.is_meta:
+        raise InputError(f"can't save {name!r}: a tensor on the meta device has no values")
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return weight_of(tensor.cpu().resolve_conj().resolve_neg().contiguous())

@@ -20,10 +20,10 @@ from pt2kit._ir.graph.validate import validate_edit
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.weights import Role
+from pt2kit._notices import quiet_logs
 from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
-from pt2kit._torch.serde import quiet_logs
 
 _PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 

@@ -1,5 +1,6 @@
 """The whole job: convert, check, find what fails, fix it if asked to, and write the files."""
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -12,11 +13,13 @@ from msgspec import Struct, structs
 
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.reader import DEFAULT_NAME
+from pt2kit._data.decoder import cache_inputs
 from pt2kit._deliver.equivalent_forms import forms_of
 from pt2kit._deliver.fixes import Fixer
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults import findings
 from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
+from pt2kit._judge.backend_faults.generation import generation_verdict
 from pt2kit._judge.backend_faults.search import BackendFault
 from pt2kit._judge.backend_faults.trial import (
     BackendQuestion,
@@ -27,13 +30,16 @@ from pt2kit._judge.backend_faults.trial import (
 )
 from pt2kit._judge.backends.adapters import Leftovers
 from pt2kit._judge.backends.backend import Backend
-from pt2kit._judge.backends.catalog import companion_path
+from pt2kit._judge.backends.catalog import companion_path, is_delivered
 from pt2kit._judge.backends.failure import Failure
+from pt2kit._judge.backends.size_limits import size_limits, within_limits
 from pt2kit._judge.input_space import size_names
-from pt2kit._judge.sides.compiled import size_limits, state_writers
+from pt2kit._judge.sides.compiled import state_writers
 from pt2kit._notices import advance
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import BackendFinding, LowerReport, Rewrite, Undelegated
+from pt2kit._runtime.artefact import metadata_of
+from pt2kit._runtime.masks import padding_masks
 
 _FIXING_ROUNDS = 3
 
@@ -57,9 +63,15 @@ def lowered(
     with tempfile.TemporaryDirectory(prefix="pt2-") as scratch:
         for number, (name, (program, question)) in enumerate(programs.items()):
             path = Path(scratch, str(number), (companion_path(out, name) if number else out).name)
-            lowering = _Lowering(Trials(backend, program, question), program, request, path)
+            others = [] if number else list(programs)[1:]
+            metadata = _metadata(backend, name, program, others)
+            trials = Trials(backend, program, question)
+            lowering = _Lowering(trials, program, request, path, metadata)
             reports.append(lowering.report())
             files.append(lowering.files)
+        files = [[file.replace(Path(scratch, file.name)) for file in own] for own in files]
+        if all(reports) and is_delivered(out) and backend.built_in:
+            reports[0] = _after_generating(reports[0], backend, programs, Path(scratch, out.name))
         is_ok = all(reports)
         first = structs.replace(reports[0], ok=is_ok, others=tuple(reports[1:]))
         if request.out is None:
@@ -73,6 +85,33 @@ def lowered(
         written = _copied([file for own in files for file in own], out.parent)
     first = structs.replace(first, files=written)
     return first if is_ok else _noted(first, f"{out} was written by force, and has not passed.")
+
+
+def _metadata(backend: Backend, name: str, program: Program, others: list[str]) -> dict[str, str]:
+    """What `run` needs of the program once there is only the file."""
+    masks = list(padding_masks(program).values())
+    limited = within_limits(program, size_limits(program, backend.built_in))
+    return metadata_of(dataclasses.replace(limited, name=name), masks, others)
+
+
+def _after_generating(
+    report: LowerReport,
+    backend: Backend,
+    programs: Mapping[str, tuple[Program, BackendQuestion]],
+    path: Path,
+) -> LowerReport:
+    """Each file has passed alone. A decoder must also work with its encoder, on its own cache."""
+    advance(backend.conversions, None, "generating with the delivered files")
+    originals = {name: program for name, (program, _) in programs.items()}
+    _, question = next(iter(programs.values()))
+    result = generation_verdict(originals, backend, path, question.criteria)
+    if result is None:
+        return report
+    if result.ok:
+        return structs.replace(report, verified=(*report.verified, "when it generates a text"))
+    return structs.replace(
+        report, ok=False, findings=(findings.generation_finding(backend.name, result),)
+    )
 
 
 def _noted(report: LowerReport, note: str) -> LowerReport:
@@ -91,7 +130,15 @@ def _copied(files: list[Path], folder: Path) -> tuple[str, ...]:
 class _Lowering:
     """One program, whose artefact is made at `path`. `files` are then that and those beside it."""
 
-    def __init__(self, trials: Trials, program: Program, request: Request, path: Path) -> None:
+    def __init__(
+        self,
+        trials: Trials,
+        program: Program,
+        request: Request,
+        path: Path,
+        metadata: dict[str, str],
+    ) -> None:
+        self._metadata = metadata
         self.files: list[Path] = []
         self._trials = trials
         self._backend = trials.backend
@@ -139,7 +186,7 @@ class _Lowering:
         advance(self._backend.conversions, None, "converting the whole program")
         shutil.rmtree(path.parent, ignore_errors=True)
         path.parent.mkdir()
-        checked = self._trials.check(program, path)
+        checked = self._trials.check(program, path, self._metadata)
         self._request.on_verdict(checked.result)
         self.files = []
         if checked.outcome is None or checked.outcome.stage != "convert":
@@ -181,6 +228,12 @@ class _Lowering:
             notes.append(
                 f"The artefact takes only {sizes}: {self._backend.name} plans its memory ahead, "
                 "and these sizes have no upper bound. Export with Dim(..., max=...) to set one."
+            )
+        has_images = any(len(port.spec.shape) == 4 for port in self._original.inputs)
+        if has_images and self._path.suffix == ".pte" and not cache_inputs(self._original):
+            notes.append(
+                "Give the artefact contiguous tensors, as `pt2 run` does. ExecuTorch takes a "
+                "channels-last layout too, but misreads it."
             )
         if not result.comparable:
             notes.append(result.verdict)

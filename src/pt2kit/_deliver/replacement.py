@@ -20,6 +20,7 @@ from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.eager import EagerSide
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.trial_sets import trial_set
+from pt2kit._notices import quiet_logs
 from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.axes.links import Links
 from pt2kit._runtime.bridge.from_exported import from_exported
@@ -29,7 +30,6 @@ from pt2kit._runtime.probes.part_inputs import values_at
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves
-from pt2kit._torch.serde import quiet_logs
 
 Order = list[int]  # a tensor's axes, from the outermost in memory to the innermost
 Operands = Mapping[str | int, Operand]  # by position or by keyword

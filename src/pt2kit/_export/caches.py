@@ -4,6 +4,7 @@ The programs take plain tensors, so stock torch runs them without transformers.
 """
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,14 +21,17 @@ from pt2kit._data.processors.hugging_face import extra
 from pt2kit._errors import Error, InputError, first_line
 from pt2kit._export.pretrained import HubOptions
 from pt2kit._ir.program import Program
+from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.symbolic import Expr
 from pt2kit._judge.policy import Criteria, policy_for
+from pt2kit._notices import quiet_logs
 from pt2kit._report.analysis.precision import precision_of
 from pt2kit._runtime.bridge.module_records import recorded_export, recorded_program
 from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.metrics import measure
 from pt2kit._runtime.stepper import Stepper
 from pt2kit._runtime.tensors import short_name
-from pt2kit._torch.serde import quiet_logs
+from pt2kit._torch.tracing import assume
 
 Tensors = dict[str, torch.Tensor]
 _SOURCE_LENGTH = 7
@@ -110,11 +114,21 @@ class _Calls:
         return {"encoder_states": output.encoder_last_hidden_state, **_named(cross, "cross")}
 
     def step(self, inputs: Tensors) -> Tensors:
+        _tie_lengths(inputs, ("past",))
+        _tie_lengths(inputs, ("encoder_states", "cross"))
         own, cross = self._cache(inputs, "past"), self._cache(inputs, "cross")
         given: dict[str, Any] = {self.ids: inputs[self.ids], **self._last_only}
         if self.has_encoder:
             given["encoder_outputs"] = (inputs["encoder_states"],)
         return {"logits": self._forward(own, cross, **given).logits, **_named(own, "present")}
+
+
+def _tie_lengths(inputs: Tensors, prefixes: tuple[str, ...]) -> None:
+    """Tells export that these hold as many tokens each. It would give each a size of its own."""
+    tensors = [tensor for name, tensor in inputs.items() if name.startswith(prefixes)]
+    lengths = [tensor.shape[_token_axis(tensor)] for tensor in tensors]
+    for length in lengths[1:]:
+        assume(length == lengths[0])
 
 
 def _named(cache: Any, prefix: str) -> Tensors:
@@ -160,7 +174,7 @@ def _exported(model: object, calls: _Calls) -> dict[str, Program]:
         shell = _shell(model, body).taking(list(inputs))
         traced = partial(torch.export.export, shell, (), inputs, dynamic_shapes=sizes)
         with _shared_heads():
-            return recorded_program(recorded_export(shell, traced))
+            return _without_ties(recorded_program(recorded_export(shell, traced)))
 
     programs, context = {}, {}
     source = _source(model, _SOURCE_LENGTH) if calls.has_encoder else {}
@@ -177,6 +191,16 @@ def _exported(model: object, calls: _Calls) -> dict[str, Program]:
     inputs = {calls.ids: _some_ids(3), **context, **past}
     sizes = {name: {_token_axis(tensor): Dim.DYNAMIC} for name, tensor in inputs.items()}
     return {DECODER: export(calls.step, inputs, sizes), **programs}
+
+
+def _without_ties(program: Program) -> Program:
+    """Without the guards that say only that two axes are equal which have the same symbol."""
+    constraints, kept = Constraints.of(program), []
+    for text, guard in zip(program.guards, constraints.guards, strict=True):
+        term = constraints.over_symbols(guard)
+        if not (isinstance(term, Expr) and term.op == "Equality" and len(set(term.args)) == 1):
+            kept.append(text)
+    return dataclasses.replace(program, guards=tuple(kept))
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

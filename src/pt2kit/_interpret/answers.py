@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
-from numpy.typing import NDArray
 
 from pt2kit._archive.description import Description, description_of
 from pt2kit._data.processors.hugging_face import EMBEDDING, Processor
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, did_you_mean
-from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._report.results.runs import Answer, Entity, RankedLabel, Ranking
+from pt2kit._runtime.arrays import Array, softmax
+from pt2kit._runtime.artefact import probability_outputs
 
-Array = NDArray[Any]
 _CLASSIFIERS = ("classes", "labels", "values")
 _LEAST_FOR_AN_OBJECT = 0.5
 _LONGEST_SPAN = 30  # tokens
@@ -96,19 +95,11 @@ def _scores_name(run: RunScores) -> str | None:
 
 
 def _chances(run: RunScores, name: str, scores: Array) -> Array:
-    value, flow = run.program.user_outputs[name], run.program.flow
-    maker = flow.values[flow.root.names[value.name]].step if isinstance(value, Ref) else None
-    has_chances = maker is not None and maker.node.op in ("softmax", "_softmax", "sigmoid")
-    if has_chances or run.description.task == "values":
+    if name in probability_outputs(run.program) or run.description.task == "values":
         return scores
     if run.description.task == "labels":
         return np.asarray(np.exp(-np.logaddexp(0, -scores)))
-    return _softmax(scores)
-
-
-def _softmax(scores: Array) -> Array:
-    powers = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.asarray(powers / powers.sum(-1, keepdims=True))
+    return softmax(scores)
 
 
 def _best(scores: Array) -> list[int]:
@@ -236,7 +227,7 @@ def _spans(run: RunScores) -> list[Answer]:
             raise InputError("the context is empty", "Give --text-pair some words.")
         # The first token stands for "no answer", so it takes its share of the chances.
         rivals = places if places[0] == 0 else [*places, 0]
-        starts, ends = (_softmax(s[row][run.real[row]][rivals])[: len(places)] for s in sides)
+        starts, ends = (softmax(s[row][run.real[row]][rivals])[: len(places)] for s in sides)
         chances = np.tril(np.triu(np.outer(starts, ends)), _LONGEST_SPAN - 1)
         first, last = divmod(int(chances.argmax()), len(places))
         edges = [

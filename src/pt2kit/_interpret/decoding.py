@@ -4,18 +4,36 @@ The rules of a `Decoding` apply in the order in which transformers applies them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
-import torch
+import numpy as np
 from msgspec import Struct
 
 from pt2kit._archive.description import Decoding
 from pt2kit._data.decoder import Decoder
 from pt2kit._errors import InputError, RunError
+from pt2kit._runtime.arrays import Array, softmax
 
 Reason = Literal["stop token", "max_new_tokens", "full"]
-Captured = dict[str, torch.Tensor]
+Captured = dict[str, Any]
 OnStep = Callable[[int, Captured], object]
+
+
+class Sampler:
+    """Draws the tokens that `torch.multinomial` does on the CPU after `torch.manual_seed`.
+
+    So an archive, its artefact and transformers sample the same text. Each token gets a waiting
+    time, from an exponential distribution whose rate is its chance, and the soonest is drawn.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._twister = np.random.RandomState(seed % 2**32)  # It is seeded as torch's own is.
+
+    def draw(self, chances: Array) -> int:
+        high, low = self._twister.randint(2**32, size=(len(chances), 2), dtype=np.uint32).T
+        tokens = np.flatnonzero(chances)
+        uniform = ((high[tokens] % 2**21) * 2.0**32 + low[tokens]) / 2.0**53
+        return int(tokens[(chances[tokens] / -np.log1p(-uniform)).argmax()])
 
 
 class TokenSearch(Struct, frozen=True, kw_only=True):
@@ -25,7 +43,7 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
     start: Sequence[int]
     source: Sequence[int]
     most: int
-    generator: torch.Generator
+    sampler: Sampler
 
     def run(self, decoder: Decoder, on_step: OnStep) -> Reason:
         """Gives `on_step` each new token, with what the call that chose it captured."""
@@ -39,7 +57,8 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
             )
         room = min(self.most, capacity - len(self.start) + 1) if capacity else self.most
         search = self._beams if self.decoding.num_beams > 1 else self._one_path
-        tokens = search(decoder, room, on_step)
+        with np.errstate(all="ignore"):  # Banned tokens have a score of minus infinity.
+            tokens = search(decoder, room, on_step)
         is_forced = len(tokens) == self.most and self.decoding.forced_eos_token_id
         if tokens[-1] in self.decoding.stop and not is_forced:
             return "stop token"
@@ -55,27 +74,29 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
                 break
         return tokens
 
-    def _read(self, decoder: Decoder, tokens: Sequence[int]) -> tuple[torch.Tensor, Captured]:
+    def _read(self, decoder: Decoder, tokens: Sequence[int]) -> tuple[Array, Captured]:
         scores, captured = decoder.read([*self.start, *tokens][decoder.length :])
-        if scores.max().isnan():
+        scores = np.asarray(scores)
+        if np.isnan(scores.max()):
             raise RunError(f"the scores of step {len(tokens)} hold NaN")
         return scores, captured
 
-    def _pick(self, scores: torch.Tensor) -> int:
+    def _pick(self, scores: Array) -> int:
         own = self.decoding
-        if not own.do_sample or not scores.max().isfinite():
+        if not own.do_sample or not np.isfinite(scores.max()):
             return int(scores.argmax())
         scores = scores / own.temperature
         if own.top_k:
-            least = scores.topk(min(own.top_k, len(scores))).values[-1]
-            scores[scores < least] = -torch.inf
+            least = scores[_highest(scores, own.top_k)[-1]]
+            scores[scores < least] = -np.inf
         if own.top_p < 1:
-            chances, order = scores.softmax(0).sort(descending=True)
-            scores[order[chances.cumsum(0) - chances >= own.top_p]] = -torch.inf
+            order = _highest(scores, int(np.isfinite(scores).sum()))
+            chances = softmax(scores)[order]
+            scores[order[chances.cumsum(0) - chances >= own.top_p]] = -np.inf
         if own.min_p:
-            chances = scores.softmax(0)
-            scores[chances < own.min_p * chances.max()] = -torch.inf
-        return int(torch.multinomial(scores.softmax(0), 1, generator=self.generator))
+            chances = softmax(scores)
+            scores[chances < own.min_p * chances.max()] = -np.inf
+        return self.sampler.draw(softmax(scores))
 
     def _beams(self, decoder: Decoder, room: int, on_step: OnStep) -> list[int]:
         """Which text wins is known only at the end, so its steps are handed on then."""
@@ -86,16 +107,17 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
             reads = [self._read(beam.decoder, beam.tokens) for beam in live]
             rows = []
             for beam, (scores, _) in zip(live, reads, strict=True):
-                scores = self._with_rules(scores.log_softmax(0), beam.tokens)
-                rows.append(
-                    beam.score + (scores.log_softmax(0) if own.renormalize_logits else scores)
-                )
+                scores = self._with_rules(scores - _logsumexp(scores), beam.tokens)
+                if own.renormalize_logits:
+                    scores -= _logsumexp(scores)
+                rows.append(beam.score + scores)
             # With this many candidates, enough go on even if each beam's best ones are stop tokens.
-            totals = torch.cat(rows)
-            best = totals.topk(min(width * max(2, 1 + len(own.stop)), len(totals)))
+            totals = np.concatenate(rows)
+            best = _highest(totals, width * max(2, 1 + len(own.stop)))
             parents, live = live, []
-            for rank, (score, index) in enumerate(zip(*(t.tolist() for t in best), strict=True)):
-                if rank and score == -torch.inf:
+            for rank, index in enumerate(best.tolist()):
+                score = float(totals[index])
+                if rank and score == -np.inf:
                     break
                 row, token = divmod(index, len(rows[0]))
                 if token in own.stop or count == room:
@@ -119,9 +141,9 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
         length = self.most if may_gain else len(best_live.tokens)
         return bool(best_live.score / length**own.length_penalty <= worst_finished.score)
 
-    def _with_rules(self, scores: torch.Tensor, new: list[int]) -> torch.Tensor:
+    def _with_rules(self, scores: Array, new: list[int]) -> Array:
         """The scores of the token after `new`, with every penalty, ban and forced token."""
-        own, text, scores = self.decoding, [*self.start, *new], scores.clone()
+        own, text, scores = self.decoding, [*self.start, *new], scores.copy()
 
         def known(tokens: Sequence[int]) -> list[int]:
             return [token for token in tokens if 0 <= token < len(scores)]
@@ -135,12 +157,12 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
         phrases = [p for p in own.bad_words_ids if len(p) > 1 or p[0] not in own.stop]
         phrases += _ngrams(text, own.no_repeat_ngram_size)
         phrases += _ngrams(self.source, own.encoder_no_repeat_ngram_size)
-        scores[known(_completing(phrases, text))] = -torch.inf
+        scores[known(_completing(phrases, text))] = -np.inf
         least = (
             own.min_length - len(self.start) if own.min_new_tokens is None else own.min_new_tokens
         )
         if len(new) < least:
-            scores[known(own.stop)] = -torch.inf
+            scores[known(own.stop)] = -np.inf
 
         forced: Sequence[int] = ()
         if own.forced_bos_token_id is not None and len(text) == 1:
@@ -148,18 +170,20 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
         if own.forced_eos_token_id and len(new) == self.most - 1:
             forced = own.forced_eos_token_id
         if forced:
-            scores.fill_(-torch.inf)
+            scores.fill(-np.inf)
             scores[known(forced)] = 0
         if own.exponential_decay_length_penalty:
             after, factor = own.exponential_decay_length_penalty
-            stops = [token for token in known(own.stop) if scores[token].isfinite()]
-            growth = torch.tensor(factor, dtype=torch.float64) ** max(0, len(new) - after)
-            scores[stops] += (scores[stops].abs() * (growth - 1)).nan_to_num()
+            stops = [token for token in known(own.stop) if np.isfinite(scores[token])]
+            growth = np.float64(factor) ** max(0, len(new) - after)
+            scores[stops] += np.nan_to_num(
+                (np.abs(scores[stops]) * (growth - 1)).astype(np.float32)
+            )
 
-        scores[known(own.never)] = -torch.inf
+        scores[known(own.never)] = -np.inf
         has_forced_first = own.forced_bos_token_id is not None and len(self.start) == 1
         if len(new) == int(has_forced_first):
-            scores[known(own.never_first)] = -torch.inf
+            scores[known(own.never_first)] = -np.inf
         if own.return_timestamps and own.no_timestamps_token_id is not None:
             _keep_timestamps_in_order(scores, new, own, own.no_timestamps_token_id + 1)
         return scores
@@ -182,9 +206,21 @@ class _Beam(Struct, frozen=True, kw_only=True):
         )
 
 
-def _penalize(scores: torch.Tensor, tokens: list[int], factor: float) -> None:
+def _highest(scores: Array, count: int) -> Array:
+    """The places of the highest scores, in falling order."""
+    count = min(count, len(scores))
+    places = np.sort(np.argpartition(-scores, count - 1)[:count])
+    return places[np.argsort(-scores[places], kind="stable")]
+
+
+def _logsumexp(scores: Array) -> float:
+    top = float(scores.max(initial=-np.inf))
+    return top + float(np.log(np.exp(scores - top).sum())) if np.isfinite(top) else top
+
+
+def _penalize(scores: Array, tokens: list[int], factor: float) -> None:
     picked = scores[tokens]
-    scores[tokens] = torch.where(picked < 0, picked * factor, picked / factor)
+    scores[tokens] = np.where(picked < 0, picked * factor, picked / factor)
 
 
 def _ngrams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:
@@ -197,22 +233,22 @@ def _completing(phrases: Sequence[tuple[int, ...]], text: list[int]) -> list[int
 
 
 def _keep_timestamps_in_order(
-    scores: torch.Tensor, new: list[int], decoding: Decoding, first: int
+    scores: Array, new: list[int], decoding: Decoding, first: int
 ) -> None:
     """Whisper writes each passage between two times. The tokens from `first` on are times."""
-    scores[first - 1 : first] = -torch.inf  # the token that says that there are no times
+    scores[first - 1 : first] = -np.inf  # the token that says that there are no times
     times = [token for token in new if token >= first]
     if not new:
-        scores[:first] = -torch.inf
+        scores[:first] = -np.inf
         if decoding.max_initial_timestamp_index is not None:
-            scores[first + decoding.max_initial_timestamp_index + 1 :] = -torch.inf
+            scores[first + decoding.max_initial_timestamp_index + 1 :] = -np.inf
     elif new[-1] < first:  # Within a passage, which must end later than it began.
-        scores[first : max(times, default=0) + 1] = -torch.inf
+        scores[first : max(times, default=0) + 1] = -np.inf
     elif len(new) == 1 or new[-2] >= first:  # A passage has just begun, so words come next.
-        scores[first:] = -torch.inf
+        scores[first:] = -np.inf
     else:  # One has just ended, so the next begins, or the text stops.
-        scores[: min(decoding.stop, default=first)] = -torch.inf
-        scores[first : new[-1]] = -torch.inf
+        scores[: min(decoding.stop, default=first)] = -np.inf
+        scores[first : new[-1]] = -np.inf
     # The chance of a time is spread over many tokens, so they are weighed together.
-    if scores[first:].logsumexp(0) > scores[:first].max():
-        scores[:first] = -torch.inf
+    if _logsumexp(scores[first:]) > scores[:first].max():
+        scores[:first] = -np.inf

@@ -5,20 +5,22 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
+import numpy as np
 from msgspec import Struct, structs
 
 from pt2kit._archive.description import Decoding, Description, description_of
-from pt2kit._data.decoder import Caller, Decoder, encoded
+from pt2kit._data.decoder import Decoder, encoded
 from pt2kit._data.processors.hugging_face import Processor, longest_text
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, listing
-from pt2kit._interpret.decoding import Captured, OnStep, Reason, TokenSearch
+from pt2kit._interpret.decoding import Captured, OnStep, Reason, Sampler, TokenSearch
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.arrays import Array, to_array
+from pt2kit._runtime.artefact import as_input
+from pt2kit._runtime.bridge.sources import DeviceLike
+from pt2kit._runtime.calls import Caller
 from pt2kit._runtime.masks import masks_for
-from pt2kit._runtime.tensors import torch_constant
 
 _USUAL_NEW_TOKENS = 64  # for a model that states no length
 _FOR_SAMPLING = ("top_k", "top_p", "min_p", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff")
@@ -55,7 +57,7 @@ class Prompted(Struct, frozen=True, kw_only=True):
     source: dict[str, Any]
     context: dict[str, Any]
     phrase: str
-    long_sound: torch.Tensor | None = None
+    long_sound: Array | None = None
 
     def decoded(self, tokens: Sequence[int]) -> str:
         """Without the special tokens, and without Whisper's timestamps."""
@@ -90,7 +92,7 @@ def prompted(
             raise InputError("the archive names no start token", "Add --processor hf:OWNER/NAME.")
         source = _source(reader, words, ids, prompt.audio)
         if _FEATURES in source and source[_FEATURES].shape[-1] > _window(reader):
-            long_sound = source[_FEATURES]
+            long_sound = to_array(source[_FEATURES])
             source = _window_at(reader, long_sound, 0)
     elif prompt.audio is not None:
         raise InputError("the model takes no sound", "Use --text.")
@@ -144,8 +146,8 @@ def _source(
                 f"the text has {len(ids):,} tokens, but the encoder takes {longest_text(reader):,}",
                 "--truncate (truncate=True) cuts it.",
             )
-        tokens = torch.tensor([ids], dtype=torch.int64)
-        made = {"input_ids": tokens} | masks_for(reader, "input_ids", torch.ones_like(tokens))
+        tokens = np.array([ids], np.int64)
+        made = {"input_ids": tokens} | masks_for(reader, "input_ids", np.ones_like(tokens))
     else:
         made = words.sound([os.fspath(audio)], whole=True)
     if next(iter(made)) not in reader.user_inputs:
@@ -158,8 +160,8 @@ def _source(
 
 def _fitted(reader: Program, made: dict[str, Any]) -> dict[str, object]:
     """Those of the tensors that the program takes, in its dtypes."""
-    dtypes = {p.name: torch_constant(str(p.spec.dtype)) for p in reader.inputs if p.name in made}
-    return {name: tensor.to(dtypes[name]) for name, tensor in made.items() if name in dtypes}
+    dtypes = {p.name: p.spec.dtype for p in reader.inputs if p.name in made}
+    return {name: as_input(reader, made[name], dtypes[name]) for name in made if name in dtypes}
 
 
 def _window(reader: Program) -> int:
@@ -168,11 +170,11 @@ def _window(reader: Program) -> int:
     return frames if isinstance(frames, int) else 2**31
 
 
-def _window_at(reader: Program, sound: torch.Tensor, frame: int) -> dict[str, object]:
+def _window_at(reader: Program, sound: Array, frame: int) -> dict[str, object]:
     window = _window(reader)
     part = sound[..., frame : frame + window]
-    features = torch.nn.functional.pad(part, (0, window - part.shape[-1]))
-    mask = torch.arange(window)[None] < part.shape[-1]
+    features = np.pad(part, ((0, 0), (0, 0), (0, window - part.shape[-1])))
+    mask = np.arange(window)[None] < part.shape[-1]
     return _fitted(reader, {_FEATURES: features, "attention_mask": mask})
 
 
@@ -234,7 +236,7 @@ def _search(decoder: Decoder, start: Prompted, decoding: Decoding, seed: int) ->
         start=tokens,
         source=start.ids,
         most=most if most > 0 else _USUAL_NEW_TOKENS,
-        generator=torch.Generator().manual_seed(seed),
+        sampler=Sampler(seed),
     )
 
 

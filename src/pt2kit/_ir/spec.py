@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from msgspec import Struct, structs
 
-from pt2kit._ir.sizes.symbolic import Number, Term, evaluate
+from pt2kit._ir.sizes.symbolic import Expr, Number, Term, evaluate
 
 
 class Quantization(Struct, frozen=True):
@@ -127,6 +127,19 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(
         math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))
     )
+
+
+def contiguous_spec(
+    shape: tuple[Term, ...], dtype: str, device: str, example: tuple[Any, ...]
+) -> Spec:
+    strides = tuple(_product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Spec(shape=shape, dtype=dtype, stride=strides, device=device, example=example)
+
+
+def _product(sizes: tuple[Term, ...]) -> Term:
+    known = math.prod(max(size, 1) for size in sizes if isinstance(size, int))
+    unknown = [size for size in sizes if not isinstance(size, int)]
+    return Expr("Mul", (known, *unknown)) if unknown else known
 
 
 ITEM_SIZES = {

@@ -130,7 +130,7 @@ class LanguageModel:
 
     def _sampled(self, seed: int) -> list[int]:
         decoder, generator = self.decoder(self._side), torch.Generator().manual_seed(seed)
-        tokens = unread = self._opening(generator)
+        tokens = unread = self.opening(generator)
         length = min(TEXT_LENGTH, decoder.capacity or TEXT_LENGTH)
         with judging():
             while len(tokens) < length:
@@ -141,7 +141,7 @@ class LanguageModel:
                 tokens = tokens + unread
         return tokens
 
-    def _opening(self, generator: torch.Generator) -> list[int]:
+    def opening(self, generator: torch.Generator) -> list[int]:
         """A decoder's start tokens, or else a token from the commonest part of the vocabulary."""
         description = description_of(self.program)
         if description and description.decoding.opening and self.ids.startswith("decoder_"):

@@ -25,8 +25,8 @@ from pt2kit._judge.quality import (
 from pt2kit._judge.sides.protocol import Ending, Point
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._report.results.comparison import SampleError
-from pt2kit._runtime.axes.tracking import MASK, output_axes
-from pt2kit._runtime.masks import masks_among
+from pt2kit._runtime.axes.tracking import output_axes
+from pt2kit._runtime.masks import MASK, masks_among
 from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._torch.modes import is_plain_values
 

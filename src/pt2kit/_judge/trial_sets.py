@@ -23,9 +23,9 @@ from pt2kit._judge.quality import IGNORED_LABEL
 from pt2kit._judge.trial_inputs import QUICK_RUN, Trial, TrialMaker, Variations, trial_of
 from pt2kit._notices import notify
 from pt2kit._report.analysis.diff import diff_programs
-from pt2kit._runtime.axes.tracking import MASK
 from pt2kit._runtime.containers import SAMPLES, Inputs, given_call
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
+from pt2kit._runtime.masks import MASK
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import spec_of
 
@@ -193,13 +193,13 @@ def own_texts(judge: Judge, model: LanguageModel, *, is_quick: bool) -> list[Tri
         if not model.is_causal:
             return []
         seeds = range(_QUICK_TEXTS if is_quick and not model.has_cache else _OTHER_TEXTS)
-        texts = [_text_trial(judge, model, model.own_text(seed)) for seed in seeds]
+        texts = [text_trial(judge, model, model.own_text(seed)) for seed in seeds]
         return texts if _all_take(judge, texts[0].leaves) else []
     except Error:
         return []
 
 
-def _text_trial(judge: Judge, model: LanguageModel, text: Sequence[int]) -> Trial:
+def text_trial(judge: Judge, model: LanguageModel, text: Sequence[int]) -> Trial:
     """With a cache, the text is read token by token, and the one call is only to search with."""
     decoder = model.decoder(judge.reference)
     leaves = decoder.inputs(text[: decoder.width] if model.has_cache else text)
@@ -278,7 +278,7 @@ def _texts_in(judge: Judge, model: LanguageModel, data: Data) -> Iterator[Trial]
     def trial(rows: Rows) -> Trial:
         (text,), mask = rows.inputs[0], rows.extras.get(MASK)
         text = text if mask is None else text[mask[0] != 0]
-        own = _text_trial(judge, model, text.tolist())
+        own = text_trial(judge, model, text.tolist())
         label = f"on sample {rows.samples[0]}"
         return structs.replace(own, kind="dataset", label=label, samples=rows.samples)
 

@@ -13,7 +13,6 @@ from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir import tree as trees
 from pt2kit._ir.program import Program
 from pt2kit._ir.tree import EnumKey, Key, Tree
-from pt2kit._torch import pytree
 
 
 class Fields(collections.OrderedDict[Any, Any]):
@@ -33,7 +32,13 @@ class Fields(collections.OrderedDict[Any, Any]):
         return list(self.values())[key]
 
 
-pytree.register_mapping(Fields)
+def _registry() -> Any:
+    """Torch's registry of containers. Until something has imported torch, there is none."""
+    if sys.modules.get("torch") is None:
+        return None
+    from pt2kit._torch import pytree
+
+    return pytree
 
 
 class Inputs(NamedTuple):
@@ -161,10 +166,11 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.type is None:
         return next(leaves)
     children = [unflatten(child, leaves) for child in tree.children]
+    pytree = None if tree.type in _SEQUENCES and not tree.native else _registry()
     if tree.native:
         return pytree.build(tree.native, children)
     if tree.type == trees.NAMED_TUPLE:
-        kind = pytree.registered_named_tuple(tree.context)
+        kind = pytree and pytree.registered_named_tuple(tree.context)
         if kind is None or len(kind._fields) != len(children):
             kind = _named_tuple(tree.keys) if tree.keys else None
         return kind(*children) if kind else tuple(children)
@@ -173,7 +179,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.type in _SEQUENCES:
         return _SEQUENCES[tree.type](children)
     if tree.type not in trees.BUILT_IN and (
-        found := pytree.registered_class(tree.type, tree.context, _with_enums)
+        found := pytree and pytree.registered_class(tree.type, tree.context, _with_enums)
     ):
         return pytree.build(found, children)
     if tree.keys is None:
@@ -229,7 +235,8 @@ def registered_children(value: object, tree: Tree, place: str) -> Sequence[objec
     """
     if type(value) in (tuple, list, dict, collections.OrderedDict, collections.defaultdict):
         return None
-    parts = pytree.take_apart(value)
+    pytree = _registry()
+    parts = pytree and pytree.take_apart(value)
     if parts is None:
         return None
     children, context = parts

@@ -1,13 +1,12 @@
 """Which device a program runs on, and what becomes of the devices that it names."""
 
-from typing import TypeAlias
-
 import torch
 
 from pt2kit._errors import InputError, first_line
 from pt2kit._ir.program import Program
+from pt2kit._runtime.bridge.sources import DeviceLike
 
-DeviceLike: TypeAlias = str | torch.device | None
+__all__ = ["DeviceLike", "choose_device", "retarget"]
 
 
 def choose_device(program: Program, device: DeviceLike) -> torch.device:

@@ -12,12 +12,15 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.containers import SAMPLES, Inputs, flatten_arguments
+from pt2kit._runtime.containers import SAMPLES, Fields, Inputs, flatten_arguments
 from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.tensors import spec_of, tensor_on, untyped_storage
+from pt2kit._torch import pytree
 
 _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
 _MOST_REMEMBERED = 256
+
+pytree.register_mapping(Fields)  # Its own module imports no torch.
 
 
 def flat_inputs(program: Program, inputs: Inputs = SAMPLES) -> list[object]:

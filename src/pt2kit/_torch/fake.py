@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
-from pt2kit._torch.serde import quiet_logs
+from pt2kit._notices import quiet_logs
 
 
 def new_fake_mode() -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from pt2kit._errors import InputError
+from pt2kit._notices import quiet_logs
 from pt2kit._torch.provenance import our_imports
-from pt2kit._torch.serde import quiet_logs
 
 
 def quantized_module(

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import logging
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +10,7 @@ from typing import Any
 
 import torch
 
-
-@contextmanager
-def quiet_logs(level: int = logging.WARNING) -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(max(before, level))
-    try:
-        yield
-    finally:
-        logging.disable(before)
+from pt2kit._notices import quiet_logs
 
 
 @contextmanager

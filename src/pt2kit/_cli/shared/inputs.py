@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -84,21 +85,17 @@ class Feeding(Struct):
         return tuple(args), kwargs
 
     def feed(self, program: Program, *, truncate: bool = False) -> Fed:
-        import torch
-
         from pt2kit._runtime.containers import unflatten
 
         extras: dict[str, Any] = {}
         leaves, source = self._leaves(program, extras, truncate)
-        torch.manual_seed(self.seed)
+        self._seed_torch()
         args, kwargs = unflatten(program.in_tree, iter(leaves))
         columns = dict(zip(program.user_inputs, leaves, strict=True)) | extras
         return Fed(leaves=leaves, args=args, kwargs=kwargs, source=source, columns=columns)
 
     def for_answer(self, program: Program | None, *, truncate: bool) -> tuple[dict[str, Any], str]:
         """The keywords for `pt2kit.answer`, and a phrase for the source of the inputs."""
-        import torch
-
         keywords = {
             "text": self.texts,
             "text_pair": self.text_pairs,
@@ -107,13 +104,18 @@ class Feeding(Struct):
             "processor": self.processor,
             "truncate": truncate,
         }
-        torch.manual_seed(self.seed)
+        self._seed_torch()
         if program is None or (self.is_raw and not self.inputs and not self.dims):
             return keywords, self._source
         fed = self.feed(program, truncate=truncate)
         made = self._processed(program, truncate) if self.is_raw else {}
         inputs = {name: fed.columns[name] for name in program.user_inputs if name not in made}
         return keywords | {"inputs": inputs}, fed.source
+
+    def _seed_torch(self) -> None:
+        """An artefact runs without it, and draws its own numbers."""
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(self.seed)
 
     @property
     def _source(self) -> str:
@@ -123,15 +125,15 @@ class Feeding(Struct):
     def _leaves(
         self, program: Program, extras: dict[str, object], truncate: bool
     ) -> tuple[list[object], str]:
-        from pt2kit._runtime.inputs import sample_inputs
-        from pt2kit._runtime.seeded_inputs import seeded_inputs
-
         if self.is_given:
             if self.dims:
                 raise InputError("--dim sizes made-up inputs, so it can't go with given ones")
             return self._read(program, extras, truncate), self._source
         if self.processor:
             raise InputError("--processor has nothing to process", "Add --text or --image.")
+        from pt2kit._runtime.inputs import sample_inputs
+        from pt2kit._runtime.seeded_inputs import seeded_inputs
+
         if not self.dims and (samples := sample_inputs(program)) is not None:
             return samples, "the archive's sample inputs"
         return seeded_inputs(
@@ -154,15 +156,16 @@ class Feeding(Struct):
     def _read(self, program: Program, extras: dict[str, object], truncate: bool) -> list[object]:
         """The given inputs. A mask that the program doesn't take goes to `extras`."""
         from pt2kit._data.processors.raw_inputs import completed
+        from pt2kit._runtime.artefact import Artefact
 
         # The user's scripts run first, so that what they import is theirs and not a processor's.
-        given = [_content(text) for text in self.inputs]
+        given = [_content(text, as_arrays=isinstance(program, Artefact)) for text in self.inputs]
         made = self._processed(program, truncate) if self.is_raw else {}
         extras |= {name: made[name] for name in made.keys() - program.user_inputs.keys()}
         return completed(program, made, given)
 
 
-def _content(text: str) -> tuple[object, str, str | None]:
+def _content(text: str, *, as_arrays: bool = False) -> tuple[object, str, str | None]:
     """What one --input holds, a phrase for its source, and the name that it was given."""
     from pt2kit._data.tensor_files import read_tensors
 
@@ -170,7 +173,7 @@ def _content(text: str) -> tuple[object, str, str | None]:
     if not equals or Path(text).exists():
         name, place = "", text
     is_code = user_code.is_reference(place)
-    content = user_code.function(place)() if is_code else read_tensors(place)
+    content = user_code.function(place)() if is_code else read_tensors(place, as_arrays=as_arrays)
     if is_code and isinstance(content, list):
         content = tuple(content)
     return content, repr(place), name or None

@@ -96,6 +96,20 @@ class Opening(Struct):
         self.import_modules()
         return programs
 
+    def load_to_run(self, path: str) -> Mapping[str, Program]:
+        """As `load_all`, with torch imported. For an artefact, its programs, and no torch."""
+        from pt2kit._cli.shared.process import import_torch
+        from pt2kit._judge.backends.catalog import is_delivered
+
+        if not is_delivered(path):
+            programs = self.load_all(path)
+            import_torch()
+            return programs
+        from pt2kit._judge.backends.delivered import open_artefacts
+
+        self.import_modules()
+        return open_artefacts(path, only=self.program)
+
     def import_modules(self) -> None:
         import_all(self.imports)
 

@@ -16,7 +16,7 @@ from pt2kit._data.processors.padding import require_harmless_padding
 from pt2kit._data.processors.sounds import Sound, read_sound
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.program import Program
-from pt2kit._runtime.axes.tracking import MASK
+from pt2kit._runtime.masks import MASK
 
 # Each column that a processor reads, and the inputs that it may become.
 _RAW = {

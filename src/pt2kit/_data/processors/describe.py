@@ -335,9 +335,9 @@ def _sees_alike(processor: Any, settings: ImageSettings) -> bool:
     for shape in ((301, 457, 3), (523, 211, 3), (300, 404, 3), (405, 300, 3), (37, 90, 3)):
         noise = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
         picture = extra("PIL.Image").fromarray(noise)
-        theirs = processor([picture], return_tensors="pt")["pixel_values"]
+        theirs = np.asarray(processor([picture], return_tensors="pt")["pixel_values"])
         ours = stored.images([picture])["pixel_values"]
-        if ours.shape != theirs.shape or (ours - theirs).abs().mean() > allowed:
+        if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > allowed:
             return False
     return True
 
@@ -367,7 +367,7 @@ def _sound(processor: Processor) -> SoundSettings:
         sounds = [Sound(wave=noise.normal(0.05, 0.1, length), rate=rate) for length in batch]
         ours = stored.sound(sounds, whole=True)
         for name, theirs in processor.sound(sounds, whole=True).items():
-            own = ours.get(name, torch.empty(0))
+            own = torch.as_tensor(ours.get(name, ()))
             if own.shape != theirs.shape or not measure(theirs, own.to(theirs), Tolerance()).ok:
                 raise _other_tensors(extractor)
     return settings

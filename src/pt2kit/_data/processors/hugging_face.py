@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from pt2kit._archive.description import SentenceRules, description_of
 from pt2kit._data.processors.images import read_image
@@ -20,12 +20,11 @@ from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._ir.program import Port, Program
 from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._notices import notify
-from pt2kit._runtime.axes.tracking import MASK
-from pt2kit._runtime.masks import masks_for
-from pt2kit._runtime.tensors import torch_constant
+from pt2kit._notices import notify, quiet_logs
+from pt2kit._runtime.arrays import Array
+from pt2kit._runtime.artefact import as_input
+from pt2kit._runtime.masks import MASK, masks_for
 from pt2kit._torch.provenance import our_imports
-from pt2kit._torch.serde import quiet_logs
 
 _AUTO_CLASSES = {
     "tokenizer": "AutoTokenizer",
@@ -415,7 +414,8 @@ def _taken(program: Program, made: dict[str, object]) -> dict[str, object]:
             "program. `pt2 edit rename` renames an input.",
         )
     taken = {name: tensor for name, tensor in made.items() if name in program.user_inputs}
-    return taken | {str(input_for(program, main)): made[main]}
+    taken[str(input_for(program, main))] = made[main]
+    return {name: as_input(program, value) for name, value in taken.items()}
 
 
 def _text_inputs(
@@ -439,15 +439,16 @@ def _text_inputs(
     length = _text_length(program)
     fixed = length if isinstance(length, int) else None
 
-    def padded(*, keeps_side: bool) -> tuple[dict[str, Any], torch.Tensor]:
+    def padded(*, keeps_side: bool) -> tuple[dict[str, Any], Array]:
         made = processor.text(texts, fixed, text_pair=text_pair, keeps_side=keeps_side, most=most)
         inputs = _taken(program, made)
         caches = (p for p in program.inputs if p.name.startswith(("past_keys_", "past_values_")))
-        inputs |= {port.name: empty_cache(port) for port in caches}
-        masks = masks_for(program, input_for(program, "input_ids") or "", made[MASK])
-        if not masks and not made[MASK].all():
-            masks = {MASK: made[MASK]}
-        return inputs | masks, made[MASK]
+        inputs |= {port.name: empty_cache(program, port) for port in caches}
+        real = np.asarray(made[MASK])
+        masks = masks_for(program, input_for(program, "input_ids") or "", real)
+        if not masks and not real.all():
+            masks = {MASK: as_input(program, real)}
+        return inputs | masks, real
 
     has_positions = "position_ids" in program.user_inputs
     inputs, mask = padded(keeps_side=has_positions)
@@ -473,7 +474,7 @@ def _text_inputs(
 CACHE_RANK = 4  # batch, heads, tokens, width
 
 
-def empty_cache(port: Port) -> torch.Tensor:
+def empty_cache(program: Program, port: Port) -> Any:
     rows, heads, length, width = port.spec.shape
     if isinstance(length, int) or not isinstance(heads, int) or not isinstance(width, int):
         raise InputError(
@@ -481,4 +482,4 @@ def empty_cache(port: Port) -> torch.Tensor:
             "Export it with a dynamic length on axis 2, or use `pt2 export --cache`.",
         )
     shape = (rows if isinstance(rows, int) else 1, heads, 0, width)
-    return torch.zeros(shape, dtype=torch_constant(str(port.spec.dtype)))
+    return as_input(program, np.zeros(shape, np.float32), port.spec.dtype)

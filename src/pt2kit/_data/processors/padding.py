@@ -1,17 +1,16 @@
 """Which of a program's inputs takes a text, and whether padding it changes the results."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
+import numpy as np
 
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.program import Program
-from pt2kit._runtime.axes.tracking import output_axes
-from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.executor.runner import named_outputs
+from pt2kit._runtime.arrays import Array, is_array, to_array
+from pt2kit._runtime.artefact import Artefact, as_input
+from pt2kit._runtime.calls import named_results
 from pt2kit._runtime.masks import padding_masks
-from pt2kit._runtime.metrics import Tolerance, measure
-from pt2kit._runtime.run import run
 
 # For each main tensor that a processor makes, its rank and a part of its dtype's name.
 _FORMS = {
@@ -42,7 +41,7 @@ def input_for(program: Program, made: str) -> str | None:
     return next((name for name in fitting if specs.keys() == {name}), None)
 
 
-def is_harmless_padding(program: Program, leaves: list[object], mask: torch.Tensor) -> bool:
+def is_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> bool:
     """Whether the shortest text gives the same results without its padding, which is on the right.
 
     It does in a causal language model, where no token sees those after it. At a fixed length the
@@ -53,31 +52,40 @@ def is_harmless_padding(program: Program, leaves: list[object], mask: torch.Tens
     if is_fixed and _finds_its_padding(program, ids):
         return True
     unchanged = padding_masks(program) if is_fixed else {}
+    mask = to_array(mask)
     row = int(mask.sum(1).argmin())
-    real = mask[row].bool()
+    real = mask[row] != 0
 
-    def results(change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
+    def results(change: Callable[[Array], Array]) -> list[Any]:
         """Of a batch in which every text is that one, so that its size suits the program."""
+        import torch
+
+        from pt2kit._runtime.axes.tracking import output_axes
+        from pt2kit._runtime.inputs import from_numpy
+
         inputs = []
         for name, leaf in zip(program.user_inputs, leaves, strict=True):
-            if isinstance(leaf, torch.Tensor) and leaf.shape == mask.shape:
-                text = leaf[row] if name in unchanged else change(leaf[row])
-                leaf = text.expand(len(mask), -1).clone()
+            if is_array(leaf) and leaf.shape == mask.shape:
+                text = to_array(leaf)[row]
+                text = text if name in unchanged else change(text)
+                leaf = as_input(program, np.tile(text, (len(mask), 1)))
             inputs.append(leaf)
-        with torch.no_grad():
-            output = run(program, Inputs(*unflatten(program.in_tree, iter(inputs))), any_batch=True)
+        any_batch = not isinstance(program, Artefact)
         tensors = []
-        for name, value in named_outputs(program, output).items():
-            if isinstance(value, torch.Tensor):
+        for name, value in named_results(program, inputs, any_batch=any_batch).items():
+            if is_array(value):
+                value = from_numpy(value) if isinstance(value, np.ndarray) else value
                 for axis in output_axes(program, name, {ids: 1}) if is_fixed else ():
-                    value = value.index_select(axis, real.nonzero().flatten().to(value.device))
+                    value = value.index_select(
+                        axis, torch.tensor(real.nonzero()[0]).to(value.device)
+                    )
                 tensors.append(value)
         return tensors
 
     padded = results(lambda text: text)
     try:
         if is_fixed:
-            other = results(lambda text: text.where(real, text[real][-1]))
+            other = results(lambda text: np.where(real, text, text[real][-1]))
         else:
             other = results(lambda text: text[real])
     except Error:
@@ -85,7 +93,7 @@ def is_harmless_padding(program: Program, leaves: list[object], mask: torch.Tens
     return all(map(_starts_with, padded, other))
 
 
-def require_harmless_padding(program: Program, leaves: list[object], mask: torch.Tensor) -> None:
+def require_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> None:
     """For a program that takes no mask."""
     if is_harmless_padding(program, leaves, mask):
         return
@@ -103,7 +111,7 @@ def require_harmless_padding(program: Program, leaves: list[object], mask: torch
     )
 
 
-def _is_fixed(program: Program, mask: torch.Tensor) -> bool:
+def _is_fixed(program: Program, mask: Array) -> bool:
     ids = input_for(program, "input_ids")
     return any(p.name == ids and p.spec.shape[1:] == mask.shape[1:] for p in program.inputs)
 
@@ -114,6 +122,8 @@ def _finds_its_padding(program: Program, ids: str) -> bool:
     return any(step.node.op in ("eq", "ne", "gt") for step in users)
 
 
-def _starts_with(whole: torch.Tensor, part: torch.Tensor) -> bool:
+def _starts_with(whole: Any, part: Any) -> bool:
+    from pt2kit._runtime.metrics import Tolerance, measure
+
     start = whole[tuple(slice(size) for size in part.shape)]
     return start.shape == part.shape and measure(part, start, Tolerance()).ok

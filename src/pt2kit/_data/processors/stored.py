@@ -1,6 +1,6 @@
-"""Text, images and sound as tensors, from an archive's description alone.
+"""Text, images and sound as NumPy arrays, from an archive's description alone.
 
-Transformers is never imported, and no setting names a class, a module or a file.
+Neither transformers nor torch is imported, and no setting names a class, a module or a file.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from pt2kit._archive.description import (
     Description,
@@ -22,6 +21,7 @@ from pt2kit._data.processors.chat_template import render
 from pt2kit._data.processors.images import read_image
 from pt2kit._data.processors.sounds import Sound, require_window, uneven_sounds, wave_at
 from pt2kit._errors import Error, InputError, damaged, first_line
+from pt2kit._runtime.arrays import Array
 
 T = TypeVar("T")
 _MOST_PIXELS = 2**26
@@ -144,11 +144,11 @@ class StoredProcessor:
             each.pad(
                 total, direction=side, pad_id=settings.pad_id, pad_type_id=settings.pad_type_id
             )
-        mask = torch.tensor([each.attention_mask for each in encodings])
+        mask = np.array([each.attention_mask for each in encodings])
         return {
-            "input_ids": torch.tensor([each.ids for each in encodings]),
-            "token_type_ids": torch.tensor([each.type_ids for each in encodings]),
-            "attention_mask": torch.ones_like(mask) if settings.reads_padding else mask,
+            "input_ids": np.array([each.ids for each in encodings]),
+            "token_type_ids": np.array([each.type_ids for each in encodings]),
+            "attention_mask": np.ones_like(mask) if settings.reads_padding else mask,
         }
 
     def chat(self, text: str) -> str:
@@ -165,33 +165,33 @@ class StoredProcessor:
         each = [_pixels(image, settings) for image in opened]
         if len({pixels.shape for pixels in each}) > 1:
             raise InputError("the images come out in different sizes", "Give one at a time.")
-        values = torch.stack(each)
-        mask = torch.ones(len(each), *values.shape[2:], dtype=torch.int64)
+        values = np.stack(each)
+        mask = np.ones((len(each), *values.shape[2:]), np.int64)
         return {"pixel_values": values, "pixel_mask": mask}
 
     def sound(self, sounds: Sequence[str | Sound], *, whole: bool = False) -> dict[str, Any]:
         """As `Processor.sound`."""
         settings = self._required(self.description.sound, "feature extractor")
-        waves = [torch.from_numpy(wave_at(settings.rate, sound)) for sound in sounds]
-        lengths = torch.tensor([len(wave) for wave in waves])
+        waves = [wave_at(settings.rate, sound) for sound in sounds]
+        lengths = np.array([len(wave) for wave in waves])
         longest = int(lengths.max())
         if settings.mel_filters:
             if not whole:
                 require_window(longest, settings.samples, settings.rate)
             total = max(longest, settings.samples)
-            features = torch.stack([_log_mel(wave, total, settings) for wave in waves])
-            mask = torch.arange(features.shape[-1]) * settings.hop < lengths[:, None]
-            return {"input_features": features, "attention_mask": mask.int()}
+            features = np.stack([_log_mel(wave, total, settings) for wave in waves])
+            mask = np.arange(features.shape[-1]) * settings.hop < lengths[:, None]
+            return {"input_features": features, "attention_mask": mask.astype(np.int32)}
         if lengths.min() < longest and not settings.pads:
             raise uneven_sounds()
         if settings.normalizes:
-            waves = [(w - w.mean()) / (w.var(correction=0) + 1e-7).sqrt() for w in waves]
-        values = torch.nn.utils.rnn.pad_sequence(waves, batch_first=True)
-        mask = torch.arange(longest) < lengths[:, None]
-        return {"input_values": values, "attention_mask": mask.int()}
+            waves = [(w - w.mean()) / np.sqrt(w.var() + np.float32(1e-7)) for w in waves]
+        values = np.stack([np.pad(wave, (0, longest - len(wave))) for wave in waves])
+        mask = np.arange(longest) < lengths[:, None]
+        return {"input_values": values, "attention_mask": mask.astype(np.int32)}
 
 
-def _pixels(image: Any, settings: ImageSettings) -> torch.Tensor:
+def _pixels(image: Any, settings: ImageSettings) -> Array:
     height, width = _new_size(image.height, image.width, settings)
     sizes = [(height, width), settings.crop or (height, width)]
     if any(min(size) < 1 or size[0] * size[1] > _MOST_PIXELS for size in sizes):
@@ -201,8 +201,9 @@ def _pixels(image: Any, settings: ImageSettings) -> torch.Tensor:
         margins = height - settings.crop[0], width - settings.crop[1]
         top, left = (round(m / 2) if settings.rounds_crop else m // 2 for m in margins)
         image = image.crop((left, top, left + settings.crop[1], top + settings.crop[0]))
-    values = torch.from_numpy(np.asarray(image, dtype=np.float64) * settings.scale).float()
-    return ((values - torch.tensor(settings.mean)) / torch.tensor(settings.std)).permute(2, 0, 1)
+    values = (np.asarray(image, dtype=np.float64) * settings.scale).astype(np.float32)
+    mean, std = (np.array(own, np.float32) for own in (settings.mean, settings.std))
+    return np.ascontiguousarray(((values - mean) / std).transpose(2, 0, 1))
 
 
 def _new_size(height: int, width: int, settings: ImageSettings) -> tuple[int, int]:
@@ -217,13 +218,15 @@ def _new_size(height: int, width: int, settings: ImageSettings) -> tuple[int, in
     return (new_short, new_long) if height <= width else (new_long, new_short)
 
 
-def _log_mel(wave: torch.Tensor, total: int, settings: SoundSettings) -> torch.Tensor:
+def _log_mel(wave: Array, total: int, settings: SoundSettings) -> Array:
     if total > settings.samples:  # The description's own limit covers only one window.
         cells = max(settings.window, len(settings.mel_filters[0])) // settings.hop
         enforce("its spectrogram's cells for each sample", cells, _MOST_CELLS_PER_SAMPLE)
-    wave = torch.nn.functional.pad(wave, (0, total - len(wave)))
-    window = torch.hann_window(settings.window)
-    spectrum = torch.stft(wave, settings.window, settings.hop, window=window, return_complex=True)
-    power = torch.tensor(settings.mel_filters).T @ spectrum[:, :-1].abs() ** 2
-    levels = power.clamp(min=1e-10).log10()
-    return (torch.maximum(levels, levels.max() - 8) + 4) / 4
+    size = settings.window
+    centred = np.pad(np.pad(wave, (0, total - len(wave))), size // 2, "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(centred, size)[:: settings.hop][:-1]
+    window = np.hanning(size + 1)[:-1].astype(np.float32)  # the periodic form
+    spectrum = np.abs(np.fft.rfft(frames * window)) ** 2
+    power = np.array(settings.mel_filters, np.float32).T @ spectrum.T
+    levels = np.log10(np.maximum(power, 1e-10))
+    return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pt2kit._torch.serde import quiet_logs
+from pt2kit._notices import quiet_logs
 from pt2kit._torch.settings import SWITCHES, GeneratorStates
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")

@@ -22,8 +22,9 @@ from pt2kit._judge.backend_faults.trial import (
     incomparable_outputs,
 )
 from pt2kit._judge.backends.backend import OutOfTime
+from pt2kit._judge.backends.size_limits import size_limits
 from pt2kit._judge.input_space import size_names
-from pt2kit._judge.sides.compiled import size_limits, state_writers
+from pt2kit._judge.sides.compiled import state_writers
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._report.results.comparison import Comparison, Diagnosis
 from pt2kit._report.results.lowering import BackendFinding
@@ -91,7 +92,7 @@ def _exceeded(trials: Trials, program: Program, case: Trial) -> list[str]:
         size_names(program),
     )
     return [
-        f"{names[symbol]} is {sizes[symbol]}, and was {limit}"
+        f"{names[symbol]} is {sizes[symbol]}, and its limit is {limit}"
         for symbol, limit in size_limits(program, trials.backend.built_in).items()
         if sizes.get(symbol, limit) > limit
     ]

@@ -18,6 +18,7 @@ from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
 from pt2kit._judge.backend_faults.trial import WRONG, Outcome
 from pt2kit._judge.backends.failure import CRASH, REFUSED
 from pt2kit._judge.trial_inputs import Trial
+from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import BackendFinding
 from pt2kit._runtime.tensors import spec_of
 
@@ -114,9 +115,16 @@ def state_finding(
 def bound_finding(backend: str, outcome: Outcome, exceeded: list[str]) -> BackendFinding:
     message = (
         f"The inputs are too large for {backend}, which plans its memory ahead. A size with no "
-        f"upper bound can't pass its value at export: {', '.join(exceeded)}."
+        f"upper bound gets a default one: {', '.join(exceeded)}."
     )
     return _at_root(outcome, message, "Export with a bound, as in Dim('length', max=512).")
+
+
+def generation_finding(backend: str, result: Comparison) -> BackendFinding:
+    is_refused = any(own.kind == "refused" for own in result.discrepancies)
+    outcome = Outcome(kind=REFUSED if is_refused else WRONG, stage="run", reason=result.verdict)
+    message = f"Each call passes alone, but not when {backend} generates a text. {result.verdict}"
+    return _at_root(outcome, message, "Try another back end, or export without --cache.")
 
 
 def _at_root(outcome: Outcome, message: str, hint: str) -> BackendFinding:

@@ -6,9 +6,7 @@ writes to none of them. The reference is always the piece itself on our own exec
 """
 
 import dataclasses
-import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import torch
 from msgspec import Struct, structs
@@ -21,8 +19,8 @@ from pt2kit._ir.graph.flow import Flow, Step
 from pt2kit._ir.graph.nodes import Argument, Node, Operand, Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
-from pt2kit._ir.sizes.symbolic import Expr, Symbol, Term, symbols
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.sizes.symbolic import Expr, Symbol, symbols
+from pt2kit._ir.spec import Spec, contiguous_spec
 from pt2kit._judge.backend_faults.trial import case_of, draws, is_uninitialised
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.executor.plan import memory_of
@@ -205,7 +203,9 @@ def _insulated(program: Program) -> Program:
         spec = graph.spec_of(given)
         if spec.kind != "tensor" or spec.layout != "strided":
             continue
-        spec = specs[given.name] = _contiguous(spec.shape, spec.dtype, spec.device, spec.example)
+        spec = specs[given.name] = contiguous_spec(
+            spec.shape, spec.dtype, spec.device, spec.example
+        )
         if memory.writers(given.name):
             copy = copies[given] = Ref(free_name(f"{given.name}_copy", specs))
             specs[copy.name] = spec
@@ -228,7 +228,7 @@ def _with_real_outputs(program: Program) -> Program:
             real = Ref(free_name(f"{output.name}_real", specs))
             example = (*spec.example, 2) if spec.example else ()
             dtype = _REAL_PARTS[spec.dtype]
-            specs[real.name] = _contiguous((*spec.shape, 2), dtype, spec.device, example)
+            specs[real.name] = contiguous_spec((*spec.shape, 2), dtype, spec.device, example)
             nodes.append(
                 Node("aten.view_as_real.default", (Argument("self", output),), (real,), {})
             )
@@ -236,14 +236,3 @@ def _with_real_outputs(program: Program) -> Program:
         outputs.append(output)
     graph = structs.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs), specs=specs)
     return dataclasses.replace(program, graph=graph)
-
-
-def _contiguous(shape: tuple[Term, ...], dtype: str, device: str, example: tuple[Any, ...]) -> Spec:
-    strides = tuple(_product(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Spec(shape=shape, dtype=dtype, stride=strides, device=device, example=example)
-
-
-def _product(sizes: tuple[Term, ...]) -> Term:
-    known = math.prod(max(size, 1) for size in sizes if isinstance(size, int))
-    unknown = [size for size in sizes if not isinstance(size, int)]
-    return Expr("Mul", (known, *unknown)) if unknown else known

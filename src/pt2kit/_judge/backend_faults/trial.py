@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -104,10 +104,12 @@ class Trials:
         judge = Judge(self._whole, self._artefact, question.criteria)
         self.policy = judge.policy(question.call).for_parts()
 
-    def check(self, program: Program, path: Path | None = None) -> Checked:
+    def check(
+        self, program: Program, path: Path | None = None, metadata: Mapping[str, str] | None = None
+    ) -> Checked:
         """Convert the whole program, or a fixed form of it, and judge that against the original."""
         question, whole = self.question, self._whole.program
-        self._artefact = CompiledSide(self._side(program), self.backend)
+        self._artefact = CompiledSide(self._side(program), self.backend, self._whole.program)
         shape_only = incomparable_outputs(whole) if question.skips_random else ()
         judge = Judge(self._whole, self._artefact, question.criteria, shape_only=shape_only)
         data = dataset_trials(judge, question.data) if question.data else None
@@ -116,7 +118,7 @@ class Trials:
         given = self._cast(trials.first)
         self.expected(whole, given)  # Bad inputs are no fault of the back end.
         try:
-            leftovers = self._artefact.convert(path)
+            leftovers = self._artefact.convert(path, metadata)
             result = judge.verdict(trials, stops_early=question.stops_early)
             outcome = _outcome(judge, result, self._cast(judge.suspect or given))
         except Failure as failure:
@@ -146,7 +148,7 @@ class Trials:
 
     def attempt(self, program: Program, cases: Iterable[Trial]) -> Outcome | None:
         """Convert a part, and run it on each case until one fails."""
-        self._artefact = CompiledSide(self._side(program), self.backend)
+        self._artefact = CompiledSide(self._side(program), self.backend, self._whole.program)
         try:
             self._artefact.convert()
         except Failure as failure:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -19,10 +19,13 @@ from pt2kit._judge.backends.worker import Setup, Worker, give_back, take_worker
 from pt2kit._notices import notify
 
 if TYPE_CHECKING:
+    import torch
+
     from pt2kit._ir.program import Program
     from pt2kit._judge.backends.adapters import Feed, Leftovers
     from pt2kit._judge.backends.host import Host
     from pt2kit._judge.backends.interface import Interface, ScopeOutput
+    from pt2kit._judge.backends.reading import Reading
 
 BackendLike: TypeAlias = str | Callable[[Any], Callable[..., Any]]
 DEFAULT_TIMEOUT = 600.0
@@ -104,7 +107,9 @@ class Backend:
                 worker.stop()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def convert(self, program: Program, path: Path | None = None) -> Leftovers | None:
+    def convert(
+        self, program: Program, path: Path | None = None, metadata: Mapping[str, str] | None = None
+    ) -> Leftovers | None:
         """Make the artefact, at `path` or else in a scratch folder, and load it."""
         from pt2kit._edit.portability import with_plain_outputs
         from pt2kit._judge.backends.interface import with_plain_containers
@@ -119,7 +124,7 @@ class Backend:
         self._time_left()
         self.conversions += 1
         leftovers: Leftovers | None = self._ask(
-            "convert", "convert", program, path, self._run_device
+            "convert", "convert", program, path, self._run_device, dict(metadata or {})
         )
         self.load(path)
         return leftovers
@@ -138,6 +143,11 @@ class Backend:
     def interface(self) -> Interface:
         """What the loaded file says of itself."""
         found: Interface = self._ask("load", "interface", self._path)
+        return found
+
+    def written(self, path: Path, reading: Reading) -> tuple[list[int], torch.Tensor]:
+        """The text that delivered files generate, and its scores. This unloads the artefact."""
+        found: tuple[list[int], torch.Tensor] = self._ask("run", "written", path, reading)
         return found
 
     def scope_outputs(self, feed: Feed) -> list[ScopeOutput]:

@@ -86,6 +86,13 @@ def runtime_for(source: object) -> str | None:
     return "aoti" if _is_compiled_package(path) else None
 
 
+def is_delivered(source: object) -> bool:
+    """Whether it is the path of an artefact that `run` takes. That leaves out native code."""
+    return (
+        isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _RUNTIME_BY_SUFFIX
+    )
+
+
 def companion_path(path: Path, program: str) -> Path:
     """Where another program of the same archive goes: `model.encoder.onnx` beside `model.onnx`."""
     return path.with_name(f"{path.stem}.{quote(program, safe='')}{path.suffix}")

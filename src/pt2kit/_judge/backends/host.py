@@ -18,7 +18,15 @@ from pt2kit._ir.graph import policy
 from pt2kit._ir.program import Program
 from pt2kit._judge.backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
 from pt2kit._judge.backends.catalog import BUILT_IN, install_hint
-from pt2kit._judge.backends.interface import Interface, ScopeOutput, flattened, variable_names
+from pt2kit._judge.backends.delivered import open_artefacts
+from pt2kit._judge.backends.interface import (
+    Interface,
+    ScopeOutput,
+    flattened,
+    in_standard_layout,
+    variable_names,
+)
+from pt2kit._judge.backends.reading import Reading, scores_along
 from pt2kit._judge.backends.telemetry import stop_usage_reports
 from pt2kit._runtime.bridge.to_exported import to_exported
 from pt2kit._runtime.containers import unflatten
@@ -54,7 +62,9 @@ class Host(ABC):
         return all(find_kernel(*name) is not None for name in names)
 
     @abstractmethod
-    def convert(self, program: Program, path: Path, device: str) -> Leftovers | None:
+    def convert(
+        self, program: Program, path: Path, device: str, metadata: dict[str, str]
+    ) -> Leftovers | None:
         """Make the artefact, and say which nodes a delegate left out."""
 
     @abstractmethod
@@ -97,7 +107,9 @@ class BuiltInHost(Host):
                 f"the back end {name!r} can't be imported: {first_line(error)}", install_hint(name)
             ) from error
 
-    def convert(self, program: Program, path: Path, device: str) -> Leftovers | None:
+    def convert(
+        self, program: Program, path: Path, device: str, metadata: dict[str, str]
+    ) -> Leftovers | None:
         self.forget()
         inputs = variable_names(program.user_inputs)
         # ONNX has one namespace for both, and a bare number makes a poor name.
@@ -106,10 +118,10 @@ class BuiltInHost(Host):
             for name in variable_names(program.user_outputs)
         )
         if self._name != "aoti":  # Its package is called as the model was.
-            program = flattened(program)
+            program = in_standard_layout(flattened(program))
         exported = to_exported(program, device=device)
         with our_imports(), full_float32():
-            return self._adapter.convert(exported, Names(inputs, outputs), path)
+            return self._adapter.convert(exported, Names(inputs, outputs, metadata), path)
 
     def load(self, path: Path, device: str) -> None:
         self.forget()
@@ -120,6 +132,11 @@ class BuiltInHost(Host):
     def interface(self, path: Path) -> Interface:
         with our_imports():
             return self._adapter.interface(path)
+
+    def written(self, path: Path, prompt: Reading) -> tuple[list[int], torch.Tensor]:
+        """What the delivered files generate, opened as `pt2 generate` opens them."""
+        self.forget()
+        return scores_along(open_artefacts(path, threads=torch.get_num_threads()), prompt)
 
     def scope_outputs(self, path: Path, feed: Feed) -> list[ScopeOutput]:
         from pt2kit._judge.backends.adapters.onnx_scopes import scope_outputs
@@ -137,7 +154,7 @@ class FunctionHost(Host):
         self._compile_again: Callable[[], None] | None = None
         self._has_run = False
 
-    def convert(self, program: Program, path: Path, device: str) -> None:
+    def convert(self, program: Program, path: Path, device: str, metadata: dict[str, str]) -> None:
         def compile_program() -> None:
             with seeded_generators(0):
                 compiled = self._compiler(to_exported(program, device=device))

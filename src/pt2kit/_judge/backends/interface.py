@@ -7,10 +7,12 @@ from typing import Any
 from msgspec import Struct, structs
 
 from pt2kit._edit.portability import plain_tree, with_plain_outputs
-from pt2kit._ir.graph.nodes import Operand, Ref
+from pt2kit._edit.rebuild import map_graph
+from pt2kit._ir.graph.nodes import Node, Operand, Ref
 from pt2kit._ir.program import Binding, Program
+from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.spec import Spec, contiguous_spec
 from pt2kit._ir.tree import LEAF, dict_of, tuple_of
 from pt2kit._ir.weights import RESULT_ROLES, Role
 from pt2kit._report.analysis.precision import Precision, joined
@@ -90,6 +92,30 @@ def flattened(program: Program) -> Program:
         modules=dict.fromkeys(program.modules),
         read_samples=lambda: samples,
     )
+
+
+def in_standard_layout(program: Program) -> Program:
+    """With contiguous inputs, whatever the examples were, and with no node that needs a layout.
+
+    A converter traces the program again, and may then lay a value out differently. A `reshape` is
+    the same view wherever that is possible, and else a copy.
+    """
+    specs, sizes = dict(program.graph.specs), Constraints.of(program).example_sizes()
+    for given in program.user_inputs.values():
+        spec = program.graph.spec_of(given)
+        is_dense = spec.kind == "tensor" and spec.layout == "strided"
+        if is_dense and spec.at(sizes).memory_format != "contiguous":
+            specs[given.name] = contiguous_spec(spec.shape, spec.dtype, spec.device, spec.example)
+
+    def reshaping(node: Node) -> Node:
+        if node.target != "aten.view.default":
+            return node
+        tensor, size = node.arguments
+        arguments = (tensor, structs.replace(size, name="shape"))
+        return structs.replace(node, target="aten.reshape.default", arguments=arguments)
+
+    graph = map_graph(structs.replace(program.graph, specs=specs), reshaping)
+    return dataclasses.replace(program, graph=graph)
 
 
 def variable_names(ports: dict[str, Operand]) -> tuple[str, ...]:

@@ -14,7 +14,8 @@ from pt2kit._judge.backends.adapters import Feed, Leftovers
 from pt2kit._judge.backends.backend import Backend
 from pt2kit._judge.backends.catalog import BuiltIn
 from pt2kit._judge.backends.failure import Failure
-from pt2kit._judge.backends.interface import variable_names
+from pt2kit._judge.backends.interface import Interface, variable_names
+from pt2kit._judge.backends.size_limits import size_limits, within_limits
 from pt2kit._judge.outputs import named_leaves
 from pt2kit._judge.sides.program import ProgramSide, cast_float
 from pt2kit._judge.sides.protocol import Ending, Player, Side, Visit, unvisited
@@ -27,22 +28,26 @@ from pt2kit._runtime.inputs import flat_inputs
 class CompiledSide(Side, Player):
     """What a back end makes of `like`'s program. Its methods raise `Failure` if that fails.
 
-    A back end holds one artefact, so a side that has been displaced is converted again.
+    A back end holds one artefact, so a side that has been displaced is converted again. If the
+    program is a part or a form of `whole`, it takes the same sizes.
     """
 
     engine = "runtime"
 
-    def __init__(self, like: ProgramSide, backend: Backend) -> None:
+    def __init__(self, like: ProgramSide, backend: Backend, whole: Program | None = None) -> None:
         self._like = like
         self._backend = backend
         self.is_random = like.is_random
         self.is_stateful = like.is_stateful
-        self.size_limits = size_limits(like.program, backend.built_in)
+        self.size_limits = size_limits(whole or like.program, backend.built_in)
         self._conversion = -1
         self._needs_loading = False
 
-    def convert(self, path: Path | None = None) -> Leftovers | None:
-        leftovers = self._backend.convert(self._like.program, path)
+    def convert(
+        self, path: Path | None = None, metadata: Mapping[str, str] | None = None
+    ) -> Leftovers | None:
+        program = within_limits(self._like.program, self.size_limits)
+        leftovers = self._backend.convert(program, path, metadata)
         self._conversion, self._needs_loading = self._backend.conversions, False
         return leftovers
 
@@ -80,7 +85,6 @@ class ArtefactSide(Side, Player):
         if like is not None:
             self.is_random = like.is_random
             self.is_stateful = like.is_stateful
-            self.size_limits = size_limits(like.program, backend.built_in)
             self._keeps_state = self._keeps_state and bool(state_writers(like.program))
         try:
             backend.load(path)
@@ -90,6 +94,8 @@ class ArtefactSide(Side, Player):
                 f"{backend.name} can't load {str(path)!r}: {failure.reason}",
                 "Check that the file is whole, and that any file of weights is beside it.",
             ) from None
+        if like is not None:
+            self.size_limits = _limits_of_file(like.program, backend.built_in, self._interface)
 
     def use_own_signature(self) -> None:
         """Where the other side is an artefact too, the file has to say what its inputs are."""
@@ -142,13 +148,18 @@ class ArtefactSide(Side, Player):
         return named_leaves(named)
 
 
-def size_limits(program: Program, backend: BuiltIn | None) -> dict[str, int]:
-    """Where a back end needs an upper bound and a size has none, it takes the one at export."""
-    if backend is None or not backend.needs_upper_bounds:
-        return {}
-    constraints = Constraints.of(program)
-    bounded = {str(term) for term, _, high in constraints.ranges if high is not None}
-    return {s: int(n) for s, n in constraints.example_sizes().items() if s not in bounded}
+def _limits_of_file(program: Program, backend: BuiltIn | None, file: Interface) -> dict[str, int]:
+    """Those of the sizes that the program leaves unbounded, as the file planned its memory."""
+    unbounded, limits = size_limits(program, backend), {}
+    taken = [
+        program.graph.spec_of(program.user_inputs[n]) for n in variable_names(program.user_inputs)
+    ]
+    for spec, planned in zip(taken, file.inputs.values(), strict=False):
+        for size, most in zip(spec.shape, planned.example, strict=False):
+            if str(size) in unbounded and isinstance(most, int):
+                limits[str(size)] = most
+    examples = Constraints.of(program).example_sizes()
+    return {symbol: limits.get(symbol, int(examples[symbol])) for symbol in unbounded}
 
 
 def _ending(result: object, like: ProgramSide | None) -> Ending:

@@ -352,9 +352,6 @@ def _shifted(mark: Mark, by: int) -> Mark:
     return structs.replace(mark, positions=positions)
 
 
-MASK = "attention_mask"
-
-
 def output_axes(program: Program, output: str, inputs: Mapping[str, int]) -> list[int]:
     """The axes of an output that are the same as the given axis of each of some inputs."""
     value = program.user_outputs[output]

@@ -7,12 +7,15 @@ from pt2kit._archive.source import Readable
 from pt2kit._ir.program import Program
 
 if TYPE_CHECKING:
+    from torch import device as Device
     from torch.export import ExportedProgram
 else:
+    Device = ForwardRef("device", module="torch")
     ExportedProgram = ForwardRef("ExportedProgram", module="torch.export")
 
 # Python 3.10 has no `|` for a forward reference.
 Loadable: TypeAlias = Union[Program, ExportedProgram, Readable]  # noqa: UP007
+DeviceLike: TypeAlias = Union[str, Device, None]  # noqa: UP007
 
 
 def is_exported(source: object) -> bool:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch.export import ExportedProgram
 
-from pt2kit._judge.backends.adapters import Feed, Names, Runnable, fed_by_name, to_array
+from pt2kit._judge.backends.adapters import Names, Runnable
 from pt2kit._judge.backends.interface import Interface, input_spec, propagated
+from pt2kit._judge.backends.sessions.onnx_runtime import DTYPES, OnnxSession
 from pt2kit._report.analysis.precision import Precision, precision_of
 
-_DTYPES = {"float": "float32", "double": "float64"}
 _QUANTIZED = re.compile(r"uantize|Integer|QLinear|NBits|^Q[A-Z]")
 
 
@@ -27,18 +27,13 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
         output_names=names.outputs,
     )
     assert program is not None
+    NameFixPass()(program.model)  # An output may have been given the name of another value.
+    program.model.metadata_props.update(names.metadata)
     program.save(path)  # Past protobuf's limit of 2 GB, the weights go to a file beside it.
 
 
 def load(path: Path, device: str) -> Runnable:
-    session = onnxruntime.InferenceSession(path, _options(), ["CPUExecutionProvider"])
-    names = [port.name for port in session.get_inputs()]
-
-    def run(feed: Feed) -> Any:
-        arrays = map(to_array, fed_by_name(feed, names))
-        return session.run(None, dict(zip(names, arrays, strict=True)))
-
-    return run
+    return OnnxSession(path, torch.get_num_threads())
 
 
 def interface(path: Path) -> Interface:
@@ -75,12 +70,4 @@ def _nodes(graph: Any) -> Iterator[tuple[list[str], list[str], Precision]]:
 
 def _dtype(number: int) -> str:
     name = str(onnx.TensorProto.DataType.Name(number)).lower()
-    return _DTYPES.get(name, name)
-
-
-def _options() -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Spinning threads would take the cores from the reference, which runs in between.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
+    return DTYPES.get(name, name)

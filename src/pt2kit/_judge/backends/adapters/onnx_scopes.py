@@ -9,8 +9,8 @@ import onnx
 import onnxruntime
 from msgspec import Struct
 
-from pt2kit._judge.backends.adapters import Feed, fed_by_name, to_array
 from pt2kit._judge.backends.interface import ScopeOutput
+from pt2kit._judge.backends.sessions import Feed, dense_array, fed_by_name
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -38,7 +38,7 @@ def scope_outputs(path: Path, feed: Feed) -> list[ScopeOutput]:
     serialised = model.SerializeToString()
     session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
-    arrays = map(to_array, fed_by_name(feed, names))
+    arrays = map(dense_array, fed_by_name(feed, names))
     values = session.run(list(leaving), dict(zip(names, arrays, strict=True)))
     sources = _nearest_exposed(nodes, set(leaving))
     return [

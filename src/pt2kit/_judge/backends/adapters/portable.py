@@ -13,19 +13,18 @@ from executorch.runtime import Runtime
 from flatbuffers import Table, encode, packer
 from torch.export import ExportedProgram
 
-from pt2kit._ir.spec import Spec
-from pt2kit._judge.backends.adapters import Feed, Names, Runnable, fed_by_position
+from pt2kit._judge.backends.adapters import Names, Runnable
 from pt2kit._judge.backends.interface import Interface
+from pt2kit._judge.backends.sessions.portable import ExecuTorchSession, declared_inputs
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
 
-_FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
 _XNNPACK_FLOATS = {2: "float16", 14: "bfloat16"}
 _XNNPACK_HEADER = re.compile(rb"\0\0\0\0XH00")
 
 
 def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
     with whole_ranges():
-        write(to_edge_transform_and_lower(exported), path)
+        write(to_edge_transform_and_lower(exported, constant_methods=names.metadata), path)
 
 
 @contextmanager
@@ -46,30 +45,13 @@ def write(edge: Any, path: Path) -> None:
 
 
 def load(path: Path, device: str) -> Runnable:
-    program = Runtime.get().load_program(path.read_bytes())
-    names = program.method_names
-    method = program.load_method(next(iter(names)) if len(names) == 1 else "forward")
-    count = method.metadata.num_inputs()
-
-    def run(feed: Feed, _keeps_alive: object = program) -> Any:
-        return list(method.execute(fed_by_position(feed, count, f"{count} input(s)")))
-
-    return run
+    return ExecuTorchSession(path, torch.get_num_threads())
 
 
 def interface(path: Path) -> Interface:
     """The file keeps no dead value, so all that it holds counts for every output."""
     data = path.read_bytes()
-    program = Runtime.get().load_program(data)
-    names = program.method_names
-    method = program.metadata(next(iter(names)) if len(names) == 1 else "forward")
-    inputs = {}
-    for position in range(method.num_inputs()):
-        try:
-            dtype = _FLOATS.get(method.input_tensor_meta(position).dtype(), "")
-        except RuntimeError:  # It is a number, and no tensor.
-            dtype = ""
-        inputs[str(position)] = Spec(dtype=dtype)
+    inputs = declared_inputs(Runtime.get().load_program(data))
     found = [precision_of(spec.dtype) for spec in inputs.values()]
     found += [Precision(quantizers=int(b"quantized_decomposed::" in data)), *_delegated(data)]
     return Interface(inputs=inputs, outputs={"": joined(found)})

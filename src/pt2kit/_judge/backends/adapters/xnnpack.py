@@ -17,7 +17,9 @@ _DELEGATE = "executorch_call_delegate"
 
 @whole_ranges()
 def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
-    edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
+    edge = to_edge_transform_and_lower(
+        exported, partitioner=[XnnpackPartitioner()], constant_methods=names.metadata
+    )
     root = edge.exported_program().graph_module
     graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]

@@ -1,0 +1,60 @@
+"""A .pte on ExecuTorch, with any delegate. Its metadata are methods that return a string."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.runtime import Runtime
+
+from pt2kit._ir.spec import Spec
+from pt2kit._judge.backends.sessions import Feed, Session, fed_by_position
+from pt2kit._runtime.arrays import to_array
+from pt2kit._runtime.artefact import SIGNATURE
+from pt2kit._runtime.inputs import from_numpy
+
+_FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
+
+
+class ExecuTorchSession(Session):
+    def __init__(self, path: Path, threads: int) -> None:
+        self._program = Runtime.get().load_program(path.read_bytes())
+        self._method = self._program.load_method(_main_method(self._program))
+        self.inputs = declared_inputs(self._program)
+        self.outputs = [f"output_{n}" for n in range(self._method.metadata.num_outputs())]
+        # The runtime reads any input as laid out like the example, which for ours is contiguous.
+        self._is_ours = SIGNATURE in self._program.method_names
+
+    def __call__(self, feed: Feed) -> list[Any]:
+        count, values = len(self.inputs), []
+        for value in fed_by_position(feed, count, f"{count} input(s)"):
+            if isinstance(value, np.ndarray | np.generic):
+                value = from_numpy(value)
+            elif self._is_ours and isinstance(value, torch.Tensor):
+                value = value.contiguous()
+            values.append(value)
+        results = self._method.execute(values)
+        return [to_array(own) if isinstance(own, torch.Tensor) else own for own in results]
+
+    def metadata(self, key: str) -> str:
+        if key not in self._program.method_names:
+            return ""
+        return "".join(map(str, self._program.load_method(key).execute([])))
+
+
+def _main_method(program: Any) -> str:
+    names = program.method_names
+    return str(next(iter(names))) if len(names) == 1 else "forward"
+
+
+def declared_inputs(program: Any) -> dict[str, Spec]:
+    """By position, with the dtypes of the floats. `example` has the largest sizes that it takes."""
+    method, inputs = program.metadata(_main_method(program)), {}
+    for position in range(method.num_inputs()):
+        try:
+            tensor = method.input_tensor_meta(position)
+            spec = Spec(dtype=_FLOATS.get(tensor.dtype(), ""), example=tuple(tensor.sizes()))
+        except RuntimeError:  # It is a number, and no tensor.
+            spec = Spec()
+        inputs[str(position)] = spec
+    return inputs
