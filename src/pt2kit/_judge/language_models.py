@@ -146,7 +146,7 @@ class LanguageModel:
 
     def _sampled(self, seeds: Sequence[int], length: int) -> list[list[int]]:
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        texts = torch.tensor([self._opening(generator) for generator in generators])
+        texts = torch.tensor([self.opening(generator) for generator in generators])
         together = _SideBySide(self) if len(seeds) > 1 else None
         decoder = self.decoder(self._side)
         if together:
@@ -173,7 +173,7 @@ class LanguageModel:
         ports = self.program.inputs
         return [own for own in ports if len(own.spec.shape) == 4 and own.name not in self.context]
 
-    def _opening(self, generator: torch.Generator) -> list[int]:
+    def opening(self, generator: torch.Generator) -> list[int]:
         """A decoder's start tokens, or else a token from the commonest part of the vocabulary."""
         description = description_of(self.program)
         if description and description.decoding.opening and self.ids.startswith("decoder_"):
