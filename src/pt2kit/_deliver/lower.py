@@ -16,6 +16,7 @@ from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._data.decoder import cache_inputs
 from pt2kit._deliver.equivalent_forms import forms_of
 from pt2kit._deliver.fixes import Fixer
+from pt2kit._ir.graph.layers import layer_name, layers_of
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults import findings
 from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
@@ -163,6 +164,7 @@ class _Lowering:
         groups = findings.grouped(found.faults)
         placed = [self._finding(program, group, checked, request.fix) for group in groups]
         is_all_random = incomparable_outputs(program) == list(program.user_outputs)
+        integer_layers, float_layers = _layers_by_kernel(program, checked.leftovers)
         return LowerReport(
             ok=not placed and not found.findings and checked.result.ok,
             backend=self._backend.name,
@@ -176,6 +178,8 @@ class _Lowering:
             milliseconds=self._milliseconds[0],
             reference_milliseconds=self._milliseconds[1],
             partitions=checked.leftovers.partitions if checked.leftovers else None,
+            integer_layers=integer_layers,
+            float_layers=float_layers,
             undelegated=_undelegated(checked.leftovers),
             conversions=self._backend.conversions - before,
         )
@@ -240,6 +244,18 @@ class _Lowering:
         if result.ok and result.uncovered:
             notes.append(f"Not covered: {'; '.join(result.uncovered)}.")
         return notes
+
+
+def _layers_by_kernel(
+    program: Program, leftovers: Leftovers | None
+) -> tuple[int | None, tuple[str, ...]]:
+    """How many of a quantised program's layers run in integers, and the names of the others."""
+    layers = layers_of(program)
+    if leftovers is None or all(layer.weight in program.weight_inputs for layer in layers):
+        return None, ()
+    layers = [layer for layer in layers if layer.kind != "embedding"]
+    others = [layer for layer in layers if layer.step.name not in leftovers.integer_layers]
+    return len(layers) - len(others), tuple(layer_name(program, layer) for layer in others)
 
 
 def _undelegated(leftovers: Leftovers | None) -> tuple[Undelegated, ...]:

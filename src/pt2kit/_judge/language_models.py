@@ -1,6 +1,5 @@
 """A language model as the judge needs it: the text that it writes, and its scores for a text."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -26,6 +25,7 @@ from pt2kit._runtime.masks import Mask, padding_masks
 from pt2kit._runtime.metrics import Tolerance, measure
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.stepper import Stepper
+from pt2kit._torch.modes import quiet_vmap
 
 TEXT_LENGTH = 64
 AsCall = Callable[[list[Any]], Inputs]
@@ -249,11 +249,13 @@ class _SideBySide:
         ids = shared[model.ids].repeat(count, 1, 1)
         ids[:, :, :length] = self._unread[:, None]
 
+        if not self._scores.numel():
+            self._stepper(leaves)  # The first run maps the weights, which vmap wouldn't allow.
+
         def step(own: dict[str, torch.Tensor]) -> list[Any]:
             return self._stepper(list((shared | own).values()))[0]
 
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # vmap warns of each operator that it loops over.
+        with quiet_vmap():
             outputs = torch.vmap(step)({model.ids: ids} | self._past)
         present = [output for output in outputs if output.dim() == 5]
         self._past = {port.name: own for port, own in zip(model.cache_ports, present, strict=False)}

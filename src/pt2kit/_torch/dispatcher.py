@@ -65,6 +65,8 @@ def find_kernel(namespace: str, name: str, overload: str) -> Kernel | None:
 
 def _binding(name: str, overload: str) -> Callable[..., object] | None:
     """Torch's own Python function, where it takes the operator's arguments and calls just that."""
+    if (name, overload) == ("sym_size", "int"):
+        return torch.Tensor.size  # vmap has no rule for the operator.
     if (f"{name}.{overload}" if overload else name) not in _BOUND:
         return None
     home: object = torch

@@ -68,3 +68,14 @@ def below_autograd() -> AbstractContextManager[object]:
     """Skips autograd's kernels, for a run in which they would record nothing."""
     guard: AbstractContextManager[Any] = _C._AutoDispatchBelowAutograd()
     return guard
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Otherwise vmap warns at each call of an operator that it has to loop over."""
+    functorch: Any = torch._C._functorch
+    functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_warning_enabled(True)

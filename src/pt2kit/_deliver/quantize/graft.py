@@ -226,7 +226,7 @@ class _Graft:
         unpacked = emit("aten.cat.default", {"tensors": halves, "dim": 1}, fresh("levels", narrow))
         widening = {"self": scales, "dtype": _FLOAT32}
         arguments = {
-            "w_int8": unpacked,
+            "input": unpacked,
             "scales": emit("aten._to_copy.default", widening, fresh("scales", wide)),
             "zero_points": None,
             "quant_min": -8,

@@ -19,6 +19,7 @@ from pt2kit._ir.program import Program
 from pt2kit._judge.backends.adapters import Adapter, Feed, Leftovers, Names, Runnable
 from pt2kit._judge.backends.catalog import BUILT_IN, install_hint
 from pt2kit._judge.backends.delivered import open_artefacts
+from pt2kit._judge.backends.integer_layers import IntegerLayer, for_runtime
 from pt2kit._judge.backends.interface import (
     Interface,
     ScopeOutput,
@@ -117,11 +118,13 @@ class BuiltInHost(Host):
             f"output_{name}" if name in inputs or name[:1].isdecimal() else name
             for name in variable_names(program.user_outputs)
         )
+        layers: dict[str, IntegerLayer] = {}
         if self._name != "aoti":  # Its package is called as the model was.
-            program = in_standard_layout(flattened(program))
+            program, layers = for_runtime(in_standard_layout(flattened(program)), self._name)
+            inputs += tuple(program.user_inputs)[len(inputs) :]
         exported = to_exported(program, device=device)
         with our_imports(), full_float32():
-            return self._adapter.convert(exported, Names(inputs, outputs, metadata), path)
+            return self._adapter.convert(exported, Names(inputs, outputs, metadata, layers), path)
 
     def load(self, path: Path, device: str) -> None:
         self.forget()

@@ -65,6 +65,7 @@ class IntegerLayer(Struct, frozen=True, kw_only=True):
     weight: IntegerWeight
     activations: Activations
     unrounded: str
+    module: str
 
 
 def integer_layers(program: Program) -> list[IntegerLayer]:
@@ -78,7 +79,11 @@ def integer_layers(program: Program) -> list[IntegerLayer]:
             activations, unrounded = _rounding_of(program, layer.source)
             found.append(
                 IntegerLayer(
-                    layer=layer, weight=weight, activations=activations, unrounded=unrounded
+                    layer=layer,
+                    weight=weight,
+                    activations=activations,
+                    unrounded=unrounded,
+                    module=program.calls.owners[layer.step.index].path,
                 )
             )
     return found
@@ -134,16 +139,27 @@ def _rounding_of(program: Program, value: str) -> tuple[Activations, str]:
     return _ACTIVATIONS[last.node.target], first.reads[0]
 
 
-def with_weights_as_inputs(
-    program: Program, layers: Sequence[IntegerLayer]
+def for_runtime(program: Program, backend: str) -> tuple[Program, dict[str, IntegerLayer]]:
+    """What a built-in back end is given, and the quantised layers. The inputs must be flat."""
+    layers = integer_layers(program)
+    if not layers:
+        return program, {}
+    if backend in ("onnxruntime", "openvino"):
+        return _with_weights_as_inputs(program, layers, in_one_node=backend == "openvino")
+    edited = _for_executorch(program, layers, has_delegate=backend == "xnnpack")
+    return edited, {own.layer.step.name: own for own in layers}
+
+
+def _with_weights_as_inputs(
+    program: Program, layers: Sequence[IntegerLayer], *, in_one_node: bool
 ) -> tuple[Program, dict[str, IntegerLayer]]:
     """For a runtime whose graph we edit: each layer's weight is a further input, by that name.
 
     So the converter handles a plain float program, and never holds the weights. The runtime scales
-    activations by itself, so only calibrated roundings stay. `program` must have flat inputs.
+    activations by itself, so only calibrated roundings stay.
     """
     surgery, lifted = Surgery(program), {}
-    _as_fake_quantizers(surgery, layers)
+    _round_in_uint8(surgery, layers, in_one_node)
     for own in layers:
         layer = own.layer
         spec = program.flow.spec(layer.weight)
@@ -177,42 +193,45 @@ def with_weights_as_inputs(
     return edited, {name: lifted[name][0] for name in new}
 
 
-def _as_fake_quantizers(surgery: Surgery, layers: Sequence[IntegerLayer]) -> None:
-    """Each calibrated rounding becomes one node in uint8, which is what x86's kernels take.
+def _round_in_uint8(surgery: Surgery, layers: Sequence[IntegerLayer], in_one_node: bool) -> None:
+    """That is what x86's kernels take. OpenVINO knows a calibrated rounding only `in_one_node`.
 
     These kernels give a linear layer's result in float, so it is rounded only for another layer.
     """
     program = surgery.program
     flow, sources = program.flow, {own.layer.source for own in layers}
     products = {own.layer.step.name for own in layers if own.layer.kind == "linear"}
-    for step in reachable_steps(program):
-        activations, value = _rounding_of(program, step.name) if step.defines else ("float", "")
-        node = step.node
-        if activations != "static" or node.argument("dtype") != TorchEnum("dtype", "int8"):
+    for last in reachable_steps(program):
+        activations, value = _rounding_of(program, last.name) if last.defines else ("float", "")
+        limits = (last.node.argument("quant_min"), last.node.argument("quant_max"))
+        if activations != "static" or limits != (-128, 127):
             continue
-        if (node.argument("quant_min"), node.argument("quant_max")) != (-128, 127):
-            continue
-        first = flow.values[step.reads[0]].step
+        first, maker = flow.values[last.reads[0]].step, flow.values[value].step
         assert first is not None
-        maker = flow.values[value].step
         is_product = value in products or (maker and products.intersection(maker.reads[:1]))
-        is_idle = is_product and step.name not in sources and len(flow.users[value]) == 1
-        if is_idle:
-            surgery.redirect(step.name, surgery.read(value))
+        if is_product and last.name not in sources and len(flow.users[value]) == 1:
+            surgery.redirect(last.name, surgery.read(value))
             continue
-        arguments = {
-            "self": surgery.read(value),
-            "scale": node.argument("scale"),
-            "zero_point": node.argument("zero_point") + 128,
+        numbers = {
+            "scale": last.node.argument("scale"),
+            "zero_point": last.node.argument("zero_point") + 128,
             "quant_min": 0,
             "quant_max": 255,
         }
-        result = surgery.fresh("rounded", flow.spec(step.name))
-        target = "aten.fake_quantize_per_tensor_affine.default"
-        surgery.redirect(step.name, surgery.call_before(first, target, arguments, result))
+        if in_one_node:
+            target = "aten.fake_quantize_per_tensor_affine.default"
+            result = surgery.fresh("rounded", flow.spec(last.name))
+            surgery.call_before(first, target, {"self": surgery.read(value), **numbers}, result)
+            surgery.redirect(last.name, result)
+            continue
+        for step in (first, last):
+            for name, number in (numbers | {"dtype": TorchEnum("dtype", "uint8")}).items():
+                surgery.change(step, name, number)
+        levels = surgery.ref(first.name).name
+        surgery.specs[levels] = structs.replace(surgery.specs[levels], dtype="uint8")
 
 
-def for_executorch(
+def _for_executorch(
     program: Program, layers: Sequence[IntegerLayer], *, has_delegate: bool
 ) -> Program:
     """With embeddings as ExecuTorch's own operators, and other weights as its kernels take them.
@@ -262,7 +281,7 @@ def for_executorch(
             surgery.redirect(layer.weight, tensor(weight, "floats", weight.floats()))
         elif has_delegate and weight.bits == 4:
             zeros = torch.zeros_like(weight.scales, dtype=torch.int8)
-            surgery.change(maker, "w_int8", tensor(weight, "levels", weight.levels()))
+            surgery.change(maker, "input", tensor(weight, "levels", weight.levels()))
             surgery.change(maker, "scales", tensor(weight, "scales", weight.scales.float()))
             surgery.change(maker, "zero_points", tensor(weight, "zeros", zeros))
         elif weight.bits == 4 and not layer.views:  # Only the embedding's kernel unpacks 4 bits.

@@ -45,7 +45,8 @@ class LowerReport(Report, frozen=True, kw_only=True):
     `files` are those that were written. `size` is the artefact's in bytes, `milliseconds` its
     median latency, and `reference_milliseconds` pt2kit's own. For a delegating back end,
     `partitions` counts the delegates and `undelegated` lists what they leave. `conversions` counts
-    the programs that the back end was given.
+    the programs that the back end was given. Of a quantised program's linear layers and
+    convolutions, `integer_layers` run on integer kernels, and `float_layers` names the rest.
 
     `comparison` is the judge's verdict on the artefact, with its figures of quality. For an archive
     of several programs, `others` has the reports of the rest, and `ok` and `files` cover them all.
@@ -65,6 +66,8 @@ class LowerReport(Report, frozen=True, kw_only=True):
     reference_milliseconds: float | None = None
     partitions: int | None = None
     undelegated: tuple[Undelegated, ...] = ()
+    integer_layers: int | None = None
+    float_layers: tuple[str, ...] = ()
     conversions: int = 0
     inputs: str = ""
     others: tuple["LowerReport", ...] = ()

@@ -96,6 +96,10 @@ def _artefact(report: LowerReport) -> list[str]:
     if report.milliseconds is not None:
         ours = _time(report.reference_milliseconds)
         result.append(f"Latency: {_time(report.milliseconds)}, against {ours} on pt2kit's executor")
+    if report.integer_layers is not None:
+        total = plural(report.integer_layers + len(report.float_layers), "layer")
+        rest = f" In float: {_some(report.float_layers)}." if report.float_layers else ""
+        result += wrapped(f"In integers: {report.integer_layers} of {total}.{rest}", hanging="  ")
     if report.partitions is None:
         return result
     delegates = plural(report.partitions, "partition")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from torch.export import ExportedProgram
 
+from pt2kit._judge.backends.integer_layers import IntegerLayer
 from pt2kit._judge.backends.interface import Interface
 from pt2kit._judge.backends.sessions import Feed
 
@@ -16,18 +17,27 @@ Runnable = Callable[[Feed], Any]
 
 
 class Names(Struct, frozen=True):
-    """What the artefact should call its inputs and outputs, and the entries of its metadata."""
+    """What the artefact should call its inputs and outputs, and the entries of its metadata.
+
+    `layers` has the quantised ones. Where a weight has become an input, that is its layer's key.
+    """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     metadata: dict[str, str] = {}
+    layers: dict[str, IntegerLayer] = {}
 
 
-class Leftovers(Struct, frozen=True):
-    """How many delegates there are, and each node outside them as `(module, operator)`."""
+class Leftovers(Struct, frozen=True, kw_only=True):
+    """What a runtime's fast kernels don't cover.
 
-    partitions: int
-    nodes: tuple[tuple[str, str], ...]
+    `partitions` counts the delegates, and `nodes` has each outside them as `(module, operator)`.
+    `integer_layers` names the results of the layers that run in integers.
+    """
+
+    partitions: int | None = None
+    nodes: tuple[tuple[str, str], ...] = ()
+    integer_layers: frozenset[str] = frozenset()
 
 
 class Adapter(Protocol):

@@ -1,9 +1,8 @@
 """Puts integer weights into an ONNX graph, with the operators that ONNX Runtime is fast on.
 
-| Activations | Operator |
-| --- | --- |
-| One scale for the tensor | `MatMulIntegerToFloat`, or a convolution that it fuses to `QLinearConv` |
-| By token, or in float | `MatMulNBits`, which scales each block of an input by itself |
+A linear layer whose input has one scale becomes `MatMulIntegerToFloat`. Any other becomes
+`MatMulNBits`, which scales each block of its input by itself. A convolution keeps its quantise and
+dequantise nodes, which the runtime fuses with it.
 """
 
 import tempfile
@@ -25,7 +24,9 @@ _FLOAT = int(ir.DataType.FLOAT)
 
 
 def add_integer_weights(model: ir.Model, layers: Mapping[str, IntegerLayer]) -> set[str]:
-    """Replaces the inputs of these names. Gives those of them that a product takes as integers."""
+    """Replaces the inputs of these names. Gives the linear layers that now run in integers."""
+    if not layers:
+        return set()
     graph, products = model.graph, set()
     tables = {own.weight.name for own in layers.values() if own.layer.kind == "embedding"}
     builder = _Builder(graph)
@@ -34,7 +35,7 @@ def add_integer_weights(model: ir.Model, layers: Mapping[str, IntegerLayer]) -> 
         for node, is_transposed in _readers(value):
             if source := _product_source(node, value, is_transposed):
                 builder.product(node, source, own, is_table=own.weight.name in tables)
-                products.add(value.name)
+                products.add(own.layer.step.name)
             elif (
                 node.op_type == "Gather" and node.inputs[0] is value and _setting(node, "axis") == 0
             ):
@@ -51,8 +52,8 @@ def add_integer_weights(model: ir.Model, layers: Mapping[str, IntegerLayer]) -> 
 
 
 def fused_convolutions(path: Path, layers: Mapping[str, IntegerLayer]) -> set[str]:
-    """The names of those that ONNX Runtime runs in integers, as its own optimised graph shows."""
-    wanted = {name: own for name, own in layers.items() if own.layer.kind == "convolution"}
+    """Those that ONNX Runtime runs in integers, as its own optimised graph shows."""
+    wanted = [own for own in layers.values() if own.layer.kind == "convolution"]
     if not wanted:
         return set()
     with tempfile.TemporaryDirectory(prefix="pt2-") as folder:
@@ -63,7 +64,7 @@ def fused_convolutions(path: Path, layers: Mapping[str, IntegerLayer]) -> set[st
         onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         nodes = onnx.load(options.optimized_model_filepath).graph.node
     fused = {node.input[3] for node in nodes if node.op_type == "QLinearConv"}
-    return {name for name, own in wanted.items() if f"{own.weight.name}.levels" in fused}
+    return {own.layer.step.name for own in wanted if f"{own.weight.name}.levels" in fused}
 
 
 def _readers(weight: ir.Value) -> list[tuple[ir.Node, bool]]:

@@ -10,7 +10,8 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 from torch.export import ExportedProgram
 
-from pt2kit._judge.backends.adapters import Names, Runnable
+from pt2kit._judge.backends.adapters import Leftovers, Names, Runnable
+from pt2kit._judge.backends.adapters.onnx_integers import add_integer_weights, fused_convolutions
 from pt2kit._judge.backends.interface import Interface, input_spec, propagated
 from pt2kit._judge.backends.sessions.onnx_runtime import DTYPES, OnnxSession
 from pt2kit._report.analysis.precision import Precision, precision_of
@@ -18,7 +19,7 @@ from pt2kit._report.analysis.precision import Precision, precision_of
 _QUANTIZED = re.compile(r"uantize|Integer|QLinear|NBits|^Q[A-Z]")
 
 
-def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
+def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     program = torch.onnx.export(
         exported,
         dynamo=True,
@@ -27,9 +28,11 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
         output_names=names.outputs,
     )
     assert program is not None
+    products = add_integer_weights(program.model, names.layers)
     NameFixPass()(program.model)  # An output may have been given the name of another value.
     program.model.metadata_props.update(names.metadata)
     program.save(path)  # Past protobuf's limit of 2 GB, the weights go to a file beside it.
+    return Leftovers(integer_layers=frozenset(products | fused_convolutions(path, names.layers)))
 
 
 def load(path: Path, device: str) -> Runnable:

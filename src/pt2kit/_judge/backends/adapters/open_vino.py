@@ -7,7 +7,8 @@ import openvino
 import torch
 from torch.export import ExportedProgram
 
-from pt2kit._judge.backends.adapters import Names, Runnable
+from pt2kit._judge.backends.adapters import Leftovers, Names, Runnable
+from pt2kit._judge.backends.adapters.open_vino_integers import add_integer_weights, integer_kernels
 from pt2kit._judge.backends.interface import Interface, propagated
 from pt2kit._judge.backends.sessions.open_vino import (
     OpenVinoSession,
@@ -18,7 +19,7 @@ from pt2kit._judge.backends.sessions.open_vino import (
 from pt2kit._report.analysis.precision import Precision, precision_of
 
 
-def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
+def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     model = openvino.convert_model(exported)
     # OpenVINO drops the inputs that nothing reads, and makes the others' sizes dynamic.
     given = exported.graph_signature.user_inputs
@@ -31,6 +32,7 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
         sizes = getattr(values[name], "shape", ())
         shapes[port] = openvino.PartialShape([n if isinstance(n, int) else -1 for n in sizes])
     model.reshape(shapes)
+    readers = add_integer_weights(model, names.layers)
     for node in model.get_ops():
         for value in node.outputs() if node.get_type_name() not in ("Parameter", "Result") else ():
             if value.get_names() & {*names.inputs, *names.outputs}:
@@ -41,6 +43,7 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
     for key, text in names.metadata.items():
         model.set_rt_info(text, key)
     openvino.save_model(model, path, compress_to_fp16=False)
+    return Leftovers(integer_layers=integer_kernels(model, readers))
 
 
 def load(path: Path, device: str) -> Runnable:

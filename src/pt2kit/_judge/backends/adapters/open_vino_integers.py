@@ -12,13 +12,14 @@ from pt2kit._judge.backends.integer_layers import IntegerLayer, IntegerWeight
 
 
 def add_integer_weights(model: Any, layers: Mapping[str, IntegerLayer]) -> dict[str, set[str]]:
-    """Replaces the inputs of these names. Gives the names of the nodes that read each."""
+    """Replaces the inputs of these names. Gives, for each layer, the names of its nodes."""
     readers, constants = {}, dict[str, Any]()
     for parameter in model.get_parameters():
         output = parameter.output(0)
         for name in output.get_names() & layers.keys():
             ports = output.get_target_inputs()
-            readers[name] = {port.get_node().get_friendly_name() for port in ports}
+            nodes = {_origin(port.get_node().get_friendly_name()) for port in ports}
+            readers[layers[name].layer.step.name] = nodes
             weight = layers[name].weight
             if weight.name not in constants:
                 constants[weight.name] = _levels(weight)
@@ -30,13 +31,22 @@ def add_integer_weights(model: Any, layers: Mapping[str, IntegerLayer]) -> dict[
     return readers
 
 
-def integer_readers(compiled: Any, readers: Mapping[str, set[str]]) -> set[str]:
-    """The names whose reader has a kernel that takes the integers, as the runtime's graph shows."""
-    found = set()
+def integer_kernels(model: Any, readers: Mapping[str, set[str]]) -> frozenset[str]:
+    """The layers whose kernel takes the integers, as the runtime's own graph shows."""
+    if not readers:
+        return frozenset()
+    compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    found: set[str] = set()
     for node in compiled.get_runtime_model().get_ordered_ops():
         if node.get_input_size() > 1 and node.get_input_element_type(1).is_integral():
-            found.update(node.get_rt_info()["originalLayersNames"].astype(str).split(","))
-    return {name for name, own in readers.items() if own & found}
+            fused = node.get_rt_info()["originalLayersNames"].astype(str)
+            found.update(map(_origin, fused.split(",")))
+    return frozenset(name for name, own in readers.items() if own & found)
+
+
+def _origin(name: str) -> str:
+    """The program's node that one such as `linear_1/aten.linear.default/Add` was made from."""
+    return name.partition("/")[0]
 
 
 def _levels(weight: IntegerWeight) -> Any:

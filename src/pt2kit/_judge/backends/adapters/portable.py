@@ -13,7 +13,7 @@ from executorch.runtime import Runtime
 from flatbuffers import Table, encode, packer
 from torch.export import ExportedProgram
 
-from pt2kit._judge.backends.adapters import Names, Runnable
+from pt2kit._judge.backends.adapters import Leftovers, Names, Runnable
 from pt2kit._judge.backends.interface import Interface
 from pt2kit._judge.backends.sessions.portable import ExecuTorchSession, declared_inputs
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
@@ -22,9 +22,10 @@ _XNNPACK_FLOATS = {2: "float16", 14: "bfloat16"}
 _XNNPACK_HEADER = re.compile(rb"\0\0\0\0XH00")
 
 
-def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
+def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     with whole_ranges():
         write(to_edge_transform_and_lower(exported, constant_methods=names.metadata), path)
+    return Leftovers()  # Its kernels dequantise a weight, and compute in float.
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pt2kit._judge.backends.adapters.portable import interface, load, whole_rang
 
 __all__ = ["convert", "interface", "load"]
 
+_DEQUANTIZES_WEIGHT = "quantized_decomposed.dequantize_per_channel"
 _DELEGATE = "executorch_call_delegate"
 
 
@@ -23,9 +24,16 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     root = edge.exported_program().graph_module
     graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+    outside = tuple((_module(node), _operator(node)) for node in calls if _computes(node))
+    in_float = {module for module, operator in outside if operator.startswith(_DEQUANTIZES_WEIGHT)}
     leftovers = Leftovers(
         partitions=sum(_operator(node) == _DELEGATE for node in calls),
-        nodes=tuple((_module(node), _operator(node)) for node in calls if _computes(node)),
+        nodes=outside,
+        integer_layers=frozenset(
+            name
+            for name, own in names.layers.items()
+            if own.activations != "float" and own.module not in in_float
+        ),
     )
     write(edge, path)
     return leftovers

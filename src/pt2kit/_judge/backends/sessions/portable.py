@@ -1,5 +1,6 @@
 """A .pte on ExecuTorch, with any delegate. Its metadata are methods that return a string."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from pt2kit._judge.backends.sessions import Feed, Session, fed_by_position
 from pt2kit._runtime.arrays import to_array
 from pt2kit._runtime.artefact import SIGNATURE
 from pt2kit._runtime.inputs import from_numpy
+
+# This registers the portable kernels for quantised tensors, and needs the runtime's library first.
+importlib.import_module("executorch.kernels.quantized")
 
 _FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
 
