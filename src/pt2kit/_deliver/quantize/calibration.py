@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from pt2kit._edit.rounding_nodes import LEAST_SCALE
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.layers import Layer
@@ -23,7 +24,6 @@ from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._torch.provenance import our_imports
 from pt2kit._torch.serde import quiet_logs
 
-LEAST_SCALE = 2.0**-12  # of an activation, as in XNNPACK's own quantiser
 _MOST_ROWS = 8192  # of one layer's inputs
 _LEAST_ROWS = 64
 _LARGEST_ROW = 4.0  # times the median

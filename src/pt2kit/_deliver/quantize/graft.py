@@ -3,29 +3,30 @@
 Nothing is traced again, so every address survives, and another recipe needs no new calibration.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._deliver.quantize.calibration import LEAST_SCALE, Moment, Range
+from pt2kit._deliver.quantize.calibration import Moment, Range
 from pt2kit._deliver.quantize.rounding import GROUP, Rounded
+from pt2kit._edit.rounding_nodes import (
+    FLOAT32,
+    INT8,
+    PT2E,
+    Emit,
+    dynamically_rounded,
+    statically_rounded,
+)
 from pt2kit._edit.surgery import Surgery, is_in_reach
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.layers import Activations, Layer
-from pt2kit._ir.graph.nodes import Argument, Node, Operand, Ref, TorchEnum
+from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Role
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.tensors import weight_of
 
-Emit: TypeAlias = Callable[[str, Mapping[str, Operand], Ref], Ref]
-
-_PT2E = "quantized_decomposed"
-_INT8, _FLOAT32 = TorchEnum("dtype", "int8"), TorchEnum("dtype", "float32")
-_LEVELS = {"quant_min": -128, "quant_max": 127, "dtype": _INT8}
 _FUSED = ("relu", "relu_", "hardtanh", "hardtanh_")  # These run as part of the step before.
 _SUMS = ("aten.add.Tensor", "aten.add_.Tensor")
 _POOLS = ("max_pool2d", "max_pool2d_with_indices")
@@ -123,7 +124,10 @@ class _Graft:
         def emit(target: str, arguments: Mapping[str, Operand], result: Ref) -> Ref:
             return self.surgery.add(maker.index, target, arguments, result, maker)
 
-        self.surgery.redirect(value, self._static(value, self._ranges[moment], emit))
+        rounded = statically_rounded(
+            self.surgery, self.surgery.ref(value), *self._ranges[moment], emit
+        )
+        self.surgery.redirect(value, rounded)
 
     def replace(self, quantized: Quantized, activations: Activations) -> None:
         layer, surgery = quantized.layer, self.surgery
@@ -134,9 +138,10 @@ class _Graft:
 
         source = surgery.read(layer.source)
         if activations == "static":
-            source = self._static(layer.source, self._ranges[Moment(layer.source, step)], emit)
+            limits = self._ranges[Moment(layer.source, step)]
+            source = statically_rounded(surgery, source, *limits, emit)
         elif activations != "float":
-            source = self._dynamic(layer, activations, emit)
+            source = dynamically_rounded(surgery, step, source, by_token=activations == "per token")
         weight = self._dequantized(layer, quantized.weight, emit)
         if layer.kind == "linear":  # Runtimes know it best under this name, and not decomposed.
             arguments = {"input": source, "weight": weight}
@@ -158,47 +163,6 @@ class _Graft:
                 idle.add(view)
                 self.surgery.drop(view)
 
-    def _static(self, value: str, limits: Range, emit: Emit) -> Ref:
-        numbers = {"scale": limits.scale, "zero_point": limits.zero_point} | _LEVELS
-        return self._round_trip(value, "per_tensor.default", numbers, {}, emit)
-
-    def _dynamic(self, layer: Layer, activations: Activations, emit: Emit) -> Ref:
-        surgery, step = self.surgery, layer.step
-        number = Spec((1,), "float64", (1,), device=self._flow.spec(layer.source).device)
-        scale = surgery.fresh("scale", number)
-        zero = surgery.fresh("zero_point", structs.replace(number, dtype="int64"))
-
-        def choose(operator: str, settings: Mapping[str, Operand]) -> None:
-            given = {"input": surgery.read(layer.source), **settings, "dtype": _INT8}
-            arguments = tuple(Argument(name, value, None) for name, value in given.items())
-            name = surgery.fresh("qparams", Spec()).name
-            target = f"{_PT2E}.{operator}"
-            surgery.insert(step, Node(target, arguments, (scale, zero), step.node.metadata, name))
-
-        if activations == "per token":
-            choose("choose_qparams_per_token_asymmetric.default", {})
-            numbers = {"scales": scale, "zero_points": zero} | _LEVELS
-            result = {"output_dtype": _FLOAT32}
-            return self._round_trip(layer.source, "per_token.default", numbers, result, emit)
-        choose("choose_qparams.tensor", {"quant_min": -128, "quant_max": 127, "eps": LEAST_SCALE})
-        numbers = {"scale": scale, "zero_point": zero} | _LEVELS
-        return self._round_trip(layer.source, "per_tensor.tensor", numbers, {}, emit)
-
-    def _round_trip(
-        self,
-        value: str,
-        variant: str,
-        numbers: Mapping[str, Operand],
-        result: Mapping[str, Operand],
-        emit: Emit,
-    ) -> Ref:
-        """The value after it is quantised and dequantised."""
-        fresh, spec = self.surgery.fresh, self._flow.spec(value)
-        levels = fresh("quantize", structs.replace(spec, dtype="int8"))
-        emit(f"{_PT2E}.quantize_{variant}", {"input": self.surgery.read(value), **numbers}, levels)
-        arguments = {"input": levels, **numbers, **result}
-        return emit(f"{_PT2E}.dequantize_{variant}", arguments, fresh("dequantize", spec))
-
     def _dequantized(self, layer: Layer, rounded: Rounded, emit: Emit) -> Ref:
         fresh = self.surgery.fresh
         levels = self._weight(layer, rounded, f"int{rounded.bits}", rounded.levels)
@@ -212,10 +176,11 @@ class _Graft:
                 "scales": scales,
                 "zero_points": self._weight(layer, rounded, "zero_point", zeros),
                 "axis": 0,
-                **_LEVELS,
                 "quant_min": -127,
+                "quant_max": 127,
+                "dtype": INT8,
             }
-            return emit(f"{_PT2E}.dequantize_per_channel.default", arguments, fresh("weight", wide))
+            return emit(f"{PT2E}.dequantize_per_channel.default", arguments, fresh("weight", wide))
 
         def shifted(side: str, value: Ref) -> Ref:
             target = f"aten.bitwise_{side}_shift.Tensor_Scalar"
@@ -224,18 +189,18 @@ class _Graft:
         # A shift to the right fills with the sign, so each half comes out from -8 to 7.
         halves = shifted("right", shifted("left", levels)), shifted("right", levels)
         unpacked = emit("aten.cat.default", {"tensors": halves, "dim": 1}, fresh("levels", narrow))
-        widening = {"self": scales, "dtype": _FLOAT32}
+        widening = {"self": scales, "dtype": FLOAT32}
         arguments = {
             "input": unpacked,
             "scales": emit("aten._to_copy.default", widening, fresh("scales", wide)),
             "zero_points": None,
             "quant_min": -8,
             "quant_max": 7,
-            "dtype": _INT8,
+            "dtype": INT8,
             "group_size": GROUP,
-            "output_dtype": _FLOAT32,
+            "output_dtype": FLOAT32,
         }
-        target = f"{_PT2E}.dequantize_per_channel_group.default"
+        target = f"{PT2E}.dequantize_per_channel_group.default"
         return emit(target, arguments, fresh("weight", wide))
 
     def _weight(self, layer: Layer, rounded: Rounded, part: str, tensor: torch.Tensor) -> Ref:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from msgspec import Struct, structs
 
+from pt2kit._edit.rounding_nodes import PT2E, dynamically_rounded
 from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.layers import Activations, Layer, layers_of
@@ -20,15 +21,16 @@ from pt2kit._ir.weights import BytesStorage, Role, Weight
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import sample_of, spec_of, weight_of
 from pt2kit._runtime.weights import Weights
 
-_PT2E = "quantized_decomposed"
 _ACTIVATIONS: dict[str, Activations] = {
-    f"{_PT2E}.dequantize_per_tensor.default": "static",
-    f"{_PT2E}.dequantize_per_tensor.tensor": "per tensor",
-    f"{_PT2E}.dequantize_per_token.default": "per token",
+    f"{PT2E}.dequantize_per_tensor.default": "static",
+    f"{PT2E}.dequantize_per_tensor.tensor": "per tensor",
+    f"{PT2E}.dequantize_per_token.default": "per token",
 }
+_OUTLIER = 8.0  # times the mean magnitude of its row
 _UNPACKING = ("cat", "bitwise_left_shift", "bitwise_right_shift", "_to_copy")
 
 
@@ -91,9 +93,9 @@ def integer_layers(program: Program) -> list[IntegerLayer]:
 
 def _integer_weight(program: Program, step: Step) -> IntegerWeight | None:
     node, weights = step.node, Weights.of(program, torch.device("cpu"))
-    if node.target == f"{_PT2E}.dequantize_per_channel.default" and node.argument("axis") == 0:
+    if node.target == f"{PT2E}.dequantize_per_channel.default" and node.argument("axis") == 0:
         bits, values = 8, step.reads
-    elif node.target == f"{_PT2E}.dequantize_per_channel_group.default":
+    elif node.target == f"{PT2E}.dequantize_per_channel_group.default":
         bits, values = 4, _packed_parts(program, step)
     else:
         return None
@@ -236,8 +238,8 @@ def _for_executorch(
 ) -> Program:
     """With embeddings as ExecuTorch's own operators, and other weights as its kernels take them.
 
-    XNNPACK wants 4-bit levels unpacked, and packs them itself. It has no kernel for integer weights
-    with float activations, so those become floats. The portable kernels compute in float only.
+    XNNPACK wants 4-bit levels unpacked, and packs them itself. It has no convolution with integer
+    weights and float activations, so such a weight becomes floats. The portable kernels compute in float only.
     """
     surgery, stored = Surgery(program), dict[tuple[str, str], Ref]()
 
@@ -266,7 +268,7 @@ def _for_executorch(
             "indices": indices,
         }
         operator = "embedding_byte" if weight.bits == 8 else "embedding_4bit"
-        return call(own.layer, f"{_PT2E}.{operator}.default", arguments, like)
+        return call(own.layer, f"{PT2E}.{operator}.default", arguments, like)
 
     for own in layers:
         layer, weight = own.layer, own.weight
@@ -277,7 +279,7 @@ def _for_executorch(
             surgery.drop(layer.step)
             looked_up = rows(own, surgery.read(layer.source), layer.step.name)
             surgery.redirect(layer.step.name, looked_up)
-        elif has_delegate and own.activations == "float":
+        elif has_delegate and own.activations == "float" and layer.step.node.op != "linear":
             surgery.redirect(layer.weight, tensor(weight, "floats", weight.floats()))
         elif has_delegate and weight.bits == 4:
             zeros = torch.zeros_like(weight.scales, dtype=torch.int8)
@@ -289,14 +291,44 @@ def _for_executorch(
             surgery.redirect(layer.weight, rows(own, every_row, layer.weight))
         elif not has_delegate and weight.bits == 8:  # Its kernel takes no narrow zero points.
             surgery.change(maker, "zero_points", None)
-    return _pruned(surgery.finish())
+        if has_delegate and own.activations == "float" and layer.step.node.op == "linear":
+            _split_off_outliers(surgery, layer)
+    return with_inferred_specs(_pruned(surgery.finish()))
+
+
+def _split_off_outliers(surgery: Surgery, layer: Layer) -> None:
+    """XNNPACK's integer kernels round every input, with one scale for a row.
+
+    So a row goes in as two, whose results are added: its ordinary values, and what its outliers
+    have beyond those. Each then gets a scale of its own, and the weights are still read only once.
+    """
+    step, source = layer.step, surgery.read(layer.source)
+
+    def call(target: str, given: Operand, **others: Operand) -> Ref:
+        first = {"stack.default": "tensors", "linear.default": "input"}.get(target, "self")
+        result = surgery.fresh(target.partition(".")[0], surgery.specs[source.name])
+        return surgery.call_before(step, f"aten.{target}", {first: given, **others}, result)
+
+    usual = call("mean.dim", call("abs.default", source), dim=(-1,), keepdim=True)
+    most = call("mul.Tensor", usual, other=_OUTLIER)
+    capped = call("minimum.default", source, other=most)
+    ordinary = call("maximum.default", capped, other=call("neg.default", most))
+    both = call("stack.default", (ordinary, call("sub.Tensor", source, other=ordinary)))
+    rounded = dynamically_rounded(surgery, step, both, by_token=True)
+    products = call("linear.default", rounded, weight=surgery.read(layer.weight))
+    first, second = (call("select.int", products, dim=0, index=index) for index in (0, 1))
+    result = call("add.Tensor", first, other=second)
+    if layer.bias is not None:
+        result = call("add.Tensor", result, other=surgery.operand(step, layer.bias))
+    surgery.drop(step)
+    surgery.redirect(step.name, result)
 
 
 def _pruned(program: Program) -> Program:
     """Less the nodes that rounded or unpacked for a layer which now does without them."""
     surgery, flow, idle = Surgery(program), program.flow, set[Step]()
     for step in reversed(list(reachable_steps(program))):
-        is_pure = step.node.target.startswith(_PT2E) or step.node.op in _UNPACKING
+        is_pure = step.node.target.startswith(PT2E) or step.node.op in _UNPACKING
         is_read = any(v in flow.outputs or not idle.issuperset(flow.users[v]) for v in step.defines)
         if is_pure and not is_read:
             idle.add(step)

@@ -1,6 +1,5 @@
 """Runs a plan on any batch size."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._torch.modes import quiet_vmap
 
 T = TypeVar("T")
 
@@ -80,7 +80,6 @@ def _under_vmap(runner: Runner, batch: Batch, first: list[Any]) -> list[Any]:
         tensor.to(first[p].device)
         for p, tensor in zip(batch.positions, batch.stacked(), strict=True)
     ]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # It loops over that one.
+    with quiet_vmap():
         tensors = iter(torch.vmap(lane, randomness="different")(*inputs))
     return [next(tensors) if isinstance(value, torch.Tensor) else [value] for value in outputs]

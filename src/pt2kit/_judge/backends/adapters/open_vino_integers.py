@@ -26,6 +26,10 @@ def add_integer_weights(model: Any, layers: Mapping[str, IntegerLayer]) -> dict[
             floats = _decompressed(constants[weight.name], weight)
             for port in ports:
                 port.replace_source_output(floats.output(0))
+                # With a second reader, the runtime would unpack the weight for good.
+                if (reader := port.get_node()).get_type_name() == "ShapeOf":
+                    shape = ops.constant(list(output.get_shape()), reader.get_element_type())
+                    reader.output(0).replace(shape.output(0))
             model.remove_parameter(parameter)
     model.validate_nodes_and_infer_types()
     return readers
