@@ -23,6 +23,7 @@ from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.inputs import flat_inputs
+from pt2kit._torch.modes import is_plain_values
 
 
 class CompiledSide(Side, Player):
@@ -64,6 +65,10 @@ class CompiledSide(Side, Player):
 
     def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         feed = feed_for(self._like, call)
+        if (
+            self._backend.built_in and self._backend.name != "aoti"
+        ):  # They take the standard layout.
+            feed = {name: v.contiguous() if is_plain_values(v) else v for name, v in feed.items()}
         self._needs_loading = True  # If the run fails, nothing is known of what it leaves.
         result = self._backend.run(feed)
         self._needs_loading = bool(state_writers(self._like.program))

@@ -1,5 +1,6 @@
 """ONNX by torch's own exporter, run on ONNX Runtime's CPU provider."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +12,17 @@ from onnx_ir.passes.common import NameFixPass
 from torch.export import ExportedProgram
 
 from pt2kit._judge.backends.adapters import Names, Runnable
+from pt2kit._judge.backends.adapters.onnx_fusions import allow_cache_in_place, fuse
 from pt2kit._judge.backends.interface import Interface, input_spec, propagated
-from pt2kit._judge.backends.sessions.onnx_runtime import DTYPES, OnnxSession
+from pt2kit._judge.backends.sessions.onnx_runtime import CACHE, DTYPES, OnnxSession
 from pt2kit._report.analysis.precision import Precision, precision_of
 
 _QUANTIZED = re.compile(r"uantize|Integer|QLinear|NBits|^Q[A-Z]")
 
 
+@torch.no_grad()  # With a mask that wants a gradient, attention is traced in two layouts.
 def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
+    fuse(exported)
     program = torch.onnx.export(
         exported,
         dynamo=True,
@@ -27,6 +31,8 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
         output_names=names.outputs,
     )
     assert program is not None
+    if cache := allow_cache_in_place(program.model.graph):
+        program.model.metadata_props[CACHE] = json.dumps(dict(cache))
     NameFixPass()(program.model)  # An output may have been given the name of another value.
     program.model.metadata_props.update(names.metadata)
     program.save(path)  # Past protobuf's limit of 2 GB, the weights go to a file beside it.

@@ -1,13 +1,16 @@
 """A .pte on ExecuTorch, with any delegate. Its metadata are methods that return a string."""
 
+import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 
-from pt2kit._ir.spec import Spec
+from pt2kit._ir.spec import Spec, contiguous_strides
 from pt2kit._judge.backends.sessions import Feed, Session, fed_by_position
 from pt2kit._runtime.arrays import to_array
 from pt2kit._runtime.artefact import SIGNATURE
@@ -18,6 +21,7 @@ _FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch
 
 class ExecuTorchSession(Session):
     def __init__(self, path: Path, threads: int) -> None:
+        _start_threads()
         self._program = Runtime.get().load_program(path.read_bytes())
         self._method = self._program.load_method(_main_method(self._program))
         self.inputs = declared_inputs(self._program)
@@ -30,8 +34,8 @@ class ExecuTorchSession(Session):
         for value in fed_by_position(feed, count, f"{count} input(s)"):
             if isinstance(value, np.ndarray | np.generic):
                 value = from_numpy(value)
-            elif self._is_ours and isinstance(value, torch.Tensor):
-                value = value.contiguous()
+            if isinstance(value, torch.Tensor) and (self._is_ours or not value.numel()):
+                value = _contiguous(value)
             values.append(value)
         results = self._method.execute(values)
         return [to_array(own) if isinstance(own, torch.Tensor) else own for own in results]
@@ -40,6 +44,24 @@ class ExecuTorchSession(Session):
         if key not in self._program.method_names:
             return ""
         return "".join(map(str, self._program.load_method(key).execute([])))
+
+
+@cache
+def _start_threads() -> None:
+    """Its thread pool prints what it finds out about the processor, straight to standard error."""
+    errors, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        portable_lib._threadpool_get_thread_count()
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)
+        os.close(nowhere)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor counts as contiguous with any strides, but the runtime aborts on most."""
+    return tensor.contiguous().as_strided(tensor.shape, contiguous_strides(tuple(tensor.shape)))
 
 
 def _main_method(program: Any) -> str:
