@@ -97,7 +97,7 @@ class _CacheInPlace:
         self._latest = [buffer[:, :, :total] for buffer in self._buffers]
         results = dict(zip(self._pairs.values(), self._latest, strict=True))
         for place, name in enumerate(self._other_outputs, len(self._pairs)):
-            results[name] = np.array(values[place].numpy())
+            results[name] = values[place].numpy()
         return [results[name] for name in self._plain.outputs]
 
     def _move(self, past: list[Array], room: int) -> None:
