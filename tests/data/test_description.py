@@ -66,7 +66,7 @@ def test_an_image_is_prepared_as_by_its_own_processor(family, tmp_path):
     for shape in ((97, 340, 3), (480, 333, 3)):
         image = Image.fromarray(np.random.default_rng(1).integers(0, 256, shape, dtype=np.uint8))
         expected = own([image], return_tensors="pt")["pixel_values"]
-        torch.testing.assert_close(stored.images([image])["pixel_values"], expected)
+        torch.testing.assert_close(stored.images([image])["pixel_values"], expected.numpy())
 
 
 def test_a_processor_that_does_more_is_not_stored(tmp_path):
@@ -88,7 +88,7 @@ def test_a_stereo_wav_is_prepared_as_by_its_own_extractor(family, tmp_path):
     made = StoredProcessor(describe(str(tmp_path))).sound([str(tmp_path / "a.wav")])
     expected = own([samples.mean(1) / 2**15], sampling_rate=16000, return_tensors="pt")
     name = own.model_input_names[0]
-    torch.testing.assert_close(made[name], expected[name], rtol=0, atol=1e-4)
+    torch.testing.assert_close(made[name], expected[name].numpy(), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

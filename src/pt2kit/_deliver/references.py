@@ -94,7 +94,8 @@ class Padded(FreedReference):
             return tensor
         real = mask.real(tensor)
         real.narrow(self.axes[place], given, self.size - given).fill_(False)
-        return mask.values(real, tensor.dtype)
+        values: torch.Tensor = mask.values(real, tensor.dtype)
+        return values
 
     def joined(self, name: str, parts: list[torch.Tensor], given: int) -> torch.Tensor:
         (result,), freed = parts, self._freed.program

@@ -107,7 +107,7 @@ class Prediction:
     def real_tokens(self, source: DataInput) -> torch.Tensor:
         """False at padding."""
         columns = dict(zip(self.program.user_inputs, self.leaves, strict=True))
-        real = real_tokens(self.program, columns, source.name)
+        real: torch.Tensor | None = real_tokens(self.program, columns, source.name)
         if real is None:
             data = self.leaves[source.place]
             return torch.ones(data.shape[:2], dtype=torch.bool, device=data.device)

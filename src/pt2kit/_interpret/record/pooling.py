@@ -58,7 +58,7 @@ def real_tokens(mask: Mask, values: object) -> torch.Tensor:
             f"the mask {mask.name!r} must be [batch, tokens], with {marks}",
             "Name another with --mask (mask= in Python), or '' for none.",
         )
-    real = mask.tokens(values)
+    real: torch.Tensor = mask.tokens(values)
     if not real.any(1).all():
         raise InputError(f"the mask {mask.name!r} marks every token as padding")
     return real

@@ -11,7 +11,7 @@ from pt2kit._errors import Error
 from pt2kit._ir.program import Program
 from pt2kit._judge.backends.backend import Backend
 from pt2kit._judge.backends.failure import Failure
-from pt2kit._judge.backends.reading import Reading, scores_along
+from pt2kit._judge.backends.reading import TextToRead, scores_along
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.language_models import LanguageModel
 from pt2kit._judge.policy import Criteria
@@ -42,7 +42,7 @@ def generation_verdict(
         samples = sample_inputs(encoder) or seeded_inputs(encoder)
         source = dict(zip(encoder.user_inputs, samples, strict=True))
     opening = model.opening(torch.Generator().manual_seed(0))
-    reading = Reading(source=source, ids=model.ids, tokens=opening, length=LENGTH)
+    reading = TextToRead(source=source, ids=model.ids, tokens=opening, length=LENGTH)
     with judging():
         try:
             text, scores = backend.written(path, reading)
@@ -67,5 +67,5 @@ class _Read(LanguageModel):
         vars(self).update(vars(model))
         self._scores = scores
 
-    def reading(self, side: Side, text: Sequence[int]) -> Ending:
+    def reading(self, side: Side, text: Sequence[int], *, is_lossy: bool) -> Ending:
         return Ending({self.scores: self._scores[side]})

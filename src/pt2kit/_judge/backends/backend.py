@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pt2kit._judge.backends.adapters import Feed, Leftovers
     from pt2kit._judge.backends.host import Host
     from pt2kit._judge.backends.interface import Interface, ScopeOutput
-    from pt2kit._judge.backends.reading import Reading
+    from pt2kit._judge.backends.reading import TextToRead
 
 BackendLike: TypeAlias = str | Callable[[Any], Callable[..., Any]]
 DEFAULT_TIMEOUT = 600.0
@@ -145,7 +145,7 @@ class Backend:
         found: Interface = self._ask("load", "interface", self._path)
         return found
 
-    def written(self, path: Path, reading: Reading) -> tuple[list[int], torch.Tensor]:
+    def written(self, path: Path, reading: TextToRead) -> tuple[list[int], torch.Tensor]:
         """The text that delivered files generate, and its scores. This unloads the artefact."""
         found: tuple[list[int], torch.Tensor] = self._ask("run", "written", path, reading)
         return found

@@ -13,7 +13,7 @@ from pt2kit._errors import Error, InputError, NotFoundError, RunError, first_lin
 from pt2kit._ir.program import Program, signature_only
 from pt2kit._judge.backends.catalog import companion_path, install_hint, runtime_for
 from pt2kit._judge.backends.failure import messages_of, refusal
-from pt2kit._judge.backends.sessions import Feed, Session
+from pt2kit._judge.backends.sessions import Feed, RuntimeSession
 from pt2kit._judge.backends.telemetry import stop_usage_reports
 from pt2kit._runtime.artefact import (
     DESCRIPTION,
@@ -86,7 +86,7 @@ def _opened(path: Path, threads: int) -> Artefact:
     # A .pte keeps what the program writes to its buffers, and nothing says so in a foreign one.
     keeps_state = runtime == "executorch" and (stored is None or stored.has_state)
 
-    def fresh() -> Session:
+    def fresh() -> RuntimeSession:
         return kind(path, threads) if keeps_state else session
 
     return Artefact(
@@ -97,7 +97,7 @@ def _opened(path: Path, threads: int) -> Artefact:
     )
 
 
-def _session_class(runtime: str) -> type[Session]:
+def _session_class(runtime: str) -> type[RuntimeSession]:
     stop_usage_reports()
     try:
         with our_imports():

@@ -27,7 +27,7 @@ from pt2kit._judge.backends.interface import (
     in_standard_layout,
     variable_names,
 )
-from pt2kit._judge.backends.reading import Reading, scores_along
+from pt2kit._judge.backends.reading import TextToRead, scores_along
 from pt2kit._judge.backends.telemetry import stop_usage_reports
 from pt2kit._runtime.bridge.to_exported import to_exported
 from pt2kit._runtime.containers import unflatten
@@ -136,7 +136,7 @@ class BuiltInHost(Host):
         with our_imports():
             return self._adapter.interface(path)
 
-    def written(self, path: Path, prompt: Reading) -> tuple[list[int], torch.Tensor]:
+    def written(self, path: Path, prompt: TextToRead) -> tuple[list[int], torch.Tensor]:
         """What the delivered files generate, opened as `pt2 generate` opens them."""
         self.forget()
         return scores_along(open_artefacts(path, threads=torch.get_num_threads()), prompt)

@@ -16,7 +16,7 @@ from pt2kit._runtime.calls import caller_of
 _LONGEST_PROMPT = 4
 
 
-class Reading(Struct, frozen=True, kw_only=True):
+class TextToRead(Struct, frozen=True, kw_only=True):
     """`source` has the encoder's inputs, or else those of the decoder that stay the same.
 
     After `tokens`, the decoder samples its own until there are `length`.
@@ -29,7 +29,7 @@ class Reading(Struct, frozen=True, kw_only=True):
 
 
 def scores_along(
-    programs: Mapping[str, Program], reading: Reading, device: str | None = None
+    programs: Mapping[str, Program], reading: TextToRead, device: str | None = None
 ) -> tuple[list[int], torch.Tensor]:
     """The whole text, and the scores after each of its tokens. The first program is the decoder."""
     main, encoder = next(iter(programs.values())), programs.get(ENCODER)

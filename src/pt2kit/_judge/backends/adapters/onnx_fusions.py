@@ -55,7 +55,7 @@ class _Fuser:
         self._values = SizeOnlyValues(exported)
         self._proven: dict[tuple[fx.Node, object], bool] = {}
 
-    def cache_of(self, attention: fx.Node) -> list[fx.Node]:
+    def cache_of(self, attention: fx.Node) -> list[Any]:
         """The joins of the keys and of the values to their past, if the kernel can do all that."""
         query, *pair = attention.args[:3]
         options = dict(
@@ -129,7 +129,7 @@ class _Fuser:
         for merged in _merged_heads(split):
             merged.replace_all_uses_with(result)
 
-    def _rows(self, node: Any, past: fx.Node, new: fx.Node) -> fx.Node:
+    def _rows(self, node: Any, past: fx.Node, new: fx.Node) -> Any:
         """`[1, heads, tokens, width]` as `[1, tokens, heads * width]`, which it was made from."""
         node = _source(node)
         _, heads, tokens, width = _value(node).shape
@@ -251,11 +251,11 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def _as_heads(x: Tensor, heads: int) -> Tensor:
+def _as_heads(x: Tensor, heads: int) -> Any:
     return x.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Any:
     """The tables have a row for each new token, so the positions in them start at 0."""
     tables = [table[0, 0, :, : table.shape[-1] // 2] for table in (cos, sin)]
     return torch.onnx.ops.symbolic(

@@ -18,7 +18,7 @@ from pt2kit._runtime.arrays import Array, to_array
 Feed = dict[str, Any]
 
 
-class Session(ABC):
+class RuntimeSession(ABC):
     """`inputs` and `outputs` are as the file declares them. Methods raise the runtime's errors."""
 
     inputs: dict[str, Spec]

@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 
 from pt2kit._judge.backends.interface import input_spec
-from pt2kit._judge.backends.sessions import Feed, Session, dense_array, fed_by_name
+from pt2kit._judge.backends.sessions import Feed, RuntimeSession, dense_array, fed_by_name
 from pt2kit._runtime.arrays import Array
 
 DTYPES = {"float": "float32", "double": "float64"}
@@ -22,7 +22,7 @@ _LEAST_ROOM = 16  # tokens
 _BFLOAT16 = 16  # its number in ONNX
 
 
-class OnnxSession(Session):
+class OnnxSession(RuntimeSession):
     def __init__(self, path: Path, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads

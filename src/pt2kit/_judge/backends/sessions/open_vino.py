@@ -10,7 +10,7 @@ import openvino
 
 from pt2kit._ir.spec import Spec
 from pt2kit._judge.backends.interface import input_spec
-from pt2kit._judge.backends.sessions import Feed, Session, dense_array, fed_by_name
+from pt2kit._judge.backends.sessions import Feed, RuntimeSession, dense_array, fed_by_name
 from pt2kit._judge.backends.telemetry import require_silent_openvino
 
 require_silent_openvino()
@@ -18,7 +18,7 @@ require_silent_openvino()
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
-class OpenVinoSession(Session):
+class OpenVinoSession(RuntimeSession):
     def __init__(self, path: Path, threads: int) -> None:
         core = openvino.Core()
         self._model = core.read_model(path)

@@ -12,7 +12,7 @@ from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 
 from pt2kit._ir.spec import Spec, contiguous_strides
-from pt2kit._judge.backends.sessions import Feed, Session, fed_by_position
+from pt2kit._judge.backends.sessions import Feed, RuntimeSession, fed_by_position
 from pt2kit._runtime.arrays import to_array
 from pt2kit._runtime.artefact import SIGNATURE
 from pt2kit._runtime.inputs import from_numpy
@@ -23,7 +23,7 @@ importlib.import_module("executorch.kernels.quantized")
 _FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
 
 
-class ExecuTorchSession(Session):
+class ExecuTorchSession(RuntimeSession):
     def __init__(self, path: Path, threads: int) -> None:
         _start_threads()
         self._program = Runtime.get().load_program(path.read_bytes())
