@@ -123,9 +123,8 @@ def generate(
     stepper = caller_of(main, device, select, replace)
     tokens: list[int] = []
     traces = []
-    guessed = (
-        tuple(t.address for t in selection.select(main, select) if t.guessed) if select else ()
-    )
+    targets = selection.select(main, select) if select else ()
+    guessed = tuple(target.address for target in targets if target.guessed)
     stream = _TextStream(start, on_text if has_words else None)
 
     def step(token: int, captured: dict[str, torch.Tensor]) -> None:

@@ -80,6 +80,7 @@ class Decoder:
             raise InputError("the program keeps state, but takes no cache_position")
         self.width = self._most(self._ids, 1)
         self._tokens: list[int] = []
+        self._places: list[int] = []
 
     @property
     def length(self) -> int:
@@ -160,23 +161,28 @@ class Decoder:
         leaves = self.inputs(ids, start)
         self._on_call(leaves)
         outputs, captured = self._stepper(leaves)
-        tensors = [value for value in outputs if is_array(value)]
-        named = dict(zip(self._stepper.program.user_outputs, outputs, strict=True))
-        scores = named.get("logits", tensors[0])
-        if scores.ndim != 3 or "last_hidden_state" in named:
+        self._places = self._places or self._places_in(outputs)
+        scores, *present = (outputs[place] for place in self._places)
+        self._past = dict(zip(self._past, present, strict=True))
+        last = scores[0, -1 - self._filling(ids)]
+        return last.float().cpu() if is_tensor(last) else np.asarray(last, np.float32), captured
+
+    def _places_in(self, outputs: list[Any]) -> list[int]:
+        """Where the scores are among a call's outputs, and then the tensors of the cache."""
+        names = list(self._stepper.program.user_outputs)
+        ranks = {place: value.ndim for place, value in enumerate(outputs) if is_array(value)}
+        scores = names.index("logits") if "logits" in names else next(iter(ranks), 0)
+        if ranks.get(scores) != 3 or "last_hidden_state" in names:
             raise InputError(
                 "the program gives no scores for each token, so it is no language model",
                 "Export one with `pt2 export hf:OWNER/NAME --cache`.",
             )
-        if self._past:
-            present = [tensor for tensor in tensors if tensor.ndim == CACHE_RANK]
-            if len(present) != len(self._past):
-                raise InputError(
-                    f"the program takes {len(self._past)} cache tensors, but gives {len(present)}"
-                )
-            self._past = dict(zip(self._past, present, strict=True))
-        last = scores[0, -1 - self._filling(ids)]
-        return last.float().cpu() if is_tensor(last) else last.astype(np.float32), captured
+        present = [place for place, rank in ranks.items() if rank == CACHE_RANK and self._past]
+        if len(present) != len(self._past):
+            raise InputError(
+                f"the program takes {len(self._past)} cache tensors, but gives {len(present)}"
+            )
+        return [scores, *present]
 
 
 def cache_inputs(program: Program) -> list[Port]:

@@ -148,6 +148,10 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
         def known(tokens: Sequence[int]) -> list[int]:
             return [token for token in tokens if 0 <= token < len(scores)]
 
+        def ban(tokens: Sequence[int]) -> None:
+            if tokens:
+                scores[known(tokens)] = -np.inf
+
         for phrase, bias in own.sequence_bias:
             scores[known(_completing([phrase], text))] += bias
         if own.encoder_repetition_penalty != 1:
@@ -157,12 +161,12 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
         phrases = [p for p in own.bad_words_ids if len(p) > 1 or p[0] not in own.stop]
         phrases += _ngrams(text, own.no_repeat_ngram_size)
         phrases += _ngrams(self.source, own.encoder_no_repeat_ngram_size)
-        scores[known(_completing(phrases, text))] = -np.inf
+        ban(_completing(phrases, text))
         least = (
             own.min_length - len(self.start) if own.min_new_tokens is None else own.min_new_tokens
         )
         if len(new) < least:
-            scores[known(own.stop)] = -np.inf
+            ban(own.stop)
 
         forced: Sequence[int] = ()
         if own.forced_bos_token_id is not None and len(text) == 1:
@@ -180,10 +184,10 @@ class TokenSearch(Struct, frozen=True, kw_only=True):
                 (np.abs(scores[stops]) * (growth - 1)).astype(np.float32)
             )
 
-        scores[known(own.never)] = -np.inf
+        ban(own.never)
         has_forced_first = own.forced_bos_token_id is not None and len(self.start) == 1
         if len(new) == int(has_forced_first):
-            scores[known(own.never_first)] = -np.inf
+            ban(own.never_first)
         if own.return_timestamps and own.no_timestamps_token_id is not None:
             _keep_timestamps_in_order(scores, new, own, own.no_timestamps_token_id + 1)
         return scores
