@@ -1,13 +1,14 @@
-"""Adds PT2E's nodes that round a value to int8 and back."""
+"""Adds PT2E's nodes that round a value to int8 and back, and drops those that are idle."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from msgspec import structs
 
-from pt2kit._edit.surgery import Surgery
+from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Argument, Node, Operand, Ref, TorchEnum
+from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec
 
 # Adds a call, by its target, its arguments and its result, and gives that result.
@@ -16,6 +17,7 @@ Emit: TypeAlias = Callable[[str, Mapping[str, Operand], Ref], Ref]
 PT2E = "quantized_decomposed"
 INT8, FLOAT32 = TorchEnum("dtype", "int8"), TorchEnum("dtype", "float32")
 LEAST_SCALE = 2.0**-12  # as in XNNPACK's own quantiser
+UNPACKING = ("cat", "bitwise_left_shift", "bitwise_right_shift", "_to_copy")
 _LEVELS = {"quant_min": -128, "quant_max": 127, "dtype": INT8}
 
 
@@ -60,3 +62,15 @@ def _round_trip(
     if variant.startswith("per_token"):
         arguments["output_dtype"] = FLOAT32
     return emit(f"{PT2E}.dequantize_{variant}", arguments, surgery.fresh("dequantize", spec))
+
+
+def without_idle_nodes(program: Program) -> Program:
+    """Less the nodes that rounded or unpacked for a layer which now does without them."""
+    surgery, flow, idle = Surgery(program), program.flow, set[Step]()
+    for step in reversed(list(reachable_steps(program))):
+        is_pure = step.node.target.startswith(PT2E) or step.node.op in UNPACKING
+        is_read = any(v in flow.outputs or not idle.issuperset(flow.users[v]) for v in step.defines)
+        if is_pure and not is_read:
+            idle.add(step)
+            surgery.drop(step)
+    return surgery.finish()

@@ -6,23 +6,30 @@ from typing import Any
 
 import torch
 
+from pt2kit._edit.rounding_nodes import UNPACKING, without_idle_nodes
+from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import listing
 from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.graph.control import GRAD_BLOCK
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Selectors, as_tuple, select
-from pt2kit._ir.weights import RESULT_ROLES
+from pt2kit._ir.select.selection import Selectors, Target, as_tuple, select
+from pt2kit._ir.weights import RESULT_ROLES, Role
 from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.operators import is_straight
-from pt2kit._runtime.executor.plan import Options, Probes, compile_plan
+from pt2kit._runtime.executor.plan import Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.inputs import checked_inputs, sample_inputs
 from pt2kit._runtime.probes.capture import Collector, tensor_targets
+from pt2kit._runtime.probes.part_inputs import values_at
 from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets
 from pt2kit._runtime.probes.taps import add_taps, shown_as
+from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.tensors import weight_of
+
+_MOST_DEQUANTIZED = 2 << 30  # bytes
 
 
 class Stepper:
@@ -36,6 +43,9 @@ class Stepper:
         replace: Mapping[str, Any] | None = None,
     ) -> None:
         self.program = program
+        if not (as_tuple(picks) or replace):
+            program = _with_weights_dequantized(program)
+        self._program = program
         self.has_state = bool(mutated_weights(program))
         changes = check_replacements(replace or {})
         targets = tensor_targets(program, select(program, picks)) if as_tuple(picks) else ()
@@ -56,7 +66,7 @@ class Stepper:
 
     def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
         """The program's flat results, and the selected tensors by address."""
-        program, session = self.program, self._session
+        program, session = self._program, self._session
         inputs = checked_inputs(program, leaves, self._options.device)
         runner = Runner(
             program, self._plan, self._options, state=session.state if session else None
@@ -73,6 +83,27 @@ class Stepper:
                 session.carry(outputs, inputs)
         pairs = zip(program.output_bindings, outputs, strict=True)
         return [value for binding, value in pairs if binding.role in RESULT_ROLES], tensors
+
+
+def _with_weights_dequantized(program: Program) -> Program:
+    """Doing so in every call would take most of its time. A large model must, to fit in memory."""
+    flow, memory = program.flow, memory_of(program)
+    fixed = {value for value in program.weight_inputs if not memory.writers(value)}
+    steps = []
+    for step in reachable_steps(program):
+        is_last = step.node.op.startswith("dequantize_per_channel")
+        is_fixed = (is_last or step.node.op in UNPACKING) and fixed.issuperset(step.reads)
+        if is_fixed and not (memory.writers(step.name) or step.name in flow.outputs):
+            fixed.add(step.name)
+            steps += [step] if is_last else []
+    if not 0 < sum(flow.spec(step.name).nbytes for step in steps) <= _MOST_DEQUANTIZED:
+        return program
+    targets = [Target(step.name, step.name, step.index) for step in steps]
+    values = values_at(program, targets, sample_inputs(program) or seeded_inputs(program))
+    surgery = Surgery(program)
+    for name, value in values.items():
+        surgery.redirect(name, surgery.add_weight(name, weight_of(value, Role.BUFFER)))
+    return without_idle_nodes(surgery.finish())
 
 
 def _records_nothing(program: Program) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._edit.rounding_nodes import PT2E, dynamically_rounded
+from pt2kit._edit.rounding_nodes import PT2E, dynamically_rounded, without_idle_nodes
 from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.layers import Activations, Layer, layers_of
@@ -31,7 +31,6 @@ _ACTIVATIONS: dict[str, Activations] = {
     f"{PT2E}.dequantize_per_token.default": "per token",
 }
 _OUTLIER = 8.0  # times the mean magnitude of its row
-_UNPACKING = ("cat", "bitwise_left_shift", "bitwise_right_shift", "_to_copy")
 
 
 class IntegerWeight(Struct, frozen=True, kw_only=True):
@@ -174,7 +173,7 @@ def _with_weights_as_inputs(
         if own.activations in ("per tensor", "per token"):
             surgery.redirect(layer.source, surgery.read(own.unrounded))
         lifted[ref.name] = own, sample
-    edited = _pruned(surgery.finish())
+    edited = without_idle_nodes(surgery.finish())
 
     pairs = list(zip(edited.input_bindings, edited.graph.inputs, strict=True))
     old = [pair for pair in pairs if pair[1].name not in lifted]
@@ -293,7 +292,7 @@ def _for_executorch(
             surgery.change(maker, "zero_points", None)
         if has_delegate and own.activations == "float" and layer.step.node.op == "linear":
             _split_off_outliers(surgery, layer)
-    return with_inferred_specs(_pruned(surgery.finish()))
+    return with_inferred_specs(without_idle_nodes(surgery.finish()))
 
 
 def _split_off_outliers(surgery: Surgery, layer: Layer) -> None:
@@ -322,15 +321,3 @@ def _split_off_outliers(surgery: Surgery, layer: Layer) -> None:
         result = call("add.Tensor", result, other=surgery.operand(step, layer.bias))
     surgery.drop(step)
     surgery.redirect(step.name, result)
-
-
-def _pruned(program: Program) -> Program:
-    """Less the nodes that rounded or unpacked for a layer which now does without them."""
-    surgery, flow, idle = Surgery(program), program.flow, set[Step]()
-    for step in reversed(list(reachable_steps(program))):
-        is_pure = step.node.target.startswith(PT2E) or step.node.op in _UNPACKING
-        is_read = any(v in flow.outputs or not idle.issuperset(flow.users[v]) for v in step.defines)
-        if is_pure and not is_read:
-            idle.add(step)
-            surgery.drop(step)
-    return surgery.finish()

@@ -20,6 +20,7 @@ from pt2kit._judge.backends.integer_layers import IntegerLayer, IntegerWeight
 
 _MICROSOFT = "com.microsoft"
 _UNSATURATED = 64  # Without VNNI, larger int8 weights overflow the 16 bits of a kernel's sums.
+_BULKY = ("stack_trace", "fx_node", "class_hierarchy")
 _FLOAT = int(ir.DataType.FLOAT)
 
 
@@ -46,6 +47,9 @@ def add_integer_weights(model: ir.Model, layers: Mapping[str, IntegerLayer]) -> 
         if value.uses():
             builder.dequantize(value, own.weight)
         graph.inputs.remove(value)
+    for node in graph.all_nodes():  # Beside 4-bit weights, these texts are a few percent.
+        for key in _BULKY:
+            node.metadata_props.pop(f"pkg.torch.onnx.{key}", None)
     graph.opset_imports[_MICROSOFT] = 1
     ir.passes.common.RemoveUnusedNodesPass()(model)
     return products
