@@ -4,24 +4,14 @@ import torch
 from torch import nn
 
 import pt2kit
-from pt2kit._judge.backends.worker import stop_idle_workers
-from pt2kit._torch import pt2e
 from pt2kit.errors import InputError
 from tests import architectures, models
 from tests.deliver.common import checked, decibels, exported, stock
-from tests.judge.backends.setups import need
 from tests.models import Lambda, randn
 
 
-@pytest.fixture(autouse=True)
-def _quantiser():
-    need("xnnpack")
-    yield
-    stop_idle_workers()
-
-
 @pytest.mark.slow
-def test_a_convnet_is_int8_keeps_its_addresses_and_lowers(convnet_file):
+def test_a_convnet_is_int8_and_keeps_its_addresses(convnet_file):
     model, (x,) = models.convnet()
     small = pt2kit.quantize(convnet_file, randn(16, 3, 8, 8, seed=2))
     assert not [
@@ -32,7 +22,6 @@ def test_a_convnet_is_int8_keeps_its_addresses_and_lowers(convnet_file):
         pt2kit.capture(p, select="blocks.*").activations for p in (convnet_file, small)
     )
     assert min(decibels(before[address], after[address]) for address in before) > 25
-    assert pt2kit.lower(small, "xnnpack").ok
 
 
 @pytest.mark.slow
@@ -48,7 +37,7 @@ def test_a_transformer_keeps_its_dynamic_sizes(dynamic):
         keep="pooler",
     )
     assert small.weights["pooler.dense.weight"].spec.dtype == "float32"
-    assert sum(weight.spec.dtype == "int8" for weight in small.weights.values()) == 12
+    assert sum(name.endswith("_int8") for name in small.weights) == 12 + 3  # with the embeddings
     unseen = architectures.inputs("bert", 3)
     assert 30 < decibels(model(**unseen)[0], stock(small)(**unseen)[0]) < 100
 
@@ -112,10 +101,13 @@ def test_a_norm_is_applied_exactly_once(case, dynamic):
 
 @pytest.mark.slow
 def test_a_fault_before_any_rounding_is_refused(monkeypatch):
-    monkeypatch.setattr(pt2e, "hide_batch_norms", lambda _: None)
+    fuse = torch.nn.utils.fusion.fuse_conv_bn_weights
+    monkeypatch.setattr(
+        torch.nn.utils.fusion, "fuse_conv_bn_weights", lambda w, *rest: fuse(2 * w, *rest)
+    )
     model = nn.Sequential(nn.Conv2d(4, 4, 1), norm())
     with pytest.raises(pt2kit.Error, match="before any rounding"):
-        pt2kit.quantize(exported(model, randn(2, *IMAGE)), randn(16, *IMAGE), keep="1")
+        pt2kit.quantize(exported(model, randn(2, *IMAGE)), randn(16, *IMAGE))
 
 
 @pytest.mark.slow
@@ -137,7 +129,7 @@ def test_calibration_sees_a_write_through_a_view(write):
     model = Lambda(forward, **{name: nn.Linear(8, 8) for name in ("first", "second", "third")})
     x = randn(8, 8) / 2
     small, check = checked(pt2kit.quantize, exported(model, x), randn(64, 8, seed=2))
-    assert check.kept == ()
+    assert check.kept == check.float_activations == ()
     assert decibels(model(x), stock(small)(x)) > 25
 
 
@@ -159,7 +151,7 @@ def test_the_search_and_compare_rank_by_the_effect_on_the_output():
     model, rows, unseen = with_outlier(), randn(256, 8), randn(16, 8, seed=2)
     program = exported(model, unseen)
     small, check = checked(pt2kit.quantize, program, rows, min_sqnr=33)
-    assert check.kept == ("fragile",)
+    assert (check.float_activations, check.kept) == (("fragile",), ())
     assert decibels(model(unseen), stock(small)(unseen)) > 33
     result = pt2kit.compare(model, pt2kit.quantize(program, rows), (unseen,), sensitivity=True)
     assert result.ranking[0] == "quiet"
@@ -167,12 +159,12 @@ def test_the_search_and_compare_rank_by_the_effect_on_the_output():
 
 
 @pytest.mark.slow
-def test_by_default_layers_stay_in_float_until_compare_passes():
+def test_by_default_activations_stay_in_float_until_compare_passes():
     model, rows, unseen = with_outlier(), randn(256, 8), randn(16, 8, seed=2)
     model.function = lambda m, x: m.fragile(x + 5000 * (torch.arange(8) == 0)) + m.plain(x)
     program = exported(model, unseen)
     small, check = checked(pt2kit.quantize, program, rows)
-    assert check.kept == ("fragile",)
+    assert (check.float_activations, check.kept) == (("fragile",), ())
     assert decibels(model(unseen), stock(small)(unseen)) > 30
     assert pt2kit.compare(program, small)
     assert pt2kit.compare(program, small, dataset=rows)
@@ -181,7 +173,7 @@ def test_by_default_layers_stay_in_float_until_compare_passes():
 @pytest.mark.slow
 def test_a_ruined_model_is_refused_unless_forced():
     model, rows = nn.Linear(16, 10, bias=False), randn(64, 16)
-    model.weight.data[:, 0], rows[:, 0] = 0, 5000
+    model.weight.data[:, 0], rows[:, 0] = 5000, 0
     program = exported(model, rows[:8].clone())
     with pytest.raises(InputError, match="the target can't be met"):
         pt2kit.quantize(program, rows)
@@ -192,8 +184,7 @@ def test_a_ruined_model_is_refused_unless_forced():
 
 @pytest.mark.slow
 def test_a_language_model_needs_no_dataset(language_file):
-    with pytest.warns(UserWarning, match="quantised dynamically"):
-        small, check = checked(pt2kit.quantize, language_file)
+    small, check = checked(pt2kit.quantize, language_file)
     assert check.inputs == "text that the model wrote itself"
     assert check.comparison.kl == pt2kit.compare(language_file, small).kl
 
@@ -210,5 +201,5 @@ def test_the_command(pt2, convnet_file):
 
 @pytest.mark.slow
 def test_a_program_with_nothing_to_quantise_is_refused():
-    with pytest.raises(InputError, match="no float32 linear layer"):
+    with pytest.raises(InputError, match="no linear layer"):
         pt2kit.quantize(exported(nn.Tanh(), randn(2, 4)), randn(4, 4))
