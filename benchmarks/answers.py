@@ -50,11 +50,20 @@ def _row(job, ours, theirs, *, to_first_byte):
 
 def table():
     classifier, decoder = archive(SENTIMENT), archive(CHAT, cache=True)
+    delivered = classifier.with_suffix(".onnx")
+    lower = ["-m", "pt2kit", "lower", classifier, "--backend", "onnxruntime", "-o", delivered]
+    subprocess.run([sys.executable, *lower], check=True, capture_output=True)
     use_local_copies()
     rows = [
         _row(
             "DistilBERT's answer, to the end of the process",
             ["run", classifier, "--text", TEXT, "--top", 1],
+            [PIPELINE, SENTIMENT, TEXT],
+            to_first_byte=False,
+        ),
+        _row(
+            "The same from its `.onnx`",
+            ["run", delivered, "--text", TEXT, "--top", 1],
             [PIPELINE, SENTIMENT, TEXT],
             to_first_byte=False,
         ),

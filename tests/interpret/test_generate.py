@@ -311,3 +311,12 @@ def test_a_cache_s_keys_and_values_are_tried_at_one_length(translator):
     result = pt2kit.compare(decoder, pt2kit.decompose(decoder))
     assert result.ok, result
     assert len(result.sizes["encoder_states:1"]) > 1
+
+
+def test_a_cache_has_one_length_and_shows_as_one_group(cached, pt2):
+    program = pt2kit.load(cached)
+    assert len({str(port.spec.shape[2]) for port in program.inputs[1:]}) == 1
+    for verb, cache in (("inspect", "past"), ("run", "present"), ("shapes", "past")):
+        printed = pt2(verb, cached)
+        assert f"{cache}_* (4 tensors)" in printed and "keys_1" not in printed
+    assert "present_* (worst of 4" in pt2("compare", cached, cached)

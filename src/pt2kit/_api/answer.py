@@ -11,7 +11,6 @@ from msgspec import structs
 from pt2kit._api.run import main_program, no_samples, runnable_programs
 from pt2kit._archive.description import Description, description_of
 from pt2kit._data.decoder import DECODER, ENCODER
-from pt2kit._data.processors.describe import model_description
 from pt2kit._data.processors.hugging_face import EMBEDDING, Processor, longest_text, processor_for
 from pt2kit._data.processors.images import upright_rgb
 from pt2kit._data.processors.padding import input_for
@@ -136,6 +135,8 @@ def answer(
     program = main_program(programs)
     description = description_of(program) or Description()
     if processor and not description.task:
+        from pt2kit._data.processors.describe import model_description
+
         description = structs.replace(model_description(processor), text=description.text)
     words = processor_for(program, processor) if raw else StoredProcessor(description)
     passages = _passages(program, words, raw, description)

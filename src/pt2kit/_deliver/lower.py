@@ -233,6 +233,11 @@ class _Lowering:
                 f"The artefact takes only {sizes}: {self._backend.name} plans its memory ahead, "
                 "and these sizes have no upper bound. Export with Dim(..., max=...) to set one."
             )
+        if self._path.suffix == ".xml":
+            notes.append(
+                "Compile it with INFERENCE_PRECISION_HINT set to f32, as `pt2 run` does, or many "
+                "processors compute in 16 bits. OpenVINO's format can't hold that setting."
+            )
         has_images = any(len(port.spec.shape) == 4 for port in self._original.inputs)
         if has_images and self._path.suffix == ".pte" and not cache_inputs(self._original):
             notes.append(

@@ -14,7 +14,7 @@ from pt2kit._ir.program import Program, signature_only
 from pt2kit._judge.backends.catalog import companion_path, install_hint, runtime_for
 from pt2kit._judge.backends.failure import messages_of, refusal
 from pt2kit._judge.backends.sessions import Feed, RuntimeSession
-from pt2kit._judge.backends.telemetry import stop_usage_reports
+from pt2kit._judge.backends.telemetry import silent_imports
 from pt2kit._runtime.artefact import (
     DESCRIPTION,
     SIGNATURE,
@@ -98,9 +98,8 @@ def _opened(path: Path, threads: int) -> Artefact:
 
 
 def _session_class(runtime: str) -> type[RuntimeSession]:
-    stop_usage_reports()
     try:
-        with our_imports():
+        with silent_imports(), our_imports():
             if runtime == "onnxruntime":
                 from pt2kit._judge.backends.sessions.onnx_runtime import OnnxSession
 

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pt2kit._errors import InputError
 
@@ -16,6 +18,21 @@ def stop_usage_reports() -> None:
     """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules.setdefault(_OPENVINO_REPORTER, None)  # type: ignore[arg-type]
+
+
+@contextmanager
+def silent_imports() -> Iterator[None]:
+    """For a runtime in the user's own process, where other code may trip over that None.
+
+    OpenVINO reports only on import and when it converts, and it keeps the stub that it found.
+    """
+    is_new = _OPENVINO_REPORTER not in sys.modules
+    stop_usage_reports()
+    try:
+        yield
+    finally:
+        if is_new:
+            del sys.modules[_OPENVINO_REPORTER]
 
 
 def require_silent_openvino() -> None:

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec import structs
+
 from pt2kit._errors import listing
 from pt2kit._report.results.comparison import (
     Comparison,
@@ -11,6 +13,7 @@ from pt2kit._report.results.comparison import (
     Row,
     SampleError,
 )
+from pt2kit._report.text.cache_groups import cache_groups, group_name
 from pt2kit._report.text.terminal import join, number, plural, style, table, wrapped
 
 _MOST_ROWS = 16
@@ -59,7 +62,8 @@ def lines(result: Comparison) -> list[str]:
 
 def _shown(result: Comparison) -> list[Row]:
     """The culprit with its neighbours, the outputs, and the outermost modules that fit."""
-    rows = list(result.rows)
+    groups = cache_groups(result.rows, lambda row: row.address, lambda row: (row.kind, row.step))
+    rows = list(map(_worst, groups))
     if len(rows) <= _MOST_ROWS:
         return rows
     centre = next(
@@ -78,6 +82,15 @@ def _shown(result: Comparison) -> list[Row]:
         room = _MOST_ROWS - len(picked)
         picked.update(level[:: math.ceil(len(level) / room)] if room > 0 else ())
     return [row for index, row in enumerate(rows) if index in picked]
+
+
+def _worst(group: list[Row]) -> Row:
+    worst = min(group, key=lambda row: (row.ok, row.sqnr))
+    if len(group) == 1:
+        return worst
+    name = worst.address.rpartition(":")[2]
+    label = f"{group_name(worst.address)} (worst of {len(group)}: {name})"
+    return structs.replace(worst, address=label)
 
 
 def _cells(row: Row, culprit: str | None, has_steps: bool) -> list[str]:

@@ -14,6 +14,7 @@ from pt2kit._report.results.edits import (
     RemainingNode,
 )
 from pt2kit._report.text import comparison as verdict
+from pt2kit._report.text.cache_groups import cache_groups, group_label
 from pt2kit._report.text.terminal import join, number, plural, safe, size, style, table, wrapped
 
 _MOST_PORTS = 12
@@ -46,10 +47,12 @@ def _written_lines(report: Packed | Edited | EditCheck) -> list[str]:
             join(title, f"{listing(report.programs)}, from {change}"),
             *table((">", ""), rows, "  "),
         ]
-    ports = [("input", port) for port in report.inputs] + [
-        ("output", port) for port in report.outputs
+    ports = [
+        (style(side, "dim"), group_label(group[0].name, len(group)), group[0].spec)
+        for side, own in (("input", report.inputs), ("output", report.outputs))
+        for group in cache_groups(own, lambda port: port.name, lambda port: str(port.spec))
     ]
-    shown = [(style(side, "dim"), port.name, port.spec) for side, port in ports[:_MOST_PORTS]]
+    shown = ports[:_MOST_PORTS]
     rest = [f"  and {len(ports) - _MOST_PORTS} more"] if len(ports) > _MOST_PORTS else []
     moves = [
         safe(f"{old!r} was taken, so its holder is now {new!r}")

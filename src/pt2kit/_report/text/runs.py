@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from pt2kit._errors import listing
 from pt2kit._ir.spec import Quantization, Spec, shape_text
 from pt2kit._report.results.runs import (
@@ -16,6 +18,7 @@ from pt2kit._report.results.runs import (
     ShapesReport,
     TensorRow,
 )
+from pt2kit._report.text.cache_groups import cache_groups, group_label, group_name
 from pt2kit._report.text.terminal import join, number, plural, safe, size, style, table, wrapped
 
 
@@ -71,7 +74,8 @@ def _values(report: RunReport) -> list[str]:
             return f"[{', '.join(map(text, value))}]"
         return f"{value:.5g}" if isinstance(value, float) else str(value)
 
-    each = (wrapped(f"{name} = {text(own)}", hanging="  ") for name, own in report.values.items())
+    shown = {name: own for name, own in report.values.items() if group_name(name) == name}
+    each = (wrapped(f"{name} = {text(own)}", hanging="  ") for name, own in shown.items())
     lines = [line for part in each for line in part]
     return ["", *lines] if lines else []
 
@@ -127,7 +131,24 @@ def tensor_table(title: str, rows: tuple[TensorRow, ...], gradients: bool) -> li
         ">grad norm",
         "value",
     )
-    return table(header, [_cells(row, gradients) for row in rows])
+    groups = cache_groups(rows, lambda row: row.address, lambda r: (r.shape, r.dtype, r.grad_norm))
+    return table(header, [_cells(_together(group), gradients) for group in groups])
+
+
+def _together(rows: list[TensorRow]) -> TensorRow:
+    """One row for tensors of the same shape."""
+    if len(rows) == 1:
+        return rows[0]
+    figures = [(row.min, row.mean, row.max) for row in rows if row.mean is not None]
+    lows, means, highs = zip(*figures, strict=True) if figures else ((), (), ())
+    return structs.replace(
+        rows[0],
+        address=group_label(rows[0].address, len(rows)),
+        min=min(lows, default=None),
+        mean=sum(means) / len(means) if means else None,
+        max=max(highs, default=None),
+        nan_count=sum(row.nan_count for row in rows),
+    )
 
 
 def _cells(row: TensorRow, gradients: bool) -> list[str]:
@@ -232,7 +253,10 @@ def _record_lines(report: RecordReport) -> list[str]:
 
 def _shapes_lines(report: ShapesReport) -> list[str]:
     header = ("address", "shape", "dtype", "stride", "format", "grad", "device", "quantisation")
-    rows = ([address, *_spec_cells(spec)] for address, spec in report.specs.items())
+    groups = cache_groups(
+        report.specs, str, lambda address: str(_spec_cells(report.specs[address]))
+    )
+    rows = ([group_label(own[0], len(own)), *_spec_cells(report.specs[own[0]])] for own in groups)
     result = [*wrapped(f"From {report.source}."), "", *table(header, rows)]
     for name, other in report.others.items():
         result += ["", *wrapped(f"The program {name!r}:"), *lines(other)]

@@ -10,6 +10,7 @@ from pt2kit._ir.program import Port
 from pt2kit._ir.spec import shape_text
 from pt2kit._ir.weights import Role
 from pt2kit._report.results.summary import ModuleSummary, SizeRange, Summary, WeightSummary
+from pt2kit._report.text.cache_groups import cache_groups, group_label
 from pt2kit._report.text.terminal import count, join, plural, safe, size, style, table, wrapped
 
 _SETS = {"core": "", "aten": "not core", "custom": "custom", "other": ""}
@@ -66,23 +67,22 @@ def _heading(summary: Summary) -> Iterator[str]:
 def _signature(summary: Summary) -> Iterator[str]:
     rows = []
     for side, ports in (("input", summary.inputs), ("output", summary.outputs)):
-        shown = (
-            ports
-            if summary.depth is not None or len(ports) <= _MOST_PORTS
-            else ports[: _MOST_PORTS - 1]
-        )
-        rows += [_port(side, port) for port in shown]
-        if len(shown) < len(ports):
-            rows.append(
-                [style(side, "dim"), f"and {len(ports) - len(shown)} more (--json)", "", ""]
-            )
+        groups = cache_groups(ports, lambda port: port.name, lambda port: str(port.spec))
+        is_short = summary.depth is not None or len(groups) <= _MOST_PORTS
+        shown = groups if is_short else groups[: _MOST_PORTS - 1]
+        rows += [_ports(side, group) for group in shown]
+        if hidden := len(ports) - sum(map(len, shown)):
+            rows.append([style(side, "dim"), f"and {hidden} more (--json)", "", ""])
     rows += [_range(item) for item in summary.sizes]
     yield from table(("", "", "", "~"), rows)
     for guard in summary.guards[:_MOST_PORTS]:
         yield join(style("guard", "dim"), "   ", guard)
 
 
-def _port(side: str, port: Port) -> list[str]:
+def _ports(side: str, group: list[Port]) -> list[str]:
+    port = group[0]
+    if len(group) > 1:
+        return [style(side, "dim"), group_label(port.name, len(group)), str(port.spec), ""]
     if port.role not in (Role.USER_INPUT, Role.USER_OUTPUT):
         remark = str(port.role).replace("_", " ")
     else:

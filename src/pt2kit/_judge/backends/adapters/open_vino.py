@@ -16,7 +16,10 @@ from pt2kit._judge.backends.sessions.open_vino import (
     input_specs,
     named,
 )
+from pt2kit._judge.backends.telemetry import require_silent_openvino
 from pt2kit._report.analysis.precision import Precision, precision_of
+
+require_silent_openvino()
 
 
 def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:

@@ -24,6 +24,7 @@ _BFLOAT16 = 16  # its number in ONNX
 
 class OnnxSession(RuntimeSession):
     def __init__(self, path: Path, threads: int) -> None:
+        onnxruntime.disable_telemetry_events()  # It may have been imported before we could say so.
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3  # Its warnings are about the graph, which no user wrote.

@@ -11,9 +11,6 @@ import openvino
 from pt2kit._ir.spec import Spec
 from pt2kit._judge.backends.interface import input_spec
 from pt2kit._judge.backends.sessions import Feed, RuntimeSession, dense_array, fed_by_name
-from pt2kit._judge.backends.telemetry import require_silent_openvino
-
-require_silent_openvino()
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
