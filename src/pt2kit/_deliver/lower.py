@@ -65,13 +65,13 @@ def lowered(
         for number, (name, (program, question)) in enumerate(programs.items()):
             path = Path(scratch, str(number), (companion_path(out, name) if number else out).name)
             others = [] if number else list(programs)[1:]
-            metadata = _metadata(backend, name, program, others)
+            metadata = _metadata(backend, name, program, others) if is_delivered(out) else {}
             trials = Trials(backend, program, question)
             lowering = _Lowering(trials, program, request, path, metadata)
             reports.append(lowering.report())
             files.append(lowering.files)
         files = [[file.replace(Path(scratch, file.name)) for file in own] for own in files]
-        if all(reports) and is_delivered(out) and backend.built_in:
+        if all(reports) and is_delivered(out):
             reports[0] = _after_generating(reports[0], backend, programs, Path(scratch, out.name))
         is_ok = all(reports)
         first = structs.replace(reports[0], ok=is_ok, others=tuple(reports[1:]))

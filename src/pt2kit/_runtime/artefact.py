@@ -7,6 +7,7 @@ untrusted as an archive. This module imports no torch.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
@@ -34,6 +35,7 @@ SIGNATURE = "pt2kit_signature"
 DESCRIPTION = POINTER
 VERSION = 1
 _MOST_BYTES = 16 << 20
+_MOST_ELEMENTS = 2**32
 _MOST_PORTS = Meta(max_length=2**14)
 
 # From the flat inputs to the flat results, both with those that export fixed.
@@ -236,5 +238,7 @@ def _spec(value: _Value) -> Spec:
     numpy_dtype(value.dtype)
     if any(isinstance(size, int) and size < 0 for size in value.shape):
         raise damaged(f"its signature has a negative size for {value.name[:100]!r}")
+    elements = math.prod(max(size, 1) for size in value.shape if isinstance(size, int))
+    enforce("the number of an input's elements", elements, _MOST_ELEMENTS)
     shape = (size if isinstance(size, int) else expressions.parse(size) for size in value.shape)
     return Spec(shape=tuple(shape), dtype=value.dtype)
