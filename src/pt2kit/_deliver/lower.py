@@ -65,13 +65,13 @@ def lowered(
         for number, (name, (program, question)) in enumerate(programs.items()):
             path = Path(scratch, str(number), (companion_path(out, name) if number else out).name)
             others = [] if number else list(programs)[1:]
-            metadata = _metadata(backend, name, program, others)
+            metadata = _metadata(backend, name, program, others) if is_delivered(out) else {}
             trials = Trials(backend, program, question)
             lowering = _Lowering(trials, program, request, path, metadata)
             reports.append(lowering.report())
             files.append(lowering.files)
         files = [[file.replace(Path(scratch, file.name)) for file in own] for own in files]
-        if all(reports) and is_delivered(out) and backend.built_in:
+        if all(reports) and is_delivered(out):
             reports[0] = _after_generating(reports[0], backend, programs, Path(scratch, out.name))
         is_ok = all(reports)
         first = structs.replace(reports[0], ok=is_ok, others=tuple(reports[1:]))
@@ -232,6 +232,11 @@ class _Lowering:
             notes.append(
                 f"The artefact takes only {sizes}: {self._backend.name} plans its memory ahead, "
                 "and these sizes have no upper bound. Export with Dim(..., max=...) to set one."
+            )
+        if self._path.suffix == ".xml":
+            notes.append(
+                "Compile it with INFERENCE_PRECISION_HINT set to f32, as `pt2 run` does, or many "
+                "processors compute in 16 bits. OpenVINO's format can't hold that setting."
             )
         has_images = any(len(port.spec.shape) == 4 for port in self._original.inputs)
         if has_images and self._path.suffix == ".pte" and not cache_inputs(self._original):
