@@ -346,3 +346,15 @@ def test_an_archive_of_manifest_version_1_opens_whole():
     ]
     assert programs["write"].outputs[0].name == "total" and programs["read"].read_samples() is None
     assert programs["read"].weights["gain"].storage != programs["write"].weights["gain"].storage
+
+
+@pytest.mark.slow
+def test_a_graph_that_is_a_good_share_of_the_file_is_deflated():
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(200)))
+    x = torch.randn(2, 64)
+    data = written(pt2kit.load(torch.export.export(model, (x,))))
+    members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    deflated = [own.filename for own in members if own.compress_type == zipfile.ZIP_DEFLATED]
+    assert deflated == ["archive/models/model.json"]
+    assert torch.equal(torch.export.load(io.BytesIO(data)).module()(x), model(x))
+    assert torch.equal(pt2kit.run(data, (x,)), model(x))

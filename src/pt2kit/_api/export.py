@@ -57,7 +57,8 @@ def check(
         strict: Judge strict export.
         decompose: Also judge lowering to core ATen.
         task: Load a Hugging Face model for this task, such as "feature-extraction".
-        dtype: Load it in this dtype: float32, bfloat16 or float16.
+        dtype: Load it in this dtype: float32, bfloat16, float16, or "auto" for the checkpoint's
+            own. The weights then stay mapped from its files, and take no memory of their own.
         dims: For each `"input:axis"` of the example that it gets, a range `(low, high)`.
         processor: `hf:ID` or a folder, whose processor makes the example. By default, the model's.
         text: One text or several, to make the example from.

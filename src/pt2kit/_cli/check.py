@@ -28,7 +28,10 @@ checking = options.together(
         help=f"Load hf:ID for this task: {', '.join(AUTO_CLASSES)}.",
     ),
     click.option(
-        "--dtype", type=click.Choice(DTYPES), default="float32", help="Load hf:ID in this dtype."
+        "--dtype",
+        type=click.Choice(DTYPES),
+        default="float32",
+        help="Load hf:ID in this dtype. auto is the checkpoint's own.",
     ),
     options.dim("The range of a size of hf:ID, such as input_ids:1=2..128.", ranges=True),
     options.import_option,

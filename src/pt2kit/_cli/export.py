@@ -80,7 +80,7 @@ def command(
     else:  # A cache is checked by generating, and a difference there is an error.
         programs = exported if isinstance(exported, dict) else {exported.name: exported}
         weights = bytes_in_use(w for own in programs.values() for w in own.weights.values())
-        note("with its cache, it gives the scores that it gives with none")
+        note("with its cache, it gives the model's own scores")
         show(Packed(out, tuple(programs), weights, written, {}), as_json)
 
 

@@ -106,6 +106,21 @@ class _Calls:
             cache.layers.append(layer)
         return cache
 
+    def scores(
+        self, source: Tensors, pieces: Sequence[torch.Tensor], *, has_cache: bool
+    ) -> list[torch.Tensor]:
+        """The model's own after each piece: with a cache that it makes itself, or with none."""
+        forward = partial(self._model.forward, **source, use_cache=has_cache)
+        if not has_cache:
+            whole = forward(**{self.ids: torch.cat(list(pieces))[None]}).logits[0]
+            return [part[-1] for part in whole.split([len(piece) for piece in pieces])]
+        found, cache = [], None
+        for piece in pieces:
+            output = forward(**{self.ids: piece[None], self._keyword: cache})
+            found.append(output.logits[0, -1])
+            cache = getattr(output, "cache" if hasattr(output, "cache") else "past_key_values")
+        return found
+
     def encode(self, inputs: Tensors) -> Tensors:
         """Only the decoder knows how to project the encoder's states, so it takes one step."""
         own, cross = self._cache({}, ""), self._cache({}, "")
@@ -252,20 +267,21 @@ def _source(model: Any, length: int) -> Tensors:
 
 
 def _verify(model: Any, calls: _Calls, programs: dict[str, Program], criteria: Criteria) -> None:
-    """Piece by piece with the cache, the programs must give what the model gives with none."""
+    """Piece by piece with the cache, the programs must give what the model gives."""
     source = _source(model, 4) if calls.has_encoder else {}
     ids = _some_ids(sum(_TRIAL_PIECES))
-    with torch.no_grad():
-        expected = model.forward(**source, **{calls.ids: ids}, use_cache=False).logits[0].float()
     context = encoded(programs[ENCODER], source, None) if source else {}
     decoder = Decoder(Stepper(programs[DECODER], None), context)
     precision = precision_of(short_name(model.dtype))
     tolerance = policy_for(precision, precision, criteria, engines=("eager", "program")).tolerance
     pieces: Sequence[torch.Tensor] = ids[0].split(_TRIAL_PIECES)
+    with torch.no_grad():
+        # In half precision, a whole text is rounded so differently that the model itself is off.
+        expected = calls.scores(source, pieces, has_cache=bool(precision.half))
     length = 0
-    for piece in pieces:
+    for piece, scores in zip(pieces, expected, strict=True):
         length += len(piece)
-        errors = measure(expected[length - 1], decoder.read(piece.tolist())[0], tolerance)
+        errors = measure(scores.float(), decoder.read(piece.tolist())[0], tolerance)
         if not errors.ok:
             raise InputError(
                 f"with a cache, the scores after {length} tokens are off by {errors.max_abs:.3g}",

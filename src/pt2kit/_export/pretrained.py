@@ -48,15 +48,15 @@ def pretrained_model(source: str, options: HubOptions) -> Any:
     config = adapter.config() if adapter else config_of(source)
     # timm saves a new head's size among its arguments too, and transformers would pass it twice.
     (getattr(config, "model_args", None) or {}).pop("num_classes", None)
-    kind = model_class(extra("transformers"), config, options.task)
     embeds_sentences = options.task is None and bool(sentence_steps(source))
-    if embeds_sentences and not kind.__name__.endswith("EncoderModel"):
-        kind = extra("transformers").AutoModel  # Its config may name the head of an earlier life.
     with loading(adapter.base if adapter else source, "model") as load:
+        kind = model_class(extra("transformers"), config, options.task)
+        if embeds_sentences and not kind.__name__.endswith("EncoderModel"):
+            kind = extra("transformers").AutoModel  # Its config may name an earlier life's head.
         model, report = load(
             kind,
             config=config,
-            dtype=getattr(torch, options.dtype),
+            dtype="auto" if options.dtype == "auto" else getattr(torch, options.dtype),
             output_loading_info=True,
             ignore_mismatched_sizes=adapter is not None,  # It may bring a head of another size.
         )

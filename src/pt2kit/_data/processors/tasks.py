@@ -17,7 +17,7 @@ AUTO_CLASSES = {
     "object-detection": "AutoModelForObjectDetection",
     "audio-classification": "AutoModelForAudioClassification",
 }
-DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16", "auto")
 
 
 def model_class(transformers: Any, config: Any, task: str | None) -> Any:

@@ -30,6 +30,7 @@ _ACTIVATIONS: dict[str, Activations] = {
     f"{PT2E}.dequantize_per_tensor.tensor": "per tensor",
     f"{PT2E}.dequantize_per_token.default": "per token",
 }
+_HEAD_RATIO = 16
 _OUTLIER = 8.0  # times the mean magnitude of its row
 
 
@@ -145,6 +146,9 @@ def for_runtime(program: Program, backend: str) -> tuple[Program, dict[str, Inte
     layers = integer_layers(program)
     if not layers:
         return program, {}
+    if backend != "executorch":
+        program = _with_outliers_split_off(program, layers, has_blocks=backend != "xnnpack")
+        layers = integer_layers(program)
     if backend in ("onnxruntime", "openvino"):
         return _with_weights_as_inputs(program, layers, in_one_node=backend == "openvino")
     edited = _for_executorch(program, layers, has_delegate=backend == "xnnpack")
@@ -238,7 +242,8 @@ def _for_executorch(
     """With embeddings as ExecuTorch's own operators, and other weights as its kernels take them.
 
     XNNPACK wants 4-bit levels unpacked, and packs them itself. It has no convolution with integer
-    weights and float activations, so such a weight becomes floats. The portable kernels compute in float only.
+    weights and float activations, so such a weight becomes floats. The portable kernels dequantise
+    a weight in each run.
     """
     surgery, stored = Surgery(program), dict[tuple[str, str], Ref]()
 
@@ -278,7 +283,7 @@ def _for_executorch(
             surgery.drop(layer.step)
             looked_up = rows(own, surgery.read(layer.source), layer.step.name)
             surgery.redirect(layer.step.name, looked_up)
-        elif has_delegate and own.activations == "float" and layer.step.node.op != "linear":
+        elif has_delegate and own.activations == "float":
             surgery.redirect(layer.weight, tensor(weight, "floats", weight.floats()))
         elif has_delegate and weight.bits == 4:
             zeros = torch.zeros_like(weight.scales, dtype=torch.int8)
@@ -290,21 +295,35 @@ def _for_executorch(
             surgery.redirect(layer.weight, rows(own, every_row, layer.weight))
         elif not has_delegate and weight.bits == 8:  # Its kernel takes no narrow zero points.
             surgery.change(maker, "zero_points", None)
-        if has_delegate and own.activations == "float" and layer.step.node.op == "linear":
-            _split_off_outliers(surgery, layer)
     return with_inferred_specs(without_idle_nodes(surgery.finish()))
 
 
-def _split_off_outliers(surgery: Surgery, layer: Layer) -> None:
-    """XNNPACK's integer kernels round every input, with one scale for a row.
+def _with_outliers_split_off(
+    program: Program, layers: Sequence[IntegerLayer], *, has_blocks: bool
+) -> Program:
+    """Integer kernels round every input, even that of a layer whose activations are in float.
 
-    So a row goes in as two, whose results are added: its ordinary values, and what its outliers
+    So each row goes in as two, whose results are added: its ordinary values, and what its outliers
     have beyond those. Each then gets a scale of its own, and the weights are still read only once.
+
+    A runtime that `has_blocks` scales 32 or 64 inputs at a time. That is enough for a vocabulary's
+    head, which would cost the most to repeat.
     """
+    surgery, is_changed = Surgery(program), False
+    for own in layers:
+        rows, columns = program.flow.spec(own.layer.weight).sizes[:2]
+        is_exempt = has_blocks and rows >= _HEAD_RATIO * columns
+        if own.activations == "float" and own.layer.step.node.op == "linear" and not is_exempt:
+            _split(surgery, own.layer)
+            is_changed = True
+    return with_inferred_specs(surgery.finish()) if is_changed else program
+
+
+def _split(surgery: Surgery, layer: Layer) -> None:
     step, source = layer.step, surgery.read(layer.source)
 
     def call(target: str, given: Operand, **others: Operand) -> Ref:
-        first = {"stack.default": "tensors", "linear.default": "input"}.get(target, "self")
+        first = "tensors" if target == "stack.default" else "self"
         result = surgery.fresh(target.partition(".")[0], surgery.specs[source.name])
         return surgery.call_before(step, f"aten.{target}", {first: given, **others}, result)
 
@@ -314,7 +333,8 @@ def _split_off_outliers(surgery: Surgery, layer: Layer) -> None:
     ordinary = call("maximum.default", capped, other=call("neg.default", most))
     both = call("stack.default", (ordinary, call("sub.Tensor", source, other=ordinary)))
     rounded = dynamically_rounded(surgery, step, both, by_token=True)
-    products = call("linear.default", rounded, weight=surgery.read(layer.weight))
+    operands = {"input": rounded, "weight": surgery.read(layer.weight)}
+    products = surgery.call_before(step, "aten.linear.default", operands, surgery.ref(step.name))
     first, second = (call("select.int", products, dim=0, index=index) for index in (0, 1))
     result = call("add.Tensor", first, other=second)
     if layer.bias is not None:

@@ -35,7 +35,7 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
         sizes = getattr(values[name], "shape", ())
         shapes[port] = openvino.PartialShape([n if isinstance(n, int) else -1 for n in sizes])
     model.reshape(shapes)
-    readers = add_integer_weights(model, names.layers)
+    add_integer_weights(model, names.layers)
     for node in model.get_ops():
         for value in node.outputs() if node.get_type_name() not in ("Parameter", "Result") else ():
             if value.get_names() & {*names.inputs, *names.outputs}:
@@ -46,7 +46,7 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     for key, text in names.metadata.items():
         model.set_rt_info(text, key)
     openvino.save_model(model, path, compress_to_fp16=False)
-    return Leftovers(integer_layers=integer_kernels(model, readers))
+    return Leftovers(integer_layers=integer_kernels(model, names.layers))
 
 
 def load(path: Path, device: str) -> Runnable:

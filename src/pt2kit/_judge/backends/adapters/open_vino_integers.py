@@ -1,5 +1,7 @@
 """Puts integer weights into an OpenVINO model, as constants that its CPU kernels read packed."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +12,16 @@ from openvino import opset13 as ops
 
 from pt2kit._judge.backends.integer_layers import IntegerLayer, IntegerWeight
 
+_KERNELS = ("FullyConnected", "Convolution", "MatMul")
 
-def add_integer_weights(model: Any, layers: Mapping[str, IntegerLayer]) -> dict[str, set[str]]:
-    """Replaces the inputs of these names. Gives, for each layer, the names of its nodes."""
-    readers, constants = {}, dict[str, Any]()
+
+def add_integer_weights(model: Any, layers: Mapping[str, IntegerLayer]) -> None:
+    """Replaces the inputs of these names."""
+    constants: dict[str, Any] = {}
     for parameter in model.get_parameters():
         output = parameter.output(0)
         for name in output.get_names() & layers.keys():
             ports = output.get_target_inputs()
-            nodes = {_origin(port.get_node().get_friendly_name()) for port in ports}
-            readers[layers[name].layer.step.name] = nodes
             weight = layers[name].weight
             if weight.name not in constants:
                 constants[weight.name] = _levels(weight)
@@ -32,25 +34,33 @@ def add_integer_weights(model: Any, layers: Mapping[str, IntegerLayer]) -> dict[
                     reader.output(0).replace(shape.output(0))
             model.remove_parameter(parameter)
     model.validate_nodes_and_infer_types()
-    return readers
 
 
-def integer_kernels(model: Any, readers: Mapping[str, set[str]]) -> frozenset[str]:
-    """The layers whose kernel takes the integers, as the runtime's own graph shows."""
-    if not readers:
+def integer_kernels(model: Any, layers: Mapping[str, IntegerLayer]) -> frozenset[str]:
+    """The layers whose kernel takes the integers, as the runtime's own graph shows.
+
+    Fusing loses some names, so a kernel goes with a layer of its size, and first with one it names.
+    """
+    if not layers:
         return frozenset()
     compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    found: set[str] = set()
+    sizes, named = Counter[int](), set[str]()
     for node in compiled.get_runtime_model().get_ordered_ops():
-        if node.get_input_size() > 1 and node.get_input_element_type(1).is_integral():
-            fused = node.get_rt_info()["originalLayersNames"].astype(str)
-            found.update(map(_origin, fused.split(",")))
-    return frozenset(name for name, own in readers.items() if own & found)
-
-
-def _origin(name: str) -> str:
-    """The program's node that one such as `linear_1/aten.linear.default/Add` was made from."""
-    return name.partition("/")[0]
+        facts = node.get_rt_info()
+        if (
+            facts["layerType"].astype(str) in _KERNELS
+            and node.get_input_element_type(1).is_integral()
+        ):
+            sizes[math.prod(node.get_input_partial_shape(1).get_max_shape())] += 1
+            fused = facts["originalLayersNames"].astype(str).split(",")
+            named.update(name.partition("/")[0] for name in fused)
+    found = set()
+    for own in sorted(layers.values(), key=lambda own: own.layer.step.name not in named):
+        size = own.weight.stored.numel() * 8 // own.weight.bits
+        if own.layer.kind != "embedding" and sizes[size]:
+            sizes[size] -= 1
+            found.add(own.layer.step.name)
+    return frozenset(found)
 
 
 def _levels(weight: IntegerWeight) -> Any:

@@ -32,8 +32,7 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
         integer_layers=frozenset(
             name
             for name, own in names.layers.items()
-            if own.module not in in_float
-            if own.activations != "float" or own.layer.step.node.op == "linear"
+            if own.activations != "float" and own.module not in in_float
         ),
     )
     write(edge, path)
