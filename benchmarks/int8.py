@@ -48,7 +48,7 @@ def crops(count):
 
 
 def their_int8(path, calibration):
-    """With its defaults, after the preparation that its manual asks for."""
+    """With its defaults, but for unsigned activations, which are its fast ones on x86."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnx
     from onnxruntime import quantization
@@ -62,7 +62,7 @@ def their_int8(path, calibration):
     model, result = onnx.load(path), path.with_name("theirs.onnx")
     del model.graph.value_info[:]
     if calibration:
-        quantization.quantize_static(model, result, Reader())
+        quantization.quantize_static(model, result, Reader(), activation_type=quantization.QuantType.QUInt8)
     else:
         quantization.quantize_dynamic(model, result)
     return result

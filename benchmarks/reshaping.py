@@ -96,23 +96,15 @@ def int8_minilm():
     )
     yield (
         "MiniLM in int8, to 15 dB",
-        f"{len(check.kept)} layers in float; from {check.sqnr_without_kept:.1f} to "
-        f"{check.sqnr:.1f} dB, and {decibels(expected, actual):.1f} on 64 more sentences; the "
+        f"{len(check.float_activations)} layers with float activations; from "
+        f"{check.sqnr_without_kept:.1f} to {check.sqnr:.1f} dB, and {decibels(expected, actual):.1f} on 64 more sentences; the "
         f"time of {cost:.0f} plain runs over its 128",
     )
-
-
-def int8_resnet():
-    path = zoo.archive("resnet50")
-    small = pt2kit.quantize(path, torch.randn(8, 3, 224, 224), min_sqnr=0)
-    verdict = "passes" if pt2kit.lower(small, "xnnpack").ok else "fails"
-    share = len(saved(small)) / path.stat().st_size
-    yield "ResNet-50 in int8", f"{share:.3f} of the file; {verdict} on XNNPACK"
 
 
 def table():
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     with torch.no_grad():
-        rows = [*freed_batch(), *halves(), *int8_minilm(), *int8_resnet()]
+        rows = [*freed_batch(), *halves(), *int8_minilm()]
     return markdown(("Edit", "Result"), rows)

@@ -376,6 +376,7 @@ class EditJob(Struct, frozen=True, kw_only=True):
     def chosen(self, original: Program, found: Choice, *, is_free: bool = False) -> Program:
         check = _check_of(original, found.program, found.outcome.verdict, found.outcome.source)
         before = worst_output(found.before.verdict)
+        is_searched = found.outcome is not found.before
         if is_free and not check.ok and not self.report:
             notify(f"at this size, `compare` fails the result. {shortfall(check)}")
         self.hand_over(
@@ -386,7 +387,7 @@ class EditJob(Struct, frozen=True, kw_only=True):
                 float_activations=tuple(found.float_activations),
                 kept=tuple(found.layers),
                 overflowed=tuple(found.overflowed),
-                sqnr_without_kept=before.sqnr if found.layers and before is not None else None,
+                sqnr_without_kept=before.sqnr if is_searched and before is not None else None,
                 best=found.best.verdict if found.best else None,
             )
         )

@@ -105,7 +105,7 @@ def _blocks(weight: IntegerWeight) -> torch.Tensor:
     """As `MatMulNBits` has them: unsigned, in whole blocks, and the low four bits first."""
     levels, size = weight.unsigned(), _block_size(weight)
     levels = torch.nn.functional.pad(levels, (0, -levels.shape[1] % size), value=128)
-    levels = levels.unflatten(1, (-1, size))
+    levels = levels.view(len(levels), -1, size)
     return levels if weight.bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
 
 
