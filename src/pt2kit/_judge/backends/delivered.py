@@ -15,6 +15,7 @@ from pt2kit._judge.backends.catalog import companion_path, install_hint, runtime
 from pt2kit._judge.backends.failure import messages_of, refusal
 from pt2kit._judge.backends.sessions import Feed, RuntimeSession
 from pt2kit._judge.backends.telemetry import silent_imports
+from pt2kit._notices import quiet_logs
 from pt2kit._runtime.artefact import (
     DESCRIPTION,
     SIGNATURE,
@@ -99,7 +100,7 @@ def _opened(path: Path, threads: int) -> Artefact:
 
 def _session_class(runtime: str) -> type[RuntimeSession]:
     try:
-        with silent_imports(), our_imports():
+        with silent_imports(), quiet_logs(), our_imports():
             if runtime == "onnxruntime":
                 from pt2kit._judge.backends.sessions.onnx_runtime import OnnxSession
 

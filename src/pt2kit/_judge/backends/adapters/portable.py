@@ -15,8 +15,15 @@ from torch.export import ExportedProgram
 
 from pt2kit._judge.backends.adapters import Leftovers, Names, Runnable
 from pt2kit._judge.backends.interface import Interface
-from pt2kit._judge.backends.sessions.portable import ExecuTorchSession, declared_inputs
+from pt2kit._judge.backends.sessions.portable import (
+    QUANTIZED_OPERATORS,
+    ExecuTorchSession,
+    declared_inputs,
+    import_quantized_kernels,
+)
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
+
+import_quantized_kernels()
 
 _XNNPACK_FLOATS = {2: "float16", 14: "bfloat16"}
 _XNNPACK_HEADER = re.compile(rb"\0\0\0\0XH00")
@@ -54,7 +61,7 @@ def interface(path: Path) -> Interface:
     data = path.read_bytes()
     inputs = declared_inputs(Runtime.get().load_program(data))
     found = [precision_of(spec.dtype) for spec in inputs.values()]
-    found += [Precision(quantizers=int(b"quantized_decomposed::" in data)), *_delegated(data)]
+    found += [Precision(quantizers=int(QUANTIZED_OPERATORS in data)), *_delegated(data)]
     return Interface(inputs=inputs, outputs={"": joined(found)})
 
 

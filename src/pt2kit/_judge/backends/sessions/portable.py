@@ -13,20 +13,23 @@ from executorch.runtime import Runtime
 
 from pt2kit._ir.spec import Spec, contiguous_strides
 from pt2kit._judge.backends.sessions import Feed, RuntimeSession, fed_by_position
+from pt2kit._notices import quiet_logs
 from pt2kit._runtime.arrays import to_array
 from pt2kit._runtime.artefact import SIGNATURE
 from pt2kit._runtime.inputs import from_numpy
+from pt2kit._torch.provenance import our_imports
 
-# This registers the portable kernels for quantised tensors, and needs the runtime's library first.
-importlib.import_module("executorch.kernels.quantized")
-
+QUANTIZED_OPERATORS = b"quantized_decomposed::"
 _FLOATS = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}  # by torch's own numbers
 
 
 class ExecuTorchSession(RuntimeSession):
     def __init__(self, path: Path, threads: int) -> None:
         _start_threads()
-        self._program = Runtime.get().load_program(path.read_bytes())
+        data = path.read_bytes()
+        if QUANTIZED_OPERATORS in data:
+            import_quantized_kernels()
+        self._program = Runtime.get().load_program(data)
         self._method = self._program.load_method(_main_method(self._program))
         self.inputs = declared_inputs(self._program)
         self.outputs = [f"output_{n}" for n in range(self._method.metadata.num_outputs())]
@@ -48,6 +51,12 @@ class ExecuTorchSession(RuntimeSession):
         if key not in self._program.method_names:
             return ""
         return "".join(map(str, self._program.load_method(key).execute([])))
+
+
+def import_quantized_kernels() -> None:
+    """Registers the portable kernels for quantised tensors, which takes seconds."""
+    with quiet_logs(), our_imports():
+        importlib.import_module("executorch.kernels.quantized")
 
 
 @cache
