@@ -1,5 +1,6 @@
 """A model and its exported program as the judge's two sides, and what each trial showed."""
 
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -44,9 +45,9 @@ class _Called(Side):
         """Go back to the first state."""
         self.case.subject.reset()
 
+    @abstractmethod
     def call(self, call: Inputs) -> tuple[object, Sequence[object]]:
         """The output, and the inputs as the call left them."""
-        raise NotImplementedError
 
     def precisions(self, call: Inputs) -> Mapping[str, Precision]:
         """The two compute alike, so the graph speaks for both."""

@@ -156,6 +156,8 @@ def _value(node: ast.expr, frame: FrameType) -> object:
     for call in ast.walk(node):
         if isinstance(call, ast.Call) and not ast.unparse(call.func).endswith((".size", ".numel")):
             return None
+    # Python skipped this operand, so only evaluating it can show its value. It is source of the
+    # model that is running in this very frame, and never text from an archive.
     try:
         return eval(ast.unparse(node), frame.f_globals, dict(frame.f_locals))
     except Exception:  # noqa: BLE001
