@@ -15,7 +15,7 @@ from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
 from pt2kit._export.repair import source
 from pt2kit._export.repair.plain_containers import plain
-from pt2kit._export.repair.rewrites import FixPlan
+from pt2kit._export.repair.rewrites import AskingSite, FixPlan
 from pt2kit._export.repair.state import KeptState
 from pt2kit._export.repair.tracer import Assumption, RepairingTracer
 from pt2kit._runtime.bridge.frames import Place
@@ -33,6 +33,7 @@ class Attempt(Struct):
     swaps: list[tuple[Place, str]] = []
     kept: list[KeptState] = []
     refusals: dict[str, str] = {}  # what to say when a test of each symbol fails
+    stuck: AskingSite | None = None  # where a branch or a loop of the graph needed a value
 
     @property
     def failed(self) -> bool:
@@ -72,7 +73,15 @@ def _export(case: Case, faults: list[Fault], plan: FixPlan, *, may_narrow: bool)
         tracer = RepairingTracer(case, kept, plan, undo, {fault.cause for fault in faults})
         with tracer.following(), live_graph.dividing_symbols(), subgraphs.counts_from_zero():
             exported = subject.export_as_is(args, kwargs, shapes)
-    return Attempt(plan, exported, tracer.assumptions, list(tracer.swaps), kept, tracer.refusals)
+    return Attempt(
+        plan=plan,
+        exported=exported,
+        assumptions=tracer.assumptions,
+        swaps=list(tracer.swaps),
+        kept=kept,
+        refusals=tracer.refusals,
+        stuck=tracer.stuck,
+    )
 
 
 def _as_function(forward: Callable[..., object]) -> Callable[..., object]:

@@ -58,11 +58,50 @@ def _form_for_symbols(name: str, args: Sequence[Any], kwargs: Kwargs) -> Traceab
         is_dynamic = any(isinstance(each.shape[-2], torch.SymInt) for each in args[:2])
         if is_dynamic and kwargs.get("compute_mode", _BY_SIZE) == _BY_SIZE:
             return _cdist, "cdist chooses its method when the program runs."
+    if name in ("__getitem__", "__setitem__") and _is_window(args[1]):
+        if name == "__getitem__" or isinstance(args[2], torch.Tensor):
+            return (
+                _write_window if args[2:] else _window
+            ), "The bounds of the slice stay symbolic."
     if name == "__getitem__" and not live_graph.is_traced(args[0]):
         index = args[1]
         if live_graph.is_traced(index) and index.dim() == 0 and index.dtype is torch.int64:
             return (lambda table, index: table[index[None]][0]), "The index stays a tensor."
     return None
+
+
+def _is_window(index: object) -> bool:
+    """Whether an index has only slices and plain numbers, and a tensor for one of its bounds."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(part is ... or type(part) in (slice, int) for part in parts):
+        return False
+    slices = [part for part in parts if isinstance(part, slice)]
+    if any(part.step is not None for part in slices):
+        return False
+    return any(live_graph.is_traced(end) for part in slices for end in (part.start, part.stop))
+
+
+def _window(tensor: torch.Tensor, index: Any) -> torch.Tensor:
+    """`tensor[index]`. Python's own indexing would need the bounds as ints."""
+    parts, axis = index if isinstance(index, tuple) else (index,), 0
+    for place, part in enumerate(parts):
+        if part is ...:
+            axis = tensor.dim() - len(parts[place + 1 :])
+        elif isinstance(part, int):
+            tensor = tensor.select(axis, part)
+        else:
+            ends = (part.start, part.stop)
+            start, stop = (end.item() if isinstance(end, torch.Tensor) else end for end in ends)
+            tensor = torch.ops.aten.slice.Tensor(tensor, axis, start, stop)
+            axis += 1
+    return tensor
+
+
+def _write_window(tensor: torch.Tensor, index: object, value: torch.Tensor) -> None:
+    """After a write to a view, autograd would make the view again, with sizes that no node has."""
+    places = _window(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape), index)
+    new = tensor.flatten().index_put((places,), value.to(tensor.dtype).expand(places.shape))
+    tensor.copy_(new.view(tensor.shape))
 
 
 def from_the_start(index: Any, tensor: torch.Tensor) -> Any:

@@ -109,6 +109,7 @@ _OF_SEQUENCE = {
 }
 _OF_TRUTH = {"bool": "(A != 0)"}
 _OF_TWO_SYMBOLS = {"min": "torch.sym_min(A, B)", "max": "torch.sym_max(A, B)"}
+_OF_TWO_TENSORS = {name: f"{outlining.RUNTIME}.picked({name!r}, A, B)" for name in ("min", "max")}
 _TRACED_TYPES = {"int": "torch.SymInt", "float": "torch.SymFloat", "bool": "torch.SymBool"}
 
 
@@ -155,6 +156,11 @@ def candidates(site: AskingSite) -> list[SourceRewrite]:
         for node in exact or on_line
         if (template := _template(node, site))
     ]
+    if site.subject == "symbol":  # What has a length may be a list that a traced loop has filled.
+        lengths = [each for each in found if each.template == _OF_SYMBOL["len"]]
+        found += [
+            structs.replace(each, template="A.length()", is_outlined=True) for each in lengths
+        ]
     tests = tests_at(tree, site) if site.asks == "truth" else []
     forks = [node for node in tests if isinstance(node, ast.If | ast.IfExp)]
     outlined = [SourceRewrite(site, span_of(node), is_outlined=True) for node in forks]
@@ -195,7 +201,7 @@ def _template(node: ast.Call | ast.Compare, site: AskingSite) -> str:
     if site.asks == "truth":
         tables = {
             1: _OF_TRUTH | ({} if site.subject == "tensor" else _OF_SEQUENCE),
-            2: {} if site.subject == "tensor" else _OF_TWO_SYMBOLS,
+            2: _OF_TWO_TENSORS if site.subject == "tensor" else _OF_TWO_SYMBOLS,
         }
     else:
         tables = {1: _OF_TENSOR if site.subject == "tensor" else _OF_SYMBOL}

@@ -161,7 +161,8 @@ class FixSearch:
         """Export, and then improve on that until no rewrite is left to try.
 
         1. Rewrite the tests of types that tracing answers otherwise, as no guard covers those.
-        2. If the program is wrong, refuse a size of 1, and then distrust torch's guesses.
+        2. If the program is wrong, refuse a size of 1, trace a loop that was unrolled, and then
+           distrust torch's guesses.
         3. For each guard and each test of a size against 1, try its rewrites. Keep one if the
            guard goes, the program is right, and so is the arm that the example didn't take.
         4. Allow a size of 1 again, if a rewrite has made that right.
@@ -174,6 +175,8 @@ class FixSearch:
             small = tuple(size for size in self._case.sizes if size.low <= 1)
             best = self._outcome(structs.replace(best.attempt.plan, at_least_two=small))
         if best.verdict.problem:
+            best = self._with_a_loop(best)
+        if best.verdict.problem:
             careful = self._outcome(structs.replace(best.attempt.plan, trusts_no_guess=True))
             best = best if careful.verdict.problem else careful
         while self._exports < _MOST_EXPORTS and (rewrite := self._next(best, size_tests)):
@@ -184,6 +187,19 @@ class FixSearch:
             wider = self._outcome(structs.replace(best.attempt.plan, at_least_two=()))
             best = best if wider.verdict.problem else wider
         return best
+
+    def _with_a_loop(self, wrong: JudgedAttempt) -> JudgedAttempt:
+        """Unrolling fixes a count that came from data, and torch may stumble over that later."""
+        loops = {
+            (own.site.file, own.span): own
+            for guard in wrong.guards
+            for own in loop_candidates(guard.site)
+        }
+        for rewrite in loops.values():
+            outcome = self._with(rewrite, wrong)
+            if outcome and not outcome.verdict.problem:
+                return outcome
+        return wrong
 
     def _sites(self, cause: str, asks: Literal["truth", "type"]) -> list[AskingSite]:
         places = (fault.place for fault in self._faults if fault.cause == cause)
@@ -207,7 +223,7 @@ class FixSearch:
 
     def _with(self, rewrite: SourceRewrite, best: JudgedAttempt) -> JudgedAttempt | None:
         before = best.attempt.plan
-        made = self._attempt(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
+        made = self._unstuck(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
         if made.failed and not best.attempt.failed:
             return None
         if any(_is_left(each.site, rewrite) for each in made.assumptions):
@@ -221,6 +237,18 @@ class FixSearch:
             if not other_arm_agrees(self._case, rewrite, self._attempt(flipped)):
                 return None
         return outcome
+
+    def _unstuck(self, plan: FixPlan) -> Attempt:
+        """A block can only be traced once all that Python asks inside it is rewritten too."""
+        made = self._attempt(plan)
+        while made.failed and made.stuck and self._exports < _MOST_EXPORTS:
+            done = {(own.site.file, own.span) for own in made.plan.rewrites}
+            usable = (own for own in candidates(made.stuck) if not own.is_branch)
+            inner = next((own for own in usable if (own.site.file, own.span) not in done), None)
+            if inner is None:
+                break
+            made = self._attempt(structs.replace(plan, rewrites=(*made.plan.rewrites, inner)))
+        return made
 
     def _attempt(self, plan: FixPlan) -> Attempt:
         self._exports += 1

@@ -65,7 +65,8 @@ class Assumption(Struct, frozen=True):
 class RepairingTracer(Walker):
     """`swaps` are the exact changes that the trace made by itself, each with its place.
 
-    `causes` are those of the faults that the check found.
+    `causes` are those of the faults that the check found. The trace is `stuck` where Python needed
+    a value inside a branch or a loop of the graph, in which no guard can stand.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class RepairingTracer(Walker):
         self.assumptions: list[Assumption] = []
         self.swaps: dict[tuple[Place, str], None] = {}
         self.refusals: dict[str, str] = {}
+        self.stuck: AskingSite | None = None
         self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
         self._weights = _weights(case.subject.model)
         self._example = case.eager.inputs.copied()
@@ -219,11 +221,12 @@ class RepairingTracer(Walker):
 
     def _pinned(self, tensor: torch.Tensor, convert: Callable[[Any], Any]) -> Any:
         """The example's value of a one-element tensor, which the program will insist on."""
+        site = sites.asking_site("truth" if convert is bool else "number", "tensor")
         if self._values.is_in_block():
+            self.stuck = site
             raise ValueError("a tensor's value is needed inside a branch or a loop")
         real = self._values.real(tensor)
         value = self._values.run(lambda: convert(real))
-        site = sites.asking_site("truth" if convert is bool else "number", "tensor")
         condition = self._condition(site, value)
         varies = self._values.varies(tensor)
         is_free = not varies or sites.only_validates(self._tree(site.file), site)
@@ -272,6 +275,11 @@ class RepairingTracer(Walker):
                 return assumed
         except tracing.NEEDS_DATA:
             if self._values.is_in_block():  # The example may not even run it.
+                if not self.in_operator:
+                    asks_truth = isinstance(
+                        expression, sympy.logic.boolalg.BooleanFunction | sympy.Rel
+                    )
+                    self.stuck = sites.asking_site("truth" if asks_truth else "number", "symbol")
                 raise
             answer = expression.xreplace(self._values.symbols() | self._sizes.example)
             if answer.free_symbols or (self.in_operator and not is_whole):

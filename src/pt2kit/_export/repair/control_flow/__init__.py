@@ -3,7 +3,14 @@ is known, and else an operator of the graph that holds the model's code, traced 
 """
 
 from pt2kit._export.repair.control_flow.blocks import UNSET
-from pt2kit._export.repair.control_flow.conditions import branch, choice, cond, junction, negation
+from pt2kit._export.repair.control_flow.conditions import (
+    branch,
+    choice,
+    cond,
+    junction,
+    negation,
+    picked,
+)
 from pt2kit._export.repair.control_flow.dynamic_list import DynamicList
 from pt2kit._export.repair.control_flow.loops import (
     as_list,
@@ -27,5 +34,6 @@ __all__ = [
     "junction",
     "loop",
     "negation",
+    "picked",
     "while_loop",
 ]

@@ -18,7 +18,7 @@ from pt2kit._export.repair.control_flow.blocks import (
     own_containers,
     purely,
 )
-from pt2kit._export.repair.control_flow.dynamic_list import Part, extended
+from pt2kit._export.repair.control_flow.dynamic_list import DynamicList, Part, extended
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.subgraphs import Tensors, fresh
@@ -26,6 +26,8 @@ from pt2kit._torch.subgraphs import Tensors, fresh
 
 def truth(value: Any) -> Any:
     """A Python bool if the trace knows it, and else a tensor."""
+    if isinstance(value, DynamicList):
+        value = value.length()
     if isinstance(value, tracing.SYMBOLIC):
         test: Any = value if isinstance(value, torch.SymBool) else value != 0
         known = tracing.known_truth(test)
@@ -77,6 +79,12 @@ def choice(test: object, *arms: Callable[[], object]) -> object:
     if value is UNSET:
         raise ValueError("the two values of a conditional expression are of different sorts")
     return value
+
+
+def picked(beats: str, first: Any, second: Any) -> torch.Tensor:
+    """Python's `min` or `max` of two, of which one is a tensor. The first wins a tie or a NaN."""
+    wins = second > first if beats == "max" else second < first
+    return torch.where(wins, second, first)
 
 
 def cond(

@@ -42,12 +42,24 @@ class DynamicList(list[Any]):
     def append(self, item: torch.Tensor) -> None:
         self.parts.append(Part("item", item))
 
+    def length(self) -> Any:
+        if any(part.kind == "optional" for part in self.parts):
+            self._refuse()
+        return sum(1 if part.kind == "item" else part.tensor.shape[0] for part in self.parts)
+
+    def __len__(self) -> int:
+        """This asks for the example's length, which leaves a guard for a rewrite to remove."""
+        return int(self.length())
+
+    def __bool__(self) -> bool:
+        return bool(self.length() != 0)
+
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a list of a dynamic length can only go to torch.cat or torch.stack")
 
 
 for _name in vars(list).keys() - {"__new__", "__init__", "__getattribute__", "__doc__", "append"}:
-    if _name not in ("__repr__", "__class_getitem__"):
+    if _name not in ("__repr__", "__class_getitem__", "__len__"):
         setattr(DynamicList, _name, DynamicList._refuse)
 DynamicList.__radd__ = DynamicList._refuse  # type: ignore[attr-defined]
 

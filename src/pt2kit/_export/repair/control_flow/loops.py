@@ -170,7 +170,8 @@ def _repeated(
             made.append(torch.stack([run.picked(results, item) for item in own]))
         return made
 
-    results = _iterated(once, source.count, first, [*shared.values()], stacks=bool(appended))
+    stacks = list(appended.values())
+    results = _iterated(once, source.count, first, [*shared.values()], stacks)
     after = before | fixed | unflatten(list(results[: len(leaves)]), layout)
     for tensor, last in zip(written.values(), results[len(leaves) :], strict=False):
         tensor.copy_(last)
@@ -186,24 +187,47 @@ def _can_carry(old: Any, new: Any) -> bool:
 
 
 def _iterated(
-    once: Callable[..., Tensors], count: Any, first: Tensors, shared: list[object], *, stacks: bool
+    once: Callable[..., Tensors],
+    count: Any,
+    first: Tensors,
+    shared: list[object],
+    stacks: Sequence[Tensors],
 ) -> Tensors:
-    """Only a scan can stack results, and only a while_loop can run no step at all."""
+    """Only a scan can stack results, and only a while_loop can run no step at all.
+
+    `stacks` are the items that one step appends to each list.
+    """
     size, zero = len(first), torch.zeros((), dtype=torch.int64)
     if stacks:
-        if tracing.example_value(count) is None:
-            raise ValueError("a loop that fills a list may run no step")
 
         def step(steps: torch.Tensor, *rest: Any) -> Tensors:
             return [steps + 1, *once(rest[size], rest[:size], rest[size + 1 :])]
 
-        return subgraphs.scan(step, [zero, *first], [torch.arange(count)], shared)[1:]
+        def scanned(steps: torch.Tensor, *given: Any) -> Tensors:
+            start = [torch.zeros((), dtype=torch.int64), *given[:size]]
+            rest = given[size : size + len(shared)]
+            return tuple(map(fresh, subgraphs.scan(step, start, [steps], rest)[1:]))
+
+        def skipped(_: torch.Tensor, *given: Any) -> Tensors:
+            return tuple(map(fresh, (*given[:size], *given[size + len(shared) :])))
+
+        if tracing.example_value(count) is not None:
+            return subgraphs.scan(step, [zero, *first], [torch.arange(count)], shared)[1:]
+        # A count that comes from data may be 0, which a scan can't take.
+        empty = [_no_rows(own) for own in stacks]
+        operands = [torch.arange(torch.sym_max(count, 1)), *first, *shared, *empty]
+        return subgraphs.cond(truth(count), [scanned, skipped], operands)
 
     def body(index: torch.Tensor, *rest: Any) -> Tensors:
         return (index + 1, *once(index, rest[:size], rest[size:-1]))
 
     end = torch.scalar_tensor(count, dtype=torch.int64)
     return subgraphs.while_loop(lambda *v: v[0] < v[-1], body, [zero, *first], [*shared, end])[1:]
+
+
+def _no_rows(appended: Tensors) -> torch.Tensor:
+    like = appended[0]
+    return torch.zeros(0, len(appended), *like.shape, dtype=like.dtype, device=like.device)
 
 
 def as_list(value: Any) -> list[Any]:
