@@ -19,13 +19,15 @@ _QUANTIZED = re.compile(r"uantize|Integer|QLinear|NBits|^Q[A-Z]")
 
 
 def convert(exported: ExportedProgram, names: Names, path: Path) -> None:
-    program = torch.onnx.export(
-        exported,
-        dynamo=True,
-        verbose=False,
-        input_names=names.inputs,
-        output_names=names.outputs,
-    )
+    # Under autograd, the exporter traces each branch again, and fails on sizes that come from data.
+    with torch.no_grad():
+        program = torch.onnx.export(
+            exported,
+            dynamo=True,
+            verbose=False,
+            input_names=names.inputs,
+            output_names=names.outputs,
+        )
     assert program is not None
     program.save(path)  # Past protobuf's limit of 2 GB, the weights go to a file beside it.
 
