@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
@@ -87,6 +88,10 @@ class Symbols:
     def is_settled(self, expression: object) -> bool:
         """Whether the ranges and the guards so far already decide it."""
         return self._env._maybe_evaluate_static(expression) is not None
+
+    def has_data(self) -> bool:
+        """Whether any symbol stands for a number that comes from a tensor's values."""
+        return any(map(self._env.is_unbacked_symint, self._env.var_to_range))
 
     def forget_pending(self) -> None:
         """Symbols that a failed operator made belong to no node."""
@@ -202,6 +207,15 @@ def without_leftover_hooks() -> Iterator[None]:
     finally:
         for key in hooks.keys() - before:
             del hooks[key]
+
+
+def source_of(frame: FrameType, line: int) -> str:
+    """The stack trace of the node behind a line of a graph's generated code, or else ''."""
+    module: Any = frame.f_locals.get("self")
+    if not frame.f_code.co_filename.startswith("<eval_with_key>") or module is None:
+        return ""
+    index = module._lineno_map.get(line - module._prologue_start)
+    return "" if index is None else list(module.graph.nodes)[index].stack_trace or ""
 
 
 def is_about_new_attributes(error: object) -> bool:

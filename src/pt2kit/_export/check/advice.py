@@ -32,6 +32,12 @@ _ADVICE = {
         "Keep it a tensor, or use .item() without int() or float() around it. For a loop count, "
         "loop to a fixed bound and mask each step: x = torch.where(i < count, step(x), x).",
     ),
+    "key": (
+        "data-dependent-value",
+        "A number from a tensor is a key of a dict or a set here, and tracing has no values.",
+        "Keep the table in a tensor and index that, as in torch.tensor([2, 3])[key], or compute "
+        "each entry and pick with torch.where(key == 0, a, b).",
+    ),
     "length": (
         "data-dependent-value",
         "len() is asked for a size that depends on data, and it can only give a Python number.",
@@ -341,6 +347,7 @@ _FIXES = {
     "size-one": (EXACT, "The branch becomes torch.cond, or else a size of 1 is refused."),
     "library-branch": (GUARDED, "The program makes the test at run time."),
     "number": (EXACT, _SYMBOLIC),
+    "key": (GUARDED, "The example's key is guarded."),
     "length": (EXACT, _SYMBOLIC),
     "size": (GUARDED, "The example's count is guarded, unless the operator has a symbolic form."),
     "loop": (EXACT, "The program counts the steps, or else the example's count is guarded."),
@@ -368,6 +375,7 @@ _FIXES = {
     "example-size": (EXACT, "The example is widened, so that {size} is 2."),
     "shared-input": (EXACT, "Each input gets a tensor of its own."),
     "state": (EXACT, "{name} is kept in a buffer, which the program updates."),
+    "input-mutation": (EXACT, "The new entries are only returned: the caller's container stays."),
     "divergence": (EXACT, "The test is made to give eager mode's answer."),
     "hidden-code": (EXACT, "The test is made to give eager mode's answer."),
     "module-name": (EXACT, "The program calls the submodule {better!r}."),

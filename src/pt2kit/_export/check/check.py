@@ -102,19 +102,26 @@ def _lazy(model: torch.nn.Module) -> list[str]:
 
 
 def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
-    """One finding for each cause and line, in the order of execution."""
+    """One finding for each cause and line, in the order of execution.
+
+    Lines that put the same condition on a size have one cause, and the first stands for all.
+    """
     order = {call: index for index, call in enumerate(evidence.order)}
     firsts: dict[Place, Fault] = {}
     for fault in evidence.faults:
         firsts.setdefault(fault.place, fault)
     groups: dict[tuple[str, str, int], list[Fault]] = {}
+    by_condition: dict[str, Place] = {}
     for fault in sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line)):
-        groups.setdefault((fault.kind, fault.place.file, fault.place.line), []).append(fault)
+        place = fault.place
+        if fault.cause == "narrowed":
+            place = by_condition.setdefault(fault.details["condition"], place)
+        groups.setdefault((fault.kind, place.file, place.line), []).append(fault)
     return tuple(_finding(faults, evidence.case) for faults in groups.values())
 
 
 def _finding(faults: list[Fault], case: Case | None) -> Finding:
-    """The faults have one kind and one line, and the first speaks for all."""
+    """The faults have one cause, and the first speaks for all."""
     first = faults[0]
     place = first.place
     message, hint = first.texts()
@@ -127,7 +134,7 @@ def _finding(faults: list[Fault], case: Case | None) -> Finding:
         message=message,
         hint=hint,
         code=linecache.getline(place.file, place.line).strip(),
-        places=tuple(address(fault.place.call) for fault in faults),
+        places=tuple(dict.fromkeys(address(fault.place.call) for fault in faults)),
         error=describe(first.exception),
         exception=first.exception,
         fix=known_fix(first),

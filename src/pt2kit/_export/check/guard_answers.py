@@ -48,7 +48,7 @@ class Questions:
 
     @property
     def has_data_symbols(self) -> bool:
-        return bool(self._data)
+        return bool(self._data) or self.symbols.has_data()
 
     def bind(self, traced: object, real: object, *, is_length: bool = False) -> None:
         """Notes that eager mode had `real` where the trace has this number."""
@@ -216,6 +216,8 @@ def python_fault(place: Place, error: Exception, *, has_data_symbols: bool) -> F
         return Fault("branch" if is_truth else "number", place, error)
     if _mentions_symbol(error):
         is_data = has_data_symbols or "SymFloat" in str(error)
+        if is_data and "unhashable" in str(error):
+            return Fault("key", place, error)
         return Fault("number" if is_data else "symbolic-size", place, error)
     return Fault("error", place, error)
 
@@ -226,7 +228,9 @@ def _control_flow_fault(place: Place, error: Exception) -> Fault | None:
     if not any("_higher_order_ops" in file for file in files):
         return None
     text = " ".join(map(str, causes(error)))
-    for file, line in re.findall(r'File "([^"]+)", line (\d+)', text):
+    # An error may also come later, when the graph that dynamo made of them is traced again.
+    inner = next(filter(None, (tracing.source_of(*frame) for frame in frames_of(error))), "")
+    for file, line in re.findall(r'File "([^"]+)", line (\d+)', f"{text} {inner}"):
         if not is_plumbing(file):
             place = Place(place.call, file, int(line))
     if "aliasing" in text:

@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 from msgspec import Struct
+from sympy.printing.precedence import PRECEDENCE  # type: ignore[import-untyped]
 
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.sizes import Axis, Size
@@ -12,16 +13,35 @@ from pt2kit._runtime.bridge.frames import Place
 from pt2kit._torch.tracing import expression_of
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_OPERATORS = {
+    "Mod": "%",
+    "PythonMod": "%",
+    "FloorDiv": "//",
+    "IntTrueDiv": "/",
+    "FloatTrueDiv": "/",
+}
+_FUNCTIONS = {
+    "TruncToInt": "int",
+    "ToFloat": "float",
+    "CeilToInt": "ceil",
+    "FloorToInt": "floor",
+    "Max": "max",
+    "Min": "min",
+}
 
 
 class Cut(Struct):
-    """A question about sizes whose `answer` changes when `size` is one of `witnesses`."""
+    """A question about sizes whose `answer` changes when `size` is one of `witnesses`.
+
+    It `excludes_one` if all that the answer says is that some length is more than 1.
+    """
 
     answer: Any
     condition: str
     size: Size
     witnesses: list[int]
     pins: bool
+    excludes_one: bool = False
 
     @property
     def stops_export(self) -> bool:
@@ -86,7 +106,14 @@ class SizeSymbols:
             if witnesses:
                 is_equation = isinstance(expression, sympy.Eq | sympy.Ne)
                 pins = answer.is_Number or (is_equation and witnesses == others)
-                return Cut(answer, self._text(expression, answer), size, witnesses, pins)
+                return Cut(
+                    answer=answer,
+                    condition=self._text(expression, answer),
+                    size=size,
+                    witnesses=witnesses,
+                    pins=pins,
+                    excludes_one=_excludes_one(expression, answer),
+                )
         return None
 
     def _answer(self, expression: Any, size: Size, value: int) -> Any:
@@ -109,7 +136,7 @@ class SizeSymbols:
         if expression.is_Relational:
             text = f"{_python(expression.lhs)} {expression.rel_op} {_python(expression.rhs)}"
         else:
-            text = str(expression)
+            text = _python(expression)
         names = {
             symbol.name: str(axis.length(sympy.Symbol(size.name)))
             for symbol, (size, axis) in self._axes.items()
@@ -117,8 +144,30 @@ class SizeSymbols:
         return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
 
 
+def _excludes_one(expression: Any, answer: Any) -> bool:
+    if not expression.is_Relational:
+        return False
+    fact = expression if answer else expression.negated
+    fact = fact.reversed if fact.lhs.is_Number else fact
+    return (fact.rel_op, fact.rhs) in (("!=", 1), (">", 1), (">=", 2))
+
+
 def _python(expression: Any) -> str:
-    if type(expression).__name__.endswith("Mod"):
-        left, right = (str(a) if a.is_Atom else f"({a})" for a in expression.args)
-        return f"{left} % {right}"
-    return str(expression)
+    """As the model would write it, without the names that torch gives to arithmetic."""
+    return str(_Printer().doprint(expression))
+
+
+class _Printer(sympy.StrPrinter):  # type: ignore[misc]
+    def _print(self, part: Any, **settings: object) -> str:
+        name = type(part).__name__
+        if name in _FUNCTIONS:
+            return f"{_FUNCTIONS[name]}({', '.join(map(self._print, part.args))})"
+        if name in _OPERATORS:
+            operands = (self.parenthesize(own, PRECEDENCE["Mul"]) for own in part.args)
+            return f" {_OPERATORS[name]} ".join(operands)
+        return str(super()._print(part, **settings))
+
+    def parenthesize(self, part: Any, level: int, strict: bool = False) -> str:
+        if type(part).__name__ in _OPERATORS and level >= PRECEDENCE["Mul"]:
+            return f"({self._print(part)})"
+        return str(super().parenthesize(part, level, strict))

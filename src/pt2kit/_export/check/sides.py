@@ -23,6 +23,7 @@ from pt2kit._judge.trial_inputs import Trial, TrialMaker, Variations
 from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._runtime.containers import Inputs
+from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.memory import is_fake
 from pt2kit._torch.settings import seed_generators
 from pt2kit._torch.subgraphs import has_loop
@@ -58,7 +59,11 @@ class _Called(Side):
 
 
 class ModelSide(_Called):
-    """`as_given` and `as_returned` convert, where the program takes and gives plainer classes."""
+    """`as_given` and `as_returned` convert, where the program takes and gives plainer classes.
+
+    With `may_return_entries`, a change to a list or dict among the inputs doesn't count, as long as
+    the output holds all that is new in it.
+    """
 
     def __init__(
         self,
@@ -66,13 +71,21 @@ class ModelSide(_Called):
         space: DeclaredSpace,
         as_given: Callable[[Any], Any] = lambda call: call,
         as_returned: Callable[[Any], Any] = lambda value: value,
+        *,
+        may_return_entries: bool = False,
     ) -> None:
         super().__init__(case, space)
         self._as_given, self._as_returned = as_given, as_returned
+        self._may_return_entries = may_return_entries
 
     def call(self, call: Inputs) -> tuple[object, Sequence[object]]:
         args, kwargs = copy_inputs(tuple(self._as_given(call)))
+        leaves, structure = flatten((args, kwargs))
         output = self.case.subject.model(*args, **kwargs)
+        if self._may_return_entries and self.case.eager.altered_containers:
+            known = {id(leaf) for leaf in (*leaves, *flatten(output)[0])}
+            if all(id(leaf) in known for leaf in flatten((args, kwargs))[0]):
+                args, kwargs = unflatten(leaves, structure)
         return self._as_returned(output), self._as_returned((args, kwargs))
 
 

@@ -1,6 +1,7 @@
 """One export of a model, with a set of fixes in place for as long as it takes."""
 
 import inspect
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch.export import Dim, ShapesCollection
 
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
+from pt2kit._export.check.guards import Cut
 from pt2kit._export.repair import source
 from pt2kit._export.repair.plain_containers import plain
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
@@ -34,6 +36,7 @@ class Attempt(Struct):
     kept: list[KeptState] = []
     refusals: dict[str, str] = {}  # what to say when a test of each symbol fails
     stuck: AskingSite | None = None  # where a branch or a loop of the graph needed a value
+    waived: list[Cut] = []  # the guards that `allows_one` left out
 
     @property
     def failed(self) -> bool:
@@ -51,6 +54,7 @@ def attempt(case: Case, faults: list[Fault], plan: FixPlan) -> Attempt:
         drop_constant_reads(result.exported)
         give_blocks_results(result.exported)
         expand_sums(result.exported)
+        expand_roundings(result.exported)
         reword_assertions(result.exported, result.refusals)
     return result
 
@@ -81,6 +85,7 @@ def _export(case: Case, faults: list[Fault], plan: FixPlan, *, may_narrow: bool)
         kept=kept,
         refusals=tracer.refusals,
         stuck=tracer.stuck,
+        waived=tracer.waived,
     )
 
 
@@ -206,10 +211,34 @@ def expand_sums(exported: torch.export.ExportedProgram) -> None:
                 value = total.meta["val"] + (term if isinstance(term, int) else term.meta["val"])
                 total = node.graph.call_function(operator.add, (total, term))
                 total.meta = node.meta | {"val": value}
-        node.replace_all_uses_with(total)
-        owner: Any = node.graph.owning_module
-        node.graph.erase_node(node)
-        owner.recompile()
+        _replace(node, total)
+
+
+def expand_roundings(exported: torch.export.ExportedProgram) -> None:
+    """Nor can it save `math.floor` or `math.ceil`, which are `x // 1` and `-(-x // 1)`."""
+    floor: list[tuple[Any, ...]] = [(operator.floordiv, 1.0), (math.trunc,)]
+    steps: dict[object, list[tuple[Any, ...]]] = {
+        math.floor: floor,
+        math.ceil: [(operator.neg,), *floor, (operator.neg,)],
+    }
+    for node in _nodes(exported):
+        if node.op != "call_function" or node.target not in steps:
+            continue
+        last: Any = node.args[0]
+        with node.graph.inserting_before(node):
+            for function, *rest in steps[node.target]:
+                value = function(last.meta["val"], *rest)
+                last = node.graph.call_function(function, (last, *rest))
+                last.meta = node.meta | {"val": value}
+        last.meta = node.meta
+        _replace(node, last)
+
+
+def _replace(node: torch.fx.Node, new: torch.fx.Node) -> None:
+    node.replace_all_uses_with(new)
+    owner: Any = node.graph.owning_module
+    node.graph.erase_node(node)
+    owner.recompile()
 
 
 def reword_assertions(exported: torch.export.ExportedProgram, refusals: dict[str, str]) -> None:

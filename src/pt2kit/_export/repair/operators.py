@@ -1,23 +1,30 @@
-"""Traceable forms of the torch functions that export can't follow, and fakes for custom ones."""
+"""Traceable forms of the torch functions that export can't follow."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from pt2kit._export.repair import control_flow
-from pt2kit._torch import live_graph, subgraphs, tracing
-from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
+from pt2kit._export.repair import control_flow, recurrent
+from pt2kit._runtime.bridge.frames import file_of, is_plumbing
+from pt2kit._torch import live_graph, tracing
+from pt2kit._torch.containers import Args, Kwargs, flatten
 from pt2kit._torch.traced_numpy import TracedArray, numpy_on_tensors
 from pt2kit._torch.tracing import SYMBOLIC
 
 NUMPY = "NumPy's functions became torch's."
 _BY_SIZE = "use_mm_for_euclid_dist_if_necessary"
+_BOUNDS = "The bounds of the slice stay symbolic."
+_SCAN = "The steps of the sequence became a scan."
+_PACKING: dict[str, Callable[..., Any]] = {
+    "_pack_padded_sequence": recurrent.packed,
+    "_pad_packed_sequence": recurrent.padded,
+}
 TraceableForm = tuple[Callable[..., Any], str]
 
 
@@ -50,24 +57,36 @@ def traceable_form(name: str, args: Args, kwargs: Kwargs) -> TraceableForm | Non
 
 def _form_for_symbols(name: str, args: Sequence[Any], kwargs: Kwargs) -> TraceableForm | None:
     """For the operators that would fix or limit a dynamic size or an index."""
-    if name in _CELLS and len(args) == 9 and isinstance(args[3], bool):
-        length = args[0].shape[1 if args[8] else 0]
-        if isinstance(length, torch.SymInt):
-            return partial(_recurrent, _CELLS[name]), "The steps of the sequence became a scan."
+    if name in recurrent.CELLS and len(args) == 9:
+        if not isinstance(args[3], bool):
+            return partial(recurrent.over_packed, recurrent.CELLS[name]), _SCAN
+        if isinstance(args[0].shape[1 if args[8] else 0], torch.SymInt):
+            return partial(recurrent.recurrent, recurrent.CELLS[name]), _SCAN
+    if name in _PACKING:
+        return _PACKING[name], "A mask does the packing, for any lengths."
+    if name in ("zeros", "ones", "empty") and any(map(is_count, flatten(args)[0])):
+        return partial(_sized, getattr(torch, name)), "The size stays symbolic."
     if name == "cdist" and len(args) >= 2 and args[3:] in ((), (_BY_SIZE,)):
         is_dynamic = any(isinstance(each.shape[-2], torch.SymInt) for each in args[:2])
         if is_dynamic and kwargs.get("compute_mode", _BY_SIZE) == _BY_SIZE:
             return _cdist, "cdist chooses its method when the program runs."
-    if name in ("__getitem__", "__setitem__") and _is_window(args[1]):
-        if name == "__getitem__" or isinstance(args[2], torch.Tensor):
-            return (
-                _write_window if args[2:] else _window
-            ), "The bounds of the slice stay symbolic."
+    if name == "__getitem__" and _is_window(args[1]):
+        return _window, _BOUNDS
+    if name == "__setitem__" and _is_window(args[1]) and isinstance(args[2], torch.Tensor):
+        return _write_window, _BOUNDS
     if name == "__getitem__" and not live_graph.is_traced(args[0]):
         index = args[1]
         if live_graph.is_traced(index) and index.dim() == 0 and index.dtype is torch.int64:
             return (lambda table, index: table[index[None]][0]), "The index stays a tensor."
     return None
+
+
+def is_count(leaf: Any) -> bool:
+    return live_graph.is_traced(leaf) and leaf.dim() == 0 and not leaf.is_floating_point()
+
+
+def _sized(make: Callable[..., torch.Tensor], *sizes: object, **options: object) -> torch.Tensor:
+    return make([size.item() if is_count(size) else size for size in flatten(sizes)[0]], **options)
 
 
 def _is_window(index: object) -> bool:
@@ -138,77 +157,6 @@ def joined(name: str, tensors: Any, dim: Any = 0) -> torch.Tensor:
         raise TypeError(f"{name}() can't take a list of a dynamic length")
     result: torch.Tensor = tensors.joined(name, dim)
     return result
-
-
-_State = list[torch.Tensor]
-
-
-def _lstm_cell(x: torch.Tensor, h: torch.Tensor, state: _State) -> _State:
-    enter, forget, new, leave = (x + h).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
-    return [leave.sigmoid() * cell.tanh(), cell]
-
-
-def _gru_cell(x: torch.Tensor, h: torch.Tensor, state: _State) -> _State:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = x.chunk(3, -1), h.chunk(3, -1)
-    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
-
-
-# Each takes the projected input, the projected hidden state, and the state itself.
-_CELLS: dict[str, Callable[..., _State]] = {
-    "lstm": _lstm_cell,
-    "gru": _gru_cell,
-    "rnn_tanh": lambda x, h, _: [(x + h).tanh()],
-    "rnn_relu": lambda x, h, _: [(x + h).relu()],
-}
-
-
-def _recurrent(
-    cell: Callable[..., _State], x: torch.Tensor, first: Any, weights: _State, *settings: Any
-) -> tuple[torch.Tensor, ...]:
-    """torch.lstm and its kin, with a scan for each layer and direction."""
-    has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
-    first = [first] if isinstance(first, torch.Tensor) else first
-    directions = 2 if is_bidirectional else 1
-    count = len(weights) // (layers * directions)
-    x = x.transpose(0, 1) if is_batch_first else x
-    last = []
-    for layer in range(layers):
-        outputs = []
-        for direction in range(directions):
-            index = layer * directions + direction
-            own: list[Any] = list(weights[index * count : (index + 1) * count])
-            if not has_biases:
-                own[2:2] = [None, None]
-            state = [part[index] for part in first]
-            output, state = _scanned(cell, x.flip(0) if direction else x, state, own)
-            outputs.append(output.flip(0) if direction else output)
-            last.append(state)
-        x = torch.cat(outputs, -1)
-        if dropout and is_training and layer < layers - 1:
-            x = torch.dropout(x, dropout, True)
-    states = (torch.stack(parts) for parts in zip(*last, strict=True))
-    return (x.transpose(0, 1) if is_batch_first else x, *states)
-
-
-def _scanned(
-    cell: Callable[..., _State], x: torch.Tensor, state: _State, weights: _State
-) -> tuple[torch.Tensor, _State]:
-    """`weights` are those of input and state, their biases, and perhaps a projection."""
-    linear, size = torch.nn.functional.linear, len(state)
-    shared = [weights[1], *weights[4:], *([] if weights[3] is None else [weights[3]])]
-
-    def step(*given: torch.Tensor) -> _State:
-        bias = None if weights[3] is None else given[-1]
-        new = cell(given[size], linear(given[0], given[size + 1], bias), given[:size])
-        if weights[4:]:
-            new[0] = linear(new[0], given[size + 2])
-        return [*new, new[0].clone()]
-
-    rows = linear(x, weights[0], weights[2])
-    *last, output = subgraphs.scan(step, list(map(subgraphs.fresh, state)), [rows], shared)
-    return output, last
 
 
 def as_fast_path(
@@ -284,6 +232,22 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
             note("The mask is applied as it is, with no test of whether it is causal.")
         return is_causal is True
 
+    def checked(kind: Any) -> Callable[..., None]:
+        """The test of a first state against packed sequences would fix their number."""
+        original = kind.check_forward_args
+
+        def check(layer: Any, x: torch.Tensor, state: object, batch_sizes: object) -> None:
+            if batch_sizes is None:
+                original(layer, x, state, batch_sizes)
+
+        return check
+
+    def hashed(number: torch.SymInt) -> Any:
+        """A key of the model's own dict or set is the example's number, with a guard."""
+        if is_plumbing(file_of(sys._getframe(1))):
+            return originals["__hash__"](number)
+        return hash(int(number))
+
     def retraced(name: str, own: Callable[..., object]) -> Callable[..., object]:
         def call(*args: object, **kwargs: object) -> object:
             note(f"The functions of torch.{name} are traced as they run, and results are copied.")
@@ -298,6 +262,9 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
         (np, "asarray", as_array("asarray")),
         (np, "array", as_array("array")),
         (copy, "copy", shallow_copy),
+        (torch.SymInt, "__hash__", hashed),
+        (torch.nn.RNNBase, "check_forward_args", checked(torch.nn.RNNBase)),
+        (torch.nn.LSTM, "check_forward_args", checked(torch.nn.LSTM)),
     ]
     if retraces:
         stand_ins.append((torch, "cond", retraced("cond", control_flow.cond)))
@@ -305,101 +272,6 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
     originals = {name: getattr(home, name) for home, name, _ in stand_ins}
     with numpy_on_tensors(lambda: note(NUMPY)), ExitStack() as undo:
         for home, name, function in stand_ins:
-            undo.callback(setattr, home, name, originals[name])
+            undo.callback(setattr, home, name, getattr(home, name))
             setattr(home, name, function)
         yield
-
-
-Sizes = list[Any]
-Rule = Callable[[Sizes], Any]
-
-
-def inferred_kernel(operator: Any, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
-    """Run the operator on these real operands, on other values and at other sizes.
-
-    Each size of a result gets the first rule that fits all runs: a constant, or one of the
-    operands' sizes or integers, scaled or shifted. If none fits, the size depends on data.
-    """
-    leaves, structure = flatten((args, kwargs))
-    runs: list[tuple[Sizes, list[Any]]] = []
-    for operands in _variations(leaves):
-        given, named = unflatten([_own(leaf) for leaf in operands], structure)
-        try:
-            results, layout = flatten(operator(*given, **named))
-        except Exception:
-            if not runs:
-                raise
-            continue  # The operator need not take what we made up.
-        runs.append((_sizes(operands), results))
-    example = runs[0][1]
-    # One rule for each axis of each result, which must explain its size in every run.
-    rules = []
-    for index, result in enumerate(example):
-        rank = result.dim() if isinstance(result, torch.Tensor) else 0
-        own = []
-        for axis in range(rank):
-            own.append(_rule([(sizes, results[index].shape[axis]) for sizes, results in runs]))
-        rules.append(own)
-
-    def kernel(*args: object, **kwargs: object) -> Any:
-        sizes = _sizes(flatten((args, kwargs))[0])
-        made = [
-            torch.empty([rule(sizes) for rule in own], dtype=real.dtype, device=real.device)
-            if isinstance(real, torch.Tensor)
-            else real
-            for real, own in zip(example, rules, strict=True)
-        ]
-        return unflatten(made, layout)
-
-    return kernel
-
-
-def _own(leaf: object) -> object:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _sizes(leaves: list[object]) -> Sizes:
-    """Every size of the tensors, and then the integers."""
-    shapes = [size for leaf in leaves if isinstance(leaf, torch.Tensor) for size in leaf.shape]
-    return shapes + [leaf for leaf in leaves if type(leaf) in (int, torch.SymInt)]
-
-
-def _variations(leaves: list[object]) -> Iterator[list[object]]:
-    def each(change: Callable[[torch.Tensor], torch.Tensor]) -> list[object]:
-        return [change(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-
-    yield leaves
-    yield each(torch.zeros_like)
-    yield each(lambda t: t.abs() * 30 + 1 if t.is_floating_point() else t)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    for length in {size for tensor in tensors for size in tensor.shape if size}:
-        for new in (length + 1, 2 * length, 3 * length):
-            yield each(lambda t: _stretched(t, length, new, range(t.dim())))  # noqa: B023
-            yield each(lambda t: _stretched(t, length, new, range(t.dim())[:1]))  # noqa: B023
-    for index, leaf in enumerate(leaves):
-        if type(leaf) is int:
-            yield [*leaves[:index], leaf + 1, *leaves[index + 1 :]]
-
-
-def _stretched(tensor: torch.Tensor, length: int, new: int, axes: range) -> torch.Tensor:
-    for axis in axes:
-        if tensor.shape[axis] == length:
-            tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) % length)
-    return tensor
-
-
-def _rule(seen: list[tuple[Sizes, int]]) -> Rule:
-    first, length = seen[0]
-    rules: list[Rule] = [_linear(index, Fraction(1), 0) for index in range(len(first))]
-    rules.append(lambda _: length)
-    for index, size in enumerate(first):
-        rules.append(_linear(index, Fraction(1), length - size))
-        rules.append(_linear(index, Fraction(length, size or 1), 0))
-    for rule in rules:
-        if all(rule(sizes) == result for sizes, result in seen):
-            return rule
-    return lambda _: torch.library.get_ctx().new_dynamic_size()
-
-
-def _linear(index: int, scale: Fraction, shift: int) -> Rule:
-    return lambda sizes: sizes[index] * scale.numerator // scale.denominator + shift

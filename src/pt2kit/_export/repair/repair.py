@@ -32,6 +32,7 @@ _NO_GRAD = "The program has a loop, and was verified under torch.no_grad(). Run 
 _ALWAYS_FIXED = (
     *("input-type", "output-type", "unsaveable-type", "enum-key"),
     *("example-size", "shared-input", "module-name", "idle-block", "wrapped-forward"),
+    "input-mutation",
 )
 
 

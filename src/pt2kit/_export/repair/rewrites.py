@@ -311,8 +311,12 @@ class FixPlan(Struct, frozen=True):
 
     Torch guesses that a size which depends on data isn't 1. With `trusts_no_guess`, each such guess
     that is false for the example gives way to a guard.
+
+    Torch lets a dynamic size be 1 though it traces it as larger, but guards a length that is
+    computed from sizes. With `allows_one`, such a length is treated as a size is.
     """
 
     rewrites: tuple[SourceRewrite, ...] = ()
     at_least_two: tuple[Size, ...] = ()
     trusts_no_guess: bool = False
+    allows_one: bool = False

@@ -125,13 +125,13 @@ def _judge(case: Case, program: Any, given: list[Trial], graph: object = None) -
         return by_call.get(id(call)) or restored(originals[0], tuple(call), torch.Tensor.numpy)
 
     space = DeclaredSpace(case, given[0].calls[0], graph)
-    model = ModelSide(case, space, as_given, plain)
+    model = ModelSide(case, space, as_given, plain, may_return_entries=True)
     return ExportJudge(model, StockSide(case, space, program), space)
 
 
 def _at_guards(case: Case, attempt: Attempt) -> list[Trial]:
     """The sizes just beyond those that the trace assumed."""
-    cuts = [each.cut for each in attempt.assumptions if each.cut]
+    cuts = [each.cut for each in attempt.assumptions if each.cut] + attempt.waived
     sizes = {
         (cut.size, cut.witnesses[0]): None for cut in cuts if cut.witnesses[0] < _FARTHEST_TRIED
     }
@@ -166,6 +166,7 @@ class FixSearch:
         3. For each guard and each test of a size against 1, try its rewrites. Keep one if the
            guard goes, the program is right, and so is the arm that the example didn't take.
         4. Allow a size of 1 again, if a rewrite has made that right.
+        5. Drop operators' guards against a length of 1, if the program is right at that length.
         """
         forks = [*self._sites("divergence", "type"), *self._sites("hidden-code", "type")]
         types = [rewrite for site in forks for rewrite in candidates(site)]
@@ -186,6 +187,10 @@ class FixSearch:
         ):
             wider = self._outcome(structs.replace(best.attempt.plan, at_least_two=()))
             best = best if wider.verdict.problem else wider
+        if any(each.cut and each.cut.excludes_one and each.by_operator for each in best.guards):
+            wider = self._outcome(structs.replace(best.attempt.plan, allows_one=True))
+            is_tried = all(cut.witnesses[0] < _FARTHEST_TRIED for cut in wider.attempt.waived)
+            best = wider if is_tried and not wider.verdict.problem else best
         return best
 
     def _with_a_loop(self, wrong: JudgedAttempt) -> JudgedAttempt:

@@ -26,7 +26,8 @@ from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._export.repair import operators
 from pt2kit._export.repair import rewrites as sites
 from pt2kit._export.repair.control_flow import DynamicList
-from pt2kit._export.repair.operators import inferred_kernel
+from pt2kit._export.repair.fake_kernels import inferred_kernel
+from pt2kit._export.repair.operators import is_count
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
 from pt2kit._export.repair.state import KeptState, first_or_later
@@ -77,6 +78,7 @@ class RepairingTracer(Walker):
         self.swaps: dict[tuple[Place, str], None] = {}
         self.refusals: dict[str, str] = {}
         self.stuck: AskingSite | None = None
+        self.waived: list[Cut] = []
         self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
         self._weights = _weights(case.subject.model)
         self._example = case.eager.inputs.copied()
@@ -201,7 +203,7 @@ class RepairingTracer(Walker):
         leaves, structure = flatten((args, kwargs))
         name = tracing.custom_operator(function)
         is_about_data = isinstance(error, (*tracing.NEEDS_DATA, TypeError))
-        if not name and not (is_about_data and any(map(_is_count, leaves))):
+        if not name and not (is_about_data and any(map(is_count, leaves))):
             return None
         tracing.drop_unfinished_node()
         self._symbols.forget_pending()
@@ -212,7 +214,7 @@ class RepairingTracer(Walker):
             self._undo.enter_context(live_graph.fake_kernel(operator, kernel))
             self._swapped(f"A fake kernel for {name} was inferred from real runs.")
         else:
-            leaves = [self._pinned(leaf, int) if _is_count(leaf) else leaf for leaf in leaves]
+            leaves = [self._pinned(leaf, int) if is_count(leaf) else leaf for leaf in leaves]
             args, kwargs = unflatten(leaves, structure)
         return partial(function, *args, **kwargs)
 
@@ -254,6 +256,10 @@ class RepairingTracer(Walker):
             self._is_asking = False
 
     def _about_sizes(self, ask: Callable[[], object], expression: object) -> Any:
+        may_waive = self._plan.allows_one and self.in_operator
+        if may_waive and (cut := self._sizes.cut(expression)) and cut.excludes_one:
+            self.waived.append(cut)
+            return cut.answer
         before = self._symbols.guard_count()
         answer = ask()
         if self._symbols.guard_count() > before and (cut := self._sizes.cut(expression)):
@@ -327,10 +333,6 @@ def _has_value(tensor: torch.Tensor, value: float, varies: bool) -> torch.Tensor
     if type(value) is int:
         return (tensor.trunc() if tensor.is_floating_point() else tensor) == value
     return tensor == value if varies else (tensor - value).abs() <= abs(value) * _LAST_BITS
-
-
-def _is_count(leaf: Any) -> bool:
-    return live_graph.is_traced(leaf) and leaf.dim() == 0 and not leaf.is_floating_point()
 
 
 def _refusal(condition: str, site: AskingSite | None = None) -> str:

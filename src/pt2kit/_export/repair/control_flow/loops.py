@@ -40,6 +40,39 @@ class _Chosen(Struct):
     at: Callable[[int], object]
 
 
+class _Pieces(Struct):
+    """A split along a dynamic size: the `whole` pieces, and then the `rest`, if there is one."""
+
+    whole: _Items
+    rest: _Items
+
+
+def _pieces(tensor: torch.Tensor, length: Any, dim: int = 0) -> _Pieces:
+    total = tensor.shape[dim]
+
+    def run_of(count: Any, start: Any, size: Any) -> _Items:
+        places = torch.arange(_as_data(size, least=1), device=tensor.device) + start
+        return _Items(
+            _as_data(count, least=0),
+            lambda i: tensor.index_select(dim, places + i * places.shape[0]),
+        )
+
+    rest = total % length
+    return _Pieces(
+        whole=run_of(total // length, 0, length),
+        rest=run_of(torch.sym_min(rest, 1), total - rest, torch.sym_max(rest, 1)),
+    )
+
+
+def _as_data(number: Any, least: int) -> Any:
+    """The same number, with no example for torch to draw guards from."""
+    if not is_dynamic(number):
+        return number
+    hidden = torch.scalar_tensor(number, dtype=torch.int64).item()
+    tracing.assume(hidden >= least)
+    return hidden
+
+
 def items(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, for `range`, `enumerate` and the like, with a dynamic length left open."""
     if function is range:
@@ -51,6 +84,15 @@ def items(function: Callable[..., Any], *args: Any) -> Any:
         return _Items(stop if len(numbers) == 1 else count, lambda i: start + i * step)
     if function is torch.unbind:
         return _rows(args[0].movedim(args[1] if args[1:] else 0, 0))
+    if function in (torch.chunk, torch.split):
+        tensor, size, dim = (*args, 0)[:3]
+        if not isinstance(tensor, torch.Tensor):
+            return getattr(tensor, function.__name__)(*args[1:])
+        if isinstance(size, list | tuple) or not is_dynamic(tensor.shape[dim]):
+            return function(*args)
+        if function is torch.chunk:
+            size = (tensor.shape[dim] + size - 1) // size
+        return _pieces(tensor, size, dim)
     if function is torch.Tensor.tolist:
         if (mask := subgraphs.nonzero_mask(args[0])) is not None and args[0].dim() == 1:
             return _Chosen(mask, lambda index: index)
@@ -94,6 +136,9 @@ def loop(
     source = _rows(source)
     if isinstance(source, _Items):
         variables = _repeated(source, partial(purely, body), variables, lists)
+    elif isinstance(source, _Pieces):
+        for part in (source.whole, source.rest):
+            variables = _repeated(part, partial(purely, body), variables, lists)
     elif isinstance(source, _Chosen):
         # Each candidate gets a branch of its own, in which it is a constant that can pick a module.
         def step(index: int, before: Variables) -> Variables:
@@ -199,24 +244,7 @@ def _iterated(
     """
     size, zero = len(first), torch.zeros((), dtype=torch.int64)
     if stacks:
-
-        def step(steps: torch.Tensor, *rest: Any) -> Tensors:
-            return [steps + 1, *once(rest[size], rest[:size], rest[size + 1 :])]
-
-        def scanned(steps: torch.Tensor, *given: Any) -> Tensors:
-            start = [torch.zeros((), dtype=torch.int64), *given[:size]]
-            rest = given[size : size + len(shared)]
-            return tuple(map(fresh, subgraphs.scan(step, start, [steps], rest)[1:]))
-
-        def skipped(_: torch.Tensor, *given: Any) -> Tensors:
-            return tuple(map(fresh, (*given[:size], *given[size + len(shared) :])))
-
-        if tracing.example_value(count) is not None:
-            return subgraphs.scan(step, [zero, *first], [torch.arange(count)], shared)[1:]
-        # A count that comes from data may be 0, which a scan can't take.
-        empty = [_no_rows(own) for own in stacks]
-        operands = [torch.arange(torch.sym_max(count, 1)), *first, *shared, *empty]
-        return subgraphs.cond(truth(count), [scanned, skipped], operands)
+        return _stacking(once, count, first, shared, stacks)
 
     def body(index: torch.Tensor, *rest: Any) -> Tensors:
         return (index + 1, *once(index, rest[:size], rest[size:-1]))
@@ -225,9 +253,39 @@ def _iterated(
     return subgraphs.while_loop(lambda *v: v[0] < v[-1], body, [zero, *first], [*shared, end])[1:]
 
 
-def _no_rows(appended: Tensors) -> torch.Tensor:
-    like = appended[0]
-    return torch.zeros(0, len(appended), *like.shape, dtype=like.dtype, device=like.device)
+def _stacking(
+    once: Callable[..., Tensors],
+    count: Any,
+    first: Tensors,
+    shared: list[object],
+    stacks: Sequence[Tensors],
+) -> Tensors:
+    """A scan. If the count comes from data it may be 0, and a branch then goes around the scan."""
+    size = len(first)
+
+    def step(steps: torch.Tensor, *rest: Any) -> Tensors:
+        return [steps + 1, *once(rest[size], rest[:size], rest[size + 1 :])]
+
+    def scanned(indices: torch.Tensor, *given: Any) -> Tensors:
+        start = [torch.zeros((), dtype=torch.int64), *given[:size]]
+        return subgraphs.scan(step, start, [indices], given[size:])[1:]
+
+    if tracing.example_value(count) is not None:
+        return scanned(torch.arange(count), *first, *shared)
+
+    # Both arms give each stack as a vector, since torch would put guards on any other's strides.
+    def some_steps(*given: Any) -> Tensors:
+        results = scanned(*given)
+        return tuple(map(fresh, [*results[:size], *(own.flatten() for own in results[size:])]))
+
+    def no_step(_: torch.Tensor, *given: Any) -> Tensors:
+        empty = [torch.zeros(0, dtype=own[0].dtype, device=own[0].device) for own in stacks]
+        return (*map(fresh, given[:size]), *empty)
+
+    operands = [torch.arange(torch.sym_max(count, 1)), *first, *shared]
+    results = subgraphs.cond(truth(count), [some_steps, no_step], operands)
+    pairs = zip(results[size:], stacks, strict=True)
+    return [*results[:size], *(flat.view(count, len(own), *own[0].shape) for flat, own in pairs)]
 
 
 def as_list(value: Any) -> list[Any]:
