@@ -92,6 +92,66 @@ def test_a_loop_over_a_dynamic_size(build):
     assert_exact(build(), torch.randn(5, 4), of_lengths(1, 2, 11), ROWS)
 
 
+class Packs(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        output, state = self.layer(packed)
+        return nn.utils.rnn.pad_packed_sequence(output, True, -1.0), state
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_packed_sequences_take_any_lengths(kind):
+    def call(steps, *lengths):
+        return torch.randn(len(lengths), steps, 4), torch.tensor(lengths)
+
+    model = Packs(kind(4, 3, bidirectional=True)).eval()
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
+    module = export(Case(model, call(5, 2, 5, 3), dynamic_shapes=shapes), "exact")[0].module()
+    with torch.no_grad():
+        for args in (call(9, 4, 1, 7, 4), call(3, 1, 1), call(1, 1)):
+            torch.testing.assert_close(module(*args), model(*args))
+        with pytest.raises(RuntimeError, match="lengths of packed sequences"):
+            module(*call(3, 2, 0))
+
+
+class EachPiece(nn.Module):
+    def forward(self, x):
+        x = torch.cat([piece.softmax(0) for piece in x.chunk(3)])
+        total = torch.zeros(4)
+        for piece in x.T.split(4, dim=1):
+            total = total * 2 + piece.amax(1)
+        return x, total
+
+
+def test_a_loop_over_the_pieces_of_a_dynamic_size():
+    assert_exact(EachPiece(), torch.randn(12, 4), of_lengths(1, 2, 4, 5, 13), ROWS)
+
+
+class Pastes(nn.Module):
+    def paste(self, row):
+        width = int(row[1].abs() * 2 + 1)
+        start = max((row[2] * 2).long(), 0)
+        line = torch.zeros(64)
+        line[start : start + width] = torch.arange(width) * row[3]
+        return line
+
+    def forward(self, x):
+        lines = [self.paste(row) for row in x[x[:, 0] > 0].clamp(-9, 9)]
+        if len(lines) > 0:
+            return torch.stack(lines)
+        return x.new_empty(0, 64)
+
+
+def test_a_loop_over_detections_may_run_no_step():
+    x = torch.randn(4, 4)
+    x[:, 0] = torch.tensor([1, -1, 1, 1])
+    assert_exact(Pastes(), x, [-x, x.abs(), -x.abs(), 3 * x])
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()

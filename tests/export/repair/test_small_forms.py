@@ -43,7 +43,7 @@ def returns_a_copy(self, x):
 
 def decayed(x, step):
     start = (torch.tensor(0), torch.zeros(4), torch.zeros_like(x))
-    return torch.while_loop(lambda at, *_: at < x.shape[0], step, start)[2]  # fault
+    return torch.while_loop(lambda at, *_: at < x.shape[0], step, start)[2]
 
 
 def writes_a_row(self, x):
@@ -51,7 +51,7 @@ def writes_a_row(self, x):
         row = at.item()
         carry = carry * 0.5 + x[row]
         written = written.clone()
-        written[row] = carry
+        written[row] = carry  # fault
         return at + 1, carry, written
 
     x = self.layer(x)
@@ -224,3 +224,60 @@ class Batch:
 def test_the_report_shows_a_changed_call():
     _, report = export(Case(Calls(lambda self, batch: batch.x + 1).eval(), (Batch(torch.ones(2)),)))
     assert "Call it as program({'x': tensor})." in report.notes
+
+
+def rounds_up(self, x):
+    length = int(math.ceil(x.shape[0] / 8) * 8)
+    return nn.functional.pad(x, (0, 0, 0, length - x.shape[0])).view(-1, 8, 4).mean(1)
+
+
+def test_a_size_is_rounded_up():
+    needs_torch("2.13", "view a length that was rounded")
+    assert_exact(Calls(rounds_up), torch.randn(12, 4), of_lengths(1, 8, 9, 16, 17), ROWS)
+
+
+def adds_an_entry(self, batch):
+    batch["y"] = self.layer(batch["x"])
+    return batch
+
+
+def test_an_input_dict_is_repaired_only_if_its_new_entries_are_returned():
+    model, x = Calls(adds_an_entry).eval(), torch.randn(3, 4)
+    exported, _ = export(Case(model, ({"x": x},)))
+    torch.testing.assert_close(exported.module()({"x": -x}), model({"x": -x}))
+    hides_it = Calls(lambda self, batch: adds_an_entry(self, batch)["y"] + 1).eval()
+    with pytest.raises(ExportError, match="list or dict of its caller's"):
+        pt2kit.export(hides_it, ({"x": x},), fix=True)
+
+
+def looks_up_a_key(self, x):
+    (key,) = (x.amax()[None] > 100).long().tolist()
+    return x * {0: 2, 1: 3}[key]
+
+
+def test_a_key_from_a_tensor_is_guarded():
+    model, x = Calls(looks_up_a_key).eval(), torch.randn(3, 4)
+    (finding,) = pt2kit.check(model, (x,)).findings
+    assert "torch.tensor([2, 3])[key]" in finding.hint
+    followed = Calls(lambda self, x: x * torch.tensor([2, 3])[(x.amax()[None] > 100).long()])
+    assert pt2kit.check(followed.eval(), (x,)).ok
+    module = export(Case(model, (x,)))[0].module()
+    torch.testing.assert_close(module(-x), -2 * x)
+    with pytest.raises(RuntimeError, match=r"\[key\].* \(test_small_forms.py:\d+\)"):
+        module(x + 200)
+
+
+def asks_twice(self, x):
+    is_ragged = x.shape[0] % 4 != 0
+    if is_ragged:
+        x = x + 1
+    if is_ragged:
+        x = x * 2
+    return x
+
+
+def test_one_condition_on_a_size_is_one_finding():
+    shapes = ({0: Dim("rows")},)
+    report = pt2kit.check(Calls(asks_twice).eval(), (torch.randn(8, 4),), dynamic_shapes=shapes)
+    (finding,) = report.findings
+    assert "rows % 4 == 0" in finding.message
