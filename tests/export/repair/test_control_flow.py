@@ -71,6 +71,15 @@ class WritesRows(nn.Module):
         return out
 
 
+class WritesColumns(nn.Module):
+    def forward(self, x):
+        out, total = torch.zeros_like(x.T), torch.zeros(4)
+        for step in range(x.shape[0]):
+            total = total / 2 + x[step]
+            out[:, step] = total
+        return out
+
+
 class StartsFromALiteral(nn.Module):
     def forward(self, x):
         count, total = torch.tensor(0), torch.zeros(4)
@@ -87,7 +96,9 @@ class EachRow(nn.Module):
         return torch.cat(each) + torch.cat(list(x))
 
 
-@pytest.mark.parametrize("build", [OverTime, WritesRows, StartsFromALiteral, EachRow])
+@pytest.mark.parametrize(
+    "build", [OverTime, WritesRows, WritesColumns, StartsFromALiteral, EachRow]
+)
 def test_a_loop_over_a_dynamic_size(build):
     assert_exact(build(), torch.randn(5, 4), of_lengths(1, 2, 11), ROWS)
 

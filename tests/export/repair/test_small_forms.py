@@ -159,6 +159,21 @@ def test_a_helpers_counter_that_the_first_call_starts():
         torch.testing.assert_close(module(x), model(x))
 
 
+def test_a_first_call_and_later_ones_draw_as_the_model_does():
+    needs_torch("2.13", "index by a number of unknown sign")
+
+    def noisy():
+        model = stepping()
+        model.function = lambda self, x: self.schedule.step(x) + torch.randn_like(x)
+        return model
+
+    x, results = torch.randn(2, 4), []
+    for module in (export(Case(noisy(), (x,)))[0].module(), noisy()):
+        torch.manual_seed(0)
+        results.append([module(x) for _ in range(3)])
+    torch.testing.assert_close(*results)
+
+
 class Pairs(nn.Module):
     def forward(self, x, mask, table):
         return (x * mask[..., None]).sum(1) + table.sum()

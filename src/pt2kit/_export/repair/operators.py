@@ -19,7 +19,7 @@ from pt2kit._torch.tracing import SYMBOLIC
 
 NUMPY = "NumPy's functions became torch's."
 _BY_SIZE = "use_mm_for_euclid_dist_if_necessary"
-_BOUNDS = "The bounds of the slice stay symbolic."
+_BOUNDS = "The numbers in the index stay symbolic."
 _SCAN = "The steps of the sequence became a scan."
 _PACKING: dict[str, Callable[..., Any]] = {
     "_pack_padded_sequence": recurrent.packed,
@@ -70,9 +70,9 @@ def _form_for_symbols(name: str, args: Sequence[Any], kwargs: Kwargs) -> Traceab
         is_dynamic = any(isinstance(each.shape[-2], torch.SymInt) for each in args[:2])
         if is_dynamic and kwargs.get("compute_mode", _BY_SIZE) == _BY_SIZE:
             return _cdist, "cdist chooses its method when the program runs."
-    if name == "__getitem__" and _is_window(args[1]):
+    if name == "__getitem__" and _is_window(args[1], is_write=False):
         return _window, _BOUNDS
-    if name == "__setitem__" and _is_window(args[1]) and isinstance(args[2], torch.Tensor):
+    if name == "__setitem__" and _is_window(args[1], is_write=True):
         return _write_window, _BOUNDS
     if name == "__getitem__" and not live_graph.is_traced(args[0]):
         index = args[1]
@@ -89,14 +89,19 @@ def _sized(make: Callable[..., torch.Tensor], *sizes: object, **options: object)
     return make([size.item() if is_count(size) else size for size in flatten(sizes)[0]], **options)
 
 
-def _is_window(index: object) -> bool:
-    """Whether an index has only slices and plain numbers, and a tensor for one of its bounds."""
+def _is_window(index: object, *, is_write: bool) -> bool:
+    """Whether an index has only slices and numbers, and one of them that torch can't trace.
+
+    That is a tensor for a bound or, in a write along several axes, a symbolic number.
+    """
     parts = index if isinstance(index, tuple) else (index,)
-    if not all(part is ... or type(part) in (slice, int) for part in parts):
+    if not all(part is ... or type(part) in (slice, int, torch.SymInt) for part in parts):
         return False
     slices = [part for part in parts if isinstance(part, slice)]
     if any(part.step is not None for part in slices):
         return False
+    if is_write and len(parts) > 1 and any(isinstance(part, torch.SymInt) for part in parts):
+        return True
     return any(live_graph.is_traced(end) for part in slices for end in (part.start, part.stop))
 
 
@@ -106,7 +111,7 @@ def _window(tensor: torch.Tensor, index: Any) -> torch.Tensor:
     for place, part in enumerate(parts):
         if part is ...:
             axis = tensor.dim() - len(parts[place + 1 :])
-        elif isinstance(part, int):
+        elif not isinstance(part, slice):
             tensor = tensor.select(axis, part)
         else:
             ends = (part.start, part.stop)
@@ -116,9 +121,11 @@ def _window(tensor: torch.Tensor, index: Any) -> torch.Tensor:
     return tensor
 
 
-def _write_window(tensor: torch.Tensor, index: object, value: torch.Tensor) -> None:
+def _write_window(tensor: torch.Tensor, index: object, value: Any) -> None:
     """After a write to a view, autograd would make the view again, with sizes that no node has."""
     places = _window(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape), index)
+    if not isinstance(value, torch.Tensor):
+        value = tensor.new_full((), value)
     new = tensor.flatten().index_put((places,), value.to(tensor.dtype).expand(places.shape))
     tensor.copy_(new.view(tensor.shape))
 

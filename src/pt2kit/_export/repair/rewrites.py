@@ -314,9 +314,12 @@ class FixPlan(Struct, frozen=True):
 
     Torch lets a dynamic size be 1 though it traces it as larger, but guards a length that is
     computed from sizes. With `allows_one`, such a length is treated as a size is.
+
+    A module's first call and a later one both run, unless the program `branches_on_first_call`.
     """
 
     rewrites: tuple[SourceRewrite, ...] = ()
     at_least_two: tuple[Size, ...] = ()
     trusts_no_guess: bool = False
     allows_one: bool = False
+    branches_on_first_call: bool = False

@@ -161,8 +161,8 @@ class FixSearch:
         """Export, and then improve on that until no rewrite is left to try.
 
         1. Rewrite the tests of types that tracing answers otherwise, as no guard covers those.
-        2. If the program is wrong, refuse a size of 1, trace a loop that was unrolled, and then
-           distrust torch's guesses.
+        2. If the program is wrong, refuse a size of 1, branch on the first call, trace a loop that
+           was unrolled, and then distrust torch's guesses.
         3. For each guard and each test of a size against 1, try its rewrites. Keep one if the
            guard goes, the program is right, and so is the arm that the example didn't take.
         4. Allow a size of 1 again, if a rewrite has made that right.
@@ -175,6 +175,10 @@ class FixSearch:
         if size_tests and best.verdict.problem:
             small = tuple(size for size in self._case.sizes if size.low <= 1)
             best = self._outcome(structs.replace(best.attempt.plan, at_least_two=small))
+        if best.verdict.problem and any(each.is_set_once for each in best.attempt.kept):
+            plan = structs.replace(best.attempt.plan, branches_on_first_call=True)
+            branching = self._judged(self._unstuck(plan))
+            best = best if branching.verdict.problem else branching
         if best.verdict.problem:
             best = self._with_a_loop(best)
         if best.verdict.problem:

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from pt2kit._export.eager.snapshot import MISSING, StateChange
+from pt2kit._export.repair.control_flow.blocks import UNSET
+from pt2kit._export.repair.control_flow.conditions import traced_branch
 from pt2kit._torch.containers import flatten, unflatten
 
 _NUMBERS = (int, float)
@@ -103,23 +106,14 @@ def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> Any:
     buffers = [buffer for buffer in owner.buffers() if buffer is not has_run]
     before = [buffer.clone() for buffer in buffers]
 
-    def outcome() -> tuple[list[Any], Any]:
-        leaves, structure = flatten(call())
-        for each in kept:
-            if _is_data(each.change.value):
-                each.store(each.read())
-            elif each.read() is not each.change.value:
-                raise ValueError(f"{each.change.name} changes after the first call too")
+    def outcome(*, is_first: bool) -> tuple[list[Any], Any]:
+        leaves, structure = flatten(_one_call(kept, call, is_first=is_first))
         return [*(buffer.clone() for buffer in buffers), *leaves], structure
 
-    for each in kept:
-        each.write(each.change.before)
-    first, structure = outcome()
+    first, structure = outcome(is_first=True)
     for buffer, old in zip(buffers, before, strict=True):
         buffer.copy_(old)
-    for each in kept:
-        each.load()
-    later, later_structure = outcome()
+    later, later_structure = outcome(is_first=False)
     if structure != later_structure:
         raise ValueError("the first call returns another structure than later ones")
     chosen = [_picked(has_run, a, b) for a, b in zip(later, first, strict=True)]
@@ -127,6 +121,36 @@ def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> Any:
         buffer.copy_(new.detach())
     has_run.fill_(True)
     return unflatten(chosen[len(buffers) :], structure)
+
+
+def first_or_later_arm(kept: list[KeptState], call: Callable[[], object]) -> object:
+    """The same as a branch. No guard can stand in it, but only one call draws random numbers."""
+    has_run = kept[0].owner.get_buffer("has_run_state")
+
+    def arm(_: object, *, is_first: bool) -> dict[str, object]:
+        return {"output": _one_call(kept, call, is_first=is_first)}
+
+    arms = [partial(arm, is_first=False), partial(arm, is_first=True)]
+    output = traced_branch(has_run, arms, {"output": UNSET}, lists=(), dead=())["output"]
+    if output is UNSET:
+        raise ValueError("the first call returns another structure than later ones")
+    has_run.fill_(True)
+    return output
+
+
+def _one_call(kept: list[KeptState], call: Callable[[], object], *, is_first: bool) -> object:
+    for each in kept:
+        if is_first:
+            each.write(each.change.before)
+        else:
+            each.load()
+    output = call()
+    for each in kept:
+        if _is_data(each.change.value):
+            each.store(each.read())
+        elif each.read() is not each.change.value:
+            raise ValueError(f"{each.change.name} changes after the first call too")
+    return output
 
 
 def _picked(has_run: torch.Tensor, later: Any, first: Any) -> Any:

@@ -30,7 +30,7 @@ from pt2kit._export.repair.fake_kernels import inferred_kernel
 from pt2kit._export.repair.operators import is_count
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
-from pt2kit._export.repair.state import KeptState, first_or_later
+from pt2kit._export.repair.state import KeptState, first_or_later, first_or_later_arm
 from pt2kit._runtime.bridge.frames import Place, parsed
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
@@ -134,7 +134,10 @@ class RepairingTracer(Walker):
             )
             return operators.as_fast_path(call.module, run, args, kwargs)
         own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
-        return first_or_later(own, partial(run, *args, **kwargs)) if own else run(*args, **kwargs)
+        if not own:
+            return run(*args, **kwargs)
+        pick = first_or_later_arm if self._plan.branches_on_first_call else first_or_later
+        return pick(own, partial(run, *args, **kwargs))
 
     def operator(
         self,
@@ -153,6 +156,8 @@ class RepairingTracer(Walker):
         is_read = step.name in _READS and live_graph.is_traced(args[0])
         if is_read and (constant := live_graph.constant_of(args[0])) is not None:
             return self._values.run(partial(function, constant, *args[1:]))
+        if is_read and step.name == "item" and self._values.is_in_block():
+            args = (args[0].clone(),)  # Torch doesn't record the read of an outer tensor itself.
         if self._retraces and step.name in ("__getitem__", "__setitem__"):
             args = (args[0], operators.from_the_start(args[1], args[0]), *args[2:])
         if step.name == "grad":

@@ -44,9 +44,9 @@ def recorded_export(
     ) -> object:
         tracer = live_graph.tracer()
         call = live_graph.running_call(tracer, module) if tracer else None
-        if call is None:
+        before = tracing.last_node()  # A branch that is traced apart may begin with none.
+        if call is None or before is None:
             return original(module, *args, **kwargs)
-        before = tracing.last_node()
         inputs = _side((args, kwargs), tracer, partial(in_eager, call, "inputs"))
         output = original(module, *args, **kwargs)
         output = _with_own_nodes(output, (*args, *kwargs.values()), before, tracer)

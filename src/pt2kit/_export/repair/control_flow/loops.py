@@ -191,8 +191,8 @@ def _repeated(
             (old, structure), (new, other) = flatten(value), flatten(run.variables[name])
             pairs = list(zip(old, new, strict=False))
             can_carry = structure == other and all(_can_carry(*pair) for pair in pairs)
-            is_same = structure == other and all(is_same(*pair) for pair in pairs)
-            if value is UNSET or (can_carry if name in carried else is_same):
+            is_unchanged = structure == other and all(is_same(*pair) for pair in pairs)
+            if value is UNSET or (can_carry if name in carried else is_unchanged):
                 continue
             is_settled = False
             if can_carry:
