@@ -73,7 +73,7 @@ class WritesRows(nn.Module):
 
 class WritesColumns(nn.Module):
     def forward(self, x):
-        out, total = torch.zeros_like(x.T), torch.zeros(4)
+        out, total = torch.zeros(x.shape[0] + 1, x.shape[0], 4), torch.zeros(4)
         for step in range(x.shape[0]):
             total = total / 2 + x[step]
             out[:, step] = total
