@@ -96,11 +96,14 @@ class EachRow(nn.Module):
         return torch.cat(each) + torch.cat(list(x))
 
 
-@pytest.mark.parametrize(
-    "build", [OverTime, WritesRows, WritesColumns, StartsFromALiteral, EachRow]
-)
+@pytest.mark.parametrize("build", [OverTime, WritesRows, StartsFromALiteral, EachRow])
 def test_a_loop_over_a_dynamic_size(build):
     assert_exact(build(), torch.randn(5, 4), of_lengths(1, 2, 11), ROWS)
+
+
+def test_a_loop_writes_along_a_later_axis():
+    shapes = ({0: Dim.DYNAMIC(max=12)},)
+    assert_exact(WritesColumns(), torch.randn(5, 4), of_lengths(1, 2, 11), shapes)
 
 
 class Packs(nn.Module):
