@@ -125,13 +125,13 @@ def _judge(case: Case, program: Any, given: list[Trial], graph: object = None) -
         return by_call.get(id(call)) or restored(originals[0], tuple(call), torch.Tensor.numpy)
 
     space = DeclaredSpace(case, given[0].calls[0], graph)
-    model = ModelSide(case, space, as_given, plain)
+    model = ModelSide(case, space, as_given, plain, may_return_entries=True)
     return ExportJudge(model, StockSide(case, space, program), space)
 
 
 def _at_guards(case: Case, attempt: Attempt) -> list[Trial]:
     """The sizes just beyond those that the trace assumed."""
-    cuts = [each.cut for each in attempt.assumptions if each.cut]
+    cuts = [each.cut for each in attempt.assumptions if each.cut] + attempt.waived
     sizes = {
         (cut.size, cut.witnesses[0]): None for cut in cuts if cut.witnesses[0] < _FARTHEST_TRIED
     }
@@ -161,10 +161,12 @@ class FixSearch:
         """Export, and then improve on that until no rewrite is left to try.
 
         1. Rewrite the tests of types that tracing answers otherwise, as no guard covers those.
-        2. If the program is wrong, refuse a size of 1, and then distrust torch's guesses.
+        2. If the program is wrong, refuse a size of 1, branch on the first call, trace a loop that
+           was unrolled, and then distrust torch's guesses.
         3. For each guard and each test of a size against 1, try its rewrites. Keep one if the
            guard goes, the program is right, and so is the arm that the example didn't take.
         4. Allow a size of 1 again, if a rewrite has made that right.
+        5. Drop operators' guards against a length of 1, if the program is right at that length.
         """
         forks = [*self._sites("divergence", "type"), *self._sites("hidden-code", "type")]
         types = [rewrite for site in forks for rewrite in candidates(site)]
@@ -173,6 +175,12 @@ class FixSearch:
         if size_tests and best.verdict.problem:
             small = tuple(size for size in self._case.sizes if size.low <= 1)
             best = self._outcome(structs.replace(best.attempt.plan, at_least_two=small))
+        if best.verdict.problem and any(each.is_set_once for each in best.attempt.kept):
+            plan = structs.replace(best.attempt.plan, branches_on_first_call=True)
+            branching = self._judged(self._unstuck(plan))
+            best = best if branching.verdict.problem else branching
+        if best.verdict.problem:
+            best = self._with_a_loop(best)
         if best.verdict.problem:
             careful = self._outcome(structs.replace(best.attempt.plan, trusts_no_guess=True))
             best = best if careful.verdict.problem else careful
@@ -183,7 +191,24 @@ class FixSearch:
         ):
             wider = self._outcome(structs.replace(best.attempt.plan, at_least_two=()))
             best = best if wider.verdict.problem else wider
+        if any(each.cut and each.cut.excludes_one and each.by_operator for each in best.guards):
+            wider = self._outcome(structs.replace(best.attempt.plan, allows_one=True))
+            is_tried = all(cut.witnesses[0] < _FARTHEST_TRIED for cut in wider.attempt.waived)
+            best = wider if is_tried and not wider.verdict.problem else best
         return best
+
+    def _with_a_loop(self, wrong: JudgedAttempt) -> JudgedAttempt:
+        """Unrolling fixes a count that came from data, and torch may stumble over that later."""
+        loops = {
+            (own.site.file, own.span): own
+            for guard in wrong.guards
+            for own in loop_candidates(guard.site)
+        }
+        for rewrite in loops.values():
+            outcome = self._with(rewrite, wrong)
+            if outcome and not outcome.verdict.problem:
+                return outcome
+        return wrong
 
     def _sites(self, cause: str, asks: Literal["truth", "type"]) -> list[AskingSite]:
         places = (fault.place for fault in self._faults if fault.cause == cause)
@@ -207,7 +232,7 @@ class FixSearch:
 
     def _with(self, rewrite: SourceRewrite, best: JudgedAttempt) -> JudgedAttempt | None:
         before = best.attempt.plan
-        made = self._attempt(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
+        made = self._unstuck(structs.replace(before, rewrites=(*before.rewrites, rewrite)))
         if made.failed and not best.attempt.failed:
             return None
         if any(_is_left(each.site, rewrite) for each in made.assumptions):
@@ -221,6 +246,18 @@ class FixSearch:
             if not other_arm_agrees(self._case, rewrite, self._attempt(flipped)):
                 return None
         return outcome
+
+    def _unstuck(self, plan: FixPlan) -> Attempt:
+        """A block can only be traced once all that Python asks inside it is rewritten too."""
+        made = self._attempt(plan)
+        while made.failed and made.stuck and self._exports < _MOST_EXPORTS:
+            done = {(own.site.file, own.span) for own in made.plan.rewrites}
+            usable = (own for own in candidates(made.stuck) if not own.is_branch)
+            inner = next((own for own in usable if (own.site.file, own.span) not in done), None)
+            if inner is None:
+                break
+            made = self._attempt(structs.replace(plan, rewrites=(*made.plan.rewrites, inner)))
+        return made
 
     def _attempt(self, plan: FixPlan) -> Attempt:
         self._exports += 1

@@ -26,10 +26,11 @@ from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._export.repair import operators
 from pt2kit._export.repair import rewrites as sites
 from pt2kit._export.repair.control_flow import DynamicList
-from pt2kit._export.repair.operators import inferred_kernel
+from pt2kit._export.repair.fake_kernels import inferred_kernel
+from pt2kit._export.repair.operators import is_count
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
-from pt2kit._export.repair.state import KeptState, first_or_later
+from pt2kit._export.repair.state import KeptState, first_or_later, first_or_later_arm
 from pt2kit._runtime.bridge.frames import Place, parsed
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
@@ -65,7 +66,8 @@ class Assumption(Struct, frozen=True):
 class RepairingTracer(Walker):
     """`swaps` are the exact changes that the trace made by itself, each with its place.
 
-    `causes` are those of the faults that the check found.
+    `causes` are those of the faults that the check found. The trace is `stuck` where Python needed
+    a value inside a branch or a loop of the graph, in which no guard can stand.
     """
 
     def __init__(
@@ -75,6 +77,8 @@ class RepairingTracer(Walker):
         self.assumptions: list[Assumption] = []
         self.swaps: dict[tuple[Place, str], None] = {}
         self.refusals: dict[str, str] = {}
+        self.stuck: AskingSite | None = None
+        self.waived: list[Cut] = []
         self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
         self._weights = _weights(case.subject.model)
         self._example = case.eager.inputs.copied()
@@ -130,7 +134,10 @@ class RepairingTracer(Walker):
             )
             return operators.as_fast_path(call.module, run, args, kwargs)
         own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
-        return first_or_later(own, partial(run, *args, **kwargs)) if own else run(*args, **kwargs)
+        if not own:
+            return run(*args, **kwargs)
+        pick = first_or_later_arm if self._plan.branches_on_first_call else first_or_later
+        return pick(own, partial(run, *args, **kwargs))
 
     def operator(
         self,
@@ -149,6 +156,8 @@ class RepairingTracer(Walker):
         is_read = step.name in _READS and live_graph.is_traced(args[0])
         if is_read and (constant := live_graph.constant_of(args[0])) is not None:
             return self._values.run(partial(function, constant, *args[1:]))
+        if is_read and step.name == "item" and self._values.is_in_block():
+            args = (args[0].clone(),)  # Torch doesn't record the read of an outer tensor itself.
         if self._retraces and step.name in ("__getitem__", "__setitem__"):
             args = (args[0], operators.from_the_start(args[1], args[0]), *args[2:])
         if step.name == "grad":
@@ -199,7 +208,7 @@ class RepairingTracer(Walker):
         leaves, structure = flatten((args, kwargs))
         name = tracing.custom_operator(function)
         is_about_data = isinstance(error, (*tracing.NEEDS_DATA, TypeError))
-        if not name and not (is_about_data and any(map(_is_count, leaves))):
+        if not name and not (is_about_data and any(map(is_count, leaves))):
             return None
         tracing.drop_unfinished_node()
         self._symbols.forget_pending()
@@ -210,7 +219,7 @@ class RepairingTracer(Walker):
             self._undo.enter_context(live_graph.fake_kernel(operator, kernel))
             self._swapped(f"A fake kernel for {name} was inferred from real runs.")
         else:
-            leaves = [self._pinned(leaf, int) if _is_count(leaf) else leaf for leaf in leaves]
+            leaves = [self._pinned(leaf, int) if is_count(leaf) else leaf for leaf in leaves]
             args, kwargs = unflatten(leaves, structure)
         return partial(function, *args, **kwargs)
 
@@ -219,11 +228,12 @@ class RepairingTracer(Walker):
 
     def _pinned(self, tensor: torch.Tensor, convert: Callable[[Any], Any]) -> Any:
         """The example's value of a one-element tensor, which the program will insist on."""
+        site = sites.asking_site("truth" if convert is bool else "number", "tensor")
         if self._values.is_in_block():
+            self.stuck = site
             raise ValueError("a tensor's value is needed inside a branch or a loop")
         real = self._values.real(tensor)
         value = self._values.run(lambda: convert(real))
-        site = sites.asking_site("truth" if convert is bool else "number", "tensor")
         condition = self._condition(site, value)
         varies = self._values.varies(tensor)
         is_free = not varies or sites.only_validates(self._tree(site.file), site)
@@ -251,6 +261,10 @@ class RepairingTracer(Walker):
             self._is_asking = False
 
     def _about_sizes(self, ask: Callable[[], object], expression: object) -> Any:
+        may_waive = self._plan.allows_one and self.in_operator
+        if may_waive and (cut := self._sizes.cut(expression)) and cut.excludes_one:
+            self.waived.append(cut)
+            return cut.answer
         before = self._symbols.guard_count()
         answer = ask()
         if self._symbols.guard_count() > before and (cut := self._sizes.cut(expression)):
@@ -272,6 +286,11 @@ class RepairingTracer(Walker):
                 return assumed
         except tracing.NEEDS_DATA:
             if self._values.is_in_block():  # The example may not even run it.
+                if not self.in_operator:
+                    asks_truth = isinstance(
+                        expression, sympy.logic.boolalg.BooleanFunction | sympy.Rel
+                    )
+                    self.stuck = sites.asking_site("truth" if asks_truth else "number", "symbol")
                 raise
             answer = expression.xreplace(self._values.symbols() | self._sizes.example)
             if answer.free_symbols or (self.in_operator and not is_whole):
@@ -319,10 +338,6 @@ def _has_value(tensor: torch.Tensor, value: float, varies: bool) -> torch.Tensor
     if type(value) is int:
         return (tensor.trunc() if tensor.is_floating_point() else tensor) == value
     return tensor == value if varies else (tensor - value).abs() <= abs(value) * _LAST_BITS
-
-
-def _is_count(leaf: Any) -> bool:
-    return live_graph.is_traced(leaf) and leaf.dim() == 0 and not leaf.is_floating_point()
 
 
 def _refusal(condition: str, site: AskingSite | None = None) -> str:
