@@ -1,34 +1,52 @@
-"""Routes around faults, by putting an equivalent form in the place of the guilty nodes alone."""
+"""Routes around faults, by putting an equivalent form in the place of the guilty nodes."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
-from torch import fx
 
-from pt2kit._deliver.equivalent_forms import Form, forms_of
-from pt2kit._edit.surgery import Surgery, reachable_steps
-from pt2kit._errors import Error, RunError, first_line
+from pt2kit._deliver.forms import complex_pairs, splice
+from pt2kit._deliver.forms.general import forms_of
+from pt2kit._deliver.forms.table import FORMS, Form
+from pt2kit._errors import Error
+from pt2kit._ir.graph.aliasing import is_in_place
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Graph, Subgraph, refs
-from pt2kit._ir.program import Binding, Program
-from pt2kit._ir.tree import LEAF, dict_of, tuple_of
-from pt2kit._ir.weights import Role
-from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
-from pt2kit._judge.backend_faults.subgraphs import Cutter, is_work
-from pt2kit._judge.backend_faults.trial import Trials, draws
+from pt2kit._ir.program import Program
+from pt2kit._judge.backend_faults.findings import grouped, most_suspect_first
+from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault, Search
+from pt2kit._judge.backend_faults.subgraphs import Cutter, Piece, is_work
+from pt2kit._judge.backend_faults.trial import Outcome, Trials, draws
+from pt2kit._judge.backends.backend import OutOfTime
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._runtime.bridge.from_exported import from_exported
-from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.executor.operators import writes
-from pt2kit._torch.live_graph import trace_in_place_of
+
+_AS_REAL = "aten.view_as_real.default"
+_MOST_LEVELS = 3  # of forms within forms
+_MOST_REWORKED = 2  # of one node's forms, if none passes as it is
 
 
 class Fixed(Struct, frozen=True, kw_only=True):
     program: Program
     operator: str
     form: str
+
+
+class _Failed(Struct, frozen=True):
+    """An equivalent form, with its nodes as the piece on which the back end failed."""
+
+    fixed: Fixed
+    piece: Piece
+    outcome: Outcome
+
+
+def has_form(program: Program, steps: Sequence[Step]) -> bool:
+    """Whether one of the steps can be written without its operator, as the program calls it."""
+    constants = splice.constant_steps(program)
+    for step in steps:
+        forms = forms_of(step.node.target, with_guesses=False)
+        if _is_replaceable(program, step) and (step in constants or _fitting(program, step, forms)):
+            return True
+    return False
 
 
 class Fixer:
@@ -40,165 +58,158 @@ class Fixer:
         self._cases = cases
 
     def fixed(
-        self, program: Program, faults: Sequence[BackendFault], guilty: Collection[str]
+        self,
+        program: Program,
+        faults: Sequence[BackendFault],
+        guilty: Collection[str],
+        level: int = 1,
     ) -> Fixed | None:
         """The program without one finding's faults. `guilty` names the nodes of all findings.
 
         A form is kept if the program still gives the original's outputs on our executor, and if
         the back end gets the new nodes right. The whole artefact is judged afterwards.
         """
-        places = [[_step_named(program, step.name) for step in fault.steps] for fault in faults]
-        if len(places[0]) > MOST_TOGETHER:
+        places = [_found_again(program, fault.steps) for fault in faults]
+        if not all(places) or len(places[0]) > MOST_TOGETHER:
             return None
-        for position in reversed(range(len(places[0]))):
-            steps = list(dict.fromkeys(place[position] for place in places))
-            if any(step.index in writes(program) or draws(program, step) for step in steps):
-                continue  # No comparison of outputs would show that a form is the same.
-            for form in forms_of(steps[0].node.target):
-                if changed := self._tried(program, steps, form, places, guilty):
-                    operator = steps[0].node.target
-                    return Fixed(program=changed, operator=operator, form=form.description)
+        involved = {step.name for place in places for step in place}
+        failures: list[_Failed] = []
+        tried = set()
+        for candidate in self._candidates(program, places):
+            changed = candidate.program
+            outline = repr([(step.node.target, step.node.operands) for step in changed.flow.steps])
+            if outline in tried:
+                continue
+            tried.add(outline)
+            with suppress(Error):
+                if not all(self._trials.agree(self._original, changed, c) for c in self._cases):
+                    continue
+                if not (steps := _new_steps(program, changed, involved)):
+                    return candidate
+                others = {s.index for s in changed.flow.steps if s.name in set(guilty) - involved}
+                if piece := Cutter(changed, self._cases).piece(steps, others):
+                    outcome = self._trials.attempt(piece.program, piece.cases)
+                    if outcome is None:
+                        return candidate
+                    failures.append(_Failed(candidate, piece, outcome))
+        # A form that still has the operator would only be given the same forms again.
+        hopeful = [own for own in failures if not _has(own.piece.program, own.fixed.operator)]
+        for failure in hopeful[: _MOST_REWORKED if level < _MOST_LEVELS else 0]:
+            if reworked := self._reworked(failure, set(guilty) - involved, level):
+                return reworked
         return None
 
-    def _tried(
-        self,
-        program: Program,
-        steps: list[Step],
-        form: Form,
-        places: list[list[Step]],
-        guilty: Collection[str],
-    ) -> Program | None:
-        try:
-            changed = rewritten(program, steps, form.function)
-            involved = {step.name for place in places for step in place}
-            added = changed.flow.values.keys() - program.flow.values.keys()
-            new_steps = [
-                step
-                for step in changed.flow.steps
-                if is_work(changed.flow, step) and not (involved | added).isdisjoint(step.defines)
-            ]
-            others = {s.index for s in changed.flow.steps if s.name in set(guilty) - involved}
-            piece = Cutter(changed, self._cases).piece(new_steps, others)
-            is_good = (
-                piece is not None
-                and self._is_equivalent(changed)
-                and self._trials.attempt(piece.program, piece.cases) is None
-            )
-        except Error:
-            return None
-        return changed if is_good else None
+    def _reworked(self, failure: _Failed, guilty: set[str], level: int) -> Fixed | None:
+        """Search the nodes that a form leaves, and give the faulty ones forms in their turn."""
+        piece, faults = failure.piece, []
+        with self._trials.searching(), suppress(OutOfTime):
+            faults = Search(self._trials, Cutter(piece.program, piece.cases)).run(failure.outcome)
+        program, form = failure.fixed.program, failure.fixed.form
+        guilty = guilty | {fault.steps[-1].name for fault in faults}
+        for group in grouped(faults):
+            inner = self.fixed(program, group, guilty, level + 1)
+            if inner is None:
+                return None
+            guilty -= {fault.steps[-1].name for fault in group}
+            program, form = inner.program, f"{form}, in which {inner.operator} is {inner.form}"
+        return (
+            Fixed(program=program, operator=failure.fixed.operator, form=form) if faults else None
+        )
 
-    def _is_equivalent(self, changed: Program) -> bool:
-        return all(self._trials.agree(self._original, changed, case) for case in self._cases)
+    def _candidates(self, program: Program, places: list[list[Step]]) -> Iterator[Fixed]:
+        """Each way to write one of a fault's nodes, at all the places that have the fault."""
+        for position in map(places[0].index, most_suspect_first(program, places[0])):
+            steps = list(dict.fromkeys(place[position] for place in places))
+            if all(_is_replaceable(program, step) for step in steps):
+                for form, changed in self._rewrites(program, steps):
+                    yield Fixed(program=changed, operator=steps[0].node.target, form=form)
 
+    def _rewrites(self, program: Program, steps: list[Step]) -> Iterator[tuple[str, Program]]:
+        target = steps[0].node.target
+        if splice.constant_steps(program).issuperset(steps):
+            with suppress(Error):
+                yield "a constant", splice.folded(program, steps, self._cases[0])
+        # What takes a complex result would be next to fail, so such a node goes with all of them.
+        makes_complex = any(_is_complex(program, value) for value in steps[0].defines)
+        if makes_complex:
+            yield from self._in_real_pairs(program, steps)
+        for form in forms_of(target):
+            with suppress(Error):
+                changed = splice.rewritten(program, steps, form.function)
+                yield form.description, self._tidied(program, changed, target)
+        if not makes_complex:
+            yield from self._in_real_pairs(program, steps)
 
-def _step_named(program: Program, value: str) -> Step:
-    step = program.flow.values[value].step
-    assert step is not None
-    return step
+    def _in_real_pairs(self, program: Program, steps: list[Step]) -> Iterator[tuple[str, Program]]:
+        """The steps in real arithmetic, with all that are joined to them by complex values."""
+        region, changed = _complex_region(program, steps), program
+        with suppress(Error):
+            for old in region:
+                (step,) = _found_again(changed, [old])
+                if form := _fitting(changed, step, FORMS.get(step.node.target, [])):
+                    changed = splice.rewritten(changed, [step], form.function)
+            if region and (changed := self._tidied(program, changed, "")) is not program:
+                yield f"{complex_pairs.DESCRIPTION}, as are its complex neighbours", changed
 
-
-_PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
-
-
-def rewritten(program: Program, steps: Sequence[Step], function: Callable[..., object]) -> Program:
-    """The new nodes have the module and source line of the old, and its results keep their names.
-
-    Raises RunError if the function can't stand for one of the steps.
-    """
-    surgery = Surgery(program)
-    for step in reachable_steps(program):
-        if step in steps:
-            _replace(surgery, step, function)
-        for position, argument in enumerate(step.node.arguments):
-            if isinstance(argument.value, Subgraph):
-                body = _rewritten_body(program, argument.value.graph, steps, function)
-                surgery.change(step, position, Subgraph(argument.value.name, body))
-    return surgery.finish()
-
-
-def _replace(surgery: Surgery, step: Step, function: Callable[..., object]) -> None:
-    traced = _traced(surgery.program, step, function)
-    operands = dict.fromkeys(refs(step.node.operands))
-    inputs = {
-        own.name: surgery.operand(step, operand)
-        for own, operand in zip(refs(traced.inputs), operands, strict=True)
-    }
-    provenance = {key: step.node.metadata[key] for key in _PROVENANCE if key in step.node.metadata}
-    surgery.drop(step)
-    surgery.inline(step, traced, inputs, step.defines, lambda _: provenance)
+    def _tidied(self, program: Program, changed: Program, target: str) -> Program:
+        """Cancel complex views, and fold the new constants that the back end couldn't compute."""
+        changed = splice.without_complex_views(changed)
+        steps = [
+            step
+            for step in sorted(splice.constant_steps(changed), key=lambda own: own.index)
+            if step.name not in program.flow.values and step.node.target in (target, _AS_REAL)
+        ]
+        return splice.folded(changed, steps, self._cases[0]) if steps else changed
 
 
-def _rewritten_body(
-    program: Program, body: Graph, steps: Sequence[Step], function: Callable[..., object]
-) -> Graph:
-    """Surgery treats a branch or a loop as one step, so its body is edited as a program."""
-    nodes = {id(s.node) for s in steps if any(scope.graph is body for scope in s.scope.lineage())}
-    if not nodes:
-        return body
-    inner = _as_program(program, body)
-    return rewritten(inner, [s for s in inner.flow.steps if id(s.node) in nodes], function).graph
+def _found_again(program: Program, steps: Sequence[Step]) -> list[Step]:
+    """The steps in a later form of their program, or none if a fix has taken one along."""
+    values = program.flow.values
+    found = []
+    for old in steps:
+        step = values[old.name].step if old.name in values else None
+        if step is None or step.node.target != old.node.target:
+            return []
+        found.append(step)
+    return found
 
 
-def _traced(program: Program, step: Step, function: Callable[..., object]) -> Graph:
-    """A graph from the step's operands to its results, with the same symbols for their sizes."""
-    exported = as_exported(_alone(program, step), None, copy=False)
-    graph = exported.graph
-    node = next(own for own in graph.nodes if own.op == "call_function")
-    try:
-        traced = trace_in_place_of(node, function)
-        with graph.inserting_before(node):
-            placeholders = traced.graph.find_nodes(op="placeholder")
-            sources = dict(zip(placeholders, node.all_input_nodes, strict=True))
-            _redirect_users(node, graph.graph_copy(traced.graph, sources))
-        outputs = graph.output_node().args[0]
-        for spec, output in zip(exported.graph_signature.output_specs, outputs, strict=True):
-            spec.arg.name = output.name
-        result = from_exported(exported).graph
-    except Error:
-        raise
-    except Exception as error:
-        raise RunError(f"the form doesn't fit {step.node.target}: {first_line(error)}") from error
-    made = set(refs(tuple(own.results for own in result.nodes)))
-    if not made.issuperset(result.outputs) or len(set(result.outputs)) < len(result.outputs):
-        raise RunError(f"the form doesn't make every result of {step.node.target} anew")
-    return result
+def _new_steps(program: Program, changed: Program, involved: set[str]) -> list[Step]:
+    names = involved | (changed.flow.values.keys() - program.flow.values.keys())
+    steps = (step for step in changed.flow.steps if not names.isdisjoint(step.defines))
+    return [step for step in steps if is_work(changed.flow, step)]
 
 
-def _redirect_users(node: fx.Node, results: Any) -> None:
-    """Put the results in the node's place. Several are each read through a `getitem`."""
-    if isinstance(results, fx.Node):
-        node.replace_all_uses_with(results)
-    else:
-        for user in list(node.users):
-            user.replace_all_uses_with(results[user.args[1]])
-            node.graph.erase_node(user)
-    node.graph.erase_node(node)
+def _has(program: Program, target: str) -> bool:
+    return any(step.node.target == target for step in program.flow.steps)
 
 
-def _alone(program: Program, step: Step) -> Program:
-    """The step as a program, with every operand as an input under its own name."""
-    node, around = step.node, step.scope.graph
-    inputs = tuple(dict.fromkeys(refs(node.operands)))
-    outputs = tuple(refs(node.results))
-    specs = {ref.name: around.spec_of(ref) for ref in (*inputs, *outputs)}
-    return _as_program(program, Graph(inputs=inputs, nodes=(node,), outputs=outputs, specs=specs))
+def _is_replaceable(program: Program, step: Step) -> bool:
+    """No comparison of results would show that a draw, or a write on the side, is the same."""
+    writes_aside = step.index in writes(program) and not is_in_place(step.node)
+    return not writes_aside and not draws(program, step)
 
 
-def _as_program(program: Program, graph: Graph) -> Program:
-    """A graph that has no weights, with the size symbols of the program that it is from."""
-    inputs, outputs = refs(graph.inputs), graph.outputs
-    return dataclasses.replace(
-        program,
-        graph=graph,
-        input_bindings=tuple(Binding(Role.USER_INPUT, ref.name) for ref in inputs),
-        output_bindings=(Binding(Role.USER_OUTPUT),) * len(outputs),
-        weights={},
-        in_tree=tuple_of(tuple_of(*[LEAF] * len(inputs)), dict_of({})),
-        out_tree=tuple_of(*[LEAF] * len(outputs)),
-        argument_names=tuple(ref.name for ref in inputs),
-        output_names={},
-        guards=(),
-        modules={},
-        read_samples=lambda: None,
-    )
+def _fitting(program: Program, step: Step, forms: Sequence[Form]) -> Form | None:
+    for form in forms:
+        with suppress(Error):
+            splice.traced_form(program, step, form.function)
+            return form
+    return None
+
+
+def _is_complex(program: Program, value: str) -> bool:
+    return "complex" in program.flow.spec(value).dtype
+
+
+def _complex_region(program: Program, steps: Sequence[Step]) -> list[Step]:
+    flow, pending = program.flow, list(steps)
+    found: set[Step] = set()
+    while pending:
+        step = pending.pop()
+        for value in (*step.reads, *step.defines):
+            if _is_complex(program, value):
+                joined = set(filter(None, (flow.values[value].step, *flow.users[value])))
+                pending += joined - found
+                found |= joined
+    return sorted(found, key=lambda step: step.index)

@@ -14,14 +14,13 @@ from msgspec import Struct, structs
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._data.decoder import cache_inputs
-from pt2kit._deliver.equivalent_forms import forms_of
-from pt2kit._deliver.fixes import Fixer
+from pt2kit._deliver.fixes import Fixer, has_form
 from pt2kit._ir.graph.layers import layer_name, layers_of
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults import findings
 from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
 from pt2kit._judge.backend_faults.generation import generation_verdict
-from pt2kit._judge.backend_faults.search import BackendFault
+from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
 from pt2kit._judge.backend_faults.trial import (
     BackendQuestion,
     Checked,
@@ -220,9 +219,9 @@ class _Lowering:
         self, program: Program, faults: list[BackendFault], checked: Checked, was_fixing: bool
     ) -> BackendFinding:
         name = self._backend.name
-        has_form = any(forms_of(step.node.target) for step in faults[0].steps)
+        is_fixable = not was_fixing and has_form(program, faults[0].steps[:MOST_TOGETHER])
         return findings.finding_of(
-            program, faults, name, checked.given, was_fixing=was_fixing, has_form=has_form
+            program, faults, name, checked.given, was_fixing=was_fixing, has_form=is_fixable
         )
 
     def _notes(self, result: Comparison) -> list[str]:

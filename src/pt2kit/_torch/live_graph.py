@@ -1,7 +1,7 @@
 """FX graphs: the one that export is building, their private parts, and decompositions."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import truediv
 from typing import Any
@@ -145,14 +145,24 @@ def current_tracer_graph() -> Any:
     return mode.tracer.graph
 
 
+def operator_named(namespace: str, name: str, overload: str) -> Any:
+    """The registered operator, or None."""
+    return getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
+
+
+def named_arguments(
+    operator: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """The arguments that a call gives, by their names in the operator's schema."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 def decompositions_of(namespace: str, name: str, overload: str) -> list[Callable[..., object]]:
     """The registered decomposition, and then the composite kernel, as far as it has them."""
     from torch._decomp import decomposition_table
 
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    operator = getattr(packet, overload, None)
-    if operator is None:
-        return []
+    operator = operator_named(namespace, name, overload)
     found = [decomposition_table[operator]] if operator in decomposition_table else []
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     if operator.has_kernel_for_dispatch_key(composite):
@@ -169,14 +179,27 @@ def trace_in_place_of(node: fx.Node, function: Callable[..., object]) -> fx.Grap
     def call(*values: Any) -> Any:
         by_source = dict(zip(sources, values, strict=True))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), by_source.__getitem__)
-        return function(*args, **kwargs)
+        return _laid_out_as(node.meta.get("val"), function(*args, **kwargs))
 
-    # Decompositions cast with a prim, which few back ends know.
-    def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return tensor.to(dtype)
-
-    table = {torch.ops.prims.convert_element_type.default: cast}
+    # Decompositions end in prims, which few back ends know. Each has its meaning in ATen.
+    prims = (operator_named("prims", name, "default") for name in torch.ops.prims)
+    table = {prim: prim.impl_aten for prim in prims if hasattr(prim, "impl_aten")}
+    table[torch.ops.prims.convert_element_type.default] = lambda tensor, dtype: tensor.to(dtype)
     values = [source.meta["val"] for source in sources]
     traced: fx.GraphModule = make_fx(call, table, tracing_mode="symbolic")(*values)
     traced.graph.eliminate_dead_code()
     return traced
+
+
+def _laid_out_as(old: Any, new: Any) -> Any:
+    """A later view may count on the order of a result's axes in memory."""
+    if isinstance(old, list | tuple):
+        return [_laid_out_as(*pair) for pair in zip(old, new, strict=True)]
+    if not isinstance(old, torch.Tensor) or old.is_complex():
+        return new
+    if old.is_contiguous():
+        return new.contiguous()
+    order = list(old.dim_order())
+    if order == list(new.dim_order()):
+        return new
+    return new.permute(order).contiguous().permute([order.index(axis) for axis in sorted(order)])

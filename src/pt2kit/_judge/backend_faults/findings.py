@@ -1,7 +1,7 @@
 """Faults as findings: one for each operator and source line, with its places and a hint."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -34,6 +34,12 @@ def grouped(faults: Sequence[BackendFault]) -> list[list[BackendFault]]:
     return list(groups.values())
 
 
+def most_suspect_first(program: Program, steps: Sequence[Step]) -> list[Step]:
+    """Of nodes that fail only together, one whose operator passes in many places is no news."""
+    uses = Counter(step.node.target for step in program.flow.steps)
+    return sorted(steps, key=lambda step: (uses[step.node.target], -step.index))
+
+
 def finding_of(
     program: Program,
     faults: Sequence[BackendFault],
@@ -46,7 +52,7 @@ def finding_of(
     """`has_form` says that pt2kit knows another way to write one of the nodes."""
     steps, outcome = faults[0].steps, faults[0].outcome
     calls = [_holder(program, fault.steps) for fault in faults]
-    source = source_line(steps[-1].node) or SourceLine("", 0)
+    source = source_line(most_suspect_first(program, steps)[0].node) or SourceLine("", 0)
     targets = [step.node.target for step in steps]
     if len(steps) > MOST_TOGETHER:
         operator = f"{targets[0]} + {len(steps) - 2} more + {targets[-1]}"
@@ -145,9 +151,12 @@ def _layout(tensor: torch.Tensor) -> str:
 
 
 def _holder(program: Program, steps: Sequence[Step]) -> Call:
-    """The deepest call that has all of the steps."""
+    """The deepest call that has all the steps. If that is the model, the most suspect one's."""
     lineages = [program.calls.owners[step.index].lineage() for step in steps]
-    return next(call for call in lineages[0] if all(call in lineage for lineage in lineages))
+    shared = next(call for call in lineages[0] if all(call in lineage for lineage in lineages))
+    if shared.path or len(steps) > MOST_TOGETHER:
+        return shared
+    return program.calls.owners[most_suspect_first(program, steps)[0].index]
 
 
 def _message(backend: str, count: int, outcome: Outcome, given: Trial) -> str:
@@ -189,12 +198,12 @@ def _hint(
         policy.is_vouched_for(step.node.target) for step in steps
     ):
         return f"Give {backend} a kernel for this custom operator, or write it with torch's own."
-    if any(is_in_place(step.node) for step in steps):
+    if has_form:
+        advice = "--fix tries an equivalent form in its place."
+    elif any(is_in_place(step.node) for step in steps):
         advice = "`pt2 edit decompose` gives the same program without writes in place."
     elif was_fixing:
         advice = "No equivalent form that pt2kit knows passes, so write it with other operators."
-    elif has_form:
-        advice = "--fix tries an equivalent form in its place."
     else:
         advice = "Write it with other operators, and export again."
     return f"{advice} `{reduce_command(program, backend)}` writes a bug report."
