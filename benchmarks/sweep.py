@@ -175,7 +175,7 @@ def verdicts(names: list[str], backend: str) -> dict[str, str]:
     values = {key: VALUES[key] for name in names for key in _parameters(OPERATORS[name])}
     report = pt2kit.lower(torch.export.export(SideBySide(names), (values,)), backend, fix=True)
 
-    def named(finding: pt2kit.BackendFinding) -> list[str]:
+    def named(finding) -> list[str]:
         return [names[int(place)] for place in finding.places if place]
 
     if report.ok:

@@ -149,17 +149,18 @@ def test_a_form_equals_its_operator(target, most):
 
 
 @pytest.mark.parametrize(
-    ("target", "description"),
+    ("target", "description", "prepare"),
     [
-        ("aten.max_pool2d.default", "called with its stride spelled out"),
-        ("aten.flip.default", "given contiguous operands"),
-        ("aten.gather.default", "computed in float64"),
-        ("aten.topk.default", "computed in a wider dtype"),
-        ("aten.maximum.default", "computed on flat tensors"),
-        ("aten.cumsum.default", "computed on a matrix"),
+        ("aten.max_pool2d.default", "called with its stride spelled out", torch.clone),
+        ("aten.flip.default", "given contiguous operands", lambda x: x.transpose(0, -1)),
+        ("aten.gather.default", "computed in float64", torch.clone),
+        ("aten.topk.default", "computed in a wider dtype", torch.Tensor.short),
+        ("aten.maximum.default", "computed on flat tensors", torch.clone),
+        ("aten.cumsum.default", "computed on a matrix", torch.clone),
     ],
 )
-def test_a_general_form_equals_its_operator(target, description):
+def test_a_general_form_equals_its_operator(target, description, prepare):
     (form,) = (own for own in forms_of(target) if own.description == description)
     operator = operator_of(target)
-    assert compared(operator, form.function, calls_of(operator, 6))
+    calls = [((prepare(x), *args), kwargs) for (x, *args), kwargs in calls_of(operator, 6)]
+    assert compared(operator, form.function, calls)

@@ -135,7 +135,7 @@ class Fixer:
             yield from self._in_real_pairs(program, steps)
         for form in forms_of(target):
             with suppress(Error):
-                changed = splice.rewritten(program, steps, form.function)
+                changed = splice.rewritten(program, steps, form)
                 yield form.description, self._tidied(program, changed, target)
         if not makes_complex:
             yield from self._in_real_pairs(program, steps)
@@ -147,7 +147,7 @@ class Fixer:
             for old in region:
                 (step,) = _found_again(changed, [old])
                 if form := _fitting(changed, step, FORMS.get(step.node.target, [])):
-                    changed = splice.rewritten(changed, [step], form.function)
+                    changed = splice.rewritten(changed, [step], form)
             if region and (changed := self._tidied(program, changed, "")) is not program:
                 yield f"{complex_pairs.DESCRIPTION}, as are its complex neighbours", changed
 
@@ -193,7 +193,7 @@ def _is_replaceable(program: Program, step: Step) -> bool:
 def _fitting(program: Program, step: Step, forms: Sequence[Form]) -> Form | None:
     for form in forms:
         with suppress(Error):
-            splice.traced_form(program, step, form.function)
+            splice.traced_form(program, step, form)
             return form
     return None
 

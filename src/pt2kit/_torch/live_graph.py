@@ -170,8 +170,13 @@ def decompositions_of(namespace: str, name: str, overload: str) -> list[Callable
     return found
 
 
-def trace_in_place_of(node: fx.Node, function: Callable[..., object]) -> fx.GraphModule:
-    """The function on the node's arguments, as a graph of the node's inputs, with their sizes."""
+def trace_in_place_of(
+    node: fx.Node, function: Callable[..., object], *, decomposes: bool
+) -> fx.GraphModule:
+    """The function on the node's arguments, as a graph of the node's inputs, with their sizes.
+
+    Unless it `decomposes`, composite operators stay whole, as export leaves them.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     sources = node.all_input_nodes
@@ -186,7 +191,8 @@ def trace_in_place_of(node: fx.Node, function: Callable[..., object]) -> fx.Grap
     table = {prim: prim.impl_aten for prim in prims if hasattr(prim, "impl_aten")}
     table[torch.ops.prims.convert_element_type.default] = lambda tensor, dtype: tensor.to(dtype)
     values = [source.meta["val"] for source in sources]
-    traced: fx.GraphModule = make_fx(call, table, tracing_mode="symbolic")(*values)
+    trace = make_fx(call, table, tracing_mode="symbolic", pre_dispatch=not decomposes)
+    traced: fx.GraphModule = trace(*values)
     traced.graph.eliminate_dead_code()
     return traced
 

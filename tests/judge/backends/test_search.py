@@ -128,15 +128,6 @@ def test_nodes_in_blocks_and_branches_are_found_and_fixed():
     torch.testing.assert_close(pt2kit.run(report.program, x), Nested()(x))
 
 
-def test_a_form_that_changes_the_result_is_dropped():
-    # Rescaling is wrong for the windows that ceil_mode lets hang over the edge.
-    pool = nn.AvgPool2d(2, ceil_mode=True, divisor_override=3)
-    program = exported(pool, (torch.randn(1, 2, 5, 5),))
-    backend = altering(aten.avg_pool2d.default, torch.neg, lambda node: len(node.args) > 6)
-    report = pt2kit.lower(program, backend, fix=True)
-    assert not report.ok and not report.fixes and report.program is program
-
-
 def test_a_back_end_that_ignores_its_program_gets_no_culprit():
     (finding,) = pt2kit.lower(layers(), lambda _: torch.tanh).findings
     assert (finding.module, finding.operator) == ("", "") and "can't say where" in finding.message

@@ -17,6 +17,7 @@ from pt2kit._deliver.forms.table import (
     Sizes,
     atan2,
     form,
+    hypot,
     is_complex_value,
     only_if,
     pairwise_range,
@@ -33,7 +34,7 @@ def _parts(z: Any) -> Parts:
         return (z.real, z.imag) if isinstance(z, complex) else (z, 0)
     if not z.is_complex():
         return z, torch.zeros_like(z)
-    pairs = torch.view_as_real(z.resolve_conj())
+    pairs = torch.view_as_real(z.resolve_conj() if z.is_conj() else z)
     return pairs.select(-1, 0), pairs.select(-1, 1)
 
 
@@ -80,11 +81,6 @@ def _quotient(x: Any, y: Any) -> Tensor:
     return _joined((a * c + b * d) / square, (b * c - a * d) / square)
 
 
-def _magnitude(z: Tensor) -> Tensor:
-    real, imaginary = _parts(z)
-    return torch.sqrt(real * real + imaginary * imaginary)
-
-
 @form(DESCRIPTION, "polar")
 def _polar(size: Tensor, angle: Tensor) -> Tensor:
     return _joined(size * angle.cos(), size * angle.sin())
@@ -93,7 +89,7 @@ def _polar(size: Tensor, angle: Tensor) -> Tensor:
 form(DESCRIPTION, "complex")(_joined)
 _of_complex("real", lambda z: _parts(z)[0])
 _of_complex("imag", lambda z: _parts(z)[1])
-_of_complex("abs", _magnitude)
+_of_complex("abs", lambda z: hypot(*_parts(z)))
 _of_complex("angle", lambda z: atan2(*reversed(_parts(z))))
 _of_complex("conj _conj conj_physical", lambda z: _joined(_parts(z)[0], -_parts(z)[1]))
 _of_complex("exp", lambda z: _polar(_parts(z)[0].exp(), _parts(z)[1]))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from pt2kit._deliver.forms import complex_pairs
@@ -35,14 +36,17 @@ def forms_of(target: str, *, with_guesses: bool = True) -> list[Form]:
     namespace, op, overload = name
     if op.endswith("_") and not op.endswith("__"):
         twins = forms_of(f"{namespace}.{op[:-1]}.{overload}", with_guesses=with_guesses)
-        return [Form(own.description, partial(_written, own.function)) for own in twins]
+        return [structs.replace(own, function=partial(_written, own.function)) for own in twins]
     operator = operator_named(*name)
     if operator is None:
         return []
     forms = [
         Form("called with its stride spelled out", partial(_explicit, operator)),
         *FORMS.get(target, ()),
-        *(Form("torch's decomposition of it", own) for own in decompositions_of(*name)),
+        *(
+            Form("torch's decomposition of it", own, decomposes=True)
+            for own in decompositions_of(*name)
+        ),
     ]
     if not with_guesses:
         return forms
@@ -75,6 +79,7 @@ def _explicit(operator: Operator, *args: object, **options: object) -> object:
 
 
 def _contiguous(operator: Operator, *args: object, **options: object) -> object:
+    only_if(any(isinstance(own, Tensor) and not own.is_contiguous() for own in tree_leaves(args)))
     return operator(*_mapped(Tensor.contiguous, args), **options)
 
 
@@ -83,7 +88,10 @@ def _in_dtype(
 ) -> object:
     named = named_arguments(operator, args, options)
     expected = operator(**named)  # Only its dtypes are used, so the trace drops it.
-    for name in [own for own in named if own not in _INDICES]:
+    names = [own for own in named if own not in _INDICES]
+    operands = tree_leaves([named[own] for own in names])
+    only_if(any(isinstance(own, Tensor) and own.dtype in dtypes for own in operands))
+    for name in names:
         named[name] = _mapped(lambda x: x.to(dtypes.get(x.dtype, x.dtype)), named[name])
     results = tree_leaves(operator(**named))
     results = [own.to(like.dtype) for own, like in zip(results, tree_leaves(expected), strict=True)]

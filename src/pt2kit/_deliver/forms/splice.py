@@ -1,11 +1,13 @@
 """Puts a form in the place of some steps, and tidies up after it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
+from pt2kit._deliver.forms.table import Form
 from pt2kit._edit.surgery import Surgery, is_in_reach, reachable_steps
 from pt2kit._errors import Error, RunError, first_line
 from pt2kit._ir.graph.flow import Step
@@ -16,6 +18,7 @@ from pt2kit._ir.tree import LEAF, dict_of, tuple_of
 from pt2kit._ir.weights import Role
 from pt2kit._judge.backend_faults.trial import draws, is_uninitialised
 from pt2kit._judge.trial_inputs import Trial
+from pt2kit._notices import quiet_logs
 from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.executor.operators import writes
@@ -27,24 +30,24 @@ from pt2kit._torch.live_graph import trace_in_place_of
 _PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
-def rewritten(program: Program, steps: Sequence[Step], function: Callable[..., object]) -> Program:
+def rewritten(program: Program, steps: Sequence[Step], form: Form) -> Program:
     """The new nodes have the module and source line of the old, and its results keep their names.
 
-    Raises RunError if the function can't stand for one of the steps.
+    Raises RunError if the form can't stand for one of the steps.
     """
     surgery = Surgery(program)
     for step in reachable_steps(program):
         if step in steps:
-            _replace(surgery, step, function)
+            _replace(surgery, step, form)
         for position, argument in enumerate(step.node.arguments):
             if isinstance(argument.value, Subgraph):
-                body = _rewritten_body(program, argument.value.graph, steps, function)
+                body = _rewritten_body(program, argument.value.graph, steps, form)
                 surgery.change(step, position, Subgraph(argument.value.name, body))
     return surgery.finish()
 
 
-def _replace(surgery: Surgery, step: Step, function: Callable[..., object]) -> None:
-    traced = traced_form(surgery.program, step, function)
+def _replace(surgery: Surgery, step: Step, form: Form) -> None:
+    traced = traced_form(surgery.program, step, form)
     operands = dict.fromkeys(refs(step.node.operands))
     inputs = {
         own.name: surgery.operand(step, operand)
@@ -55,25 +58,24 @@ def _replace(surgery: Surgery, step: Step, function: Callable[..., object]) -> N
     surgery.inline(step, traced, inputs, step.defines, lambda _: provenance)
 
 
-def _rewritten_body(
-    program: Program, body: Graph, steps: Sequence[Step], function: Callable[..., object]
-) -> Graph:
+def _rewritten_body(program: Program, body: Graph, steps: Sequence[Step], form: Form) -> Graph:
     """Surgery treats a branch or a loop as one step, so its body is edited as a program."""
     nodes = {id(s.node) for s in steps if any(scope.graph is body for scope in s.scope.lineage())}
     if not nodes:
         return body
     inner = _as_program(program, body)
-    return rewritten(inner, [s for s in inner.flow.steps if id(s.node) in nodes], function).graph
+    return rewritten(inner, [s for s in inner.flow.steps if id(s.node) in nodes], form).graph
 
 
-def traced_form(program: Program, step: Step, function: Callable[..., object]) -> Graph:
+def traced_form(program: Program, step: Step, form: Form) -> Graph:
     """A graph from the step's operands to its results, with the same symbols for their sizes."""
     exported = as_exported(_alone(program, step), None, copy=False)
     graph = exported.graph
     node = next(own for own in graph.nodes if own.op == "call_function")
     given = _literals(node)
     try:
-        traced = trace_in_place_of(node, function)
+        with quiet_logs(logging.ERROR):  # Torch logs each form that does not fit.
+            traced = trace_in_place_of(node, form.function, decomposes=form.decomposes)
         with graph.inserting_before(node):
             placeholders = traced.graph.find_nodes(op="placeholder")
             sources = dict(zip(placeholders, node.all_input_nodes, strict=True))
@@ -168,7 +170,7 @@ def folded(program: Program, steps: Sequence[Step], case: Trial) -> Program:
     values = values_at(program, targets, case.leaves)
     surgery = Surgery(program)
     for name, tensor in values.items():
-        weight = weight_of(tensor.clone(), Role.CONSTANT)
+        weight = weight_of(tensor.clone(), Role.BUFFER)
         surgery.redirect(name, surgery.add_weight(f"folded_{name.replace('/', '_')}", weight))
     _drop(surgery, steps)
     return surgery.finish()

@@ -27,6 +27,7 @@ class Form(Struct, frozen=True):
 
     description: str
     function: Callable[..., object]
+    decomposes: bool = False  # the composite operators that it calls, too
 
 
 FORMS: dict[str, list[Form]] = defaultdict(list)
@@ -107,23 +108,23 @@ def _plain_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    only_if(dropout_p == 0)
+    only_if(dropout_p == 0 and not (is_causal and attn_mask is not None))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.size(-3) // x.size(-3), -3) for x in (k, v))
     scores = q @ k.mT * (fixed(q.size(-1)) ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(n, device=q.device) for n in scores.shape[-2:])
         scores = torch.where(rows[:, None] >= columns, scores, -math.inf)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        scores = torch.where(attn_mask, scores, -math.inf)
-    elif attn_mask is not None:
-        scores = scores + attn_mask
-    return _safe_softmax(scores, -1) @ v
+    if attn_mask is None:
+        return _softmax(scores, -1) @ v
+    mask, has_any = _open_rows(attn_mask)
+    scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return torch.where(has_any, _softmax(scores, -1) @ v, 0.0)
 
 
 @form("a softmax with its empty rows zeroed", "_safe_softmax")
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    is_empty = x.amax(dim, keepdim=True) < torch.finfo(x.dtype).min
+    is_empty = (x != -math.inf).to(torch.float32).sum(dim, keepdim=True) == 0
     return torch.where(is_empty, 0.0, _softmax(torch.where(is_empty, 0.0, x), dim, dtype))
 
 
@@ -555,9 +556,14 @@ def _average_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     axes = _axes(rank, kernel_size, stride or kernel_size, padding, 1)
-    ones = torch.ones(x.shape[-rank:], dtype=x.dtype, device=x.device)
-    counts = _pooled(torch.add, ones, (float(count_include_pad), 0), axes, ceil_mode)
-    return _pooled(torch.add, x, (0, 0), axes, ceil_mode) / (divisor_override or counts)
+    sums = _pooled(torch.add, x, (0, 0), axes, ceil_mode)
+    if divisor_override:
+        return sums / divisor_override
+    for dim, axis in enumerate(axes, -rank):
+        ones = torch.ones(x.size(dim), dtype=x.dtype, device=x.device)
+        counts = _pooled(torch.add, ones, (float(count_include_pad), 0), [axis], ceil_mode)
+        sums = sums / counts.reshape(-1, *[1] * ~dim)
+    return sums
 
 
 for _rank in (2, 3):
@@ -805,8 +811,11 @@ def _tiny(x: Tensor) -> float:
 
 
 @form("sqrt(x * x + y * y)", "hypot")
-def _hypot(x: Tensor, y: Tensor) -> Tensor:
-    return torch.sqrt(x * x + y * y)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    larger = torch.maximum(x.abs(), y.abs())
+    unit = torch.where((larger > 0) & (larger < math.inf), larger, 1.0)  # No square overflows.
+    x, y = x / unit, y / unit
+    return torch.sqrt(x * x + y * y) * unit
 
 
 def _has_sign_bit(x: Tensor) -> Tensor:
