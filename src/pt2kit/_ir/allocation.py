@@ -1,8 +1,8 @@
-"""Building many small objects at once."""
+"""Making and freeing many objects."""
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -17,3 +17,11 @@ def paused_collection() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps large holes between small blocks, and a loop over weights leaves one a turn."""
+    import ctypes
+
+    with suppress(AttributeError, OSError, TypeError):  # Other allocators have no such function.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -3,12 +3,15 @@
 The results are mapped from temporary files, so a model near the size of memory can be rounded.
 """
 
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from msgspec import Struct
+
+from pt2kit._ir.allocation import release_freed_memory
 
 GROUP = 32  # weights that share a scale in 4 bits
 # Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, which 255 * 127 * 2
@@ -16,12 +19,14 @@ GROUP = 32  # weights that share a scale in 4 bits
 UNSATURATED = 64
 FULL_RANGE = 127
 
-_CHUNK = 1 << 23  # weights that are worked on at a time
-_BLOCK = 64  # columns whose errors are passed on in one product
+_CHUNK = 1 << 22  # weights that are worked on at a time
+_CACHED = 1 << 17  # weights that stay in the processor's cache through many passes
+_MOST_COLUMNS = 2560
+_BLOCK = 32  # columns whose errors are passed on in one product
 _CLIPPINGS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.77)
 _DAMPING = 0.02
 _LEAST_SCALE = 1e-12  # XNNPACK refuses a scale of zero.
-_LEAST_SPOOLED = 1 << 20
+_LEAST_SPOOLED = 1 << 18
 
 
 class Rounded(Struct, frozen=True, kw_only=True):
@@ -34,32 +39,42 @@ class Rounded(Struct, frozen=True, kw_only=True):
 
 def in_8_bits(weight: torch.Tensor, most: int) -> Rounded:
     """Each output channel's largest magnitude becomes the level `most`."""
-    levels, scales = [], []
-    for rows in _chunks(weight.flatten(1)):
-        scale = (rows.abs().amax(1, keepdim=True) / most).clamp_min(_LEAST_SCALE)
-        levels.append((rows / scale).round_().to(torch.int8))
-        scales.append(scale[:, 0])
-    return Rounded(bits=8, levels=_joined(levels).view(weight.shape), scales=torch.cat(scales))
+    levels, scales = _spooled(weight.shape, torch.int8), torch.empty(len(weight))
+    for place, rows in _chunks(weight.flatten(1)):
+        scales[place] = (rows.abs().amax(1) / most).clamp_min(_LEAST_SCALE)
+        levels.flatten(1)[place] = (rows / scales[place, None]).round_()
+    return Rounded(bits=8, levels=levels, scales=scales)
 
 
 def in_4_bits(weight: torch.Tensor, inputs: torch.Tensor | None) -> Rounded:
     """With rows of the layer's real `inputs`, each rounding error is made up for by the others."""
-    compensation = None if inputs is None else _Compensation(inputs)
-    importance = compensation.importance if compensation else torch.ones(weight.shape[1])
-    levels, scales = [], []
-    for rows in _chunks(weight):
-        scale = _group_scales(rows, importance)
-        steps = scale.float().repeat_interleave(GROUP, 1)
-        rounded = compensation.levels(rows, steps) if compensation else _nearest(rows / steps)
-        levels.append(_packed(rounded.to(torch.int8)))
-        scales.append(scale)
-    return Rounded(bits=4, levels=_joined(levels), scales=_joined(scales))
-
-
-def _packed(levels: torch.Tensor) -> torch.Tensor:
-    """A row's first half goes in the low four bits, and its second half in the high ones."""
+    count, width = weight.shape
+    levels = torch.empty(count, width, dtype=torch.int8)
+    scales = _spooled((count, width // GROUP), torch.bfloat16)
+    # Making up for errors costs the cube of the columns, so a wide layer is done in parts.
+    span = GROUP * math.ceil(width / GROUP / math.ceil(width / _MOST_COLUMNS))
+    for start in range(0, width, span):
+        columns, groups = slice(start, start + span), slice(start // GROUP, (start + span) // GROUP)
+        compensation = None if inputs is None else _Compensation(inputs[:, columns])
+        for place, rows in _chunks(weight[:, columns]):
+            levels[place, columns], scales[place, groups] = _rounded(rows, compensation)
+    # A row's first half goes in the low four bits, and its second half in the high ones.
     low, high = levels.chunk(2, dim=1)
-    return (low & 15) | (high << 4)
+    packed = _spooled(low.shape, torch.int8)
+    torch.bitwise_or(low.bitwise_and_(15), high.bitwise_left_shift_(4), out=packed)
+    return Rounded(bits=4, levels=packed, scales=scales)
+
+
+def _rounded(
+    rows: torch.Tensor, compensation: "_Compensation | None"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels and the scales."""
+    importance = compensation.importance if compensation else torch.ones(rows.shape[1])
+    cached = rows.split(max(1, _CACHED // rows.shape[1]))
+    scales = torch.cat([_group_scales(part, importance) for part in cached])
+    steps = scales.float().repeat_interleave(GROUP, 1)
+    levels = compensation.levels(rows, steps) if compensation else _nearest(rows / steps)
+    return levels, scales
 
 
 def _nearest(values: torch.Tensor) -> torch.Tensor:
@@ -122,21 +137,21 @@ class _Compensation:
         return levels[self._order.argsort()].T.contiguous()
 
 
-def _chunks(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Some rows at a time, in float32."""
-    rows = max(1, _CHUNK // matrix.shape[1])
-    for part in matrix.detach().split(rows):
-        yield part.float().contiguous()
+def _chunks(matrix: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Some rows at a time in float32, with their place."""
+    count = max(1, _CHUNK // matrix.shape[1])
+    for start in range(0, len(matrix), count):
+        place = slice(start, start + count)
+        yield place, matrix[place].float().contiguous()
 
 
-def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
-    """The rows of all the parts. If they are many, they lie in a file that goes when they do."""
-    if sum(part.nbytes for part in parts) < _LEAST_SPOOLED:
-        return torch.cat(parts)
+def _spooled(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor to fill. A large one lies in a file, which goes when it does."""
+    count = math.prod(shape)
+    if count * dtype.itemsize < _LEAST_SPOOLED:
+        return torch.empty(shape, dtype=dtype)
+    release_freed_memory()
     with tempfile.TemporaryDirectory(prefix="pt2-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "rows")
-        with path.open("wb") as file:
-            file.writelines(part.view(torch.uint8).numpy().data for part in parts)
-        count = sum(part.numel() for part in parts)
-        mapped = torch.from_file(str(path), shared=True, size=count, dtype=parts[0].dtype)
-    return mapped.view(-1, parts[0].shape[1])
+        path = Path(folder, "weight")
+        path.write_bytes(bytes(count * dtype.itemsize))  # A full disk fails here, and not in a map.
+        return torch.from_file(str(path), shared=True, size=count, dtype=dtype).view(shape)
