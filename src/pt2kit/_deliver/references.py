@@ -1,5 +1,6 @@
 """What a program with a freed size must give, worked out with the original at its one size."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Mapping
 
 import torch
@@ -57,9 +58,9 @@ class FreedReference(Side):
         """An input whose slices beyond the `given` ones are repeats."""
         return tensor
 
+    @abstractmethod
     def joined(self, name: str, parts: list[torch.Tensor], given: int) -> torch.Tensor:
         """One output of all the runs, less what only filled them."""
-        raise NotImplementedError
 
 
 class RowByRow(FreedReference):

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import unicodedata
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -29,7 +30,7 @@ _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 _QUOTING = 'Put a cell in "quotes" if it holds a separator or a quote, and double its quotes.'
 
 
-class _TextFile:
+class _TextFile(ABC):
     """A sequence of records, each of which takes one line or more.
 
     Asking a text stream for its place is slow, so only one record in several has a bookmark, and
@@ -51,8 +52,9 @@ class _TextFile:
         """It must take no line before it needs it, or the bookmarks would be too far on."""
         return (line for line in lines if line.strip("\ufeff").strip())
 
+    @abstractmethod
     def _sample(self, record: Any, line: int) -> Any:
-        raise NotImplementedError
+        """What a record that starts on this line holds."""
 
     def _lines(self, place: int = 0, lines_before: int = 0) -> Iterator[str]:
         self._line = lines_before
