@@ -319,4 +319,5 @@ def test_a_cache_has_one_length_and_shows_as_one_group(cached, pt2):
     for verb, cache in (("inspect", "past"), ("run", "present"), ("shapes", "past")):
         printed = pt2(verb, cached)
         assert f"{cache}_* (4 tensors)" in printed and "keys_1" not in printed
-    assert "present_* (worst of 4" in pt2("compare", cached, cached)
+    compared = pt2kit.compare(program, program, (), pt2kit.prepare(program, "a film"))
+    assert "output:present_* (worst of 4" in repr(compared)
