@@ -3,7 +3,6 @@
 import sys
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,7 +26,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """By its name in torch. NumPy itself would also take a description of a record."""
     if name not in ITEM_SIZES or name == "complex32":
         raise InputError(f"NumPy has no dtype {name[:40]!r}")
-    return np.dtype(getattr(ml_dtypes, name, name))
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
+    import ml_dtypes  # That takes as long as loading a small model does.
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def to_array(value: Any) -> Array:
@@ -38,7 +41,7 @@ def to_array(value: Any) -> Array:
 
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype is torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+        return np.asarray(tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16")))
     return np.asarray(tensor.numpy())
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
 
@@ -56,6 +55,8 @@ class Mask(Struct, frozen=True):
                 )
             return marked.to(dtype)
         if self.polarity == "additive":
+            import ml_dtypes
+
             marked = np.where(marked, ml_dtypes.finfo(numpy_dtype(dtype)).min, 0)
         return marked.astype(numpy_dtype(dtype))
 

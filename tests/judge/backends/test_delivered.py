@@ -70,10 +70,11 @@ class TestTheStoredSample:
                 except SystemExit as done:
                     assert not done.code
             import pt2kit._api.generate
-            print("torch" in sys.modules, os.environ["ORT_DISABLE_TELEMETRY"])
+            heavy = {"torch", "ml_dtypes", "onnx", "transformers"} & set(sys.modules)
+            print(heavy, os.environ["ORT_DISABLE_TELEMETRY"])
         """
         printed = in_new_process(code, SAMPLE, cwd=tmp_path)
-        assert printed.count("GLAD") == 2 and printed.endswith("False 1")
+        assert printed.count("GLAD") == 2 and printed.endswith("set() 1")
 
     def test_inputs_that_the_archive_refuses_are_refused(self, pt2):
         ids = np.ones((1, 25), np.int64)
@@ -162,8 +163,13 @@ def test_a_decoder_writes_its_models_text(backend, tmp_path):
 
 @pytest.mark.slow
 def test_attention_with_a_far_window_is_not_taken_for_causal(tmp_path):
-    archive = pretrained.archive(decoder("Mistral", sliding_window=4096), tmp_path, "--cache")
-    assert "GroupQueryAttention" not in operators(delivered(archive, "onnxruntime", tmp_path)[0])
+    need("onnxruntime")
+    from pt2kit._export.caches import cached_programs
+    from pt2kit._judge.backends.adapters.onnx_fusions import fuse
+
+    program = pt2kit.to_exported(cached_programs(decoder("Mistral", sliding_window=4096))["model"])
+    fuse(program)
+    assert "scaled_dot_product_attention" in program.graph_module.code
 
 
 @pytest.mark.slow

@@ -98,7 +98,7 @@ class Opening(Struct):
 
     def load_to_run(self, path: str) -> Mapping[str, Program]:
         """As `load_all`, with torch imported. For an artefact, its programs, and no torch."""
-        from pt2kit._cli.shared.process import import_torch
+        from pt2kit._cli.shared.process import import_torch, keep_freed_memory
         from pt2kit._judge.backends.catalog import is_delivered
 
         if not is_delivered(path):
@@ -108,6 +108,7 @@ class Opening(Struct):
         from pt2kit._judge.backends.delivered import open_artefacts
 
         self.import_modules()
+        keep_freed_memory()  # A runtime repacks each weight into the memory that the last one left.
         return open_artefacts(path, only=self.program)
 
     def import_modules(self) -> None:

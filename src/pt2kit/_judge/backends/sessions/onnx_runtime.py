@@ -6,14 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 import onnxruntime
 
 from pt2kit._judge.backends.interface import input_spec
 from pt2kit._judge.backends.sessions import Feed, RuntimeSession, dense_array, fed_by_name
-from pt2kit._runtime.arrays import Array
+from pt2kit._runtime.arrays import Array, numpy_dtype
 
 DTYPES = {"float": "float32", "double": "float64"}
 CACHE = "pt2kit_cache"  # In the metadata: each cache input with its output, if they can be one.
@@ -120,7 +119,7 @@ def _dtype(declared: str) -> str:
 
 def _ort_value(array: Array) -> Any:
     """Its Python interface knows no bfloat16, so that goes in and out as bits."""
-    if array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.name != "bfloat16":
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
     bits = array.view(np.uint16)
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _BFLOAT16)
@@ -130,4 +129,4 @@ def _array(value: Any) -> Array:
     if value.element_type() != _BFLOAT16:
         return np.array(value.numpy())
     bits = bytearray(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()))
-    return np.frombuffer(bits, ml_dtypes.bfloat16).reshape(value.shape())
+    return np.frombuffer(bits, numpy_dtype("bfloat16")).reshape(value.shape())

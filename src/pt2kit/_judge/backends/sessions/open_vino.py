@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import openvino
 
 from pt2kit._ir.spec import Spec
 from pt2kit._judge.backends.interface import input_spec
 from pt2kit._judge.backends.sessions import Feed, RuntimeSession, dense_array, fed_by_name
+from pt2kit._runtime.arrays import numpy_dtype
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
@@ -55,12 +55,11 @@ def dtype_name(element_type: Any) -> str:
 def _input(value: object) -> object:
     """OpenVINO passes bfloat16 as the bits of a float16 array."""
     array = dense_array(value)
-    if array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.name != "bfloat16":
         return array
     return openvino.Tensor(array.view(np.float16), array.shape, openvino.Type.bf16)
 
 
 def _output(array: Any, port: Any) -> object:
-    return (
-        array.view(ml_dtypes.bfloat16) if port.get_element_type() == openvino.Type.bf16 else array
-    )
+    is_bits = port.get_element_type() == openvino.Type.bf16
+    return array.view(numpy_dtype("bfloat16")) if is_bits else array
