@@ -164,3 +164,22 @@ def test_a_general_form_equals_its_operator(target, description, prepare):
     operator = operator_of(target)
     calls = [((prepare(x), *args), kwargs) for (x, *args), kwargs in calls_of(operator, 6)]
     assert compared(operator, form.function, calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_a_quotient_is_exact_over_the_whole_range(dtype):
+    torch.manual_seed(0)
+    limits = torch.iinfo(dtype)
+
+    def numbers():
+        drawn = torch.randint(limits.min + 1, limits.max, (700,), dtype=dtype)
+        drawn >>= torch.randint(0, limits.bits - 1, (700,), dtype=dtype)
+        return torch.cat([drawn, torch.tensor([limits.max, -limits.max, 1, -1, 7], dtype=dtype)])
+
+    divisors = numbers()
+    divisors = divisors[divisors != 0]
+    (form,) = FORMS["aten.floor_divide.default"]
+    multiples = numbers()[:, None] // divisors * divisors
+    for x in (numbers()[:, None], multiples, multiples + 1, multiples - 1):
+        x = x.clamp(min=-limits.max)
+        assert torch.equal(form.function(x, divisors), x // divisors)

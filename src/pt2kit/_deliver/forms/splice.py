@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torch import fx
@@ -178,25 +178,26 @@ def folded(program: Program, steps: Sequence[Step], case: Trial) -> Program:
 
 def without_complex_views(program: Program) -> Program:
     """The program less each real view of a complex view."""
-    flow, surgery, cancelled = program.flow, Surgery(program), []
+    flow, surgery = program.flow, Surgery(program)
+    cancelled: dict[Step, str] = {}
     for step in reachable_steps(program):
         maker = flow.values[step.reads[0]].step if step.node.op == "view_as_real" else None
         if maker and maker.node.op == "view_as_complex":
             surgery.redirect(step.name, surgery.read(maker.reads[0]))
-            cancelled.append(step)
+            cancelled[step] = maker.reads[0]
     if not cancelled:
         return program
-    _drop(surgery, cancelled)
+    _drop(surgery, cancelled, cancelled.values())
     return surgery.finish()
 
 
-def _drop(surgery: Surgery, steps: Sequence[Step]) -> None:
-    """Drop the steps, and those that only they needed."""
+def _drop(surgery: Surgery, steps: Iterable[Step], kept: Collection[str] = ()) -> None:
+    """Drop the steps, and those that only they needed. The `kept` values have new readers."""
     flow, gone = surgery.program.flow, set(steps)
     for step in reversed(list(reachable_steps(surgery.program))):
         users = {user for value in step.defines for user in flow.users[value]}
-        is_returned = any(value in flow.outputs for value in step.defines)
+        is_needed = any(value in flow.outputs or value in kept for value in step.defines)
         is_pure = step.index not in writes(surgery.program) and not draws(surgery.program, step)
-        if step in gone or (users and users <= gone and is_pure and not is_returned):
+        if step in gone or (users and users <= gone and is_pure and not is_needed):
             gone.add(step)
             surgery.drop(step)

@@ -697,14 +697,17 @@ def _operands(a: Tensor, b: Tensor | float) -> tuple[Tensor, Tensor]:
 
 @form("a quotient, corrected by its remainder", "floor_divide floor_divide.Scalar")
 def _floor_divide(a: Tensor, b: Tensor | float) -> Tensor:
-    """The first quotient may have only 24 good bits. What it leaves over gives the others."""
+    """A division in float32 gives some 20 good bits, and what it leaves over gives the next 20."""
     a, b = _operands(a, b)
     only_if(not a.is_floating_point() and a.dtype.is_signed)
-    quotient = (a // b).to(a.dtype)
-    quotient = quotient + ((a - quotient * b) // b).to(a.dtype)
-    # It may still be off by one. Only signs are tested, which no rounding changes.
-    rest, sign = a - quotient * b, b.sign()
-    return quotient - (rest * sign < 0).to(a.dtype) + ((rest - b) * sign >= 0).to(a.dtype)
+    quotient = (a.float() / b.float()).to(a.dtype)
+    for _ in range(torch.iinfo(a.dtype).bits // 20):
+        quotient = quotient + ((a - quotient * b).float() / b.float()).to(a.dtype)
+    # It may still be one too low or two too high. Only signs are tested, which rounding keeps.
+    sign = b.sign()
+    for _ in range(2):
+        quotient = quotient - ((a - quotient * b) * sign < 0).to(a.dtype)
+    return quotient + ((a - quotient * b - b) * sign >= 0).to(a.dtype)
 
 
 @form("a quotient, corrected by its remainder", "div.Tensor_mode div.Scalar_mode")
@@ -816,6 +819,14 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
     unit = torch.where((larger > 0) & (larger < math.inf), larger, 1.0)  # No square overflows.
     x, y = x / unit, y / unit
     return torch.sqrt(x * x + y * y) * unit
+
+
+def _past_nans(pick: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    return pick(torch.where(x != x, y, x), torch.where(y != y, x, y))
+
+
+form("a maximum that passes over NaN", "fmax")(partial(_past_nans, torch.maximum))
+form("a minimum that passes over NaN", "fmin")(partial(_past_nans, torch.minimum))
 
 
 def _has_sign_bit(x: Tensor) -> Tensor:
