@@ -9,6 +9,7 @@ from torch import nn
 
 import pt2kit
 from tests.cases import backend_faults as cases
+from tests.cases import backend_reports as reports
 from tests.judge.backends.setups import exported, line_of, need
 
 OPERATORS = {
@@ -45,6 +46,27 @@ def test_a_faulty_operator_is_found_and_routed_around(name, tmp_path):
     assert pt2kit.compare(model, out, args, outputs_only=True).ok
     untouched = {step.name for step in program.flow.steps}
     assert untouched <= {step.name for step in report.program.flow.steps}
+
+
+QUICK_REPORTS = ("large_integer_division", "write_by_short_mask")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK_REPORTS else pytest.mark.exhaustive)
+        for name in reports.EXPECTED
+        if name != "mean_of_channels_last"  # An artefact is contiguous, so that can't arise.
+    ],
+)
+def test_a_reported_fault_has_its_line_and_is_fixed(name):
+    backend, module, _ = reports.EXPECTED[name]
+    model, args = getattr(reports, name)()
+    report = pt2kit.lower(exported(model, args), need(backend), fix=True)
+    finding = report.fixes[0].finding
+    line = line_of(type(model.get_submodule(module)), "# fault")
+    assert report.ok and (finding.module, finding.line) == (module, line)
 
 
 @pytest.mark.slow
