@@ -30,7 +30,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # That takes as long as loading a small model does.
 
-    return np.dtype(getattr(ml_dtypes, name))
+    kind: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(kind)
 
 
 def to_array(value: Any) -> Array:

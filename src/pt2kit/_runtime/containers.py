@@ -166,7 +166,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.type is None:
         return next(leaves)
     children = [unflatten(child, leaves) for child in tree.children]
-    pytree = None if tree.type in _SEQUENCES and not tree.native else _registry()
+    pytree: Any = None if tree.type in _SEQUENCES and not tree.native else _registry()
     if tree.native:
         return pytree.build(tree.native, children)
     if tree.type == trees.NAMED_TUPLE:
@@ -239,7 +239,8 @@ def registered_children(value: object, tree: Tree, place: str) -> Sequence[objec
     parts = pytree and pytree.take_apart(value)
     if parts is None:
         return None
-    children, context = parts
+    children: list[object] = parts[0]
+    context = parts[1]
     name, saved = pytree.serialised(type(value), context)
     is_same_class = type(value) is tree.native[0] if tree.native else name == tree.type
     if not is_same_class:

@@ -57,7 +57,8 @@ class Mask(Struct, frozen=True):
         if self.polarity == "additive":
             import ml_dtypes
 
-            marked = np.where(marked, ml_dtypes.finfo(numpy_dtype(dtype)).min, 0)
+            limits = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
+            marked = np.where(marked, limits.min, 0)
         return marked.astype(numpy_dtype(dtype))
 
     def fits(self, values: Any) -> bool:

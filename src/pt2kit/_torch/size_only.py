@@ -46,13 +46,17 @@ class SizeOnlyValues:
         }
         self._module = exported.graph_module
         self._ranges = exported.range_constraints
-        self._written = set()
+        self._written: set[fx.Node] = set()
         for node in exported.graph.nodes:
             if operator_name(node) and node.target._schema.is_mutable:
-                while isinstance(node, fx.Node):  # It may write to any value that it is a view of.
-                    self._written.add(node)
-                    is_alias = operator_name(node) and node.target._schema.returns[0].alias_info
-                    node = node.args[0] if is_alias else None
+                self._note_write(node)
+
+    def _note_write(self, node: Any) -> None:
+        """It may write to any value that it is a view of."""
+        self._written.add(node)
+        while operator_name(node) and any(own.alias_info for own in node.target._schema.returns):
+            node = node.args[0]
+            self._written.add(node)
 
     def at(
         self, node: fx.Node, symbols: Sequence[Any], wishes: Sequence[int]

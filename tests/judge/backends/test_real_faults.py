@@ -163,9 +163,9 @@ def test_a_size_without_a_bound_is_said_to_be_limited():
     sizes = ({0: torch.export.Dim.DYNAMIC},)
     program = exported(nn.Linear(8, 8), (torch.randn(3, 8),), dynamic_shapes=sizes)
     report = pt2kit.lower(program, need("executorch"))
-    assert report.ok and "input:0 up to 3" in report.notes[0]
-    (finding,) = pt2kit.lower(program, "executorch", torch.randn(5, 8)).findings
-    assert finding.kind == "refused" and "input:0 is 5, and was 3" in finding.message
+    assert report.ok and "input:0 up to 32" in report.notes[0]
+    (finding,) = pt2kit.lower(program, "executorch", torch.randn(33, 8)).findings
+    assert finding.kind == "refused" and "input:0 is 33, and its limit is 32" in finding.message
 
 
 class Spectral(nn.Module):

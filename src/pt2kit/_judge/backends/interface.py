@@ -19,11 +19,15 @@ from pt2kit._report.analysis.precision import Precision, joined
 
 
 class Interface(Struct, frozen=True, kw_only=True):
-    """Inputs and outputs are in order. With `is_named`, the file gives them names and shapes."""
+    """Inputs and outputs are in order. With `is_named`, the file gives them names and shapes.
+
+    `is_ours` means that `lower` wrote it, where that matters: it then takes the standard layout.
+    """
 
     inputs: dict[str, Spec] = {}
     outputs: dict[str, Precision] = {}
     is_named: bool = False
+    is_ours: bool = False
 
 
 def input_spec(name: str, dtype: str, sizes: Sequence[int | str | None]) -> Spec:
@@ -94,18 +98,24 @@ def flattened(program: Program) -> Program:
     )
 
 
+def oddly_laid_out(program: Program) -> list[str]:
+    """The inputs whose examples weren't contiguous."""
+    sizes = Constraints.of(program).example_sizes()
+    dense = (p for p in program.inputs if p.spec.kind == "tensor" and p.spec.layout == "strided")
+    return [port.name for port in dense if port.spec.at(sizes).memory_format != "contiguous"]
+
+
 def in_standard_layout(program: Program) -> Program:
     """With contiguous inputs, whatever the examples were, and with no node that needs a layout.
 
     A converter traces the program again, and may then lay a value out differently. A `reshape` is
     the same view wherever that is possible, and else a copy.
     """
-    specs, sizes = dict(program.graph.specs), Constraints.of(program).example_sizes()
-    for given in program.user_inputs.values():
-        spec = program.graph.spec_of(given)
-        is_dense = spec.kind == "tensor" and spec.layout == "strided"
-        if is_dense and spec.at(sizes).memory_format != "contiguous":
-            specs[given.name] = contiguous_spec(spec.shape, spec.dtype, spec.device, spec.example)
+    specs = dict(program.graph.specs)
+    for name in oddly_laid_out(program):
+        given = program.user_inputs[name].name
+        spec = specs[given]
+        specs[given] = contiguous_spec(spec.shape, spec.dtype, spec.device, spec.example)
 
     def reshaping(node: Node) -> Node:
         if node.target != "aten.view.default":

@@ -14,7 +14,7 @@ from pt2kit._judge.backends.adapters import Feed, Leftovers
 from pt2kit._judge.backends.backend import Backend
 from pt2kit._judge.backends.catalog import BuiltIn
 from pt2kit._judge.backends.failure import Failure
-from pt2kit._judge.backends.interface import Interface, variable_names
+from pt2kit._judge.backends.interface import Interface, oddly_laid_out, variable_names
 from pt2kit._judge.backends.size_limits import size_limits, within_limits
 from pt2kit._judge.outputs import named_leaves
 from pt2kit._judge.sides.program import ProgramSide, cast_float
@@ -23,7 +23,6 @@ from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.executor.plan import memory_of
 from pt2kit._runtime.inputs import flat_inputs
-from pt2kit._torch.modes import is_plain_values
 
 
 class CompiledSide(Side, Player):
@@ -65,10 +64,8 @@ class CompiledSide(Side, Player):
 
     def play(self, call: Inputs, visit: Visit = unvisited) -> Ending:
         feed = feed_for(self._like, call)
-        if (
-            self._backend.built_in and self._backend.name != "aoti"
-        ):  # They take the standard layout.
-            feed = {name: v.contiguous() if is_plain_values(v) else v for name, v in feed.items()}
+        if self._backend.built_in and self._backend.name != "aoti":
+            feed = _standardised(self._like.program, feed)
         self._needs_loading = True  # If the run fails, nothing is known of what it leaves.
         result = self._backend.run(feed)
         self._needs_loading = bool(state_writers(self._like.program))
@@ -136,6 +133,8 @@ class ArtefactSide(Side, Player):
     def feed(self, call: Inputs) -> Feed:
         """The inputs by name, with floats in the dtypes that the file takes."""
         given, specs = self._given(call), self._interface.inputs
+        if self._like and self._interface.is_ours:
+            given = _standardised(self._like.program, given)
         if not specs:
             return feed_for(self._like, call) if self._like else given
         names = list(specs)
@@ -182,6 +181,15 @@ def _ending(result: object, like: ProgramSide | None) -> Ending:
         if is_pairs and "complex" in like.program.graph.spec_of(ports[name]).dtype:
             computed[name] = value if value.is_complex() else torch.view_as_complex(value)
     return Ending(ports | computed)
+
+
+def _standardised(program: Program, feed: Feed) -> Feed:
+    """An input whose example had another layout is contiguous in the artefact, and so here.
+
+    Any other goes as it was given, which shows whether the runtime would misread it.
+    """
+    names = program.memo("oddly laid out", lambda: oddly_laid_out(program))
+    return feed | {name: feed[name].contiguous() for name in names if torch.is_tensor(feed[name])}
 
 
 def feed_for(side: ProgramSide, call: Inputs) -> Feed:

@@ -146,7 +146,7 @@ class _Fuser:
 
     def _add(self, like: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
         """The converter traces the function, so it needn't be an operator."""
-        node = self._graph.call_function(function, arguments)
+        node: fx.Node = self._graph.call_function(function, arguments)
         node.meta = {
             key: like.meta[key] for key in ("nn_module_stack", "stack_trace") if key in like.meta
         }

@@ -22,6 +22,7 @@ from pt2kit._judge.backends.sessions.portable import (
     import_quantized_kernels,
 )
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
+from pt2kit._runtime.artefact import SIGNATURE
 
 import_quantized_kernels()
 
@@ -59,10 +60,11 @@ def load(path: Path, device: str) -> Runnable:
 def interface(path: Path) -> Interface:
     """The file keeps no dead value, so all that it holds counts for every output."""
     data = path.read_bytes()
-    inputs = declared_inputs(Runtime.get().load_program(data))
+    program = Runtime.get().load_program(data)
+    inputs, is_ours = declared_inputs(program), SIGNATURE in program.method_names
     found = [precision_of(spec.dtype) for spec in inputs.values()]
     found += [Precision(quantizers=int(QUANTIZED_OPERATORS in data)), *_delegated(data)]
-    return Interface(inputs=inputs, outputs={"": joined(found)})
+    return Interface(inputs=inputs, outputs={"": joined(found)}, is_ours=is_ours)
 
 
 def _delegated(data: bytes) -> Iterator[Precision]:

@@ -40,9 +40,10 @@ class ExecuTorchSession(RuntimeSession):
         count, values = len(self.inputs), []
         for value in fed_by_position(feed, count, f"{count} input(s)"):
             if isinstance(value, np.ndarray | np.generic):
-                value = from_numpy(value)
-            if isinstance(value, torch.Tensor) and (self._is_ours or not value.numel()):
-                value = _contiguous(value)
+                value = from_numpy(value) if self._is_ours else _in_its_layout(value)
+            if isinstance(value, torch.Tensor) and not value.numel():
+                # Any strides suit an empty tensor, but the runtime aborts on most.
+                value = value.as_strided(value.shape, contiguous_strides(tuple(value.shape)))
             values.append(value)
         results = self._method.execute(values)
         return [to_array(own) if isinstance(own, torch.Tensor) else own for own in results]
@@ -72,9 +73,9 @@ def _start_threads() -> None:
         os.close(nowhere)
 
 
-def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty tensor counts as contiguous with any strides, but the runtime aborts on most."""
-    return tensor.contiguous().as_strided(tensor.shape, contiguous_strides(tuple(tensor.shape)))
+def _in_its_layout(array: Any) -> Any:
+    order = np.argsort([-stride for stride in array.strides], kind="stable")
+    return from_numpy(array.transpose(order)).permute(np.argsort(order).tolist())
 
 
 def _main_method(program: Any) -> str:
