@@ -156,7 +156,7 @@ def _fft(
     elif kind == "irfft":
         axes[-1] = (dims[-1], sizes[-1], "in")
     is_inverse = kind.startswith("i")
-    z = _parts(x) if x.is_complex() else (x, None)
+    z: Parts = _parts(x) if x.is_complex() else (x, None)
     for own, size, half in axes:
         z = _along(z, own, size, 1 if is_inverse else -1, half)
     if norm == "ortho" or (norm == "forward") != is_inverse:

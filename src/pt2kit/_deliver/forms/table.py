@@ -130,8 +130,9 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tens
 
 @form("exp(x - max), over its sum", "softmax.int _softmax")
 def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    only_if(dtype is not True and x.numel())  # `_softmax` has a flag in this place.
-    x = x.to(dtype or x.dtype)
+    only_if(x.numel())
+    if isinstance(dtype, torch.dtype):  # `_softmax` has a flag for GPUs in this place.
+        x = x.to(dtype)
     powers = (x - x.amax(dim, keepdim=True)).exp()
     return powers / powers.sum(dim, keepdim=True)
 
@@ -455,7 +456,8 @@ def windows(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim %= x.dim()
     starts = torch.arange((x.size(dim) - size) // step + 1, device=x.device) * step
     index = starts[:, None] + torch.arange(size, device=x.device)
-    return x.index_select(dim, index.flatten()).unflatten(dim, index.shape).movedim(dim + 1, -1)
+    gathered = x.index_select(dim, index.flatten())
+    return torch.unflatten(gathered, dim, index.shape).movedim(dim + 1, -1)
 
 
 @form("a gather of the diagonal's elements", "diagonal diagonal_copy")
@@ -498,7 +500,7 @@ def _pool_with_divisor(
     # With ceil_mode, a window that hangs over the edge has a smaller divisor.
     if divisor_override is None or ceil_mode or not x.is_floating_point():
         raise NotImplementedError("this form only takes the override out")
-    pool = functional.avg_pool2d if rank == 2 else functional.avg_pool3d
+    pool = getattr(functional, f"avg_pool{rank}d")
     mean: Tensor = pool(x, kernel_size, stride or kernel_size, padding, False, True)
     return mean * (math.prod(_for_each_axis(kernel_size, rank)) / divisor_override)
 
@@ -595,7 +597,7 @@ def _conv3d(
         parts.append(
             torch.conv2d(frames, kernel, None if depth else bias, steps, pads, gaps, groups)
         )
-    return reduce(torch.add, parts).unflatten(0, (x.size(0), -1)).transpose(1, 2)
+    return torch.unflatten(reduce(torch.add, parts), 0, (x.size(0), -1)).transpose(1, 2)
 
 
 def _adaptive(pick: Callable[..., Tensor], x: Tensor, sizes: Sizes) -> Tensor:
