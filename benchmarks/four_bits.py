@@ -1,9 +1,6 @@
-"""Language models in 4 and 8 bits, beside llama.cpp: quality at its size, and speed."""
+"""Language models at the size of llama.cpp's Q4_K_M: how far each is from float32."""
 
-import os
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,14 +8,48 @@ import transformers
 
 import pt2kit
 from benchmarks import llama_cpp
-from benchmarks.hub import CHAT, archive
+from benchmarks.hub import CHAT, FILES, archive
 from benchmarks.reshaping import sentences
-from benchmarks.timing import in_turns, markdown, median_ratio
+from benchmarks.timing import markdown
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-KINDS = ("Q4_0", "Q4_K_M", "Q8_0")
 SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "xnnpack": ".pte"}
-DEPTHS, WRITTEN, ROUNDS = (16, 512), 32, 3
+TEXT = " ".join(sentences(400))
+
+
+class Versions:
+    """One model's files, each of which is made when it is first asked for."""
+
+    def __init__(self, name):
+        self.name = name
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.tokens = self.tokenizer(TEXT, verbose=False)["input_ids"]
+        self.folder = FILES / name.rpartition("/")[2]
+        self.folder.mkdir(exist_ok=True)
+        self.base = self.folder / "base.gguf"
+        if not self.base.exists():
+            llama_cpp.write_gguf(self.model, self.tokenizer, self.base)
+
+    def theirs(self, kind):
+        return llama_cpp.quantized(self.base, kind)
+
+    def quantized(self):
+        """With no dataset, to Q4_K_M's whole megabytes. Gives the processor's minutes too."""
+        path, cost = self.folder / "small.pt2", self.folder / "minutes.txt"
+        if not cost.exists():
+            size = self.theirs("Q4_K_M").stat().st_size // 10**6 * 10**6
+            source, start = archive(self.name, cache=True), time.process_time()
+            pt2kit.save(pt2kit.quantize(source, max_size=size), path)
+            cost.write_text(f"{(time.process_time() - start) / 60:.1f}")
+        return path, cost.read_text()
+
+    def ours(self, backend):
+        path = self.folder / f"small{SUFFIXES[backend]}"
+        if not path.exists():
+            report = pt2kit.lower(self.quantized()[0], backend, out=path)
+            assert report, report
+        return path
 
 
 def scores_of(path, tokens, start):
@@ -42,72 +73,17 @@ def divergence(model, tokens, path):
     return float(torch.stack(total).mean())
 
 
-def speeds(path, tokenizer, tokens):
-    """Of `generate`, in the order of `llama_cpp.speeds`."""
-    found = []
-    for depth in DEPTHS:
-        prompt, times = tokenizer.decode(tokens[:depth]), [time.perf_counter()]
-        pt2kit.generate(
-            path,
-            prompt,
-            max_new_tokens=WRITTEN + 1,
-            min_new_tokens=WRITTEN + 1,
-            on_text=lambda _, times=times: times.append(time.perf_counter()),
-        )
-        found.append(WRITTEN / (times[-1] - times[1]))
-    return [*found, DEPTHS[-1] / (times[1] - times[0])]
-
-
-def measured(name, folder, backends):
-    """A row for the quality, and rows for the speed on these back ends."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer, text = transformers.AutoTokenizer.from_pretrained(name), " ".join(sentences(400))
-    (folder / "text.txt").write_text(text)
-    tokens = tokenizer(text, verbose=False)["input_ids"]
-    llama_cpp.write_gguf(model, tokenizer, base := folder / "base.gguf")
-    theirs = {kind: llama_cpp.quantized(base, kind) for kind in KINDS}
-    size = theirs["Q4_K_M"].stat().st_size // 10**6 * 10**6
-
-    source, start = archive(name, cache=True), time.perf_counter()
-    pt2kit.save(pt2kit.quantize(source, max_size=size), small := folder / "small.pt2")
-    minutes = (time.perf_counter() - start) / 60
-    ours = {}
-    for backend in {"onnxruntime", *backends}:
-        ours[backend] = folder / f"small{SUFFIXES[backend]}"
-        assert pt2kit.lower(small, backend, out=ours[backend])
-    quality = [
-        name.rpartition("/")[2],
-        *(
-            f"{os.path.getsize(own) / 1e6:.0f}"
-            for own in (theirs["Q4_K_M"], small, ours["onnxruntime"])
-        ),
-        f"{llama_cpp.divergence(base, theirs['Q4_K_M'], folder / 'text.txt'):.3f}",
-        f"{divergence(model, tokens, ours['onnxruntime']):.3f}",
-        f"{minutes:.1f} min",
-    ]
-    return quality, speed_rows(theirs, {own: ours[own] for own in backends}, tokenizer, tokens)
-
-
-def speed_rows(theirs, ours, tokenizer, tokens):
-    def measure(path):
-        if path.suffix == ".gguf":
-            return llama_cpp.speeds(path, torch.get_num_threads(), DEPTHS, WRITTEN)
-        pt2kit.generate(path, "Once", max_new_tokens=1)  # This loads it.
-        return speeds(path, tokenizer, tokens)
-
-    if not ours:
-        return []
-    rounds = {n: np.array(own) for n, own in in_turns(theirs | ours, ROUNDS, measure, 0).items()}
-    fastest = np.max([rounds[kind] for kind in KINDS], axis=0)
+def row(name):
+    versions = Versions(name)
+    (text := versions.folder / "text.txt").write_text(TEXT)
+    (small, minutes), delivered = versions.quantized(), versions.ours("onnxruntime")
+    theirs = versions.theirs("Q4_K_M")
     return [
-        [
-            f"llama.cpp, {name}" if name in KINDS else name,
-            *(
-                f"{np.median(own):,.0f} ({median_ratio(own, peer):.2f})"
-                for own, peer in zip(rounds[name].T, fastest.T, strict=True)
-            ),
-        ]
-        for name in rounds
+        versions.folder.name,
+        *(f"{path.stat().st_size / 1e6:.1f}" for path in (theirs, small, delivered)),
+        f"{llama_cpp.divergence(versions.base, theirs, text):.3f}",
+        f"{divergence(versions.model, versions.tokens, delivered):.3f}",
+        minutes,
     ]
 
 
@@ -115,16 +91,6 @@ def speed_rows(theirs, ours, tokenizer, tokens):
 def table():
     if not llama_cpp.is_installed():
         return None
-    qualities, rates = [], []
-    for name, backends in ((CHAT, SUFFIXES), (LARGER, ())):
-        with tempfile.TemporaryDirectory() as folder:
-            quality, rows = measured(name, Path(folder), backends)
-        qualities.append(quality)
-        rates += rows
     sizes = ("Q4_K_M, MB", "Our .pt2", "Our .onnx")
-    return "\n\n".join(
-        [
-            markdown(("Model", *sizes, "Q4_K_M's KL", "Our KL", "To quantise"), qualities),
-            markdown(("Tokens a second", "After 16", "After 512", "Reading 512"), rates),
-        ]
-    )
+    header = ("Model", *sizes, "Q4_K_M's KL", "Our KL", "Processor minutes")
+    return markdown(header, [row(CHAT), row(LARGER)])

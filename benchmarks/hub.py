@@ -9,12 +9,16 @@ from pathlib import Path
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Explain in detail how a steam engine works."
-_FOLDER = tempfile.TemporaryDirectory()
+_SCRATCH = tempfile.TemporaryDirectory()
+# Name a folder here to make each file once, for several sections. Empty it after any change.
+FILES = Path(os.environ.get("PT2KIT_BENCH_FILES", _SCRATCH.name))
 
 
 def archive(name, *, cache=False):
-    """It is exported anew, so that it is this version's graph that is measured."""
-    path = Path(_FOLDER.name) / f"{name.rpartition('/')[2]}.pt2"
+    """It is exported for this run, so that it is this version's graph that is measured."""
+    path = FILES / f"{name.rpartition('/')[2]}{'-cache' * cache}.pt2"
+    if path.exists():
+        return path
     command = [sys.executable, "-m", "pt2kit", "export", f"hf:{name}", "-o", path]
     subprocess.run([*command, "--cache"] if cache else command, check=True, capture_output=True)
     return path

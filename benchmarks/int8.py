@@ -62,7 +62,9 @@ def their_int8(path, calibration):
     model, result = onnx.load(path), path.with_name("theirs.onnx")
     del model.graph.value_info[:]
     if calibration:
-        quantization.quantize_static(model, result, Reader(), activation_type=quantization.QuantType.QUInt8)
+        quantization.quantize_static(
+            model, result, Reader(), activation_type=quantization.QuantType.QUInt8
+        )
     else:
         quantization.quantize_dynamic(model, result)
     return result

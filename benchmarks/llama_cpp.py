@@ -68,7 +68,9 @@ def write_gguf(model, tokenizer, path):
 
 
 def quantized(path, kind):
-    _run("llama-quantize", path, result := path.with_name(f"{kind}.gguf"), kind)
+    result = path.with_name(f"{kind}.gguf")
+    if not result.exists():
+        _run("llama-quantize", path, result, kind)
     return result
 
 

@@ -97,8 +97,9 @@ def int8_minilm():
     yield (
         "MiniLM in int8, to 15 dB",
         f"{len(check.float_activations)} layers with float activations; from "
-        f"{check.sqnr_without_kept:.1f} to {check.sqnr:.1f} dB, and {decibels(expected, actual):.1f} on 64 more sentences; the "
-        f"time of {cost:.0f} plain runs over its 128",
+        f"{check.sqnr_without_kept:.1f} to {check.sqnr:.1f} dB, and "
+        f"{decibels(expected, actual):.1f} on 64 more sentences; "
+        f"the time of {cost:.0f} plain runs over its 128",
     )
 
 

@@ -8,12 +8,14 @@ from msgspec import Struct
 
 from pt2kit._deliver.acceptance import Acceptance, Gate, GateResult, first_samples
 from pt2kit._ir.program import Program
+from pt2kit._ir.weights import bytes_in_use
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._notices import advance
 
 T = TypeVar("T")
 _RANKING_SAMPLES = 8
 _SEARCH_SAMPLES = 64
+_BYTES_A_STEP = 300 << 20
 
 
 class Choice(Struct, kw_only=True):
@@ -81,10 +83,12 @@ class LayerSearch(Generic[T]):
             program = self._build(ranked[:count])
             return self._acceptance.at(gate, program).verdict.ok
 
-        low, high = least - 1, least
+        # A try of a large model takes minutes, so there the count is found only roughly.
+        step = 1 + bytes_in_use(self._acceptance.original.weights.values()) // _BYTES_A_STEP
+        low, high = least - 1, min(least - 1 + step, len(ranked))
         while high < len(ranked) and not passes(high):
             low, high = high, min(4 * high, len(ranked))
-        while high - low > 1:
+        while high - low > step:
             middle = (low + high) // 2
             if passes(middle):
                 high = middle

@@ -28,7 +28,7 @@ _LEAST_ROWS = 64
 _LARGEST_ROW = 4.0  # times the median
 
 
-class Moment(NamedTuple):
+class ValueAt(NamedTuple):
     """A value as a step reads it, or as it makes it. A write through a view may lie in between."""
 
     value: str
@@ -41,8 +41,8 @@ class Range(NamedTuple):
 
 
 def ranges_of(
-    program: Program, moments: Collection[Moment], trials: Sequence[Trial]
-) -> dict[Moment, Range]:
+    program: Program, moments: Collection[ValueAt], trials: Sequence[Trial]
+) -> dict[ValueAt, Range]:
     """The int8 parameters that lose the least of each value, by torchao's histogram search."""
     try:
         with our_imports(), quiet_logs(), warnings.catch_warnings():
@@ -67,20 +67,20 @@ class LayerInputs:
 
     def __init__(self, program: Program, layers: Sequence[Layer], trials: Sequence[Trial]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="pt2-", ignore_cleanup_errors=True)
-        self._moments: dict[str, Moment] = {}  # by the layer's result
-        first_readers: dict[str, Moment] = {}
+        self._moments: dict[str, ValueAt] = {}  # by the layer's result
+        first_readers: dict[str, ValueAt] = {}
         for layer in layers:
-            moment = Moment(layer.source, layer.step)
+            moment = ValueAt(layer.source, layer.step)
             if not memory_of(program).writers(layer.source):  # Query, key and value share theirs.
                 moment = first_readers.setdefault(layer.source, moment)
             self._moments[layer.step.name] = moment
         self._shapes = dict.fromkeys(self._moments.values(), (0, 0))
         _watch(program, list(self._shapes), trials, self._add)
 
-    def _path(self, moment: Moment) -> Path:
+    def _path(self, moment: ValueAt) -> Path:
         return Path(self._folder.name, str(moment.step.index))
 
-    def _add(self, moment: Moment, value: torch.Tensor) -> None:
+    def _add(self, moment: ValueAt, value: torch.Tensor) -> None:
         count = self._shapes[moment][0]
         rows = value.detach().reshape(-1, value.shape[-1])[: _MOST_ROWS - count].cpu()
         with self._path(moment).open("ab") as file:
@@ -106,11 +106,11 @@ class LayerInputs:
 
 def _watch(
     program: Program,
-    moments: Collection[Moment],
+    moments: Collection[ValueAt],
     trials: Sequence[Trial],
-    see: Callable[[Moment, torch.Tensor], object],
+    see: Callable[[ValueAt, torch.Tensor], object],
 ) -> None:
-    def probe(moment: Moment, builder: Builder) -> None:
+    def probe(moment: ValueAt, builder: Builder) -> None:
         builder.call(partial(see, moment), [builder.slot(moment.value)])
 
     probes = Probes()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._deliver.quantize.calibration import Moment, Range
+from pt2kit._deliver.quantize.calibration import Range, ValueAt
 from pt2kit._deliver.quantize.rounding import GROUP, Rounded
 from pt2kit._edit.rounding_nodes import (
     FLOAT32,
@@ -40,19 +40,19 @@ class Quantized(Struct, frozen=True, kw_only=True):
     activations: Activations
 
 
-def integer_results(program: Program, static: Collection[Layer]) -> dict[str, Moment]:
+def integer_results(program: Program, static: Collection[Layer]) -> dict[str, ValueAt]:
     """The values that are made in int8, each with the moment whose range it takes.
 
     They are the static layers' results. Between convolutions, they are also sums and poolings, so
     that a residual network stays in integers from end to end.
     """
     flow, layers = program.flow, {layer.step: layer for layer in static}
-    found: dict[str, Moment] = {}
+    found: dict[str, ValueAt] = {}
     images: set[str] = set()  # those that come from convolutions
     for step in filter(is_in_reach, flow.steps):
         if step in layers or _adds_images(program, step, images):
             last = _with_fused_activation(program, step)
-            found[last.name] = Moment(last.name, last)
+            found[last.name] = ValueAt(last.name, last)
             if step not in layers or layers[step].kind == "convolution":
                 images.add(last.name)
         elif step.node.op in _POOLS and _reads_images(program, step, images):
@@ -92,7 +92,7 @@ def _is_as_made(program: Program, value: str, reader: Step) -> bool:
 
 
 def grafted(
-    program: Program, layers: Sequence[Quantized], ranges: Mapping[Moment, Range]
+    program: Program, layers: Sequence[Quantized], ranges: Mapping[ValueAt, Range]
 ) -> Program:
     """The new nodes have rough specs."""
     graft = _Graft(program, ranges)
@@ -110,14 +110,14 @@ def grafted(
 
 
 class _Graft:
-    def __init__(self, program: Program, ranges: Mapping[Moment, Range]) -> None:
+    def __init__(self, program: Program, ranges: Mapping[ValueAt, Range]) -> None:
         self.surgery = Surgery(program)
         self._program = program
         self._flow = program.flow
         self._ranges = ranges
         self._stored: dict[tuple[int, str], Ref] = {}
 
-    def round_result(self, value: str, moment: Moment) -> None:
+    def round_result(self, value: str, moment: ValueAt) -> None:
         maker = self._flow.values[value].step
         assert maker is not None
 
@@ -138,7 +138,7 @@ class _Graft:
 
         source = surgery.read(layer.source)
         if activations == "static":
-            limits = self._ranges[Moment(layer.source, step)]
+            limits = self._ranges[ValueAt(layer.source, step)]
             source = statically_rounded(surgery, source, *limits, emit)
         elif activations != "float":
             source = dynamically_rounded(surgery, step, source, by_token=activations == "per token")

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from pt2kit._deliver.acceptance import Acceptance, Gate, first_samples
 from pt2kit._deliver.quantize import folding, rounding
-from pt2kit._deliver.quantize.calibration import LayerInputs, Moment, Range, ranges_of
+from pt2kit._deliver.quantize.calibration import LayerInputs, Range, ValueAt, ranges_of
 from pt2kit._deliver.quantize.graft import Quantized, grafted, integer_results
 from pt2kit._deliver.quantize.rounding import Rounded
 from pt2kit._edit.surgery import Surgery, is_in_reach
@@ -36,7 +36,7 @@ class Scheme(Struct, frozen=True, kw_only=True):
     convolution: Activations | None
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class LayerRecipe(Struct, frozen=True, kw_only=True):
     """How the layers differ from plain int8.
 
     `four_bits` has keys of weights, so tied layers go together. The others have addresses.
@@ -119,16 +119,16 @@ class Quantizer:
                 found[self.key(layer)] = rows * (in_8_bits - in_4_bits)
         return found
 
-    def bits(self, layer: Layer, recipe: Recipe) -> int:
+    def bits(self, layer: Layer, recipe: LayerRecipe) -> int:
         return 4 if self.key(layer) in recipe.four_bits and layer.kind != "convolution" else 8
 
-    def activations(self, layer: Layer, recipe: Recipe) -> Activations:
+    def activations(self, layer: Layer, recipe: LayerRecipe) -> Activations:
         if layer.kind == "embedding" or self.address(layer) in recipe.float_activations:
             return "float"
         own = self.scheme.linear if layer.kind == "linear" else self.scheme.convolution
         return own or "float"
 
-    def build(self, recipe: Recipe) -> Program:
+    def build(self, recipe: LayerRecipe) -> Program:
         """Its new nodes have rough specs."""
         layers = [own for own in self.layers if self.address(own) not in recipe.in_float]
         self._round_to_4_bits([own for own in layers if self.bits(own, recipe) == 4])
@@ -165,7 +165,7 @@ class Quantizer:
         if bits == 4:
             return self._rounded[key, 7]
         most = rounding.FULL_RANGE
-        if key not in self._tables and self.activations(layer, Recipe()) in _ONE_SCALE:
+        if key not in self._tables and self.activations(layer, LayerRecipe()) in _ONE_SCALE:
             most = rounding.UNSATURATED
         if (key, most) not in self._rounded:
             self._rounded[key, most] = rounding.in_8_bits(self._weight(layer), most)
@@ -195,11 +195,11 @@ class Quantizer:
         return with_every_position(program, model.scores) if model else program
 
     @cached_property
-    def _ranges(self) -> dict[Moment, Range]:
-        static = [own for own in self.layers if self.activations(own, Recipe()) == "static"]
+    def _ranges(self) -> dict[ValueAt, Range]:
+        static = [own for own in self.layers if self.activations(own, LayerRecipe()) == "static"]
         if not static:
             return {}
-        moments = {Moment(layer.source, layer.step) for layer in static}
+        moments = {ValueAt(layer.source, layer.step) for layer in static}
         moments.update(integer_results(self._program, static).values())
         return ranges_of(self._program, moments, self.acceptance.fitting)
 

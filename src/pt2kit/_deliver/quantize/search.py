@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from pt2kit._archive.writer import archive_size
 from pt2kit._deliver.acceptance import Acceptance, first_samples
 from pt2kit._deliver.layer_search import Choice, LayerSearch
-from pt2kit._deliver.quantize.quantizer import Quantizer, Recipe, Scheme, SharedWeights
+from pt2kit._deliver.quantize.quantizer import LayerRecipe, Quantizer, Scheme, SharedWeights
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.program import Program
 from pt2kit._judge.trial_inputs import Trial
@@ -76,7 +76,7 @@ def quantized(
         four_bits = {key for own in quantizers.values() for key in own.savings}
     choices = {}
     for name, quantizer in quantizers.items():
-        start = Recipe(four_bits=frozenset(four_bits), float_activations=_outliers(quantizer))
+        start = LayerRecipe(four_bits=frozenset(four_bits), float_activations=_outliers(quantizer))
         choices[name], recipe = _searched(quantizer, start, may_grow=goal.max_size is None)
         four_bits &= recipe.four_bits  # So a weight that the next program shares is stored once.
     return choices
@@ -108,7 +108,9 @@ def _quantizers(
     return found
 
 
-def _searched(quantizer: Quantizer, start: Recipe, *, may_grow: bool) -> tuple[Choice, Recipe]:
+def _searched(
+    quantizer: Quantizer, start: LayerRecipe, *, may_grow: bool
+) -> tuple[Choice, LayerRecipe]:
     """The first recipe from `start` that the judge passes, or else `start`."""
 
     def build(upgrades: Sequence[Upgrade]) -> Program:
@@ -127,11 +129,11 @@ def _searched(quantizer: Quantizer, start: Recipe, *, may_grow: bool) -> tuple[C
     return found, recipe
 
 
-def _upgraded(recipe: Recipe, upgrades: Sequence[Upgrade]) -> Recipe:
+def _upgraded(recipe: LayerRecipe, upgrades: Sequence[Upgrade]) -> LayerRecipe:
     def addresses(kind: str) -> set[str]:
         return {str(own.subject) for own in upgrades if own.kind == kind}
 
-    return Recipe(
+    return LayerRecipe(
         four_bits=recipe.four_bits - {own.subject for own in upgrades if own.kind == "8 bits"},
         float_activations=recipe.float_activations | addresses("float activations"),
         in_float=recipe.in_float | addresses("in float"),
@@ -139,7 +141,7 @@ def _upgraded(recipe: Recipe, upgrades: Sequence[Upgrade]) -> Recipe:
 
 
 def _upgrades(
-    quantizer: Quantizer, start: Recipe, may_grow: bool, trials: Sequence[Trial]
+    quantizer: Quantizer, start: LayerRecipe, may_grow: bool, trials: Sequence[Trial]
 ) -> list[Upgrade]:
     """All that a recipe can be given, in the order to give it."""
     if not may_grow and quantizer.scheme.convolution != "static":
@@ -169,12 +171,12 @@ def _upgrades(
 
 
 def _ranked(
-    quantizer: Quantizer, recipe: Recipe, addresses: Sequence[str], trials: Sequence[Trial]
+    quantizer: Quantizer, recipe: LayerRecipe, addresses: Sequence[str], trials: Sequence[Trial]
 ) -> list[str]:
     return quantizer.acceptance.ranked(quantizer.build(recipe), addresses, trials)
 
 
-def _weights_only(quantizer: Quantizer, recipe: Recipe) -> Recipe:
+def _weights_only(quantizer: Quantizer, recipe: LayerRecipe) -> LayerRecipe:
     every = frozenset(map(quantizer.address, quantizer.layers))
     return structs.replace(recipe, float_activations=every)
 
@@ -189,7 +191,7 @@ def _outliers(quantizer: Quantizer) -> frozenset[str]:
     acceptance = quantizer.acceptance
     trials = first_samples(acceptance.fitting, 8) or acceptance.stand_ins(many=False)
     linear = {quantizer.address(layer) for layer in quantizer.layers if layer.kind == "linear"}
-    harms = acceptance.harms(quantizer.build(Recipe()), linear, trials)
+    harms = acceptance.harms(quantizer.build(LayerRecipe()), linear, trials)
     return frozenset(address for address, harm in harms.items() if harm > _OUTLIER_HARM)
 
 
@@ -200,7 +202,7 @@ def _worth_of_8_bits(quantizer: Quantizer) -> dict[Hashable, float]:
     for layer in quantizer.layers:
         if quantizer.key(layer) in savings:
             keys[quantizer.address(layer)].add(quantizer.key(layer))
-    smallest = quantizer.build(_weights_only(quantizer, Recipe(four_bits=frozenset(savings))))
+    smallest = quantizer.build(_weights_only(quantizer, LayerRecipe(four_bits=frozenset(savings))))
     harms = quantizer.acceptance.harms(smallest, keys, quantizer.ranking_samples)
     worth = dict.fromkeys(savings, 0.0)
     for address, harm in harms.items():
@@ -216,7 +218,7 @@ def _fitting_widths(
     """The weights that go to 4 bits, so that the saved archive has at most `max_size` bytes."""
 
     def size_with(four_bits: Collection[Hashable]) -> int:
-        recipe = Recipe(four_bits=frozenset(four_bits))
+        recipe = LayerRecipe(four_bits=frozenset(four_bits))
         built = {name: with_inferred_specs(own.build(recipe)) for name, own in quantizers.items()}
         return archive_size({**archive, **built})
 

@@ -182,7 +182,7 @@ def _with_weights_as_inputs(
     pairs = list(zip(edited.input_bindings, edited.graph.inputs, strict=True))
     old = [pair for pair in pairs if pair[1].name not in lifted]
     new = {ref.name: binding.target for binding, ref in pairs if ref.name in lifted}
-    leaves = [*(sample_inputs(program) or seeded_inputs(program))]
+    leaves = list(sample_inputs(program) or seeded_inputs(program))
     leaves += [lifted[name][1] for name in new]
     samples = tuple(map(sample_of, leaves))
     inputs = [*old, *((Binding(Role.USER_INPUT, name), Ref(name)) for name in new)]

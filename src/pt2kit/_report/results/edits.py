@@ -29,7 +29,7 @@ class EditCheck(Report, frozen=True):
 
     `replaced` has what a rewrite replaced. `overflowed` stays in float32 since half precision can't
     hold its values. `kept` stays in float to meet the target, and `sqnr_without_kept` is the
-    accuracy before any search. If nothing meets the target, `best` is the verdict with the most kept.
+    accuracy before any search. If nothing meets the target, `best` is the last try's verdict.
 
     `bits` has the width of each quantised layer, by address. Those in `float_activations` have
     integer weights, but their inputs aren't rounded.
