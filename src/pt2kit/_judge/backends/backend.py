@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 BackendLike: TypeAlias = str | Callable[[Any], Callable[..., Any]]
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_SEARCH_TIME = 300.0
+_NODES_A_TIMEOUT = 1000  # ExecuTorch takes minutes for a language model, with nothing wrong.
 # Libraries whose operators the worker needs too, if the caller has imported them.
 _OPERATOR_LIBRARIES = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
@@ -124,7 +125,13 @@ class Backend:
         self._time_left()
         self.conversions += 1
         leftovers: Leftovers | None = self._ask(
-            "convert", "convert", program, path, self._run_device, dict(metadata or {})
+            "convert",
+            "convert",
+            program,
+            path,
+            self._run_device,
+            dict(metadata or {}),
+            patience=max(1, len(program.flow.steps) / _NODES_A_TIMEOUT),
         )
         self.load(path)
         return leftovers
@@ -180,11 +187,12 @@ class Backend:
             raise OutOfTime
         return left
 
-    def _ask(self, stage: str, method: str, *arguments: object) -> Any:
+    def _ask(self, stage: str, method: str, *arguments: object, patience: float = 1) -> Any:
         left = self._time_left()
         if self._worker:
             try:
-                return self._worker.request(stage, method, arguments, min(self._timeout, left))
+                seconds = min(patience * self._timeout, left)
+                return self._worker.request(stage, method, arguments, seconds)
             except Failure:
                 if time.monotonic() < self.deadline:
                     raise
