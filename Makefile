@@ -43,6 +43,7 @@ test-newest:
 
 conformance: $(READY)
 	$(BIN)/python -m pytest tests/conformance -m "exhaustive or not exhaustive"
+	$(BIN)/python -m pytest --ignore tests/conformance -m exhaustive
 
 lint: $(READY)
 	$(BIN)/ruff check .
