@@ -192,8 +192,8 @@ def _with_weights_as_inputs(
         graph=structs.replace(edited.graph, inputs=tuple(ref for _, ref in inputs)),
         input_bindings=tuple(binding for binding, _ in inputs),
         weights={name: own for name, own in edited.weights.items() if name not in gone},
-        in_tree=tuple_of(tuple_of(*(LEAF for _ in samples)), dict_of({})),
-        argument_names=(*edited.argument_names, *new),
+        in_tree=tuple_of(tuple_of(*[LEAF] * len(samples)), dict_of({})),
+        argument_names=(*program.user_inputs, *new),
         read_samples=lambda: samples,
     )
     return edited, {name: lifted[name][0] for name in new}
