@@ -52,15 +52,17 @@ class Versions:
         return path
 
 
-def scores_of(path, tokens, start):
+def scores_of(path, config, tokens, start):
     """The delivered file's, after each token from `start` on, through its own cache."""
-    from pt2kit._data.decoder import Decoder
-    from pt2kit._judge.backends.delivered import open_artefacts
-    from pt2kit._runtime.calls import caller_of
-
-    decoder = Decoder(caller_of(open_artefacts(path)["model"], None), {})
-    decoder.read(tokens[:start])
-    return torch.from_numpy(np.stack([decoder.read([token])[0] for token in tokens[start:]]))
+    empty = np.zeros((1, config.num_key_value_heads, 0, config.head_dim), np.float32)
+    layers = range(config.num_hidden_layers)
+    past = {f"past_{kind}_{n}": empty for n in layers for kind in ("keys", "values")}
+    scores = []
+    for piece in (tokens[: start + 1], *([token] for token in tokens[start + 1 :])):
+        outputs = pt2kit.run(path, kwargs={"input_ids": np.array([piece]), **past})
+        past = {name: outputs[name.replace("past", "present")] for name in past}
+        scores.append(outputs["logits"][0, -1])
+    return torch.from_numpy(np.stack(scores))
 
 
 def divergence(model, tokens, path):
@@ -68,7 +70,7 @@ def divergence(model, tokens, path):
     total, half = [], llama_cpp.CHUNK // 2
     for chunk in torch.tensor(tokens).split(llama_cpp.CHUNK)[: llama_cpp.CHUNKS]:
         expected = model(chunk[None]).logits[0, half:-1].log_softmax(1)
-        actual = scores_of(path, chunk[:-1].tolist(), half).log_softmax(1)
+        actual = scores_of(path, model.config, chunk[:-1].tolist(), half).log_softmax(1)
         total.append((expected.exp() * (expected - actual)).sum(1).mean())
     return float(torch.stack(total).mean())
 

@@ -71,13 +71,15 @@ def their_int8(path, calibration):
 
 
 def session(path):
-    """The runtime's own, so that no check of ours is timed."""
-    from pt2kit._judge.backends.catalog import runtime_for
-    from pt2kit._judge.backends.host import BuiltInHost
+    """From inputs to scores. The peer's ONNX file has no checks, so ours runs without them too."""
+    if path.suffix != ".onnx":
+        return lambda rows: np.concatenate([pt2kit.run(path, kwargs=row)["logits"] for row in rows])
+    import onnxruntime
 
-    host = BuiltInHost(runtime_for(path))
-    host.load(path, "cpu")
-    return lambda rows: np.concatenate([np.asarray(host._run(row)[0]) for row in rows])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # The two take turns.
+    runtime = onnxruntime.InferenceSession(path, options)
+    return lambda rows: np.concatenate([runtime.run(None, row)[0] for row in rows])
 
 
 def divergence(expected, actual):
@@ -94,7 +96,7 @@ def rows_of(title, source, calibration, unseen, folder):
     small = pt2kit.quantize(source, calibration, dynamic=calibration is None)
     expected = np.concatenate([pt2kit.run(source, kwargs=row)["logits"] for row in unseen])
     for backend, suffix in SUFFIXES.items():
-        paths = {name: folder / f"{name}{suffix}" for name in ("float", "ours")}
+        paths = {name: folder / f"{title}-{name}{suffix}" for name in ("float", "ours")}
         assert pt2kit.lower(source, backend, out=paths["float"])
         report = pt2kit.lower(small, backend, out=paths["ours"])
         assert report, report

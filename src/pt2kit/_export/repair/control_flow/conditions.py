@@ -18,7 +18,7 @@ from pt2kit._export.repair.control_flow.blocks import (
     own_containers,
     purely,
 )
-from pt2kit._export.repair.control_flow.dynamic_list import DynamicList, Part, extended
+from pt2kit._export.repair.control_flow.dynamic_list import DynamicList, ListPart, extended
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.subgraphs import Tensors, fresh
@@ -157,7 +157,7 @@ def traced_branch(
             leaves.append(leaf.item() if leaf is not a and dtype_of(a) else leaf)
         after[name] = unflatten(leaves, structure)
     for name, kind in kinds:
-        after[name] = extended(after[name], [Part(kind, next(remaining))])
+        after[name] = extended(after[name], [ListPart(kind, next(remaining))])
     for tensor in written.values():
         tensor.copy_(next(remaining))
     return after

@@ -6,7 +6,7 @@ import torch
 from msgspec import Struct
 
 
-class Part(Struct):
+class ListPart(Struct):
     """Of a `DynamicList`: one "item", any number of "rows", or an item that is "optional".
 
     An optional item that isn't there has no rows.
@@ -19,7 +19,7 @@ class Part(Struct):
 class DynamicList(list[Any]):
     """A list of tensors whose length the trace doesn't know. It can be added to, and joined."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[ListPart]) -> None:
         super().__init__([parts[0].tensor])  # So that torch's functions take it for tensors.
         self.parts = parts
 
@@ -40,7 +40,7 @@ class DynamicList(list[Any]):
         return torch.cat(pieces, dim)
 
     def append(self, item: torch.Tensor) -> None:
-        self.parts.append(Part("item", item))
+        self.parts.append(ListPart("item", item))
 
     def length(self) -> Any:
         if any(part.kind == "optional" for part in self.parts):
@@ -64,8 +64,8 @@ for _name in vars(list).keys() - {"__new__", "__init__", "__getattribute__", "__
 DynamicList.__radd__ = DynamicList._refuse  # type: ignore[attr-defined]
 
 
-def extended(old: list[Any], parts: list[Part]) -> list[Any]:
+def extended(old: list[Any], parts: list[ListPart]) -> list[Any]:
     if not parts:
         return old
-    own = old.parts if isinstance(old, DynamicList) else [Part("item", item) for item in old]
+    own = old.parts if isinstance(old, DynamicList) else [ListPart("item", item) for item in old]
     return DynamicList([*own, *parts])

@@ -20,7 +20,7 @@ from pt2kit._export.repair.control_flow.blocks import (
     purely,
 )
 from pt2kit._export.repair.control_flow.conditions import traced_branch, truth
-from pt2kit._export.repair.control_flow.dynamic_list import DynamicList, Part, extended
+from pt2kit._export.repair.control_flow.dynamic_list import DynamicList, ListPart, extended
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.subgraphs import Tensors, TracedBlock, fresh
@@ -221,7 +221,7 @@ def _repeated(
     for tensor, last in zip(written.values(), results[len(leaves) :], strict=False):
         tensor.copy_(last)
     for name, stacked in zip(appended, results[len(first) :], strict=True):
-        after[name] = extended(before[name], [Part("rows", stacked.flatten(0, 1))])
+        after[name] = extended(before[name], [ListPart("rows", stacked.flatten(0, 1))])
     return dict(after)
 
 
@@ -290,7 +290,7 @@ def _stacking(
 
 def as_list(value: Any) -> list[Any]:
     is_open = isinstance(value, torch.Tensor) and is_dynamic(value.shape[0])
-    return DynamicList([Part("rows", value)]) if is_open else list(value)
+    return DynamicList([ListPart("rows", value)]) if is_open else list(value)
 
 
 def extreme(choose: Callable[[Any, Any], Any], numbers: Iterable[object]) -> object:
