@@ -410,6 +410,7 @@ def test_a_captured_grad_cam_has_its_class_and_its_test(visit):
 
 
 @pytest.mark.parametrize("is_usual", [True, False])
+@pytest.mark.usefixtures("pt2")  # It moves to a temporary folder.
 def test_an_explained_photo_has_its_own_colours_or_none(visit, is_usual):
     levels = torch.tensor([200, 120, 30]).view(3, 1, 1) + torch.arange(14)
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
@@ -422,6 +423,7 @@ def test_an_explained_photo_has_its_own_colours_or_none(visit, is_usual):
     assert ("in grey" in page.locator("figcaption").first.text_content()) != is_usual
 
 
+@pytest.mark.usefixtures("pt2")  # It moves to a temporary folder.
 def test_the_warning_not_to_rely_on_a_map_comes_before_the_map(visit):
     with pytest.warns(UserWarning, match="zero everywhere"):
         pt2kit.save_explanation(pt2kit.explain(corner_program(), method="grad-cam", target=1), PAGE)
