@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any
 
 from msgspec import structs
@@ -58,8 +58,12 @@ def without_weights(program: Program) -> Program:
     )
 
 
-def without_unused_weights(program: Program) -> Program:
-    if not (unused := unused_weights(program)):
+def without_unused_weights(program: Program, among: Container[Hashable] | None = None) -> Program:
+    """`among` has the identities of those that may go. By default, all may."""
+    unused = unused_weights(program)
+    if among is not None:
+        unused = [name for name in unused if program.weights[name].identity in among]
+    if not unused:
         return program
     surgery = Surgery(program)
     for name in unused:

@@ -11,10 +11,11 @@ from pt2kit._deliver.quantize import folding, rounding
 from pt2kit._deliver.quantize.calibration import LayerInputs, Range, ValueAt, ranges_of
 from pt2kit._deliver.quantize.graft import Quantized, grafted, integer_results
 from pt2kit._deliver.quantize.rounding import Rounded
-from pt2kit._edit.surgery import Surgery, is_in_reach
+from pt2kit._edit.portability import without_unused_weights
+from pt2kit._edit.rounding_nodes import UNSATURATED
+from pt2kit._edit.surgery import is_in_reach
 from pt2kit._errors import RunError
 from pt2kit._ir.graph.layers import Activations, Layer, layers_of
-from pt2kit._ir.graph.state import unused_weights
 from pt2kit._ir.program import Program
 from pt2kit._judge.language_models import with_every_position
 from pt2kit._judge.policy import Criteria
@@ -140,25 +141,13 @@ class Quantizer:
             )
             for layer in layers
         ]
-        program = self._without_unread_copies(grafted(self._program, quantized, self._ranges))
+        program = grafted(self._program, quantized, self._ranges)
+        # A decoder also holds its encoder's weights, which would stay in the file as floats.
+        program = without_unused_weights(program, among=self._originals)
         for half in {self._program.flow.spec(layer.weight).dtype for layer in self.layers}:
             if half != "float32":
                 program = folding.widened(program, half)
         return program
-
-    def _without_unread_copies(self, program: Program) -> Program:
-        """A decoder also holds its encoder's weights, which would stay in the file as floats."""
-        unread = [
-            name
-            for name in unused_weights(program)
-            if program.weights[name].identity in self._originals
-        ]
-        if not unread:
-            return program
-        surgery = Surgery(program)
-        for name in unread:
-            surgery.forget_weight(name)
-        return surgery.finish()
 
     def _rounded_weight(self, layer: Layer, bits: int) -> Rounded:
         key = self.key(layer)
@@ -166,7 +155,7 @@ class Quantizer:
             return self._rounded[key, 7]
         most = rounding.FULL_RANGE
         if key not in self._tables and self.activations(layer, LayerRecipe()) in _ONE_SCALE:
-            most = rounding.UNSATURATED
+            most = UNSATURATED
         if (key, most) not in self._rounded:
             self._rounded[key, most] = rounding.in_8_bits(self._weight(layer), most)
         return self._rounded[key, most]

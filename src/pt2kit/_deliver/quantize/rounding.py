@@ -14,9 +14,6 @@ from msgspec import Struct
 from pt2kit._ir.allocation import release_freed_memory
 
 GROUP = 32  # weights that share a scale in 4 bits
-# Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, which 255 * 127 * 2
-# overflows. Weights that meet such a kernel, in ONNX Runtime or OpenVINO, stay within this.
-UNSATURATED = 64
 FULL_RANGE = 127
 
 _CHUNK = 1 << 22  # weights that are worked on at a time

@@ -16,10 +16,10 @@ import onnxruntime
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
+from pt2kit._edit.rounding_nodes import UNSATURATED
 from pt2kit._judge.backends.integer_layers import IntegerLayer, IntegerWeight
 
 _MICROSOFT = "com.microsoft"
-_UNSATURATED = 64  # Without VNNI, larger int8 weights overflow the 16 bits of a kernel's sums.
 _BULKY = ("stack_trace", "fx_node", "class_hierarchy")
 _FLOAT = int(ir.DataType.FLOAT)
 
@@ -112,7 +112,7 @@ def _blocks(weight: IntegerWeight) -> torch.Tensor:
 def _saturates(weight: IntegerWeight) -> bool:
     """Such a weight goes in as uint8, for which there is a slower kernel that can't overflow."""
     low, high = weight.stored.aminmax()
-    return bool(low < -_UNSATURATED or high > _UNSATURATED)
+    return bool(low < -UNSATURATED or high > UNSATURATED)
 
 
 class _Builder:
