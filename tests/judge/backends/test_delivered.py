@@ -125,6 +125,23 @@ def test_the_docs_call_each_file_with_its_runtime_alone(tmp_path):
     assert in_new_process("".join(blocks), cwd=tmp_path).split() == [next(iter(expected))] * 3
 
 
+@pytest.mark.slow
+def test_a_signal_is_handled_after_openvino_files_are_unloaded(tmp_path):
+    path, _ = delivered(exported(nn.Tanh(), (torch.randn(2),)), "openvino", tmp_path)
+    code = """if True:
+        import gc, signal, sys
+        from pt2kit._judge.backends.delivered import open_artefacts
+        first, second = (open_artefacts(sys.argv[1], threads=1) for _ in range(2))
+        del first
+        gc.collect()
+        del second
+        gc.collect()
+        signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert in_new_process(code, path) == "handled"
+
+
 def decoder(kind="Llama", **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 1}

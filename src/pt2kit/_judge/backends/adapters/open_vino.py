@@ -12,6 +12,7 @@ from pt2kit._judge.backends.adapters.open_vino_integers import add_integer_weigh
 from pt2kit._judge.backends.interface import Interface, propagated
 from pt2kit._judge.backends.sessions.open_vino import (
     OpenVinoSession,
+    core,
     dtype_name,
     input_specs,
     named,
@@ -54,7 +55,7 @@ def load(path: Path, device: str) -> Runnable:
 
 
 def interface(path: Path) -> Interface:
-    model = openvino.Core().read_model(path)
+    model = core().read_model(path)
     found = propagated(map(_node, model.get_ordered_ops()))
     outputs = {name: found[port.get_node().get_name()] for name, port in named(model.outputs)}
     return Interface(inputs=input_specs(model), outputs=outputs, is_named=True)

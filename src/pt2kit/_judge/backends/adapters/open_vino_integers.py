@@ -11,6 +11,7 @@ import torch
 from openvino import opset13 as ops
 
 from pt2kit._judge.backends.integer_layers import IntegerLayer, IntegerWeight
+from pt2kit._judge.backends.sessions.open_vino import core
 
 _KERNELS = ("FullyConnected", "Convolution", "MatMul")
 
@@ -43,7 +44,7 @@ def integer_kernels(model: Any, layers: Mapping[str, IntegerLayer]) -> frozenset
     """
     if not layers:
         return frozenset()
-    compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     sizes, named = Counter[int](), set[str]()
     for node in compiled.get_runtime_model().get_ordered_ops():
         facts = node.get_rt_info()

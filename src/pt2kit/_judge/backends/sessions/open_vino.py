@@ -1,6 +1,7 @@
 """OpenVINO's .xml, with its weights in a .bin beside it, on the CPU."""
 
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,22 @@ from pt2kit._runtime.arrays import numpy_dtype
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
+@cache
+def core() -> openvino.Core:
+    """The only one that we make.
+
+    Each gives the thread a new stack for signal handlers, and puts the former one back when it is
+    freed. If two are freed out of order, the next signal lands on freed memory and kills Python.
+    """
+    return openvino.Core()
+
+
 class OpenVinoSession(RuntimeSession):
     def __init__(self, path: Path, threads: int) -> None:
-        core = openvino.Core()
-        self._model = core.read_model(path)
+        self._model = core().read_model(path)
         # By default it computes in bfloat16 or float16 wherever the processor can.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-        self._compiled = core.compile_model(self._model, "CPU", settings)
+        self._compiled = core().compile_model(self._model, "CPU", settings)
         self.inputs = input_specs(self._model)
         self.outputs = [name for name, _ in named(self._model.outputs)]
 
