@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pt2kit._export.check.advice import Fault, describe
-from pt2kit._export.check.case import Case, Evidence
+from pt2kit._export.check.case import Case, DeclaredSpace, Evidence
 from pt2kit._export.check.guards import Guard
 from pt2kit._export.check.sides import (
     ExportJudge,
@@ -18,11 +18,10 @@ from pt2kit._export.check.sides import (
     is_refusal,
 )
 from pt2kit._export.check.sizes import Size, resized
-from pt2kit._export.check.space import DeclaredSpace
 from pt2kit._export.check.subject import EagerRun, Example
 from pt2kit._export.check.tracer import Tracer
+from pt2kit._export.diagnose.export_errors import failing_node, node_place, unplaced
 from pt2kit._export.diagnose.mismatch import departures, explain
-from pt2kit._export.diagnose.node_lines import failing_node, node_place, unplaced
 from pt2kit._export.eager.values import comparable, difference
 from pt2kit._export.eager.walker import LineLog
 from pt2kit._torch.containers import flatten

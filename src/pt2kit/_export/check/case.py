@@ -1,17 +1,35 @@
-"""What is to be exported, and how: the part of a check that all of its stages share."""
+"""What all stages of a check share: what is to be exported, and the inputs that it declares."""
 
-from collections.abc import Callable
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from msgspec import Struct
 
+from pt2kit._errors import Error, InputError
 from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.sizes import Size
+from pt2kit._export.check.sizes import Size, shapes_at
 from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.eager.snapshot import StateChange
+from pt2kit._ir.program import Program
+from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.spec import Spec
+from pt2kit._judge.input_space import Arm, DynamicSize, InputSpace, ProgramSpace, Shapes
 from pt2kit._judge.policy import Criteria
+from pt2kit._judge.trial_inputs import LARGE
+from pt2kit._report.analysis.flops import Workload
 from pt2kit._runtime.bridge.frames import ROOT, CallId, Place
+from pt2kit._runtime.bridge.from_exported import from_exported
+from pt2kit._runtime.containers import Inputs
+from pt2kit._runtime.masks import Mask
+from pt2kit._runtime.tensors import spec_of
 from pt2kit._torch.containers import flatten, unflatten
+
+_PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
 class Case:
@@ -61,3 +79,98 @@ class Evidence(Struct):
     notes: list[str] = []
     exported: Any = None
     case: Case | None = None
+
+
+def decoded(exported: torch.export.ExportedProgram) -> Program:
+    """An ExportedProgram as ours, made once."""
+    if exported not in _PROGRAMS:
+        _PROGRAMS[exported] = from_exported(exported)
+    return _PROGRAMS[exported]
+
+
+class DeclaredSpace(InputSpace):
+    """The sizes are those that the user declared, whether or not the program kept them.
+
+    The program, if there is one, shows the masks, the ids, the branches and what a run costs.
+    `call` is the example in the form that it takes, with the example's own tensors.
+    """
+
+    def __init__(self, case: Case, call: Inputs, exported: Any = None) -> None:
+        super().__init__(call)
+        self._example = case.eager.inputs.leaves()
+        self.declared = {size.name: size for size in case.sizes if size.example > 1}
+        self.program: Program | None = None
+        self._graph: InputSpace = InputSpace(call)
+        if exported is not None:
+            with suppress(Error):
+                program = decoded(exported)
+                self._graph = ProgramSpace(program, self.leaves)
+                self._workload = Workload(program.flow)
+                self.program = program
+        self.sizes = [
+            DynamicSize(
+                name=size.name,
+                given=size.example,
+                low=max(size.low, 1),
+                high=self._highest(size),
+                is_batch=size.axes[0].axis == 0,
+            )
+            for size in self.declared.values()
+        ]
+
+    def _highest(self, size: Size) -> int | None:
+        """The declared bound, or for `Dim.AUTO` a lower one that torch found."""
+        high = size.high if size.is_bounded else None
+        if size.mode != "AUTO" or self.program is None:
+            return high
+        # In steps of the example, which keeps any multiple that the program needs.
+        values = range(size.example, max(size.example, high or LARGE) + 1, size.example)
+        taken = bisect_left(values, True, key=lambda n: self._symbols({size: n}) is None)
+        return values[taken] - 1 if 1 < taken < len(values) else high
+
+    def shapes(self, values: Mapping[str, int]) -> Shapes | None:
+        """With `Dim.AUTO`, the range is whatever torch found."""
+        changes = {self.declared[name]: value for name, value in values.items()}
+        is_automatic = any(size.mode == "AUTO" for size in changes)
+        if is_automatic and self.program and self._symbols(changes) is None:
+            return None
+        return self._shapes(changes)
+
+    def _shapes(self, changes: Mapping[Size, int]) -> Shapes:
+        changed = shapes_at(self._example, changes)
+        by_identity = {id(self._example[place]): shape for place, shape in changed.items()}
+        return [by_identity.get(id(leaf)) for leaf in self.leaves]
+
+    def _symbols(self, changes: Mapping[Size, int]) -> Sizes | None:
+        """The values of the program's own symbols, or None if it refuses these sizes."""
+        assert self.program is not None
+        specs = list(map(spec_of, self.leaves))
+        for place, shape in enumerate(self._shapes(changes)):
+            if isinstance(shape, tuple):
+                specs[place] = Spec(shape=shape, dtype=specs[place].dtype)
+        try:
+            return Constraints.of(self.program).check(specs)
+        except InputError:
+            return None
+
+    def cost(self, values: Mapping[str, int]) -> float:
+        """Where the program can't say, it is taken to grow as attention's does."""
+        if self.program is None:
+            return 0.0
+        changes = {self.declared[name]: value for name, value in values.items()}
+        if (symbols := self._symbols(changes)) is not None:
+            return self._workload.at(symbols)
+        growth = math.prod(value / size.example for size, value in changes.items())
+        return self._workload.at(self._symbols({}) or {}) * growth**2
+
+    def masks(self) -> dict[int, Mask]:
+        return self._graph.masks()
+
+    def vocabularies(self) -> dict[int, int]:
+        return self._graph.vocabularies()
+
+    def branches(self) -> set[Arm]:
+        return self._graph.branches()
+
+    def arms_taken(self, leaves: list[object]) -> set[Arm]:
+        return self._graph.arms_taken(leaves)

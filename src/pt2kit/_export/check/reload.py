@@ -15,7 +15,7 @@ from pt2kit._export.check.advice import Fault, describe
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.subject import EagerRun, Subject, try_export
 from pt2kit._export.diagnose.container_types import unsaveable_faults
-from pt2kit._export.diagnose.node_lines import node_place, unplaced
+from pt2kit._export.diagnose.export_errors import node_place, unplaced
 from pt2kit._export.eager.values import is_dense
 from pt2kit._runtime.bridge.frames import Place, is_plumbing, parsed
 from pt2kit._torch.containers import container_imports, operator_imports

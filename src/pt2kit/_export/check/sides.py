@@ -10,8 +10,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import RunError, first_line
-from pt2kit._export.check.case import Case
-from pt2kit._export.check.space import DeclaredSpace
+from pt2kit._export.check.case import Case, DeclaredSpace
 from pt2kit._export.check.subject import SEED, Example
 from pt2kit._export.eager.snapshot import Snapshot
 from pt2kit._export.eager.values import copy_inputs

@@ -10,10 +10,9 @@ from msgspec import Struct
 from torch.autograd.graph import saved_tensors_hooks
 
 from pt2kit._export.eager.process_state import ProcessState, shifted_clock
-from pt2kit._export.eager.recorder import Recorder
 from pt2kit._export.eager.snapshot import Snapshot, StateChange, TensorCell
 from pt2kit._export.eager.values import comparable, copy_inputs
-from pt2kit._export.eager.walker import SeenCall, Walker
+from pt2kit._export.eager.walker import Recorder, SeenCall, Walker
 from pt2kit._runtime.bridge.frames import CallId, Place
 from pt2kit._runtime.bridge.module_records import recorded_export
 from pt2kit._runtime.containers import Inputs

@@ -15,9 +15,8 @@ from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.guard_answers import Questions
 from pt2kit._export.check.guards import Guard, SizeSymbols
-from pt2kit._export.eager.recorder import StorageCopy
 from pt2kit._export.eager.values import Kept, Sketch
-from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
+from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, StorageCopy, Walker
 from pt2kit._runtime.bridge.frames import CallId, frames_of, outward
 from pt2kit._torch import tracing
 from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten

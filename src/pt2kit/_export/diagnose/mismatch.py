@@ -6,8 +6,7 @@ import torch
 
 from pt2kit._errors import Error
 from pt2kit._export.check.advice import Fault
-from pt2kit._export.check.case import Case, Evidence
-from pt2kit._export.check.space import decoded
+from pt2kit._export.check.case import Case, Evidence, decoded
 from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.check.tracer import Tracer
 from pt2kit._export.eager.walker import LineLog, SeenCall, parting, parting_step

@@ -9,10 +9,9 @@ from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._edit.portability import with_plain_outputs
 from pt2kit._errors import InputError
 from pt2kit._export.check.advice import Fault, known_fix
-from pt2kit._export.check.case import Case, Evidence
+from pt2kit._export.check.case import Case, Evidence, decoded
 from pt2kit._export.check.check import examine, findings_of
 from pt2kit._export.check.reload import needed_imports
-from pt2kit._export.check.space import decoded
 from pt2kit._export.eager.process_state import quiet
 from pt2kit._export.repair import source
 from pt2kit._export.repair.plain_containers import plain

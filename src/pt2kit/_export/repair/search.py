@@ -7,11 +7,10 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._export.check.advice import Fault, describe
-from pt2kit._export.check.case import Case
+from pt2kit._export.check.case import Case, DeclaredSpace
 from pt2kit._export.check.reload import round_trip
 from pt2kit._export.check.sides import ExportJudge, ModelSide, StockSide, given_trial, is_refusal
 from pt2kit._export.check.sizes import resized
-from pt2kit._export.check.space import DeclaredSpace
 from pt2kit._export.repair import source
 from pt2kit._export.repair.attempt import Attempt, attempt
 from pt2kit._export.repair.plain_containers import plain, restored

@@ -26,8 +26,7 @@ from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._export.repair import operators
 from pt2kit._export.repair import rewrites as sites
 from pt2kit._export.repair.control_flow import DynamicList
-from pt2kit._export.repair.fake_kernels import inferred_kernel
-from pt2kit._export.repair.operators import is_count
+from pt2kit._export.repair.operators import inferred_kernel, is_count
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
 from pt2kit._export.repair.state import KeptState, first_or_later, first_or_later_arm

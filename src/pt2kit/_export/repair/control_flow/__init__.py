@@ -2,7 +2,7 @@
 is known, and else an operator of the graph that holds the model's code, traced as it stands.
 """
 
-from pt2kit._export.repair.control_flow.blocks import UNSET
+from pt2kit._export.repair.control_flow.blocks import UNSET, DynamicList
 from pt2kit._export.repair.control_flow.conditions import (
     branch,
     choice,
@@ -11,7 +11,6 @@ from pt2kit._export.repair.control_flow.conditions import (
     negation,
     picked,
 )
-from pt2kit._export.repair.control_flow.dynamic_list import DynamicList
 from pt2kit._export.repair.control_flow.loops import (
     as_list,
     collected,

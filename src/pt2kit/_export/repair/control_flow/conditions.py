@@ -10,15 +10,17 @@ from pt2kit._export.repair.control_flow.blocks import (
     UNSET,
     Block,
     BlockRun,
+    DynamicList,
+    ListPart,
     Variables,
     are_alike,
     called,
     dtype_of,
+    extended,
     is_same,
     own_containers,
     purely,
 )
-from pt2kit._export.repair.control_flow.dynamic_list import DynamicList, ListPart, extended
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.subgraphs import Tensors, fresh
