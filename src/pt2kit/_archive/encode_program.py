@@ -20,7 +20,7 @@ from pt2kit._ir.weights import Role
 
 # One line, with neither a comment nor an attribute of an input.
 _PLAIN_GUARD = re.compile(
-    r"(?!.*\]\.(?!size\(|stride\(|storage_offset\())[\w .,()\[\]'+*/%<>=!&|^-]*", re.ASCII
+    r"(?!.*\]\.(?!size\(|stride\(|storage_offset\())[\w .,:()\[\]'+*/%<>=!&|^-]*", re.ASCII
 )
 
 

@@ -4,21 +4,31 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import permutations, takewhile
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec import Struct
+from torch import fx
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
     GuardOnDataDependentSymNode,
+    ShapeGuardPythonPrinter,
     statically_known_true,
 )
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges
 
+if TYPE_CHECKING:
+    import sympy  # type: ignore[import-untyped]
+
+Ranges = dict["sympy.Symbol", ValueRanges["sympy.Expr"]]
+Length = int | torch.SymInt
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NEEDS_DATA = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException)
@@ -65,6 +75,35 @@ def around_guards(around: Callable[..., object]) -> Iterator[None]:
         del mode.shape_env.evaluate_expr
 
 
+class SizeGuard(Struct, frozen=True, eq=False):
+    """A guard's `code` in the program, and the ranges of its symbols `before` and `after` it."""
+
+    code: str
+    before: "Ranges"
+    after: "Ranges"
+
+
+def cite(
+    exported: torch.export.ExportedProgram, guard: SizeGuard, line: str, low: int, high: int | None
+) -> None:
+    """Make stock torch's error for a guard quote the `line` of the model that made it.
+
+    Torch tests the ranges first, and in its own words. So a bound that this guard set is left to
+    the guard alone, and the range goes back to what it was, within `low` and `high`.
+    """
+    declared = ValueRanges(low, int_oo if high is None else high)
+    codes = exported._guards_code
+    if guard.code not in codes:
+        return
+    codes[codes.index(guard.code)] = f"{line!r} and ({guard.code})"
+    for symbol in guard.before.keys() & exported.range_constraints.keys():
+        before, after = guard.before[symbol], guard.after[symbol]
+        now = exported.range_constraints[symbol]
+        lower = before.lower if now.lower == after.lower else now.lower
+        upper = before.upper if now.upper == after.upper else now.upper
+        exported.range_constraints[symbol] = ValueRanges(lower, upper) & declared
+
+
 class Symbols:
     """The symbolic state of the trace in progress."""
 
@@ -81,6 +120,20 @@ class Symbols:
 
     def last_guard(self) -> str:
         return str(PythonPrinter().doprint(self._env.guards[-1].expr))
+
+    def ranges(self, expression: "sympy.Basic") -> Ranges:
+        return {symbol: self._env.var_to_range[symbol] for symbol in expression.free_symbols}
+
+    def last_size_guard(self, before: Ranges) -> SizeGuard:
+        """`before` are the ranges of its symbols as they were."""
+
+        def name(source: Any) -> object:
+            return source.name() if callable(source.name) else source.name  # as in torch 2.9
+
+        sources, after = self._env.var_to_sources, self._env.var_to_range
+        printer: Any = ShapeGuardPythonPrinter
+        code = printer(sources, name, sources).doprint(self._env.guards[-1].expr)
+        return SizeGuard(code, before, {symbol: after[symbol] for symbol in before})
 
     def is_ignoring_guards(self) -> bool:
         return bool(self._env._suppress_guards_tls())
@@ -103,19 +156,35 @@ def assume(condition: object) -> None:
     torch._check(condition)
 
 
-def known_truth(test: Any) -> bool | None:
+def known_truth(test: bool | torch.SymBool) -> bool | None:
     """What a test of sizes gives for every input, or None if that depends. Adds no guard."""
     if statically_known_true(test):
         return True
     return False if statically_known_true(torch.sym_not(test)) else None
 
 
-def expression_of(value: object) -> Any:
+def equated(test: object, sizes: list[torch.SymInt]) -> tuple[bool, torch.SymInt, Length] | None:
+    """If the test is `a == b` or `a != b`, for one of the `sizes` and another or a number: its
+    truth when they are equal, and the two. A count that comes from data is no such size.
+    """
+    relation = expression_of(test)
+    if getattr(relation, "rel_op", "") not in ("==", "!=") or example_value(test) is None:
+        return None
+    gap = (relation.lhs - relation.rhs).expand()
+    known: dict[Any, Length] = {size.node.expr: size for size in sizes}
+    known |= {side: int(side) for side in relation.args if side.is_Integer and side > 1}
+    for (ours, old), (theirs, new) in permutations(known.items(), 2):
+        if isinstance(old, torch.SymInt) and (ours - theirs).expand() in (gap, -gap):
+            return relation.rel_op == "==", old, new
+    return None
+
+
+def expression_of(value: object) -> "sympy.Basic":
     """The sympy expression of a symbolic number as it was made, before any guard simplified it."""
     return value.node._expr if isinstance(value, SYMBOLIC) else None
 
 
-def example_value(value: object) -> Any:
+def example_value(value: object) -> object:
     """What a size is for the example inputs, or None if it depends on data. Adds no guard."""
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
@@ -143,29 +212,29 @@ def use(value: object) -> None:
         value.ne(0)
 
 
-def last_node() -> Any:
+def last_node() -> fx.Node | None:
     mode: Any = proxy_tensor.get_proxy_mode()
     return next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
 
 
-def nodes_after(since: Any) -> list[Any]:
+def nodes_after(since: fx.Node | None) -> list[fx.Node]:
     nodes = reversed(since.graph.nodes) if since is not None else ()
     return list(takewhile(lambda node: node is not since, nodes))
 
 
-def thaw(node: Any) -> bool:
+def thaw(node: fx.Node) -> bool:
     """Whether the tracer took a traced tensor that it didn't know for a constant.
 
     Export would fail on that at its very end, so zeros take its place.
     """
     mode: Any = proxy_tensor.get_proxy_mode()
-    value = getattr(mode.tracer.root, node.target, None) if node.op == "get_attr" else None
+    value = getattr(mode.tracer.root, str(node.target), None) if node.op == "get_attr" else None
     if not isinstance(value, fake_tensor.FakeTensor) or value.constant is not None:
         return False
-    shape = [example_value(size) or 0 for size in value.shape]
+    shape: list[Any] = [example_value(size) or 0 for size in value.shape]
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         zeros = torch.zeros(shape, dtype=value.dtype, requires_grad=value.requires_grad)
-    setattr(mode.tracer.root, node.target, zeros)
+    setattr(mode.tracer.root, str(node.target), zeros)
     return True
 
 

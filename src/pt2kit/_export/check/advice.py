@@ -251,8 +251,13 @@ _ADVICE = {
     "unsaveable-type": (
         "wont-reload",
         "The model's {side} holds a {type}, which a new process wouldn't know how to load.",
-        "Use a plain tuple or dict, as in `return tuple(result)`. Or register the class with a "
-        "serialized_type_name, at the top level of the module that defines it.",
+        "Use a plain tuple or dict, as in `return tuple(result)`. An input's class may instead be "
+        "registered with a serialized_type_name, at the top level of the module that defines it.",
+    ),
+    "own-type": (
+        "wont-reload",
+        "The model returns a {type}, so the file loads only in a process that imports {module}.",
+        "Return its tensors in a plain tuple or dict.",
     ),
     "module-name": (
         "wont-reload",
@@ -359,6 +364,7 @@ _FIXES = {
     "input-type": (EXACT, "The program takes {name} in plain form: a dict of an object's fields."),
     "output-type": (EXACT, "The program returns the {type} in plain form: a dict of its fields."),
     "unsaveable-type": (EXACT, "The {type} in the {side} is a plain tuple or dict."),
+    "own-type": (EXACT, "The program returns the {type} in plain form: a dict of its fields."),
     "enum-key": (EXACT, "The program takes each key of the enum {type} by its name."),
     "no-fake": (EXACT, "A fake kernel for {name} is inferred from real runs."),
     "pinned": (EXACT, "The size stays symbolic, or else the example's is guarded."),

@@ -21,6 +21,7 @@ from pt2kit._runtime.bridge.frames import Place, is_plumbing, parsed
 from pt2kit._torch.containers import container_imports, operator_imports
 from pt2kit._torch.memory import storage_id
 from pt2kit._torch.serde import remembered_type_hints
+from pt2kit._torch.subgraphs import all_nodes, is_idle_block
 from pt2kit._torch.tracing import load_cause
 
 _LARGE = 1 << 16  # elements
@@ -158,14 +159,10 @@ def _naming_line(module: torch.nn.Module, name: str, otherwise: Place) -> Place:
 def _block_faults(
     exported: torch.export.ExportedProgram, case: Case, error: Exception
 ) -> list[Fault]:
-    """A no_grad or autocast block with no result is saved as a node that load then refuses."""
     faults = []
-    for module in exported.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            is_block = getattr(node.target, "__name__", "").startswith("wrap_with_")
-            if is_block and not node.users and not node.meta.get("val"):
-                place = node_place(node, case) or case.root
-                faults.append(Fault("idle-block", _enclosing_with(place), error))
+    for node in filter(is_idle_block, all_nodes(exported)):
+        place = node_place(node, case) or case.root
+        faults.append(Fault("idle-block", _enclosing_with(place), error))
     return faults
 
 

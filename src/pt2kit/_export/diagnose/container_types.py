@@ -1,6 +1,7 @@
 """Classes among a model's inputs and outputs that export can't take apart, or can't save."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,7 +15,7 @@ from pt2kit._export.check.subject import EagerRun, Subject, try_export
 from pt2kit._export.eager.walker import LineLog
 from pt2kit._runtime.bridge import frames as places
 from pt2kit._runtime.bridge.frames import ROOT, Place
-from pt2kit._torch.containers import flatten, unsaveable_types
+from pt2kit._torch.containers import container_imports, flatten, unsaveable_types
 
 _BASIC = (torch.Tensor, type(None), bool, int, float, str)
 
@@ -62,7 +63,25 @@ def unsaveable_faults(
             faults.append(
                 Fault("unsaveable-type", place, error, {"side": side, "type": _name(kind)})
             )
+    for kind in own_output_types(eager):
+        details = {"type": _name(kind), "module": kind.__module__}
+        faults.append(Fault("own-type", _birthplace(subject, eager, kind), None, details))
     return faults
+
+
+def own_output_types(eager: EagerRun) -> list[type]:
+    """The classes of the output that only the user's own code registers.
+
+    Whoever calls the program has the classes of its inputs, and can install a library's.
+    """
+    given = container_imports(flatten((eager.inputs.args, eager.inputs.kwargs))[1])
+    found = []
+    for kind, module in container_imports(flatten(eager.output)[1]).items():
+        file = getattr(sys.modules.get(module or ""), "__file__", None)
+        by_base = any("__init_subclass__" in vars(base) for base in kind.__mro__[1:-1])
+        if file and not places.is_installed(file) and not by_base and kind not in given:
+            found.append(kind)
+    return found
 
 
 def _is_unusual(leaf: object) -> bool:
@@ -82,15 +101,17 @@ def _remedy(leaf: object, verb: str) -> str:
             "use_cache=False, in the inputs or on model.config. To export generation with a cache, "
             "see transformers.integrations.executorch."
         )
-    if dataclasses.is_dataclass(leaf):
+    if dataclasses.is_dataclass(leaf) and verb == "Pass":
         return (
             f"Call torch.export.register_dataclass({name}, serialized_type_name='my.{name}') "
-            f"beside the class, or {verb.lower()} its fields as a tuple or dict."
+            f"beside the class, or pass its fields as a tuple or dict."
         )
     if isinstance(leaf, np.ndarray | np.generic):
         return f"{verb} a tensor instead: torch.as_tensor(array)."
+    if verb == "Return":
+        return "Return its tensors in a plain tuple or dict."
     return (
-        f"{verb} its tensors in a plain tuple or dict, or register the class with "
+        "Pass its tensors in a plain tuple or dict, or register the class with "
         "torch.utils._pytree.register_pytree_node, giving a serialized_type_name."
     )
 

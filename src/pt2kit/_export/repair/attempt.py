@@ -3,8 +3,9 @@
 import inspect
 import math
 import operator
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,9 +21,11 @@ from pt2kit._export.repair.plain_containers import plain
 from pt2kit._export.repair.rewrites import AskingSite, FixPlan
 from pt2kit._export.repair.state import KeptState
 from pt2kit._export.repair.tracer import Assumption, RepairingTracer
+from pt2kit._ir.sizes.expressions import SOURCE_LINE
 from pt2kit._runtime.bridge.frames import Place
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import declared_sizes, flatten, unflatten
+from pt2kit._torch.subgraphs import all_nodes
 from pt2kit._torch.tracing import SYMBOLIC
 
 
@@ -139,12 +142,6 @@ def _open(dim: Any) -> object:
     return Dim.AUTO(min=dim.min, max=dim.max if isinstance(dim.max, int) else None)
 
 
-def _nodes(exported: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
-    for module in exported.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from list(module.graph.nodes)
-
-
 def escape_names(exported: torch.export.ExportedProgram, names: set[str]) -> None:
     """Respell these names of submodules in each node's module stack. Weights keep theirs."""
 
@@ -153,7 +150,7 @@ def escape_names(exported: torch.export.ExportedProgram, names: set[str]) -> Non
             text = text.replace(name, re.sub(r"\W", "_", name))
         return text
 
-    for node in _nodes(exported):
+    for node in all_nodes(exported):
         if stack := node.meta.get("nn_module_stack"):
             node.meta["nn_module_stack"] = {
                 escaped(key): (escaped(path), kind) for key, (path, kind) in stack.items()
@@ -165,10 +162,7 @@ def give_blocks_results(exported: torch.export.ExportedProgram) -> None:
 
     Such a block can't just go, since it may write to a buffer.
     """
-    for node in _nodes(exported):
-        is_block = getattr(node.target, "__name__", "").startswith("wrap_with_")
-        if not is_block or node.users or node.meta.get("val"):
-            continue
+    for node in filter(subgraphs.is_idle_block, all_nodes(exported)):
         owner: Any = node.graph.owning_module
         body = getattr(
             owner, next(str(n.target) for n in node.all_input_nodes if n.op == "get_attr")
@@ -176,7 +170,7 @@ def give_blocks_results(exported: torch.export.ExportedProgram) -> None:
         output = body.graph.output_node()
         with body.graph.inserting_before(output):
             zero = body.graph.call_function(torch.ops.aten.zeros.default, ([],))
-        values: list[Any] = [each.meta.get("val") for each in _nodes(exported)]
+        values: list[Any] = [each.meta.get("val") for each in all_nodes(exported)]
         with next(value.fake_mode for value in values if hasattr(value, "fake_mode")):
             value = torch.zeros(())
         output.args = ((zero,),)
@@ -191,7 +185,7 @@ def give_blocks_results(exported: torch.export.ExportedProgram) -> None:
 
 def drop_constant_reads(exported: torch.export.ExportedProgram) -> None:
     """Remove each `.item()` of a literal. Tracing used its value, and left a node with none."""
-    for node in _nodes(exported):
+    for node in all_nodes(exported):
         is_read = node.target is torch.ops.aten.item.default and not node.users
         if is_read and not isinstance(node.meta.get("val"), SYMBOLIC):
             owner: Any = node.graph.owning_module
@@ -201,7 +195,7 @@ def drop_constant_reads(exported: torch.export.ExportedProgram) -> None:
 
 def expand_sums(exported: torch.export.ExportedProgram) -> None:
     """Torch writes a sum of three sizes with an operator that it can't save."""
-    for node in _nodes(exported):
+    for node in all_nodes(exported):
         if node.target is not torch.sym_sum:
             continue
         terms: Any = node.args[0]
@@ -221,7 +215,7 @@ def expand_roundings(exported: torch.export.ExportedProgram) -> None:
         math.floor: floor,
         math.ceil: [(operator.neg,), *floor, (operator.neg,)],
     }
-    for node in _nodes(exported):
+    for node in all_nodes(exported):
         if node.op != "call_function" or node.target not in steps:
             continue
         last: Any = node.args[0]
@@ -244,7 +238,7 @@ def _replace(node: torch.fx.Node, new: torch.fx.Node) -> None:
 def reword_assertions(exported: torch.export.ExportedProgram, refusals: dict[str, str]) -> None:
     """Put the model's own line and terms before a message such as "u0 <= 4 on node 'le_1'"."""
     changed: set[Any] = set()
-    for node in _nodes(exported):
+    for node in all_nodes(exported):
         if node.target is torch.ops.aten._assert_scalar.default:
             message = str(node.args[1])
             test = message.partition("for expression ")[2].partition(" on node")[0]
@@ -254,3 +248,15 @@ def reword_assertions(exported: torch.export.ExportedProgram, refusals: dict[str
                 changed.add(node.graph.owning_module)
     for owner in changed:
         owner.recompile()
+
+
+def cite_lines(exported: torch.export.ExportedProgram, guards: list[Assumption]) -> None:
+    """The same for the guards on sizes. Later ones go first, as they narrowed the ranges last."""
+    for each in reversed(guards):
+        name = re.sub(r"[^\w.-]", "_", os.path.basename(each.site.file), flags=re.ASCII)
+        line = f"{name}:{each.site.line}"
+        if each.cut and each.size_guard and SOURCE_LINE.fullmatch(line):
+            size = each.cut.size
+            low = size.axes[0].length(max(size.low, 2))
+            high = size.axes[0].length(size.high) if size.is_bounded else None
+            tracing.cite(exported, each.size_guard, line, low, high)

@@ -1,7 +1,7 @@
 """Inputs and outputs in the containers that any process can load: tuples, lists and dicts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -18,11 +18,13 @@ _LEAVES = (torch.Tensor, bool, int, float, str, type(None), *SYMBOLIC)
 _DEEPEST = 8
 
 
-def plain(value: object, depth: int = 0) -> Any:
+def plain(value: object, depth: int = 0, opened: Collection[type] = ()) -> Any:
     """An object becomes a dict of its fields, an array a tensor, and an enum key its name.
 
-    A field that holds no data, such as a function or a dtype, is left out.
+    A field that holds no data, such as a function or a dtype, is left out. The `opened` classes
+    are taken apart though export knows them.
     """
+    inner = partial(plain, depth=depth + 1, opened=opened)
     if isinstance(value, TracedArray):
         return value.tensor
     if isinstance(value, np.ndarray | np.generic):
@@ -31,15 +33,15 @@ def plain(value: object, depth: int = 0) -> Any:
         return value.name
     if isinstance(value, _LEAVES):
         return value
-    if _is_kept(value):
+    if _is_kept(value) and type(value) not in opened:
         children, structure = _children(value)
-        return unflatten([plain(child, depth + 1) for child in children], structure)
+        return unflatten(list(map(inner, children)), structure)
     if isinstance(value, tuple | list):
-        items = [plain(item, depth + 1) for item in value]
+        items = list(map(inner, value))
         return items if isinstance(value, list) else tuple(items)
     if depth > _DEEPEST:
         return None
-    return {_plain_key(key): plain(item, depth + 1) for key, item in _entries(value).items()}
+    return {_plain_key(key): inner(item) for key, item in _entries(value).items()}
 
 
 def restored(example: Any, given: Any, as_array: Callable[[Any], Any] = TracedArray) -> Any:

@@ -29,7 +29,7 @@ from pt2kit._torch.subgraphs import has_loop
 _INTENT = ("train-mode", "baked-in-value")
 _NO_GRAD = "The program has a loop, and was verified under torch.no_grad(). Run it that way."
 _ALWAYS_FIXED = (
-    *("input-type", "output-type", "unsaveable-type", "enum-key"),
+    *("input-type", "output-type", "unsaveable-type", "own-type", "enum-key"),
     *("example-size", "shared-input", "module-name", "idle-block", "wrapped-forward"),
     "input-mutation",
 )

@@ -95,7 +95,7 @@ def asked_text(tree: ast.Module, site: AskingSite) -> str:
     return linecache.getline(site.file, site.line).strip()
 
 
-_CONTROL = (ast.If, ast.IfExp, ast.For, ast.ListComp)
+_CONTROL = (ast.If, ast.IfExp, ast.For, ast.ListComp, ast.BoolOp)
 _OF_TENSOR = {"int": "torch.sym_int(A.item())", "float": "torch.sym_float(A.item())"}
 _OF_SYMBOL = {
     "int": "torch.sym_int(A)",
@@ -164,6 +164,10 @@ def candidates(site: AskingSite) -> list[SourceRewrite]:
     tests = tests_at(tree, site) if site.asks == "truth" else []
     forks = [node for node in tests if isinstance(node, ast.If | ast.IfExp)]
     outlined = [SourceRewrite(site, span_of(node), is_outlined=True) for node in forks]
+    if site.asks == "truth" and not tests:  # as in `is_last = step == 9 and self.flag`
+        flags = (node for node in ast.walk(tree) if isinstance(node, ast.BoolOp))
+        spans = (span_of(node) for node in flags if node.lineno == site.line)
+        outlined = [SourceRewrite(site, span, is_outlined=True) for span in spans]
     if is_installed(site.file):  # A torch.cond is slower to trace, and is only better as a patch.
         found += outlined
     for node in tests:

@@ -1,6 +1,7 @@
 """Chooses the fixes: a guarded program first, and then an exact rewrite for each guard it can."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,9 @@ from pt2kit._export.check.case import Case, DeclaredSpace
 from pt2kit._export.check.reload import round_trip
 from pt2kit._export.check.sides import ExportJudge, ModelSide, StockSide, given_trial, is_refusal
 from pt2kit._export.check.sizes import resized
+from pt2kit._export.diagnose.container_types import own_output_types
 from pt2kit._export.repair import source
-from pt2kit._export.repair.attempt import Attempt, attempt
+from pt2kit._export.repair.attempt import Attempt, attempt, cite_lines
 from pt2kit._export.repair.plain_containers import plain, restored
 from pt2kit._export.repair.rewrites import (
     AskingSite,
@@ -124,7 +126,8 @@ def _judge(case: Case, program: Any, given: list[Trial], graph: object = None) -
         return by_call.get(id(call)) or restored(originals[0], tuple(call), torch.Tensor.numpy)
 
     space = DeclaredSpace(case, given[0].calls[0], graph)
-    model = ModelSide(case, space, as_given, plain, may_return_entries=True)
+    as_returned = partial(plain, opened=own_output_types(case.eager))
+    model = ModelSide(case, space, as_given, as_returned, may_return_entries=True)
     return ExportJudge(model, StockSide(case, space, program), space)
 
 
@@ -236,6 +239,12 @@ class FixSearch:
             return None
         if any(_is_left(each.site, rewrite) for each in made.assumptions):
             return None
+        # An operator in an arm may put the same guard back, which an outlined branch avoids.
+        answered = {own.condition for own in best.guards if own.site == rewrite.site}
+        if rewrite.is_branch and any(
+            own.by_operator and own.condition in answered for own in made.assumptions
+        ):
+            return None
         outcome = self._judged(made)
         if outcome.verdict.problem:
             # While the program is wrong anyway, another guard may be the cause.
@@ -268,6 +277,8 @@ class FixSearch:
 
     def _judged(self, made: Attempt) -> JudgedAttempt:
         guards = [each for each in made.assumptions if self._is_guard(each)]
+        if not made.failed:
+            cite_lines(made.exported, guards)
         verdict = verdict_on(self._case, made, is_repeatable=self._is_repeatable)
         return JudgedAttempt(made, verdict, guards)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from pt2kit._export.eager.snapshot import MISSING, StateChange
+from pt2kit._export.eager.snapshot import MISSING, Content, StateChange
+from pt2kit._export.eager.values import is_dense
 from pt2kit._export.repair.control_flow.blocks import UNSET
 from pt2kit._export.repair.control_flow.conditions import traced_branch
 from pt2kit._torch.containers import flatten, unflatten
@@ -25,10 +26,14 @@ class KeptState:
         self.change, self.owner = change, model.get_submodule(change.cell.owner)
         before, after = _first_value(change, model), change.value
         self.name = re.sub(r"\W", "_", change.name.removeprefix("self.")) + "_state"
-        if change.cell.name == "self" or not change.cell.name.startswith("self."):
+        if isinstance(change.key, str) and not change.cell.name.startswith("self."):
             self.name = f"{change.key}_state"
         self.is_set_once = False
-        if type(before) in _NUMBERS and type(after) in _NUMBERS:
+        if _is_history(change):
+            like = next(item for item in after.items if item is not None)
+            items = [torch.zeros_like(like) if item is None else item for item in before.items]
+            self._first = torch.stack(items).detach()
+        elif type(before) in _NUMBERS and type(after) in _NUMBERS:
             is_float = float in (type(before), type(after))
             self._first = torch.tensor(before, dtype=torch.float64 if is_float else torch.int64)
         elif isinstance(before, torch.Tensor) and before.shape == after.shape:
@@ -45,7 +50,7 @@ class KeptState:
     def can_hold(change: StateChange, model: torch.nn.Module) -> bool:
         before, after = _first_value(change, model), change.value
         if not isinstance(change.key, str):
-            return False
+            return _is_history(change)
         if _is_data(after) and before is None:
             return True
         if isinstance(after, torch.Tensor):
@@ -70,7 +75,9 @@ class KeptState:
 
     def load(self) -> None:
         """Hand the model what the buffer holds. A number stays one, though symbolic."""
-        if isinstance(self.change.value, torch.Tensor):
+        if _is_history(self.change):
+            self.write(Content([row.clone() for row in self.buffer.unbind()]))
+        elif isinstance(self.change.value, torch.Tensor):
             self.write(self.buffer.clone())
         else:
             self.write(self.buffer.item() if _is_data(self.change.value) else self.change.value)
@@ -78,6 +85,8 @@ class KeptState:
     def store(self, value: Any) -> None:
         if isinstance(value, float | torch.SymFloat) and not self.buffer.is_floating_point():
             raise ValueError(f"{self.change.name} starts as an int, and becomes a float")
+        if isinstance(value, Content):
+            value = torch.stack(value.items)
         if not isinstance(value, torch.Tensor):
             value = torch.scalar_tensor(value, dtype=self.buffer.dtype)
         if value.shape != self.buffer.shape or value.dtype != self.buffer.dtype:
@@ -90,6 +99,20 @@ def _first_value(change: StateChange, model: torch.nn.Module) -> object:
     if change.before is MISSING and change.cell.name == "self":
         return getattr(type(model.get_submodule(change.cell.owner)), change.key, MISSING)
     return change.before
+
+
+def _is_history(change: StateChange) -> bool:
+    """A list of a fixed length, whose tensors are alike, as a solver's last few outputs are.
+
+    Zeros stand for a slot that is still None. If the model tests for that, its trials will differ.
+    """
+    before, after = (getattr(own, "items", None) for own in (change.before, change.value))
+    if not (isinstance(before, list) and isinstance(after, list) and len(before) == len(after)):
+        return False
+    items = [item for item in (*before, *after) if item is not None]
+    if not all(map(is_dense, items)) or all(item is None for item in after):
+        return False
+    return len({(item.shape, item.dtype, item.device) for item in items}) == 1
 
 
 def _is_data(value: object) -> bool:

@@ -21,6 +21,7 @@ from torch.fx.node import map_arg
 
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.guards import Cut, SizeSymbols
+from pt2kit._export.diagnose.container_types import own_output_types
 from pt2kit._export.eager.values import is_dense
 from pt2kit._export.eager.walker import SeenCall, SeenStep, StepKey, Walker
 from pt2kit._export.repair import operators
@@ -60,6 +61,7 @@ class Assumption(Struct, frozen=True):
     is_free: bool = False
     cut: Cut | None = None
     by_operator: bool = False
+    size_guard: tracing.SizeGuard | None = None
 
 
 class RepairingTracer(Walker):
@@ -113,7 +115,7 @@ class RepairingTracer(Walker):
         for kept in self._kept:
             kept.write(kept.change.before)
         with self.aside():
-            return plain(output)
+            return plain(output, opened=own_output_types(self._case.eager))
 
     def _start(self, args: Args, kwargs: Kwargs) -> None:
         self._values = ExampleValues(self._undo.enter_context(ThreadPoolExecutor(1)))
@@ -264,13 +266,19 @@ class RepairingTracer(Walker):
         if may_waive and (cut := self._sizes.cut(expression)) and cut.excludes_one:
             self.waived.append(cut)
             return cut.answer
-        before = self._symbols.guard_count()
+        before, ranges = self._symbols.guard_count(), self._symbols.ranges(expression)
         answer = ask()
         if self._symbols.guard_count() > before and (cut := self._sizes.cut(expression)):
             site = sites.asking_site("number" if cut.answer.is_Number else "truth", "size")
-            self.assumptions.append(
-                Assumption(site, self.here(), cut.condition, cut=cut, by_operator=self.in_operator)
+            assumption = Assumption(
+                site=site,
+                place=self.here(),
+                condition=cut.condition,
+                cut=cut,
+                by_operator=self.in_operator,
+                size_guard=self._symbols.last_size_guard(ranges),
             )
+            self.assumptions.append(assumption)
         return answer
 
     def _about_data(self, ask: Callable[[], object], expression: Any) -> Any:

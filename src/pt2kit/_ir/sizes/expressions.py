@@ -25,6 +25,9 @@ ENUM_MEMBER = re.compile(
     r"<(?P<kind>\w+)\.(?P<name>[\w|]+): (?P<value>(?:[\w .,()+-]|'[\w .,:/+-]*')+)>"
 )
 _STRING_OR_MEMBER = re.compile(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|{ENUM_MEMBER.pattern}""")
+# A repair puts the model's line before a guard, as in `'net.py:12' and ...`, so that stock torch's
+# error quotes it. It is always true, and has no character that could end a string in torch's code.
+SOURCE_LINE = re.compile(r"[\w.-]{1,100}:\d{1,9}", re.ASCII)
 # How sympy, torch and `math` name their functions. Python's own, such as `exec`, don't fit.
 _MATHEMATICAL = re.compile(r"(OpaqueUnaryFn|BitwiseFn)_\w+|(math\.|torch\._?sym_)[a-z]\w*|[A-Z]\w+")
 _CHAINS = ("Add", "Mul", "Max", "Min")
@@ -143,6 +146,8 @@ def _term(node: ast.expr, depth: int) -> Term:
             return _term(operand, depth + 1)
         case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
             return apply(_OPERATORS[type(sign)], left, right)
+        case ast.BoolOp(ast.And(), [ast.Constant(str(at)), test]) if SOURCE_LINE.fullmatch(at):
+            return _term(test, depth + 1)
         case ast.BoolOp(logic, values):
             return apply(_OPERATORS[type(logic)], *values)
         case ast.Compare(left, [comparison], [right]) if type(comparison) in _OPERATORS:

@@ -1,13 +1,14 @@
 """The body of a branch or a loop, traced as a function of tensors, and the values it can leave."""
 
 from collections.abc import Callable, Iterable, Sequence
+from types import CellType, FunctionType
 from typing import Any, NoReturn
 
 import torch
 from msgspec import Struct
 
 from pt2kit._torch import tracing
-from pt2kit._torch.containers import flatten, unflatten
+from pt2kit._torch.containers import Args, Kwargs, flatten, unflatten
 from pt2kit._torch.subgraphs import Tensors, TracedBlock, fresh
 
 UNSET: Any = object()  # a variable that has no value, or none that a graph can hold
@@ -63,10 +64,20 @@ def called(block: Block, variables: Variables, *item: object) -> Variables:
     return {name: after.get(name, UNSET) for name in variables}
 
 
+def cells_of(block: Block) -> list[CellType]:
+    """The outer variables that a block reads, or that a lambda does which it only wraps."""
+
+    def filled(function: object) -> list[CellType]:
+        return [cell for cell in getattr(function, "__closure__", None) or () if cell != CellType()]
+
+    own = filled(block)
+    lambdas = (c.cell_contents for c in own if isinstance(c.cell_contents, FunctionType))
+    return own + [cell for each in lambdas if each.__name__ == "<lambda>" for cell in filled(each)]
+
+
 def purely(block: Block, variables: Variables, *item: object) -> Variables:
     """Python runs a traced block just once, so it must leave no other mark than its variables."""
-    cells = [cell for cell in block.__closure__ or () if cell != type(cell)()]
-    reachable = [cell.cell_contents for cell in cells]
+    reachable = [cell.cell_contents for cell in cells_of(block)]
     before = _contents(reachable)
     after = called(block, variables, *item)
     if list(map(id, before)) != list(map(id, _contents(reachable))):
@@ -85,7 +96,8 @@ def _contents(values: Iterable[object], depth: int = 4) -> list[object]:
         elif isinstance(value, list | tuple | set):
             found += _contents(value, depth - 1)
         elif isinstance(value, torch.nn.Module):
-            found += [own for name, own in vars(value).items() if not name.startswith("_")]
+            own = (item for name, item in vars(value).items() if name != "_modules")
+            found += _contents(own, depth - 1)
         elif not callable(value) and not isinstance(value, (torch.Tensor, *tracing.SYMBOLIC)):
             found += _contents(getattr(value, "__dict__", {}).values(), depth - 1)
     return found
@@ -170,3 +182,53 @@ def extended(old: list[Any], parts: list[ListPart]) -> list[Any]:
         return old
     own = old.parts if isinstance(old, DynamicList) else [ListPart("item", item) for item in old]
     return DynamicList([*own, *parts])
+
+
+def have_one_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    pairs = zip(a.shape, b.shape, strict=True)
+    return are_alike(a, b) and all(tracing.known_truth(ours == theirs) for ours, theirs in pairs)
+
+
+class NumberOrTensor:
+    """A number after one arm of a branch and a tensor after the other, like noise that may be 0.
+
+    The graph holds a tensor that is filled with the number. That gives the same only in arithmetic
+    with a tensor that neither broadcasts nor changes its dtype for it, so all else is refused.
+    """
+
+    _ARITHMETIC = ("add", "sub", "mul", "add_", "sub_", "mul_")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., object], _: object, args: Args, kwargs: Kwargs | None = None
+    ) -> object:
+        if function.__name__ not in cls._ARITHMETIC or len(args) != 2 or kwargs:
+            cls._refuse()
+        first, second = args
+        if isinstance(first, cls):
+            return function(first._beside(second), second)
+        assert isinstance(second, cls)
+        return function(first, second._beside(first))
+
+    def _beside(self, other: object) -> torch.Tensor:
+        if not isinstance(other, torch.Tensor) or other.dtype != self._tensor.dtype:
+            self._refuse()
+        if self._tensor.dim() and not have_one_shape(other, self._tensor):
+            self._refuse()
+        return self._tensor
+
+    def __add__(self, other: torch.Tensor) -> torch.Tensor:
+        return self._beside(other) + other
+
+    def __mul__(self, other: torch.Tensor) -> torch.Tensor:
+        return self._beside(other) * other
+
+    @staticmethod
+    def _refuse(*_: object) -> NoReturn:
+        raise TypeError("a value is a number after one arm of a branch, and a tensor after another")
+
+    __bool__ = __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__

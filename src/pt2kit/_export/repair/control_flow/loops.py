@@ -14,9 +14,9 @@ from pt2kit._export.repair.control_flow.blocks import (
     DynamicList,
     ListPart,
     Variables,
-    are_alike,
     called,
     extended,
+    have_one_shape,
     is_dynamic,
     is_same,
     own_containers,
@@ -227,10 +227,10 @@ def _repeated(
     return dict(after)
 
 
-def _can_carry(old: Any, new: Any) -> bool:
-    if not isinstance(old, torch.Tensor) or not are_alike(old, new):
-        return False
-    return all(tracing.known_truth(a == b) for a, b in zip(old.shape, new.shape, strict=True))
+def _can_carry(old: object, new: object) -> bool:
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return have_one_shape(old, new)
+    return False
 
 
 def _iterated(
