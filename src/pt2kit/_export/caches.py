@@ -41,7 +41,7 @@ _TRIAL_PIECES = (1, 4, 1, 1)  # From an empty cache, with sizes that export take
 class _Shell(torch.nn.Module):
     """Has the model's children under their own names, so that addresses are the eager model's."""
 
-    def __init__(self, model: Any, body: Callable[[Tensors], Tensors]) -> None:
+    def __init__(self, model: torch.nn.Module, body: Callable[[Tensors], Tensors]) -> None:
         super().__init__()
         for name, child in model.named_children():
             self.add_module(name, child)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,6 +27,9 @@ from pt2kit._data.processors.tasks import DTYPES, model_class
 from pt2kit._errors import InputError, listing
 from pt2kit._notices import notify
 from pt2kit._torch.tracing import assume
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # Of unequal length, so that the example has padding and the mask is really traced.
 _TEXTS = ("A short example.", "Exported programs run the same way everywhere, or so we hope.")
@@ -73,7 +76,7 @@ class HubOptions(Struct, frozen=True, kw_only=True):
             raise InputError("--task, --dtype and --dim are for hf:ID", "Set them in your script.")
 
 
-def pretrained_model(source: str, options: HubOptions) -> Any:
+def pretrained_model(source: str, options: HubOptions) -> nn.Module:
     """The class of the task, or that the config names, in eval mode, and with no cache."""
     adapter = adapter_of(source)
     config = adapter.config() if adapter else config_of(source)
@@ -108,11 +111,12 @@ def pretrained_model(source: str, options: HubOptions) -> Any:
     if embeds_sentences:
         add_sentence_head(model, source)
     model.register_forward_pre_hook(_tie_sizes, with_kwargs=True)
-    return model.eval()
+    loaded: nn.Module = model.eval()
+    return loaded
 
 
 def with_example(
-    model: Any,
+    model: nn.Module,
     processor: str,
     dims: Mapping[str, tuple[int, int]],
     texts: Sequence[str] = (),
@@ -134,7 +138,7 @@ def with_example(
     return ModelAndInputs(model=model, args=(), kwargs=inputs, dynamic_shapes=sizes)
 
 
-def _axis_in_range(size: str, limits: object, inputs: dict[str, Any]) -> tuple[str, int]:
+def _axis_in_range(size: str, limits: object, inputs: dict[str, torch.Tensor]) -> tuple[str, int]:
     """The input and axis that `size` names. The example must lie within its limits."""
     name, _, axis = size.rpartition(":")
     if name not in inputs or not axis.isdecimal() or int(axis) >= inputs[name].ndim:
@@ -159,8 +163,8 @@ def _keeps_aspect(processor: Processor) -> bool:
 
 
 def example_inputs(
-    model: Any, processor: Processor, texts: Sequence[str], images: Sequence[str]
-) -> dict[str, Any]:
+    model: nn.Module, processor: Processor, texts: Sequence[str], images: Sequence[str]
+) -> dict[str, torch.Tensor]:
     """Keyword inputs with a batch of at least two, since torch would fix a batch of one."""
     takes = inspect.signature(model.forward).parameters.keys()
     main = getattr(model, "main_input_name", "")
@@ -185,14 +189,14 @@ def example_inputs(
     return inputs
 
 
-def dynamic_sizes(names: Collection[str]) -> dict[str, Any]:
+def dynamic_sizes(names: Collection[str]) -> dict[str, dict[int, object]]:
     """A length has limits that only the model knows, so torch is left to find them."""
     return {
         name: {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if name in _SEQUENCES else {}) for name in names
     }
 
 
-def _tie_sizes(model: Any, _: Any, inputs: dict[str, Any]) -> None:
+def _tie_sizes(model: nn.Module, _: object, inputs: dict[str, torch.Tensor]) -> None:
     """Tells export which sizes are one. It would give a mask that is only indexed its own."""
     # A model such as CLIP scores every image against every text, so each has a batch of its own.
     pairs_all = hasattr(model, "logit_scale")
@@ -218,7 +222,7 @@ def _at_least_two(items: Sequence[str]) -> list[str]:
     return list(items) * (2 if len(items) == 1 else 1)
 
 
-def _pictures() -> list[Any]:
+def _pictures() -> list["Image"]:
     pixels = np.random.default_rng(0).integers(0, 256, (2, 256, 256, 3), dtype=np.uint8)
     return [extra("PIL.Image").fromarray(each) for each in pixels]
 

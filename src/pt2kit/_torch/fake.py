@@ -7,15 +7,18 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
 from pt2kit._notices import quiet_logs
 
+if TYPE_CHECKING:
+    from torch._subclasses import FakeTensorMode
 
-def new_fake_mode() -> Any:
+
+def new_fake_mode() -> "FakeTensorMode":
     """A mode in which a size that depends on data becomes a symbol."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -29,7 +32,7 @@ def detect_fake_mode(values: Sequence[object]) -> object:
     return torch._guards.detect_fake_mode(values)
 
 
-def fake_copy(mode: Any, value: object, memo: dict[int, object]) -> object:
+def fake_copy(mode: "FakeTensorMode", value: object, memo: dict[int, object]) -> object:
     """A deep copy of a module or tensor, with fake tensors in place of real ones."""
     fake_tensor = torch._subclasses.fake_tensor
     with fake_tensor.unset_fake_temporarily():
@@ -49,18 +52,21 @@ def assume(condition: object, message: str = "") -> None:
 
 
 @contextmanager
-def symbolic_run() -> Iterator[object]:
+def symbolic_run() -> Iterator["FakeTensorMode"]:
     """Gives a fake mode. Kernels in C++ would fix a symbolic size, so their Python twins run."""
     with quiet_logs(logging.CRITICAL), enable_python_dispatcher(), new_fake_mode() as mode:
         yield mode
 
 
-def new_size(mode: Any, name: str, example: int, low: int | None, high: int | None) -> object:
+def new_size(
+    mode: "FakeTensorMode", name: str, example: int, low: int | None, high: int | None
+) -> object:
     """An unknown size. Like export, the run takes it to be at least 2."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, _constrain_range_for_size
 
     env, source, example = mode.shape_env, ConstantSource(name), max(example, 2)
+    assert env is not None
     symbol = env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
     size = env.create_symintnode(symbol, hint=example, source=source)
     if high is not None and high > max(low or 0, 2):
@@ -68,13 +74,13 @@ def new_size(mode: Any, name: str, example: int, low: int | None, high: int | No
     return size
 
 
-def formula(number: Any) -> str:
+def formula(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> str:
     """A symbolic number as the file format spells it."""
     import sympy  # type: ignore[import-untyped]
 
     return str(sympy.srepr(number.node.expr))
 
 
-def is_settled(size: Any) -> bool:
+def is_settled(size: torch.SymInt) -> bool:
     """Whether the run has found that the size can have just one value."""
     return bool(size.node.expr.is_number)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import truediv
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
@@ -29,7 +29,7 @@ def node_of(tensor: torch.Tensor, tracing: Any) -> torch.fx.Node | None:
     return slot.proxy.node if slot else None
 
 
-def is_traced(value: object) -> bool:
+def is_traced(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, FakeTensor)
 
 

@@ -1,6 +1,6 @@
 """Values of an ExportedProgram that depend on its inputs' sizes alone, such as a causal mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,8 +51,9 @@ class SizeOnlyValues:
             if operator_name(node) and node.target._schema.is_mutable:
                 self._note_write(node)
 
-    def _note_write(self, node: Any) -> None:
+    def _note_write(self, written: fx.Node) -> None:
         """It may write to any value that it is a view of."""
+        node: Any = written
         self._written.add(node)
         while operator_name(node) and any(own.alias_info for own in node.target._schema.returns):
             node = node.args[0]
@@ -78,7 +79,9 @@ class SizeOnlyValues:
         except (_NeedsData, RuntimeError, IndexError, TypeError):
             return None
 
-    def _computed(self, node: fx.Node, interpreter: fx.Interpreter, sizes: dict[Any, int]) -> Any:
+    def _computed(
+        self, node: fx.Node, interpreter: fx.Interpreter, sizes: Mapping[object, int]
+    ) -> object:
         if node not in interpreter.env:
             if isinstance(symbol := node.meta.get("val"), torch.SymInt):
                 value = int(symbol.node.expr.subs(sizes))

@@ -57,7 +57,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
             return _call(_CORRECTED[name], *args)
         return _call(getattr(torch_numpy, name), *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "dtype":
@@ -65,13 +65,13 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         found = getattr(_inward(self), name)
         return partial(_call, found) if callable(found) else _outward(found)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> object:
         return _call(operator.getitem, self, index)
 
     def __setitem__(self, index: object, value: object) -> None:
         _call(operator.setitem, self, index, value)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["TracedArray"]:
         return map(TracedArray, self.tensor)
 
     def __len__(self) -> int:
@@ -87,7 +87,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return float(self.tensor)
 
 
-def _call(function: Callable[..., object], *args: object, **kwargs: object) -> Any:
+def _call(function: Callable[..., object], *args: object, **kwargs: object) -> object:
     args, kwargs = tree_map(_inward, (args, kwargs))
     return tree_map(_outward, function(*args, **kwargs))
 

@@ -231,9 +231,25 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 twice.register_fake(torch.empty_like)
 
 
-@pytest.mark.parametrize("forward", [lambda _, x: RegisteredOnImport(x + 1), lambda _, x: twice(x)])
-def test_the_report_names_the_import_that_a_file_needs(forward):
-    report = pt2kit.check(model_of(forward), (X,))
+def returns_a_registered_class(_, x):
+    return RegisteredOnImport(x + 1)  # fault
+
+
+def test_an_output_class_that_only_the_users_code_registers():
+    model = model_of(returns_a_registered_class)
+    (finding,) = pt2kit.check(model, (X,)).findings
+    assert (finding.kind, finding.code.endswith("# fault")) == ("wont-reload", True)
+    assert "plain tuple or dict" in finding.hint
+    result = pt2kit.run(pt2kit.export(model, (X,), fix="exact"), (X,))
+    assert type(result) is dict
+    assert torch.equal(result["scores"], X + 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "example"), [(lambda _, x: x, RegisteredOnImport(X)), (lambda _, x: twice(x), X)]
+)
+def test_the_report_names_the_import_that_a_file_needs(forward, example):
+    report = pt2kit.check(model_of(forward), (example,))
     assert report.ok
     assert report.imports == (__name__,)
     assert __name__ in str(report)

@@ -296,3 +296,98 @@ def test_one_condition_on_a_size_is_one_finding():
     report = pt2kit.check(Calls(asks_twice).eval(), (torch.randn(8, 4),), dynamic_shapes=shapes)
     (finding,) = report.findings
     assert "rows % 4 == 0" in finding.message
+
+
+def symmetrises(self, x):
+    return x + x.T if x.shape[0] == x.shape[1] else x
+
+
+def adds_its_table(self, x):
+    if x.shape[0] != 4:
+        x = x * 2
+    else:
+        x.add_(self.layer.weight.detach()[:, :1])
+    return x + torch.arange(x.shape[0])[:, None]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(symmetrises, (5, 5)), (symmetrises, (3, 5)), (adds_its_table, (4, 3))]
+)
+def test_an_arm_that_holds_only_for_equal_sizes(function, shape):
+    needs_torch("2.13", "trace a block that uses an outer size")
+    others = [torch.randn(own) for own in ((2, 2), (4, 4), (4, 7), (6, 3))]
+    model = Calls(lambda self, x: function(self, x + 1))
+    assert_exact(model, torch.randn(shape), others, ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+
+
+def may_add_a_term(self, x):
+    term = 0
+    if x.sum() > 0:
+        term = self.layer(x)
+    return x + term
+
+
+def test_a_value_that_is_a_number_after_one_arm():
+    needs_torch("2.13", "trace a block that uses an outer size")
+    x = torch.rand(3, 4)
+    assert_exact(Calls(may_add_a_term), x, [-x, torch.rand(5, 4), -torch.rand(2, 4)], ROWS)
+
+
+def tests_in_order(self, x):
+    kept = x[x > 1]
+    if kept.numel() > 0 and kept.max() > 2:
+        x = x / 2
+    return x
+
+
+def test_an_operand_runs_only_if_python_would_run_it():
+    needs_torch("2.13", "trace a block that uses an outer size")
+    x = torch.linspace(-3, 3, 12).view(3, 4)
+    assert_exact(Calls(tests_in_order), x, [x / 2, x / 9])
+
+
+class Solver:
+    def __init__(self):
+        self.outputs, self.order, self.index = [None, None], 0, 0
+
+    def step(self, x):
+        is_last = self.index == 4 and self.outputs is not None
+        self.outputs[0], self.outputs[1] = self.outputs[1], x.sin()
+        if self.order < 1 or is_last:
+            x = x + self.outputs[1]
+        else:
+            x = x + 2 * self.outputs[1] - self.outputs[0]
+        if self.order < 2:
+            self.order += 1
+        self.index += 1
+        return x
+
+
+def test_a_solvers_history():
+    needs_torch("2.13", "trace a block that uses an outer size")
+
+    def build():
+        model = stepping()
+        model.schedule = Solver()
+        return model
+
+    module, model = export(Case(build(), (torch.randn(2, 4),)), "exact")[0].module(), build()
+    for x in torch.randn(7, 2, 4):
+        torch.testing.assert_close(module(x), model(x))
+
+
+def gives_up_on_long_inputs(self, x):
+    while x.shape[0] > 40:
+        x = x[::2]
+    return x + 1
+
+
+def test_a_guard_on_a_size_names_its_line_in_stock_torch():
+    needs_torch("2.9", "record guards")
+    case = Case(Calls(gives_up_on_long_inputs).eval(), (torch.randn(5, 4),), dynamic_shapes=ROWS)
+    exported, _ = export(case)
+    line = gives_up_on_long_inputs.__code__.co_firstlineno + 1
+    with pytest.raises(AssertionError, match=rf"test_small_forms.py:{line}.*x.size\(\)\[0\] <= 40"):
+        exported.module()(torch.ones(41, 4))
+    with pytest.raises(InputError, match=r"x.shape\[0\] <= 40"):
+        pt2kit.run(exported, (torch.ones(41, 4),))

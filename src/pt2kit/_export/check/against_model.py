@@ -43,7 +43,11 @@ class Verifier:
     """
 
     def __init__(
-        self, tracer: Tracer, evidence: Evidence, program: Any, baked: Callable[[], list[Fault]]
+        self,
+        tracer: Tracer,
+        evidence: Evidence,
+        program: torch.export.ExportedProgram,
+        baked: Callable[[], list[Fault]],
     ) -> None:
         self._case, self._tracer, self._evidence = tracer.case, tracer, evidence
         self._program, self._baked = program, baked
@@ -52,11 +56,13 @@ class Verifier:
         self._space = DeclaredSpace(self._case, example.call, program)
         self._original = self._judge_of(program)
 
-    def _judge_of(self, program: Any) -> ExportJudge:
+    def _judge_of(self, program: torch.export.ExportedProgram) -> ExportJudge:
         case, space = self._case, self._space
         return ExportJudge(ModelSide(case, space), StockSide(case, space, program), space)
 
-    def with_model(self, reloaded: object, on_trial: Callable[[str], object]) -> None:
+    def with_model(
+        self, reloaded: torch.export.ExportedProgram | None, on_trial: Callable[[str], object]
+    ) -> None:
         """The reloaded copy is what users run, so the original is asked only when that differs."""
         case, evidence = self._case, self._evidence
         judge = self._judge_of(reloaded) if reloaded else self._original
@@ -175,7 +181,7 @@ class Verifier:
         return faults or [Fault("lost-write", place, None, details) for place in places]
 
 
-def _lowered(exported: torch.export.ExportedProgram) -> Any:
+def _lowered(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram | Exception:
     try:
         return exported.run_decompositions()
     except Exception as error:  # noqa: BLE001

@@ -34,7 +34,12 @@ _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 class Case:
     def __init__(
-        self, subject: Subject, eager: EagerRun, shapes: Any, sizes: list[Size], criteria: Criteria
+        self,
+        subject: Subject,
+        eager: EagerRun,
+        shapes: object,
+        sizes: list[Size],
+        criteria: Criteria,
     ) -> None:
         self.criteria = criteria
         self.subject, self.eager, self.shapes, self.sizes = subject, eager, shapes, sizes
@@ -95,7 +100,9 @@ class DeclaredSpace(InputSpace):
     `call` is the example in the form that it takes, with the example's own tensors.
     """
 
-    def __init__(self, case: Case, call: Inputs, exported: Any = None) -> None:
+    def __init__(
+        self, case: Case, call: Inputs, exported: torch.export.ExportedProgram | None = None
+    ) -> None:
         super().__init__(call)
         self._example = case.eager.inputs.leaves()
         self.declared = {size.name: size for size in case.sizes if size.example > 1}

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -246,7 +245,13 @@ class Stages:
         self._subject, self._evidence = subject, evidence
 
     def run(
-        self, example: Example, shapes: Any, more: list[Example], *, strict: bool, decompose: bool
+        self,
+        example: Example,
+        shapes: object,
+        more: list[Example],
+        *,
+        strict: bool,
+        decompose: bool,
     ) -> None:
         """Add to the evidence, stage by stage.
 
@@ -330,7 +335,9 @@ class Stages:
             f"At {place.file}:{place.line}. Fix the model or its inputs; export wasn't tried.",
         ) from run.error
 
-    def _export(self, case: Case, *, strict: bool) -> tuple[Tracer, Any]:
+    def _export(
+        self, case: Case, *, strict: bool
+    ) -> tuple[Tracer, torch.export.ExportedProgram | None]:
         """Stock export has the last word on whether what the tracer repaired were faults."""
         evidence, tracer = self._evidence, Tracer(case)
         case.on_call = lambda call: self._stage(1, address(call))

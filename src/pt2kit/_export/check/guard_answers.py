@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import sympy  # type: ignore[import-untyped]
@@ -62,7 +63,7 @@ class Questions:
             is_float = isinstance(real, float)
             self._data[symbol] = sympy.Float(real) if is_float else sympy.Integer(int(real))
 
-    def answer(self, ask: Callable[[], object], expression: Any) -> Any:
+    def answer(self, ask: Callable[[], object], expression: sympy.Basic) -> object:
         if self._is_asking or not getattr(expression, "free_symbols", None):
             return ask()
         self._is_asking = True
@@ -75,7 +76,7 @@ class Questions:
         finally:
             self._is_asking = False
 
-    def _about_sizes(self, ask: Callable[[], object], expression: Any) -> Any:
+    def _about_sizes(self, ask: Callable[[], object], expression: sympy.Basic) -> object:
         if expression not in self._cuts:
             cut = self.sizes.cut(expression)
             is_open = cut and not self.symbols.is_settled(expression)
@@ -95,7 +96,7 @@ class Questions:
             self._tracer.repair()
         return cut.answer
 
-    def _about_data(self, ask: Callable[[], object], expression: Any) -> Any:
+    def _about_data(self, ask: Callable[[], object], expression: sympy.Basic) -> object:
         tracer = self._tracer
         try:
             return self._asked(ask)
@@ -145,7 +146,10 @@ _BY_FUNCTION = {
 
 
 def operator_fault(
-    step: SeenStep, function: Callable[..., object], error: Exception | None, caller: Any
+    step: SeenStep,
+    function: Callable[..., object],
+    error: Exception | None,
+    caller: FrameType | None,
 ) -> Fault:
     """`error` is None for an operator that ran, but left no node. `caller` is a frame."""
     custom = tracing.custom_operator(function)
@@ -159,7 +163,7 @@ def operator_fault(
         return fault
     if cause == "untraced" and error is not None:
         if _is(error, tracing.NEEDS_DATA) and not custom:
-            cause = "loop" if caller.f_code.co_name == "__iter__" else "size"
+            cause = "loop" if caller and caller.f_code.co_name == "__iter__" else "size"
         elif custom or _is(error, tracing.NO_FAKE_KERNEL):
             cause = "no-fake"
         elif _mentions_symbol(error):
@@ -171,7 +175,7 @@ def operator_fault(
     return Fault(cause, step.place, error, details)
 
 
-def number_fault(place: Place, error: Exception | None, frame: Any) -> Fault:
+def number_fault(place: Place, error: Exception | None, frame: FrameType | None) -> Fault:
     """A library's function that counts for itself can often be told the number."""
     entry = None
     while frame is not None and frame.f_code.co_filename != place.file:
@@ -194,7 +198,7 @@ def about_length(fault: Fault) -> Fault:
     return Fault("length", fault.place, fault.exception) if has_len else fault
 
 
-def branch_fault(place: Place, error: Exception | None, frame: Any) -> Fault:
+def branch_fault(place: Place, error: Exception | None, frame: FrameType | None) -> Fault:
     """A test inside one of torch's own modules or classes can't be rewritten, only avoided."""
     while frame is not None and is_plumbing(file_of(frame)):
         module = str(frame.f_globals.get("__name__"))

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
+import torch
 from msgspec import Struct
 from sympy.printing.precedence import PRECEDENCE  # type: ignore[import-untyped]
 
@@ -36,7 +37,7 @@ class Cut(Struct):
     It `excludes_one` if all that the answer says is that some length is more than 1.
     """
 
-    answer: Any
+    answer: sympy.Basic
     condition: str
     size: Size
     witnesses: list[int]
@@ -78,7 +79,7 @@ class Guard(Struct):
 class SizeSymbols:
     """Ties the symbols of one trace to the declared sizes."""
 
-    def __init__(self, traced_leaves: list[Any], sizes: dict[Size, list[int]]) -> None:
+    def __init__(self, traced_leaves: list[torch.Tensor], sizes: dict[Size, list[int]]) -> None:
         """`sizes` gives for each size some further lengths that the program must take."""
         self._sizes = sizes
         self._axes: dict[Any, tuple[Size, Axis]] = {}
@@ -90,7 +91,7 @@ class SizeSymbols:
         self.example = self._values(None, 0)
         self.lengths = {int(value) for value in self.example.values()}
 
-    def cut(self, expression: Any) -> Cut | None:
+    def cut(self, expression: sympy.Basic) -> Cut | None:
         """How answering this for the example would narrow a declared size, if it would."""
         symbols = expression.free_symbols
         if not symbols or not symbols <= self._axes.keys():
@@ -116,19 +117,19 @@ class SizeSymbols:
                 )
         return None
 
-    def _answer(self, expression: Any, size: Size, value: int) -> Any:
+    def _answer(self, expression: sympy.Basic, size: Size, value: int) -> sympy.Basic | None:
         try:
             return expression.xreplace(self._values(size, value))
         except (ArithmeticError, TypeError, ValueError, AssertionError):
             return None
 
-    def _values(self, changed: Size | None, value: int) -> dict[Any, Any]:
+    def _values(self, changed: Size | None, value: int) -> dict[sympy.Symbol, sympy.Integer]:
         return {
             symbol: sympy.Integer(axis.length(value if size is changed else size.example))
             for symbol, (size, axis) in self._axes.items()
         }
 
-    def _text(self, expression: Any, answer: Any) -> str:
+    def _text(self, expression: sympy.Basic, answer: sympy.Basic) -> str:
         if answer.is_Number:
             expression = sympy.Eq(expression, answer, evaluate=False)
         elif not answer:
@@ -144,7 +145,7 @@ class SizeSymbols:
         return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
 
 
-def _excludes_one(expression: Any, answer: Any) -> bool:
+def _excludes_one(expression: sympy.Basic, answer: sympy.Basic) -> bool:
     if not expression.is_Relational:
         return False
     fact = expression if answer else expression.negated
@@ -152,13 +153,13 @@ def _excludes_one(expression: Any, answer: Any) -> bool:
     return (fact.rel_op, fact.rhs) in (("!=", 1), (">", 1), (">=", 2))
 
 
-def _python(expression: Any) -> str:
+def _python(expression: sympy.Basic) -> str:
     """As the model would write it, without the names that torch gives to arithmetic."""
     return str(_Printer().doprint(expression))
 
 
 class _Printer(sympy.StrPrinter):  # type: ignore[misc]
-    def _print(self, part: Any, **settings: object) -> str:
+    def _print(self, part: sympy.Basic, **settings: object) -> str:
         name = type(part).__name__
         if name in _FUNCTIONS:
             return f"{_FUNCTIONS[name]}({', '.join(map(self._print, part.args))})"
@@ -167,7 +168,7 @@ class _Printer(sympy.StrPrinter):  # type: ignore[misc]
             return f" {_OPERATORS[name]} ".join(operands)
         return str(super()._print(part, **settings))
 
-    def parenthesize(self, part: Any, level: int, strict: bool = False) -> str:
+    def parenthesize(self, part: sympy.Basic, level: int, strict: bool = False) -> str:
         if type(part).__name__ in _OPERATORS and level >= PRECEDENCE["Mul"]:
             return f"({self._print(part)})"
         return str(super().parenthesize(part, level, strict))

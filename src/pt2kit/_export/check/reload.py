@@ -29,7 +29,7 @@ _LARGE = 1 << 16  # elements
 
 def round_trip(
     exported: torch.export.ExportedProgram, written: Collection[torch.Tensor] = ()
-) -> Any:
+) -> torch.export.ExportedProgram | Exception:
     """The program as stock torch loads it back, or the exception.
 
     Large plain parameters would only make the trip slow, so one element travels for each, and the
@@ -52,7 +52,7 @@ def round_trip(
     return loaded
 
 
-def _own_single_bytes(weights: list[Any]) -> None:
+def _own_single_bytes(weights: list[torch.Tensor]) -> None:
     """Torch 2.9 leaves a weight in the `bytes` that it read, and Python shares those of length 1.
 
     Setting a flag would then change what `b"\\0"` means in the whole process.
@@ -76,7 +76,9 @@ def _is_bulky(weight: object) -> bool:
     )
 
 
-def _saved_and_loaded(exported: torch.export.ExportedProgram) -> Any:
+def _saved_and_loaded(
+    exported: torch.export.ExportedProgram,
+) -> torch.export.ExportedProgram | Exception:
     with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
         path = str(Path(folder, "model.pt2"))
         try:

@@ -68,7 +68,7 @@ class ModelSide(_Called):
         self,
         case: Case,
         space: DeclaredSpace,
-        as_given: Callable[[Any], Any] = lambda call: call,
+        as_given: Callable[[Inputs], Iterable[object]] = lambda call: call,
         as_returned: Callable[[Any], Any] = lambda value: value,
         *,
         may_return_entries: bool = False,
@@ -101,7 +101,7 @@ class StockSide(_Called):
         self.has_grad = self.has_grad and not has_loop(exported)
 
     @cached_property
-    def module(self) -> Any:
+    def module(self) -> torch.fx.GraphModule:
         module = self._exported.module()
         if self.case.eager.written or self.case.eager.changes:
             self._first_state = Snapshot(module)

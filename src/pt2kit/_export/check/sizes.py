@@ -192,7 +192,7 @@ def leaf_names(model: torch.nn.Module, inputs: Example) -> list[str]:
     return [name + path for name, value in arguments for path, _ in named_leaves(value)]
 
 
-def shapes_at(leaves: list[Any], new: Mapping[Size, int]) -> dict[int, tuple[int, ...]]:
+def shapes_at(leaves: list[torch.Tensor], new: Mapping[Size, int]) -> dict[int, tuple[int, ...]]:
     """The shape of each flat input that has one of these sizes, by its position."""
     shapes: dict[int, list[int]] = {}
     for size, value in new.items():

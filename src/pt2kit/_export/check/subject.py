@@ -21,6 +21,7 @@ from pt2kit._torch.settings import GeneratorStates, seed_generators
 from pt2kit._torch.tracing import without_leftover_hooks
 
 SEED = 0x5EED
+Outcome = torch.export.ExportedProgram | Exception  # of an export
 
 
 class Example(Struct, frozen=True):
@@ -37,7 +38,7 @@ class Example(Struct, frozen=True):
     def call(self) -> Inputs:
         return Inputs(self.args, self.kwargs)
 
-    def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def copied(self) -> tuple[Args, Kwargs]:
         """A plain pair, so that its tree is the one that export sees."""
         args, kwargs = copy_inputs((self.args, self.kwargs))
         return args, kwargs
@@ -107,8 +108,8 @@ class Subject:
         self,
         inputs: Example,
         *,
-        prepare: Callable[[], Any] = lambda: None,
-        watch: Callable[[Walker], Any] = lambda _: None,
+        prepare: Callable[[], object] = lambda: None,
+        watch: Callable[[Walker], object] = lambda _: None,
         clock: float = 0,
         fresh: bool = True,
     ) -> EagerRun:
@@ -156,7 +157,7 @@ class Subject:
             return False
         return True
 
-    def export(self, inputs: Example, shapes: object = None, *, strict: bool = False) -> object:
+    def export(self, inputs: Example, shapes: object = None, *, strict: bool = False) -> Outcome:
         """Stock export: its program, or its exception."""
         self.reset()
         return self.export_as_is(*inputs.copied(), shapes, strict=strict)
@@ -168,12 +169,13 @@ class Subject:
         shapes: object,
         *,
         strict: bool = False,
-    ) -> Any:
+    ) -> Outcome:
         """The same, from the state that the model is in now."""
         export = partial(try_export, self.model, args, kwargs, shapes, strict=strict)
         if strict or not self._records_calls:
             return export()
-        return recorded_export(self.model, export, self._in_eager)
+        outcome: Outcome = recorded_export(self.model, export, self._in_eager)
+        return outcome
 
     def _in_eager(self, call: CallId, side: str, count: int) -> object:
         seen = self._first_calls.get(call)
@@ -192,7 +194,7 @@ def try_export(
     shapes: Any = None,
     *,
     strict: bool = False,
-) -> Any:
+) -> Outcome:
     try:
         with without_leftover_hooks():
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=strict)

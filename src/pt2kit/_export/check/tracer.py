@@ -6,6 +6,7 @@ for eager's result. If nothing of the sort was needed, the program is stock expo
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Tracer(Walker):
     def guards(self) -> list[Guard]:
         return self.questions.guards if self.questions else []
 
-    def export(self) -> object:
+    def export(self) -> torch.export.ExportedProgram | Exception:
         """The program, or the exception that even this export ends in."""
         case = self.case
         self._hidden = case.eager.inputs.copied()  # Export is given None for the opaque ones.
@@ -117,7 +118,7 @@ class Tracer(Walker):
         function: Callable[..., object],
         args: Args,
         kwargs: Kwargs,
-    ) -> Any:
+    ) -> object:
         """Trace one operator. If that fails, note the fault and go on with its eager result.
 
         If it succeeds, its new nodes are credited to the model's line, for later stages to name.
@@ -154,7 +155,7 @@ class Tracer(Walker):
             self._learn(result, kept, step, function, args)
         return result
 
-    def _instead(self, kept: Kept, operands: object) -> Any:
+    def _instead(self, kept: Kept, operands: object) -> object:
         tracing.drop_unfinished_node()
         self._questions.symbols.forget_pending()
         for operand in flatten(operands)[0]:
@@ -225,7 +226,7 @@ def _made_dynamic(value: object, inputs: object) -> object:
     return unflatten(leaves, structure) if dynamic else value
 
 
-def _calling_frame() -> Any:
+def _calling_frame() -> FrameType:
     """The frame that called the running torch function."""
     frames = (frame for frame, _ in outward(sys._getframe()))
     next(frame for frame in frames if frame.f_code.co_name == "__torch_function__")

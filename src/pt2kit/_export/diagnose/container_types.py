@@ -21,11 +21,11 @@ _BASIC = (torch.Tensor, type(None), bool, int, float, str)
 
 
 class _Probe(torch.nn.Module):
-    def __init__(self, returned: Any = None) -> None:
+    def __init__(self, returned: object = None) -> None:
         super().__init__()
         self.give: Callable[[], Any] = lambda: returned
 
-    def forward(self, x: torch.Tensor, given: Any = None) -> Any:
+    def forward(self, x: torch.Tensor, given: object = None) -> object:
         return x + 1, self.give()
 
 
@@ -120,7 +120,7 @@ def _birthplace(subject: Subject, eager: EagerRun, kind: type) -> Place:
     """The first line after which the object that the model returned is in the user's hands."""
     is_kind: Callable[[Any], bool] = lambda value: type(value) is kind  # noqa: E731
 
-    def held(frame: FrameType, returned: object) -> list[Any]:
+    def held(frame: FrameType, returned: object) -> list[object]:
         if is_kind(frame.f_locals.get("self")):  # It is still being made.
             return []
         return list(filter(is_kind, flatten((dict(frame.f_locals), returned), is_kind)[0]))

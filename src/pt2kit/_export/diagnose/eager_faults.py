@@ -15,7 +15,7 @@ from pt2kit._export.check.subject import EagerRun, Example, Subject
 from pt2kit._export.eager.process_state import load_dice
 from pt2kit._export.eager.snapshot import MISSING, Content, StateChange, apply, same
 from pt2kit._export.eager.values import comparable, difference, fingerprint, is_dense
-from pt2kit._export.eager.walker import LineLog, Note, SeenCall, parting, parting_step
+from pt2kit._export.eager.walker import LineLog, Note, SeenCall, Walker, parting, parting_step
 from pt2kit._judge.trial_inputs import TrialMaker, Variations
 from pt2kit._runtime.bridge.frames import ROOT, CallId, Place, is_installed, parsed
 from pt2kit._torch.settings import seed_generators
@@ -66,12 +66,14 @@ def training_faults(subject: Subject, eager: EagerRun) -> list[Fault]:
     if not training:
         return []
 
-    def run(paths: Iterable[str] = (), **options: Any) -> EagerRun:
+    def run(
+        paths: Iterable[str] = (), watch: Callable[[Walker], object] = lambda _: None
+    ) -> EagerRun:
         def prepare() -> None:  # Not eval(), which a module can override to do more.
             for path, module in subject.model.named_modules():
                 module.training = path in paths
 
-        return subject.run(eager.inputs, prepare=prepare, **options)
+        return subject.run(eager.inputs, prepare=prepare, watch=watch)
 
     def has_effect(one: EagerRun) -> bool:
         return differs(one, evaluated) or one.written != evaluated.written
@@ -255,7 +257,9 @@ def _after_other_data(eager: EagerRun, factor: int, change: StateChange) -> obje
     return moved(change.value)
 
 
-def _after_calls(later: dict[tuple[int, Any], Any], calls: int, change: StateChange) -> object:
+def _after_calls(
+    later: dict[tuple[int, object], object], calls: int, change: StateChange
+) -> object:
     """A counter, a sum or a growing list, as it would be after that many calls."""
     value, then = change.value, later.get((id(change.cell), change.key), MISSING)
     if isinstance(value, Content) and isinstance(value.items, list):

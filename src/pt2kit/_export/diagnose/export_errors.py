@@ -1,7 +1,6 @@
 """From an error about a finished graph, or one of strict export, back to a module and a line."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from pt2kit._export.check.subject import Subject, try_export
 from pt2kit._export.eager.walker import LineLog, SeenCall
 from pt2kit._ir.graph.source import frames
 from pt2kit._runtime.bridge.frames import ROOT, Place, causes, frames_of, is_plumbing
-from pt2kit._torch.containers import flatten
+from pt2kit._torch.containers import Args, Kwargs, flatten
 from pt2kit._torch.tracing import NEEDS_DATA
 
 _MOST_ROUNDS = 12
@@ -46,15 +45,18 @@ def node_place(node: torch.fx.Node | None, case: Case) -> Place | None:
     return None
 
 
-def unplaced(case: Case, cause: str, error: Exception, step: Callable[[Any], Any]) -> list[Fault]:
+def unplaced(
+    case: Case, cause: str, error: Exception, step: Callable[[torch.export.ExportedProgram], object]
+) -> list[Fault]:
     """For an error that came after tracing. `step` does to a program what returned that error."""
     details = {"error": describe(list(causes(error))[-1])}
     if place := node_place(failing_node(error), case):
         return [Fault(cause, place, error, details)]
 
-    def fails(*call: Any) -> bool:
-        outcome = try_export(*call)
-        outcome = outcome if isinstance(outcome, Exception) else step(outcome)
+    def fails(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        outcome: object = try_export(module, args, kwargs)
+        if isinstance(outcome, torch.export.ExportedProgram):
+            outcome = step(outcome)
         return isinstance(outcome, Exception) and describe(outcome)[:40] == describe(error)[:40]
 
     return [Fault(cause, call.place, error, details) for call in deepest_failing(case, fails)]
@@ -69,7 +71,9 @@ def _with_inner(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
     yield node
 
 
-def deepest_failing(case: Case, fails: Callable[[Any, Any, Any], bool]) -> list[SeenCall]:
+def deepest_failing(
+    case: Case, fails: Callable[[torch.nn.Module, Args, Kwargs], bool]
+) -> list[SeenCall]:
     """For an error with no place: the deepest calls for which `fails(module, args, kwargs)`."""
     alone = Alone(case.subject, fails)
 
@@ -83,7 +87,9 @@ def deepest_failing(case: Case, fails: Callable[[Any, Any, Any], bool]) -> list[
 class Alone:
     """Tries calls on their own, with their recorded inputs, and only one of several alike."""
 
-    def __init__(self, subject: Subject, fails: Callable[[Any, Any, Any], bool]) -> None:
+    def __init__(
+        self, subject: Subject, fails: Callable[[torch.nn.Module, Args, Kwargs], bool]
+    ) -> None:
         self._subject, self._fails = subject, fails
         self._known: dict[str, bool] = {}
 
@@ -144,8 +150,8 @@ def _located(case: Case, log: LineLog, error: Exception, traced: list[Fault]) ->
         return [Fault(fault.cause, fault.place, error, fault.details) for fault in same_line]
     cause = "number" if any(isinstance(each, NEEDS_DATA) for each in causes(error)) else "strict"
 
-    def fails(*call: Any) -> bool:
-        outcome = try_export(*call, strict=True)
+    def fails(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        outcome = try_export(module, args, kwargs, strict=True)
         return type(outcome) is type(error) and _line(outcome) == line
 
     ran = [
@@ -174,7 +180,7 @@ def _stand_in(calls: list[SeenCall]) -> None:
         if call.inputs and call.output
     }
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: object, **kwargs: object) -> object:
         leaves = flatten((args, kwargs))[0]
         shapes = tuple(tuple(leaf.shape) for leaf in leaves if hasattr(leaf, "shape"))
         return outputs.get(shapes, first)

@@ -1,6 +1,5 @@
 """Why a program that exported gives other results than its model."""
 
-from typing import Any
 
 import torch
 
@@ -24,7 +23,11 @@ _HARMLESS = ("train-mode", "wont-reload", "unregistered-type", "data-dependent-b
 
 
 def explain(
-    tracer: Tracer, evidence: Evidence, program: Any, run: EagerRun, difference: str
+    tracer: Tracer,
+    evidence: Evidence,
+    program: torch.export.ExportedProgram,
+    run: EagerRun,
+    difference: str,
 ) -> list[Fault]:
     """The faults behind a mismatch in `run`, beyond those that are known.
 

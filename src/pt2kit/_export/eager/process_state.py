@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pt2kit._notices import quiet_logs
 from pt2kit._torch.settings import SWITCHES, GeneratorStates
@@ -56,7 +57,7 @@ def load_dice(luck: int) -> None:
 
 
 @cache
-def _words() -> tuple[Any, Any]:
+def _words() -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     """Mersenne Twister states whose next 624 outputs are the lowest, or the highest, of many."""
     words = np.random.default_rng(0).integers(0, 2**32, 1 << 20, dtype=np.uint32)
     output = words ^ (words >> 11)
@@ -71,7 +72,7 @@ def shifted_clock(seconds: float) -> Iterator[list[str]]:
     """Moves this thread's clocks ahead, and lists those that are read."""
     thread, read = threading.get_ident(), list[str]()
 
-    def shifted(name: str, clock: Callable[[], Any]) -> Callable[[], object]:
+    def shifted(name: str, clock: Callable[[], float]) -> Callable[[], object]:
         def now() -> object:
             if threading.get_ident() != thread or not is_running:
                 return clock()
@@ -106,13 +107,13 @@ def young_garbage_only() -> Iterator[None]:
 class _Muted:
     """A stream that drops this thread's writes. A progress bar draws from another."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream, self._thread = stream, threading.get_ident()
 
-    def write(self, text: str) -> Any:
+    def write(self, text: str) -> int:
         return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 

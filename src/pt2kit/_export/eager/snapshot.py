@@ -4,9 +4,9 @@ import collections
 import logging
 import random
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from pt2kit._runtime.bridge.frames import is_installed, is_plumbing
 from pt2kit._torch.settings import write_count
 
 MISSING: Any = object()
+Key = TypeVar("Key")
 _DEEPEST = 6
 _LARGE = 1 << 16  # elements
 _OPAQUE = (type, types.ModuleType, logging.Logger, torch.fx.Graph, torch.nn.Module)
@@ -218,10 +219,10 @@ class Snapshot:
         if not self._is_new(kind) or not any(map(_is_users, functions)):
             return
 
-        def read() -> dict[str, Any]:
+        def read() -> dict[str, object]:
             return {k: v for k, v in vars(kind).items() if k == "__call__" or k[:2] != "__"}
 
-        def write(key: str, value: Any) -> None:
+        def write(key: str, value: object) -> None:
             delattr(kind, key) if value is MISSING else setattr(kind, key, value)
 
         self._add(Cell(owner, kind.__name__, read, write), 0)
@@ -263,11 +264,11 @@ def _closure_cell(owner: str, name: str, cell: types.CellType) -> Cell:
     )
 
 
-def _setter(mapping: dict[Any, Any]) -> Callable[[Any, Any], Any]:
+def _setter(mapping: Mapping[Key, object]) -> Callable[[Key, object], None]:
     # An OrderedDict must see its own writes, but a subclass of either may refuse them.
     kind: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
 
-    def write(key: Any, value: Any) -> None:
+    def write(key: Key, value: object) -> None:
         kind.pop(mapping, key, None) if value is MISSING else kind.__setitem__(mapping, key, value)
 
     return write
@@ -278,7 +279,7 @@ def _whole(item: object) -> tuple[Callable[[], Any], Callable[[Any], Any], bool]
     if isinstance(item, list | collections.deque | set):
         refill = item.update if isinstance(item, set) else item.extend
 
-        def write(items: list[Any]) -> None:
+        def write(items: list[object]) -> None:
             item.clear()
             refill(items)
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -45,12 +45,12 @@ class Kept(Struct):
         return [leaf.shape for leaf in self.leaves if isinstance(leaf, Sketch)]
 
 
-def keep(value: Any) -> Kept:
+def keep(value: object) -> Kept:
     leaves, structure = flatten(value)
     return Kept([_sketch(v) if is_dense(v) else _own(v) for v in leaves], structure)
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and isinstance(value, torch.Tensor)
@@ -116,7 +116,7 @@ def comparable(value: object, depth: int = 0) -> list[object]:
     return found
 
 
-def fields(value: object) -> dict[str, Any]:
+def fields(value: object) -> dict[str, object]:
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     return dict(getattr(value, "__dict__", {}))

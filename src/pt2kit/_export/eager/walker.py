@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec import Struct
@@ -20,6 +20,9 @@ from pt2kit._runtime.bridge import frames as places
 from pt2kit._runtime.bridge.eager_calls import CallFollower
 from pt2kit._runtime.bridge.frames import CallId, Frame, Place, frames_of
 from pt2kit._torch.containers import Args, Kwargs, flatten
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 StepKey = tuple[str, int, str, int]  # file, line, operator, and how often that came before
 # These read a tensor's layout, and never its values.
@@ -93,7 +96,7 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
         function: Callable[..., object],
         args: Args,
         kwargs: Kwargs,
-    ) -> Any: ...
+    ) -> object: ...
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -127,7 +130,7 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
         self,
         call: CallId,
         module: torch.nn.Module,
-        run: Callable[..., Any],
+        run: Callable[..., object],
         args: Args,
         kwargs: Kwargs,
     ) -> object:
@@ -154,7 +157,11 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
             seen.frame = None
 
     def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
     ) -> object:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
@@ -166,10 +173,10 @@ class Walker(CallFollower, TorchFunctionMode, ABC):
             return self.operator(step, self.stack[-1].add(step), func, args, kwargs or {})
 
 
-def _name(function: Any) -> str:
+def _name(function: object) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
     if name in ("__get__", "__set__"):
-        attribute = getattr(function.__self__, "__name__", "")
+        attribute = getattr(getattr(function, "__self__", None), "__name__", "")
         if name == "__set__":
             return f".{attribute} ="
         return f".{attribute}" if attribute in ("data", "grad") else name
@@ -213,7 +220,7 @@ class LineLog:
         finally:
             sys.settrace(before)
 
-    def _enter(self, frame: FrameType, *_: object) -> Any:
+    def _enter(self, frame: FrameType, *_: object) -> "TraceFunction | None":
         """A trace function: in the model's own frames, log a moment as each line finishes."""
         walker = self.walker
         call = walker.stack[-1]
@@ -221,7 +228,7 @@ class LineLog:
             return None
         last = frame.f_lineno
 
-        def follow(frame: FrameType, event: str, returned: object) -> object:
+        def follow(frame: FrameType, event: str, returned: object) -> "TraceFunction":
             nonlocal last
             if event in ("line", "return"):
                 place = walker.here(
@@ -305,7 +312,7 @@ class Recorder(Walker):
         function: Callable[..., object],
         args: Any,
         kwargs: Kwargs,
-    ) -> Any:
+    ) -> object:
         operands = flatten((args, kwargs))[0]
         outside = [_content(v) for v in operands if self._is_from_outside(v)]
         step.has_generator = any(isinstance(v, torch.Generator) for v in operands)

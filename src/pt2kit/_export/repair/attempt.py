@@ -24,7 +24,7 @@ from pt2kit._export.repair.tracer import Assumption, RepairingTracer
 from pt2kit._ir.sizes.expressions import SOURCE_LINE
 from pt2kit._runtime.bridge.frames import Place
 from pt2kit._torch import live_graph, subgraphs, tracing
-from pt2kit._torch.containers import declared_sizes, flatten, unflatten
+from pt2kit._torch.containers import Args, Kwargs, declared_sizes, flatten, unflatten
 from pt2kit._torch.subgraphs import all_nodes
 from pt2kit._torch.tracing import SYMBOLIC
 
@@ -113,7 +113,7 @@ def _kept_state(case: Case, faults: list[Fault]) -> list[KeptState]:
     ]
 
 
-def _inputs(case: Case, *, may_narrow: bool) -> tuple[Any, Any, Any]:
+def _inputs(case: Case, *, may_narrow: bool) -> tuple[Args, Kwargs, object]:
     """The example in plain containers with no tensor in it twice, and its dynamic sizes."""
     model = case.subject.model
     leaves, structure = flatten(case.eager.inputs.copied())

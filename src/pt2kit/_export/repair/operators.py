@@ -84,7 +84,7 @@ def _form_for_symbols(name: str, args: Sequence[Any], kwargs: Kwargs) -> Traceab
     return None
 
 
-def is_count(leaf: Any) -> bool:
+def is_count(leaf: object) -> bool:
     return live_graph.is_traced(leaf) and leaf.dim() == 0 and not leaf.is_floating_point()
 
 
@@ -108,7 +108,7 @@ def _is_window(index: object, *, is_write: bool) -> bool:
     return any(live_graph.is_traced(end) for part in slices for end in (part.start, part.stop))
 
 
-def _window(tensor: torch.Tensor, index: Any) -> torch.Tensor:
+def _window(tensor: torch.Tensor, index: object) -> torch.Tensor:
     """`tensor[index]`. Python's own indexing would need the bounds as ints."""
     parts, axis = index if isinstance(index, tuple) else (index,), 0
     for place, part in enumerate(parts):
@@ -124,7 +124,7 @@ def _window(tensor: torch.Tensor, index: Any) -> torch.Tensor:
     return tensor
 
 
-def _write_window(tensor: torch.Tensor, index: object, value: Any) -> None:
+def _write_window(tensor: torch.Tensor, index: object, value: torch.Tensor | float) -> None:
     """After a write to a view, autograd would make the view again, with sizes that no node has."""
     places = _window(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape), index)
     if not isinstance(value, torch.Tensor):
@@ -133,7 +133,7 @@ def _write_window(tensor: torch.Tensor, index: object, value: Any) -> None:
     tensor.copy_(new.view(tensor.shape))
 
 
-def from_the_start(index: Any, tensor: torch.Tensor) -> Any:
+def from_the_start(index: object, tensor: torch.Tensor) -> object:
     """The same row, by an index that is known not to be negative. A loop can't hold another."""
     if not isinstance(index, torch.SymInt) or tracing.known_truth(index >= 0):
         return index
@@ -149,7 +149,9 @@ def _assign(tensor: torch.Tensor, new: torch.Tensor) -> None:
     tensor.detach().copy_(new.detach())
 
 
-def _stacked(data: Any, dtype: Any = None, device: Any = None, **_: object) -> torch.Tensor:
+def _stacked(
+    data: object, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
+) -> torch.Tensor:
     def join(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):
             return torch.stack([join(inner) for inner in item])
@@ -162,16 +164,15 @@ def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float = 2, *_: str, **__: str)
     return live_graph.distances(x1, x2, p)
 
 
-def joined(name: str, tensors: Any, dim: Any = 0) -> torch.Tensor:
+def joined(name: str, tensors: control_flow.DynamicList, dim: int = 0) -> torch.Tensor:
     if name not in ("cat", "concat", "concatenate", "stack"):
         raise TypeError(f"{name}() can't take a list of a dynamic length")
-    result: torch.Tensor = tensors.joined(name, dim)
-    return result
+    return tensors.joined(name, dim)
 
 
 def as_fast_path(
-    encoder: torch.nn.TransformerEncoder, run: Callable[..., Any], args: Args, kwargs: Kwargs
-) -> Any:
+    encoder: torch.nn.TransformerEncoder, run: Callable[..., object], args: Args, kwargs: Kwargs
+) -> object:
     """The fast path drops padding that only ends rows, and puts zeros there before the norm."""
     given: dict[str, Any] = (
         dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
@@ -191,7 +192,12 @@ def as_fast_path(
 
 
 def _linspace(
-    start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None
+    start: float,
+    end: float,
+    steps: torch.Tensor | int,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
 ) -> torch.Tensor:
     count = steps.item() if isinstance(steps, torch.Tensor) else steps
     places = torch.arange(count, dtype=torch.float64, device=device)
@@ -207,11 +213,11 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
     With `retraces`, the model's own torch.cond and torch.while_loop are traced without dynamo.
     """
 
-    def from_numpy(array: object) -> Any:
+    def from_numpy(array: object) -> object:
         return array.tensor if isinstance(array, TracedArray) else originals["from_numpy"](array)
 
-    def as_array(name: str) -> Callable[..., Any]:
-        def convert(*args: object, **kwargs: object) -> Any:
+    def as_array(name: str) -> Callable[..., object]:
+        def convert(*args: object, **kwargs: object) -> object:
             value = args[0] if args else None
             if not (isinstance(value, TracedArray) or live_graph.is_traced(value)):
                 return originals[name](*args, **kwargs)
@@ -223,13 +229,17 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
 
         return convert
 
-    def shallow_copy(value: Any) -> object:
+    def shallow_copy(value: object) -> object:
         if not live_graph.is_traced(value):
             return originals["copy"](value)
         note("The shallow copy became `.detach()`.")
         return value.detach()
 
-    def apply(module: torch.nn.Module, function: Callable[..., Any], recurse: bool = True) -> Any:
+    def apply(
+        module: torch.nn.Module,
+        function: Callable[[torch.Tensor], torch.Tensor],
+        recurse: bool = True,
+    ) -> torch.nn.Module:
         for old in (*module.parameters(recurse), *module.buffers(recurse)):
             new = function(old)
             if (new.dtype, new.device) != (old.dtype, old.device):
@@ -242,17 +252,17 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
             note("The mask is applied as it is, with no test of whether it is causal.")
         return is_causal is True
 
-    def checked(kind: Any) -> Callable[..., None]:
+    def checked(kind: type[torch.nn.RNNBase]) -> Callable[..., None]:
         """The test of a first state against packed sequences would fix their number."""
-        original = kind.check_forward_args
+        original: Callable[..., None] = kind.check_forward_args
 
-        def check(layer: Any, x: torch.Tensor, state: object, batch_sizes: object) -> None:
+        def check(layer: object, x: torch.Tensor, state: object, batch_sizes: object) -> None:
             if batch_sizes is None:
                 original(layer, x, state, batch_sizes)
 
         return check
 
-    def hashed(number: torch.SymInt) -> Any:
+    def hashed(number: torch.SymInt) -> object:
         """A key of the model's own dict or set is the example's number, with a guard."""
         if is_plumbing(file_of(sys._getframe(1))):
             return originals["__hash__"](number)
@@ -287,7 +297,9 @@ def conversions(note: Callable[[str], None], *, retraces: bool) -> Iterator[None
         yield
 
 
-def inferred_kernel(operator: Any, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
+def inferred_kernel(
+    operator: Callable[..., object], args: Args, kwargs: Kwargs
+) -> Callable[..., object]:
     """Run the operator on these real operands, on other values and at other sizes.
 
     Each size of a result gets the first rule that fits all runs: a constant, or one of the
@@ -314,7 +326,7 @@ def inferred_kernel(operator: Any, args: Args, kwargs: Kwargs) -> Callable[..., 
             own.append(_rule([(sizes, results[index].shape[axis]) for sizes, results in runs]))
         rules.append(own)
 
-    def kernel(*args: object, **kwargs: object) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         sizes = _sizes(flatten((args, kwargs))[0])
         made = [
             torch.empty([rule(sizes) for rule in own], dtype=real.dtype, device=real.device)

@@ -1,10 +1,10 @@
 """Inputs and outputs in the containers that any process can load: tuples, lists and dicts."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from pt2kit._export.eager.values import fields
 from pt2kit._torch.containers import flatten, unflatten, unsaveable_types
 from pt2kit._torch.traced_numpy import TracedArray
 from pt2kit._torch.tracing import SYMBOLIC
+
+if TYPE_CHECKING:
+    from torch.utils._pytree import TreeSpec
 
 _LEAVES = (torch.Tensor, bool, int, float, str, type(None), *SYMBOLIC)
 _DEEPEST = 8
@@ -65,11 +68,11 @@ def restored(example: Any, given: Any, as_array: Callable[[Any], Any] = TracedAr
         if isinstance(new, dict):
             new[key] = value
         else:
-            object.__setattr__(new, key, value)
+            object.__setattr__(new, str(key), value)
     return new
 
 
-def _children(value: object) -> tuple[list[Any], Any]:
+def _children(value: object) -> tuple[list[object], "TreeSpec"]:
     return flatten(value, lambda inner: inner is not value)
 
 
@@ -81,10 +84,12 @@ def _is_kept(value: object) -> bool:
     return not structure.is_leaf() and not unsaveable_types(structure)
 
 
-def _entries(value: Any) -> dict[Any, Any]:
+def _entries(value: object) -> Mapping[object, object]:
     if isinstance(value, dict):
         return dict(value)
-    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    slots: dict[object, object] = {
+        name: getattr(value, name, None) for name in getattr(value, "__slots__", ())
+    }
     return {name: item for name, item in (slots | fields(value)).items() if _is_data(item)}
 
 

@@ -1,6 +1,7 @@
 """Recurrent layers as scans, and packed sequences as ordinary operators."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,16 +35,20 @@ CELLS: dict[str, Callable[..., _State]] = {
 def recurrent(
     cell: Callable[..., _State],
     x: torch.Tensor,
-    first: Any,
+    first: torch.Tensor | _State,
     weights: _State,
-    *settings: Any,
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    is_training: bool,
+    is_bidirectional: bool,
+    is_batch_first: bool = False,
     mask: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """torch.lstm and its kin, with a scan for each layer and direction.
 
     A sequence keeps its state at a step where `mask` is false, so padding changes nothing.
     """
-    has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
     first = [first] if isinstance(first, torch.Tensor) else first
     directions = 2 if is_bidirectional else 1
     count = len(weights) // (layers * directions)
@@ -108,7 +113,7 @@ def packed(x: torch.Tensor, lengths: torch.Tensor, is_batch_first: bool) -> _Sta
 
 
 def padded(
-    rows: torch.Tensor, batch_sizes: torch.Tensor, is_batch_first: bool, value: float, length: Any
+    rows: torch.Tensor, batch_sizes: torch.Tensor, is_batch_first: bool, value: float, length: int
 ) -> _State:
     """The reverse of `packed`, filled with `value` up to `length` steps."""
     more = batch_sizes.new_zeros(length - batch_sizes.shape[0])
@@ -123,11 +128,11 @@ def over_packed(
     """`recurrent`, for packed sequences. `rest` begins with the first state."""
     first = rest[0] if isinstance(rest[0], torch.Tensor) else rest[0][0]
     x, mask = _unpacked(rows, batch_sizes, first.shape[1])
-    output, *states = recurrent(cell, x, *rest, False, mask=mask)
+    output, *states = partial(recurrent, mask=mask)(cell, x, *rest)
     return (output[mask], *states)
 
 
-def _unpacked(rows: torch.Tensor, batch_sizes: torch.Tensor, sequences: Any) -> _State:
+def _unpacked(rows: torch.Tensor, batch_sizes: torch.Tensor, sequences: int) -> _State:
     """The rows by step and sequence, with the first row for padding, and where they are real."""
     sizes = batch_sizes.to(rows.device)[:, None]
     columns = torch.arange(sequences, device=rows.device)
@@ -135,7 +140,7 @@ def _unpacked(rows: torch.Tensor, batch_sizes: torch.Tensor, sequences: Any) -> 
     return [rows[(sizes.cumsum(0) - sizes + columns) * mask], mask]
 
 
-def _count(tensor: torch.Tensor) -> Any:
-    number = tensor.item()
+def _count(tensor: torch.Tensor) -> int:
+    number: int = torch.sym_int(tensor.item())
     tracing.assume(number >= 1)
     return number

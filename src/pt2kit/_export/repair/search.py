@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from msgspec import Struct, structs
@@ -114,7 +114,12 @@ def other_arm_agrees(case: Case, rewrite: SourceRewrite, negated: Attempt) -> bo
     return finish is not None and finish.agrees
 
 
-def _judge(case: Case, program: Any, given: list[Trial], graph: object = None) -> ExportJudge:
+def _judge(
+    case: Case,
+    program: torch.export.ExportedProgram,
+    given: list[Trial],
+    graph: torch.export.ExportedProgram | None = None,
+) -> ExportJudge:
     """Trials are in the plain form that the program takes, and the model gets its own classes.
 
     `given` are the trials of the example and of `more_inputs`, for which it gets the originals.

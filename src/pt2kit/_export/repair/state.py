@@ -67,10 +67,10 @@ class KeptState:
     def buffer(self) -> torch.Tensor:
         return self.owner.get_buffer(self.name)
 
-    def read(self) -> Any:
+    def read(self) -> object:
         return self.change.cell.read().get(self.change.key, MISSING)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         self.change.cell.write(self.change.key, value)
 
     def load(self) -> None:
@@ -119,7 +119,7 @@ def _is_data(value: object) -> bool:
     return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
 
 
-def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> Any:
+def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> object:
     """Trace a module as on its first call and as on a later one, and pick by a flag.
 
     The module's buffers are put back between the two, so that only the chosen call's writes stay.
@@ -139,7 +139,7 @@ def first_or_later(kept: list[KeptState], call: Callable[[], object]) -> Any:
     later, later_structure = outcome(is_first=False)
     if structure != later_structure:
         raise ValueError("the first call returns another structure than later ones")
-    chosen = [_picked(has_run, a, b) for a, b in zip(later, first, strict=True)]
+    chosen: list[Any] = [_picked(has_run, a, b) for a, b in zip(later, first, strict=True)]
     for buffer, new in zip(buffers, chosen, strict=False):
         buffer.copy_(new.detach())
     has_run.fill_(True)
@@ -176,8 +176,8 @@ def _one_call(kept: list[KeptState], call: Callable[[], object], *, is_first: bo
     return output
 
 
-def _picked(has_run: torch.Tensor, later: Any, first: Any) -> Any:
-    if isinstance(later, torch.Tensor):
+def _picked(has_run: torch.Tensor, later: object, first: object) -> object:
+    if isinstance(later, torch.Tensor) and isinstance(first, torch.Tensor):
         if later.shape == first.shape and later.dtype == first.dtype:
             return torch.where(has_run, later, first)
     elif later == first:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -45,11 +45,12 @@ _TRUTHS: dict[str, Callable[..., Any]] = {
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
     "__contains__": lambda tensor, item: (tensor == item).any(),
 }
-_NUMBERS: dict[str, Callable[[Any], Any]] = {"__int__": int, "__index__": int, "__float__": float}
+_NUMBERS: dict[str, type[float]] = {"__int__": int, "__index__": int, "__float__": float}
 _REFUSAL = "Guard failed: this program holds only if"
 _READS = ("__bool__", "__format__", "item", *_NUMBERS)
 # A float that comes from the weights alone is a constant, whose last bits depend on the kernel.
 _LAST_BITS = 1e-6
+Result = TypeVar("Result")
 
 
 class Assumption(Struct, frozen=True):
@@ -91,7 +92,7 @@ class RepairingTracer(Walker):
 
     def module_call(
         self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
-    ) -> Any:
+    ) -> object:
         if call.parent:
             return self._call(call, run, args, kwargs)
         kwargs = {name: kwargs[name] for name in self._example[1]}
@@ -128,7 +129,9 @@ class RepairingTracer(Walker):
             is_fixed = isinstance(real, torch.nn.Parameter) and id(real) not in written
             self._values.give(traced, real, varies=not is_fixed)
 
-    def _call(self, call: SeenCall, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def _call(
+        self, call: SeenCall, run: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
         if self._zeroes_padding and isinstance(call.module, torch.nn.TransformerEncoder):
             self.swaps[call.site, "The program gives zeros at padding, as the fast path does."] = (
                 None
@@ -147,7 +150,7 @@ class RepairingTracer(Walker):
         function: Callable[..., object],
         args: Any,
         kwargs: Kwargs,
-    ) -> Any:
+    ) -> object:
         leaves, structure = flatten((args, kwargs))
         if any(isinstance(leaf, TracedArray) for leaf in leaves):
             leaves = [leaf.tensor if isinstance(leaf, TracedArray) else leaf for leaf in leaves]
@@ -195,7 +198,11 @@ class RepairingTracer(Walker):
                     )
 
     def _gradients(
-        self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: object
+        self,
+        outputs: subgraphs.Tensors,
+        inputs: subgraphs.Tensors,
+        grad_outputs: object = None,
+        **options: object,
     ) -> object:
         if options.get("is_grads_batched"):
             raise ValueError("a batch of derivatives can't be traced")
@@ -204,7 +211,7 @@ class RepairingTracer(Walker):
 
     def _second_try(
         self, function: Callable[..., object], args: Args, kwargs: Kwargs, error: Exception
-    ) -> Callable[[], Any] | None:
+    ) -> Callable[[], object] | None:
         """Infer a missing fake kernel, or pin the counts that an operator was given as tensors."""
         leaves, structure = flatten((args, kwargs))
         name = tracing.custom_operator(function)
@@ -227,7 +234,7 @@ class RepairingTracer(Walker):
     def _swapped(self, sentence: str) -> None:
         self.swaps[self.here(), sentence] = None
 
-    def _pinned(self, tensor: torch.Tensor, convert: Callable[[Any], Any]) -> Any:
+    def _pinned(self, tensor: torch.Tensor, convert: type[float]) -> float:
         """The example's value of a one-element tensor, which the program will insist on."""
         site = sites.asking_site("truth" if convert is bool else "number", "tensor")
         if self._values.is_in_block():
@@ -248,7 +255,7 @@ class RepairingTracer(Walker):
             return f"`{text}` comes out as it did for the example"
         return f"the number in `{text}` is {value}"
 
-    def _answer(self, ask: Callable[[], object], expression: Any) -> Any:
+    def _answer(self, ask: Callable[[], object], expression: sympy.Basic) -> object:
         if self._is_asking or not getattr(expression, "free_symbols", None):
             return ask()
         self._is_asking = True
@@ -261,7 +268,7 @@ class RepairingTracer(Walker):
         finally:
             self._is_asking = False
 
-    def _about_sizes(self, ask: Callable[[], object], expression: object) -> Any:
+    def _about_sizes(self, ask: Callable[[], object], expression: sympy.Basic) -> object:
         may_waive = self._plan.allows_one and self.in_operator
         if may_waive and (cut := self._sizes.cut(expression)) and cut.excludes_one:
             self.waived.append(cut)
@@ -281,7 +288,7 @@ class RepairingTracer(Walker):
             self.assumptions.append(assumption)
         return answer
 
-    def _about_data(self, ask: Callable[[], object], expression: Any) -> Any:
+    def _about_data(self, ask: Callable[[], object], expression: sympy.Basic) -> object:
         """Torch's own answer if it has one, and else the example's, with a test at run time."""
         is_whole = all(symbol.is_integer for symbol in expression.free_symbols)
         try:
@@ -326,7 +333,7 @@ class RepairingTracer(Walker):
         return answer
 
 
-def _fact(expression: object, answer: Any, varies: bool) -> Any:
+def _fact(expression: sympy.Basic, answer: sympy.Basic, varies: bool) -> sympy.Basic:
     if answer.is_Float:
         margin = 0 if varies else abs(answer) * _LAST_BITS
         return (expression >= answer - margin) & (expression <= answer + margin)
@@ -369,7 +376,7 @@ class ExampleValues:
         self._varying: set[Node] = set()
         self._varying_memory: set[int] = set()
 
-    def give(self, traced: object, real: Any, *, varies: bool) -> None:
+    def give(self, traced: object, real: torch.Tensor, *, varies: bool) -> None:
         """Pair an input of the graph with its value. One that `varies` isn't a fixed weight."""
         if isinstance(traced, torch.Tensor) and (node := live_graph.node_of(traced, self._tracer)):
             self._given[node] = real, varies
@@ -395,11 +402,11 @@ class ExampleValues:
         self.run(self._catch_up)
         return node is not None and self.run(lambda: self._varies(node)) is True
 
-    def symbols(self) -> dict[Any, Any]:
+    def symbols(self) -> dict[sympy.Symbol, sympy.Number]:
         self.run(self._catch_up)
         return self._symbols
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], Result]) -> Result:
         """Call a function on real tensors, out of the tracer's sight."""
         return self._worker.submit(function).result()
 
@@ -423,7 +430,7 @@ class ExampleValues:
                 self._varying_memory.update(_memory(value))
                 self.varying_symbols.update(self._symbols.keys() - known)
 
-    def _computed(self, node: Node) -> Any:
+    def _computed(self, node: Node) -> object:
         if node in self._given:
             real, varies = self._given[node]
             return real.detach().clone() if varies else real.detach()
@@ -457,5 +464,5 @@ class ExampleValues:
                     self.traced_numbers.setdefault(symbol, number)
 
 
-def _memory(value: Any) -> list[int]:
+def _memory(value: object) -> list[int]:
     return [storage_id(leaf) for leaf in flatten(value)[0] if is_dense(leaf) and leaf.numel()]

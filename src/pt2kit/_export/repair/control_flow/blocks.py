@@ -53,7 +53,7 @@ def dtype_of(number: object) -> torch.dtype | None:
     return next((dtype for types, dtype in _NUMBER_TYPES.items() if type(number) in types), None)
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
+def _as_tensor(value: torch.Tensor | float) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     return torch.scalar_tensor(value, dtype=dtype_of(value))
@@ -129,7 +129,7 @@ class ListPart(Struct):
     tensor: torch.Tensor
 
 
-class DynamicList(list[Any]):
+class DynamicList(list[torch.Tensor]):
     """A list of tensors whose length the trace doesn't know. It can be added to, and joined."""
 
     def __init__(self, parts: list[ListPart]) -> None:
@@ -155,7 +155,7 @@ class DynamicList(list[Any]):
     def append(self, item: torch.Tensor) -> None:
         self.parts.append(ListPart("item", item))
 
-    def length(self) -> Any:
+    def length(self) -> tracing.Length:
         if any(part.kind == "optional" for part in self.parts):
             self._refuse()
         return sum(1 if part.kind == "item" else part.tensor.shape[0] for part in self.parts)
@@ -177,7 +177,7 @@ for _name in vars(list).keys() - {"__new__", "__init__", "__getattribute__", "__
 DynamicList.__radd__ = DynamicList._refuse  # type: ignore[attr-defined]
 
 
-def extended(old: list[Any], parts: list[ListPart]) -> list[Any]:
+def extended(old: list[torch.Tensor], parts: list[ListPart]) -> list[torch.Tensor]:
     if not parts:
         return old
     own = old.parts if isinstance(old, DynamicList) else [ListPart("item", item) for item in old]

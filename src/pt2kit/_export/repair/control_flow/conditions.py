@@ -41,8 +41,7 @@ def truth(value: object) -> Truth:
         test: Any = value if isinstance(value, torch.SymBool) else value != 0
         known = tracing.known_truth(test)
         return torch.scalar_tensor(test, dtype=torch.bool) if known is None else known
-    is_traced = live_graph.is_traced(value) and live_graph.constant_of(value) is None
-    if is_traced and isinstance(value, torch.Tensor):
+    if live_graph.is_traced(value) and live_graph.constant_of(value) is None:
         return value.reshape(()) != 0
     return bool(value)
 
@@ -199,7 +198,7 @@ def choice(test: object, *arms: Callable[[], object]) -> object:
     return value
 
 
-def picked(beats: str, first: Any, second: Any) -> torch.Tensor:
+def picked(beats: str, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """Python's `min` or `max` of two, of which one is a tensor. The first wins a tie or a NaN."""
     wins = second > first if beats == "max" else second < first
     return torch.where(wins, second, first)
@@ -253,7 +252,7 @@ def traced_branch(
     captured = runs[0].traced.captured | runs[1].traced.captured
     written = runs[0].traced.written | runs[1].traced.written
 
-    def arm(side: int, *operands: Any) -> Tensors:
+    def arm(side: int, *operands: torch.Tensor) -> Tensors:
         given = dict(zip(captured, operands, strict=True))
         given |= {key: fresh(given[key]) for key in written}
         results = runs[side].traced.run((), given)

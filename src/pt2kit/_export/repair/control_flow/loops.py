@@ -49,10 +49,10 @@ class _Pieces(Struct):
     rest: _Items
 
 
-def _pieces(tensor: torch.Tensor, length: Any, dim: int = 0) -> _Pieces:
+def _pieces(tensor: torch.Tensor, length: int, dim: int = 0) -> _Pieces:
     total = tensor.shape[dim]
 
-    def run_of(count: Any, start: Any, size: Any) -> _Items:
+    def run_of(count: int, start: int, size: int) -> _Items:
         places = torch.arange(_as_data(size, least=1), device=tensor.device) + start
         return _Items(
             _as_data(count, least=0),
@@ -66,11 +66,11 @@ def _pieces(tensor: torch.Tensor, length: Any, dim: int = 0) -> _Pieces:
     )
 
 
-def _as_data(number: Any, least: int) -> Any:
+def _as_data(number: int, least: int) -> int:
     """The same number, with no example for torch to draw guards from."""
     if not is_dynamic(number):
         return number
-    hidden = torch.scalar_tensor(number, dtype=torch.int64).item()
+    hidden: int = torch.sym_int(torch.scalar_tensor(number, dtype=torch.int64).item())
     tracing.assume(hidden >= least)
     return hidden
 
@@ -116,14 +116,14 @@ def items(function: Callable[..., Any], *args: Any) -> Any:
     return _Items(count, lambda i: tuple(part.at(i) for part in parts))
 
 
-def _rows(value: Any) -> Any:
+def _rows(value: object) -> object:
     if isinstance(value, torch.Tensor) and is_dynamic(value.shape[0]):
         return _Items(value.shape[0], partial(value.select, 0))
     return value
 
 
 def loop(
-    source: Any,
+    source: object,
     body: Block,
     scope: Mapping[str, object],
     names: Sequence[str],
@@ -150,12 +150,13 @@ def loop(
             arms: list[Callable[[Variables], Variables]] = [partial(step, index), dict]
             variables = traced_branch(source.mask[index], arms, variables, lists, dead)
     else:
+        assert isinstance(source, Iterable)
         for item in source:
             variables = called(body, variables, item)
     return list(variables.values())
 
 
-def collected(source: object, element: Callable[[Any], object]) -> object:
+def collected(source: object, element: Callable[[object], object]) -> object:
     """A list comprehension."""
 
     def body(item: object, found: list[object]) -> Variables:
@@ -235,7 +236,7 @@ def _can_carry(old: object, new: object) -> bool:
 
 def _iterated(
     once: Callable[..., Tensors],
-    count: Any,
+    count: int,
     first: Tensors,
     shared: list[object],
     stacks: Sequence[Tensors],
@@ -248,7 +249,7 @@ def _iterated(
     if stacks:
         return _stacking(once, count, first, shared, stacks)
 
-    def body(index: torch.Tensor, *rest: Any) -> Tensors:
+    def body(index: torch.Tensor, *rest: torch.Tensor) -> Tensors:
         return (index + 1, *once(index, rest[:size], rest[size:-1]))
 
     end = torch.scalar_tensor(count, dtype=torch.int64)
@@ -257,7 +258,7 @@ def _iterated(
 
 def _stacking(
     once: Callable[..., Tensors],
-    count: Any,
+    count: int,
     first: Tensors,
     shared: list[object],
     stacks: Sequence[Tensors],
@@ -265,10 +266,10 @@ def _stacking(
     """A scan. If the count comes from data it may be 0, and a branch then goes around the scan."""
     size = len(first)
 
-    def step(steps: torch.Tensor, *rest: Any) -> Tensors:
+    def step(steps: torch.Tensor, *rest: torch.Tensor) -> Tensors:
         return [steps + 1, *once(rest[size], rest[:size], rest[size + 1 :])]
 
-    def scanned(indices: torch.Tensor, *given: Any) -> Tensors:
+    def scanned(indices: torch.Tensor, *given: torch.Tensor) -> Tensors:
         start = [torch.zeros((), dtype=torch.int64), *given[:size]]
         return subgraphs.scan(step, start, [indices], given[size:])[1:]
 
@@ -276,11 +277,11 @@ def _stacking(
         return scanned(torch.arange(count), *first, *shared)
 
     # Both arms give each stack as a vector, since torch would put guards on any other's strides.
-    def some_steps(*given: Any) -> Tensors:
+    def some_steps(*given: torch.Tensor) -> Tensors:
         results = scanned(*given)
         return tuple(map(fresh, [*results[:size], *(own.flatten() for own in results[size:])]))
 
-    def no_step(_: torch.Tensor, *given: Any) -> Tensors:
+    def no_step(_: torch.Tensor, *given: torch.Tensor) -> Tensors:
         empty = [torch.zeros(0, dtype=own[0].dtype, device=own[0].device) for own in stacks]
         return (*map(fresh, given[:size]), *empty)
 
@@ -290,18 +291,19 @@ def _stacking(
     return [*results[:size], *(flat.view(count, len(own), *own[0].shape) for flat, own in pairs)]
 
 
-def as_list(value: Any) -> list[Any]:
-    is_open = isinstance(value, torch.Tensor) and is_dynamic(value.shape[0])
-    return DynamicList([ListPart("rows", value)]) if is_open else list(value)
+def as_list(value: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor) and is_dynamic(value.shape[0]):
+        return DynamicList([ListPart("rows", value)])
+    return list(value)
 
 
-def extreme(choose: Callable[[Any, Any], Any], numbers: Iterable[object]) -> object:
+def extreme(choose: Callable[[int, int], int], numbers: Iterable[int]) -> int:
     """`min` or `max` of a sequence of sizes."""
     return reduce(choose, numbers)
 
 
 def while_loop(
-    cond_fn: Callable[..., Any], body_fn: Callable[..., Tensors], carried_inputs: Tensors
+    cond_fn: Callable[..., object], body_fn: Callable[..., Tensors], carried_inputs: Tensors
 ) -> Tensors:
     """The model's own torch.while_loop."""
     first, size = list(map(fresh, carried_inputs)), len(carried_inputs)
@@ -311,7 +313,7 @@ def while_loop(
         raise ValueError("a while_loop writes to a tensor that it doesn't carry")
     shared = test.captured | body.captured
 
-    def run(block: TracedBlock, *given: Any) -> Tensors:
+    def run(block: TracedBlock, *given: torch.Tensor) -> Tensors:
         results = block.run(given[:size], dict(zip(shared, given[size:], strict=True)))
         return tuple(map(fresh, results))
 
