@@ -7,7 +7,7 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -59,14 +59,13 @@ def symbolic_run() -> Iterator["FakeTensorMode"]:
 
 
 def new_size(
-    mode: "FakeTensorMode", name: str, example: int, low: int | None, high: int | None
+    mode: Any, name: str, example: int, low: int | None, high: int | None
 ) -> object:
     """An unknown size. Like export, the run takes it to be at least 2."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, _constrain_range_for_size
 
     env, source, example = mode.shape_env, ConstantSource(name), max(example, 2)
-    assert env is not None
     symbol = env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
     size = env.create_symintnode(symbol, hint=example, source=source)
     if high is not None and high > max(low or 0, 2):
@@ -74,7 +73,7 @@ def new_size(
     return size
 
 
-def formula(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> str:
+def formula(number: Any) -> str:
     """A symbolic number as the file format spells it."""
     import sympy  # type: ignore[import-untyped]
 

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     import sympy  # type: ignore[import-untyped]
 
 Ranges = dict["sympy.Symbol", ValueRanges["sympy.Expr"]]
-Length = int | torch.SymInt
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NEEDS_DATA = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException)
@@ -163,7 +162,7 @@ def known_truth(test: bool | torch.SymBool) -> bool | None:
     return False if statically_known_true(torch.sym_not(test)) else None
 
 
-def equated(test: object, sizes: list[torch.SymInt]) -> tuple[bool, torch.SymInt, Length] | None:
+def equated(test: object, sizes: list[int]) -> tuple[bool, int, int] | None:
     """If the test is `a == b` or `a != b`, for one of the `sizes` and another or a number: its
     truth when they are equal, and the two. A count that comes from data is no such size.
     """
@@ -171,7 +170,7 @@ def equated(test: object, sizes: list[torch.SymInt]) -> tuple[bool, torch.SymInt
     if getattr(relation, "rel_op", "") not in ("==", "!=") or example_value(test) is None:
         return None
     gap = (relation.lhs - relation.rhs).expand()
-    known: dict[Any, Length] = {size.node.expr: size for size in sizes}
+    known = {expression_of(size): size for size in sizes if isinstance(size, torch.SymInt)}
     known |= {side: int(side) for side in relation.args if side.is_Integer and side > 1}
     for (ours, old), (theirs, new) in permutations(known.items(), 2):
         if isinstance(old, torch.SymInt) and (ours - theirs).expand() in (gap, -gap):
@@ -255,7 +254,7 @@ def custom_operator(function: object) -> str | None:
     return None if name.startswith(("aten::", "prims::", "profiler::")) else name
 
 
-def load_cause(path: str) -> BaseException | None:
+def load_cause(path: str) -> Exception | None:
     """Why an archive won't load. `torch.export.load` only logs that, and raises another error."""
     from torch.export.pt2_archive._package import load_pt2
 
@@ -307,7 +306,7 @@ def names_guard(error: BaseException, guard: str) -> bool:
     return f"guard {re.sub(size, 'n', guard)}" in re.sub(size, "n", str(error))
 
 
-def written_buffers(exported: torch.export.ExportedProgram) -> set[str]:
+def written_buffers(exported: torch.export.ExportedProgram | None) -> set[str]:
     """The buffers that a program copies a new value into."""
     if exported is None:
         return set()

@@ -152,6 +152,12 @@ _ADVICE = {
         "Take the other operand's size from the input, as in table[: x.shape[0]] (with a max= on "
         "the Dim that the table covers) or x.view(x.shape[0], -1). Or don't declare it dynamic.",
     ),
+    "iterated": (
+        "dim-specialized",
+        "A tensor is taken apart into its rows here, so the program holds only if {condition}.",
+        "Keep it one tensor, and replace a loop over its rows by one batched operator. No program "
+        "can return a list whose length varies.",
+    ),
     "recurrent": (
         "dim-specialized",
         "Torch traces {name}() step by step, so the program holds only if {condition}.",
@@ -369,6 +375,7 @@ _FIXES = {
     "no-fake": (EXACT, "A fake kernel for {name} is inferred from real runs."),
     "pinned": (EXACT, "The size stays symbolic, or else the example's is guarded."),
     "pinned-by-operator": _NARROWER,
+    "iterated": (EXACT, "The program counts the rows when it runs."),
     "recurrent": (EXACT, "The steps of the sequence become a scan."),
     "autograd": (EXACT, "The derivative is traced into the graph."),
     "fast-path": (EXACT, "The program gives zeros at padding, as the fast path does."),

@@ -183,9 +183,10 @@ class Verifier:
 
 def _lowered(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram | Exception:
     try:
-        return exported.run_decompositions()
+        lowered: torch.export.ExportedProgram = exported.run_decompositions()
     except Exception as error:  # noqa: BLE001
         return error
+    return lowered
 
 
 def _enum_of_keys(inputs: Example) -> type | None:

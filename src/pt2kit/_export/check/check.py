@@ -291,12 +291,12 @@ class Stages:
             faults = reload_faults(case, program, reloaded)
             # A stand-in may be what can't be saved.
             evidence.faults += [f for f in faults if evidence.exported or f.cause != "reload"]
-            reloaded = None
         else:
             evidence.faults += unsaveable_faults(subject, case.eager, None)
 
         comparison = Verifier(tracer, evidence, program, baked)
-        comparison.with_model(reloaded, lambda when: self._stage(3, when))
+        loaded = None if isinstance(reloaded, Exception) else reloaded
+        comparison.with_model(loaded, lambda when: self._stage(3, when))
         evidence.faults += hidden_faults(case, evidence.passed)
         if decompose:
             self._stage(3, "after lowering")

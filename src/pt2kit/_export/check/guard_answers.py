@@ -1,10 +1,11 @@
 """Answers a trace's questions about sizes and values, where torch's answer would stop it."""
 
+import ast
 import linecache
 import re
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import sympy  # type: ignore[import-untyped]
@@ -12,7 +13,15 @@ import sympy  # type: ignore[import-untyped]
 from pt2kit._export.check.advice import Fault
 from pt2kit._export.check.guards import Cut, Guard, SizeSymbols
 from pt2kit._export.eager.walker import SeenStep
-from pt2kit._runtime.bridge.frames import CallId, Place, causes, file_of, frames_of, is_plumbing
+from pt2kit._runtime.bridge.frames import (
+    CallId,
+    Place,
+    causes,
+    file_of,
+    frames_of,
+    is_plumbing,
+    parsed,
+)
 from pt2kit._torch import tracing
 
 
@@ -183,11 +192,25 @@ def number_fault(place: Place, error: Exception | None, frame: FrameType | None)
         frame = frame.f_back
     if entry is not None and frame is not None:
         code = entry.f_code
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        names = _int_parameters(code)
         if unset := [f"{name}=" for name in names if entry.f_locals.get(name, 0) is None]:
             details = {"function": code.co_name, "unset": " or ".join(unset)}
             return Fault("library-number", place, error, details)
     return Fault("number", place, error)
+
+
+def _int_parameters(code: CodeType) -> list[str]:
+    """Those that may take an int, as far as the function's annotations say."""
+    for node in ast.walk(parsed(code.co_filename)):
+        if not isinstance(node, ast.FunctionDef):
+            continue
+        if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+            return [
+                own.arg
+                for own in (*node.args.args, *node.args.kwonlyargs)
+                if own.annotation is None or re.search(r"\bint\b", ast.unparse(own.annotation))
+            ]
+    return []
 
 
 def about_length(fault: Fault) -> Fault:

@@ -64,6 +64,8 @@ class Guard(Struct):
             cause = "pinned"
         elif cut.pins and self.operator in _RECURRENT:
             cause = "recurrent"
+        elif cut.pins and self.operator == "unbind":
+            cause = "iterated"
         elif cut.pins and self.operator:
             cause = "pinned-by-operator"
         details = {

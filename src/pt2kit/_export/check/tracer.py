@@ -129,7 +129,8 @@ class Tracer(Walker):
         if self._unrecorded:
             args, kwargs = self._recorded((args, kwargs))
         if step.name == ".data =" and kept and not kept.leaves[0]:
-            return self.note(Fault("data-assignment", step.place))
+            self.note(Fault("data-assignment", step.place))
+            return None
         before, self.running = tracing.last_node(), step.name
         try:
             result = function(*args, **kwargs)

@@ -1,6 +1,6 @@
 """Chooses the fixes: a guarded program first, and then an exact rewrite for each guard it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
 
@@ -127,7 +127,7 @@ def _judge(
     originals = [(run.inputs.args, run.inputs.kwargs) for run in (case.eager, *case.more)]
     by_call = {id(trial.calls[0]): own for trial, own in zip(given, originals, strict=False)}
 
-    def as_given(call: Inputs) -> object:
+    def as_given(call: Inputs) -> Iterable[object]:
         return by_call.get(id(call)) or restored(originals[0], tuple(call), torch.Tensor.numpy)
 
     space = DeclaredSpace(case, given[0].calls[0], graph)

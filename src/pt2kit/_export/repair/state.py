@@ -31,8 +31,7 @@ class KeptState:
         self.is_set_once = False
         if _is_history(change):
             like = next(item for item in after.items if item is not None)
-            items = [torch.zeros_like(like) if item is None else item for item in before.items]
-            self._first = torch.stack(items).detach()
+            self._first = _stacked(change.before.items, like).detach()
         elif type(before) in _NUMBERS and type(after) in _NUMBERS:
             is_float = float in (type(before), type(after))
             self._first = torch.tensor(before, dtype=torch.float64 if is_float else torch.int64)
@@ -86,7 +85,7 @@ class KeptState:
         if isinstance(value, float | torch.SymFloat) and not self.buffer.is_floating_point():
             raise ValueError(f"{self.change.name} starts as an int, and becomes a float")
         if isinstance(value, Content):
-            value = torch.stack(value.items)
+            value = _stacked(value.items, self.buffer[0])
         if not isinstance(value, torch.Tensor):
             value = torch.scalar_tensor(value, dtype=self.buffer.dtype)
         if value.shape != self.buffer.shape or value.dtype != self.buffer.dtype:
@@ -113,6 +112,10 @@ def _is_history(change: StateChange) -> bool:
     if not all(map(is_dense, items)) or all(item is None for item in after):
         return False
     return len({(item.shape, item.dtype, item.device) for item in items}) == 1
+
+
+def _stacked(items: list[torch.Tensor | None], like: torch.Tensor) -> torch.Tensor:
+    return torch.stack([torch.zeros_like(like) if item is None else item for item in items])
 
 
 def _is_data(value: object) -> bool:
@@ -169,7 +172,7 @@ def _one_call(kept: list[KeptState], call: Callable[[], object], *, is_first: bo
             each.load()
     output = call()
     for each in kept:
-        if _is_data(each.change.value):
+        if _is_data(each.change.value) or _is_history(each.change):
             each.store(each.read())
         elif each.read() is not each.change.value:
             raise ValueError(f"{each.change.name} changes after the first call too")

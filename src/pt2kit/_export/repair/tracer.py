@@ -82,6 +82,8 @@ class RepairingTracer(Walker):
         self.stuck: AskingSite | None = None
         self.waived: list[Cut] = []
         self._case, self._kept, self._plan, self._undo = case, kept, plan, undo
+        # These modules are traced as on their first call, and as on a later one.
+        self._starting = {each.change.cell.owner for each in kept if each.is_set_once}
         self._weights = _weights(case.subject.model)
         self._example = case.eager.inputs.copied()
         self._given = flatten(plain(self._example))[0]
@@ -107,7 +109,7 @@ class RepairingTracer(Walker):
                 live_graph.require(torch.full((), length) >= 2, _refusal(f"{size.name} >= 2"))
         conversions = operators.conversions(self._swapped, retraces=self._retraces)
         with tracing.around_guards(self._answer), conversions:
-            carried = [kept for kept in self._kept if not kept.is_set_once]
+            carried = [kept for kept in self._kept if kept.change.cell.owner not in self._starting]
             for kept in carried:
                 kept.load()
             output = self._call(call, run, args, kwargs)
@@ -137,9 +139,9 @@ class RepairingTracer(Walker):
                 None
             )
             return operators.as_fast_path(call.module, run, args, kwargs)
-        own = [k for k in self._kept if k.is_set_once and k.change.cell.owner == call.id[0]]
-        if not own:
+        if call.id[0] not in self._starting:
             return run(*args, **kwargs)
+        own = [kept for kept in self._kept if kept.change.cell.owner == call.id[0]]
         pick = first_or_later_arm if self._plan.branches_on_first_call else first_or_later
         return pick(own, partial(run, *args, **kwargs))
 
@@ -149,7 +151,7 @@ class RepairingTracer(Walker):
         key: StepKey,
         function: Callable[..., object],
         args: Any,
-        kwargs: Kwargs,
+        kwargs: Any,
     ) -> object:
         leaves, structure = flatten((args, kwargs))
         if any(isinstance(leaf, TracedArray) for leaf in leaves):

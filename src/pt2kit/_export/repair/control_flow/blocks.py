@@ -155,7 +155,7 @@ class DynamicList(list[torch.Tensor]):
     def append(self, item: torch.Tensor) -> None:
         self.parts.append(ListPart("item", item))
 
-    def length(self) -> tracing.Length:
+    def length(self) -> int:
         if any(part.kind == "optional" for part in self.parts):
             self._refuse()
         return sum(1 if part.kind == "item" else part.tensor.shape[0] for part in self.parts)

@@ -28,7 +28,6 @@ from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.settings import write_count
 from pt2kit._torch.subgraphs import Tensors, fresh
-from pt2kit._torch.tracing import Length
 
 Truth = bool | torch.Tensor
 
@@ -121,8 +120,8 @@ class EqualSizes(Struct):
     """
 
     arm: int
-    old: Length
-    new: Length
+    old: int
+    new: int
 
     def run(self, block: Block, variables: Variables) -> Variables:
         cells = cells_of(block)
@@ -169,19 +168,19 @@ class EqualSizes(Struct):
 def _equal_sizes(test: object, arms: Sequence[Block], before: Variables) -> EqualSizes | None:
     values = [*(cell.cell_contents for arm in arms for cell in cells_of(arm)), *before.values()]
     sizes = [size for own in values if isinstance(own, torch.Tensor) for size in own.shape]
-    found = tracing.equated(test, [size for size in sizes if isinstance(size, torch.SymInt)])
+    found = tracing.equated(test, sizes)
     if found is None:
         return None
     is_when_true, old, new = found
     return EqualSizes(arm=0 if is_when_true else 1, old=old, new=new)
 
 
-def _is_size(value: object, size: Length) -> bool:
+def _is_size(value: object, size: int) -> bool:
     """Whatever the inputs are. Comparing the two themselves would add a guard."""
     return type(value) is type(size) and str(value) == str(size)
 
 
-def _with_size(tensor: torch.Tensor, axis: int, size: Length) -> torch.Tensor:
+def _with_size(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     """A copy, given that the axis has this size when it runs. A slice would add a guard."""
     return tensor.index_select(axis, torch.arange(size, device=tensor.device))
 

@@ -78,7 +78,7 @@ def _as_data(number: int, least: int) -> int:
 def items(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, for `range`, `enumerate` and the like, with a dynamic length left open."""
     if function is range:
-        numbers = [arg.item() if live_graph.is_traced(arg) else arg for arg in args]
+        numbers: list[Any] = [arg.item() if live_graph.is_traced(arg) else arg for arg in args]
         if not any(map(is_dynamic, numbers)):
             return range(*numbers)
         start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
@@ -102,7 +102,7 @@ def items(function: Callable[..., Any], *args: Any) -> Any:
         if isinstance(own, _Items):
             return _Items(own.count, lambda i: args[0][i].tolist())
         return args[0].tolist()
-    parts = [_rows(arg) for arg in args]
+    parts: list[Any] = [_rows(arg) for arg in args]
     if not isinstance(parts[0], _Items):
         return function(*args)
     first = parts[0]
@@ -238,7 +238,7 @@ def _iterated(
     once: Callable[..., Tensors],
     count: int,
     first: Tensors,
-    shared: list[object],
+    shared: Tensors,
     stacks: Sequence[Tensors],
 ) -> Tensors:
     """Only a scan can stack results, and only a while_loop can run no step at all.
@@ -260,7 +260,7 @@ def _stacking(
     once: Callable[..., Tensors],
     count: int,
     first: Tensors,
-    shared: list[object],
+    shared: Tensors,
     stacks: Sequence[Tensors],
 ) -> Tensors:
     """A scan. If the count comes from data it may be 0, and a branch then goes around the scan."""
