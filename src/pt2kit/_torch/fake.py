@@ -58,9 +58,7 @@ def symbolic_run() -> Iterator["FakeTensorMode"]:
         yield mode
 
 
-def new_size(
-    mode: Any, name: str, example: int, low: int | None, high: int | None
-) -> object:
+def new_size(mode: Any, name: str, example: int, low: int | None, high: int | None) -> object:
     """An unknown size. Like export, the run takes it to be at least 2."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, _constrain_range_for_size

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import permutations, takewhile
 from types import FrameType
@@ -75,8 +75,9 @@ def around_guards(around: Callable[..., object]) -> Iterator[None]:
 
 
 class SizeGuard(Struct, frozen=True, eq=False):
-    """A guard's `code` in the program, and the ranges of its symbols `before` and `after` it."""
+    """A guard's `fact`, its `code` in the program, and the ranges `before` and `after` it."""
 
+    fact: "sympy.Basic"
     code: str
     before: "Ranges"
     after: "Ranges"
@@ -120,19 +121,20 @@ class Symbols:
     def last_guard(self) -> str:
         return str(PythonPrinter().doprint(self._env.guards[-1].expr))
 
-    def ranges(self, expression: "sympy.Basic") -> Ranges:
-        return {symbol: self._env.var_to_range[symbol] for symbol in expression.free_symbols}
+    def ranges(self, symbols: Iterable["sympy.Symbol"]) -> Ranges:
+        return {symbol: self._env.var_to_range[symbol] for symbol in symbols}
 
     def last_size_guard(self, before: Ranges) -> SizeGuard:
-        """`before` are the ranges of its symbols as they were."""
+        """`before` are the ranges of the sizes as they were."""
 
         def name(source: Any) -> object:
             return source.name() if callable(source.name) else source.name  # as in torch 2.9
 
-        sources, after = self._env.var_to_sources, self._env.var_to_range
+        sources, fact = self._env.var_to_sources, self._env.guards[-1].expr
         printer: Any = ShapeGuardPythonPrinter
-        code = printer(sources, name, sources).doprint(self._env.guards[-1].expr)
-        return SizeGuard(code, before, {symbol: after[symbol] for symbol in before})
+        code = printer(sources, name, sources).doprint(fact)
+        before = {symbol: own for symbol, own in before.items() if symbol in fact.free_symbols}
+        return SizeGuard(fact, code, before, self.ranges(before))
 
     def is_ignoring_guards(self) -> bool:
         return bool(self._env._suppress_guards_tls())

@@ -288,7 +288,7 @@ def asks_twice(self, x):
         x = x + 1
     if is_ragged:
         x = x * 2
-    return x
+    return x[: x.shape[0] // 4 * 4] + x
 
 
 def test_one_condition_on_a_size_is_one_finding():
@@ -374,6 +374,16 @@ def test_a_solvers_history():
     module, model = export(Case(build(), (torch.randn(2, 4),)), "exact")[0].module(), build()
     for x in torch.randn(7, 2, 4):
         torch.testing.assert_close(module(x), model(x))
+
+
+def unpads(self, x):
+    padded = nn.functional.pad(x.T, (0, -x.shape[0] % 4)).cumsum(1)
+    return padded[:, : padded.shape[1] - -x.shape[0] % 4]
+
+
+def test_a_slice_that_undoes_padding():
+    needs_torch("2.13", "slice by a remainder")
+    assert_exact(Calls(unpads), torch.randn(8, 4), of_lengths(2, 5, 11), ROWS)
 
 
 def gives_up_on_long_inputs(self, x):

@@ -117,22 +117,35 @@ def _lazy(model: torch.nn.Module) -> list[str]:
 
 
 def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
-    """One finding for each cause and line, in the order of execution.
-
-    Lines that put the same condition on a size have one cause, and the first stands for all.
-    """
+    """One finding for each cause and line, in the order of execution."""
     order = {call: index for index, call in enumerate(evidence.order)}
     firsts: dict[Place, Fault] = {}
     for fault in evidence.faults:
         firsts.setdefault(fault.place, fault)
     groups: dict[tuple[str, str, int], list[Fault]] = {}
-    by_condition: dict[str, Place] = {}
-    for fault in sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line)):
-        place = fault.place
-        if fault.cause == "narrowed":
-            place = by_condition.setdefault(fault.details["condition"], place)
-        groups.setdefault((fault.kind, place.file, place.line), []).append(fault)
-    return tuple(_finding(faults, evidence.case) for faults in groups.values())
+    faults = sorted(firsts.values(), key=lambda f: (order.get(f.place.call, 0), f.place.line))
+    for fault in faults:
+        cause = _first_cause(fault, faults)
+        group = groups.setdefault((fault.kind, cause.place.file, cause.place.line), [cause])
+        if fault is not group[0]:
+            group.append(fault)
+    return tuple(_finding(group, evidence.case) for group in groups.values())
+
+
+def _first_cause(fault: Fault, faults: list[Fault]) -> Fault:
+    """Many lines may narrow a size for one reason, and the first to do so stands for all.
+
+    They do if they put the same condition on it. So does an operator that loses only what a test
+    of the model's own has lost already, as each reshape does after `if length % 4`.
+    """
+    if fault.cause != "narrowed":
+        return fault
+    own = fault.details
+    narrowing = [f for f in faults if f.cause == "narrowed" and f.details["size"] == own["size"]]
+    for other in narrowing if own["name"] else ():
+        if not other.details["name"] and own["witness"] in other.details["witnesses"]:
+            return _first_cause(other, faults)
+    return next(other for other in narrowing if other.details["condition"] == own["condition"])
 
 
 def _finding(faults: list[Fault], case: Case | None) -> Finding:

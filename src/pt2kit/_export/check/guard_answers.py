@@ -204,7 +204,7 @@ def _int_parameters(code: CodeType) -> list[str]:
     for node in ast.walk(parsed(code.co_filename)):
         if not isinstance(node, ast.FunctionDef):
             continue
-        if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+        if min([node.lineno, *(own.lineno for own in node.decorator_list)]) == code.co_firstlineno:
             return [
                 own.arg
                 for own in (*node.args.args, *node.args.kwonlyargs)

@@ -73,6 +73,7 @@ class Guard(Struct):
             "value": cut.answer,
             "condition": cut.condition,
             "witness": witness or cut.witnesses[0],
+            "witnesses": cut.witnesses,
             "name": self.operator,
         }
         return Fault(cause, self.place, error, details)

@@ -257,9 +257,7 @@ def _after_other_data(eager: EagerRun, factor: int, change: StateChange) -> obje
     return moved(change.value)
 
 
-def _after_calls(
-    later: dict[tuple[int, object], Any], calls: int, change: StateChange
-) -> object:
+def _after_calls(later: dict[tuple[int, object], Any], calls: int, change: StateChange) -> object:
     """A counter, a sum or a growing list, as it would be after that many calls."""
     value, then = change.value, later.get((id(change.cell), change.key), MISSING)
     if isinstance(value, Content) and isinstance(value.items, list):

@@ -1,6 +1,5 @@
 """Why a program that exported gives other results than its model."""
 
-
 import torch
 
 from pt2kit._errors import Error

@@ -78,7 +78,10 @@ def _export(case: Case, faults: list[Fault], plan: FixPlan, *, may_narrow: bool)
             subject.model.forward = _as_function(subject.model.forward)
         args, kwargs, shapes = _inputs(case, may_narrow=may_narrow)
         tracer = RepairingTracer(case, kept, plan, undo, {fault.cause for fault in faults})
-        with tracer.following(), live_graph.dividing_symbols(), subgraphs.counts_from_zero():
+        undo.enter_context(live_graph.dividing_symbols())
+        undo.enter_context(subgraphs.counts_from_zero())
+        undo.enter_context(subgraphs.without_layout_guards())
+        with tracer.following():
             exported = subject.export_as_is(args, kwargs, shapes)
     return Attempt(
         plan=plan,

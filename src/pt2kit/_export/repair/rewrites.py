@@ -180,6 +180,19 @@ def candidates(site: AskingSite) -> list[SourceRewrite]:
     return [*loop_candidates(site), *found, *outlined]
 
 
+def conversions(site: AskingSite) -> list[SourceRewrite]:
+    """For each `int` and `float` on a line that needs a size as a number."""
+    if (site.asks, site.subject) != ("number", "size") or is_plumbing(site.file):
+        return []
+    found = []
+    for node in ast.walk(parsed(site.file)):
+        match node:
+            case ast.Call(func=ast.Name(id="int" | "float" as name), args=[_], keywords=[]):
+                if node.lineno == site.line:
+                    found.append(SourceRewrite(site, span_of(node), _OF_SYMBOL[name]))
+    return found
+
+
 def loop_candidates(site: AskingSite) -> list[SourceRewrite]:
     """For a loop, a comprehension or a `list()` whose length was asked for at the site."""
     found = []

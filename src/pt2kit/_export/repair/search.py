@@ -1,7 +1,9 @@
 """Chooses the fixes: a guarded program first, and then an exact rewrite for each guard it can."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from time import process_time
 from typing import Literal
 
 import torch
@@ -21,6 +23,7 @@ from pt2kit._export.repair.rewrites import (
     FixPlan,
     SourceRewrite,
     candidates,
+    conversions,
     loop_candidates,
 )
 from pt2kit._export.repair.tracer import Assumption
@@ -146,6 +149,8 @@ def _at_guards(case: Case, attempt: Attempt) -> list[Trial]:
 
 
 _MOST_EXPORTS = 60
+# The search may take this many CPU seconds, or as long as this many of its first export if longer.
+_SEARCH_SECONDS, _SEARCH_EXPORTS = 180, 15
 _FARTHEST = 4100  # the largest size at which the model is asked whether it has the same limit
 
 
@@ -162,7 +167,7 @@ class FixSearch:
         self._case, self._faults, self._on_export = case, faults, on_export
         self._is_repeatable = not any(fault.kind == "baked-in-value" for fault in faults)
         self._tried: set[object] = set()
-        self._exports = 0
+        self._exports, self._deadline = 0, math.inf
 
     def best(self) -> JudgedAttempt:
         """Export, and then improve on that until no rewrite is left to try.
@@ -177,7 +182,9 @@ class FixSearch:
         """
         forks = [*self._sites("divergence", "type"), *self._sites("hidden-code", "type")]
         types = [rewrite for site in forks for rewrite in candidates(site)]
+        start = process_time()
         best = self._outcome(FixPlan(tuple(dict.fromkeys(types))))
+        self._deadline = start + max(_SEARCH_SECONDS, _SEARCH_EXPORTS * (process_time() - start))
         size_tests = self._sites("size-one", "truth")
         if size_tests and best.verdict.problem:
             small = tuple(size for size in self._case.sizes if size.low <= 1)
@@ -191,8 +198,16 @@ class FixSearch:
         if best.verdict.problem:
             careful = self._outcome(structs.replace(best.attempt.plan, trusts_no_guess=True))
             best = best if careful.verdict.problem else careful
-        while self._exports < _MOST_EXPORTS and (rewrite := self._next(best, size_tests)):
-            best = self._with(rewrite, best) or best
+        while self._may_go_on():
+            if batch := self._conversions(best):
+                best = self._with_all(batch, best) or best
+            elif rewrite := self._next(best, size_tests):
+                best = self._with(rewrite, best) or best
+            else:
+                break
+        else:
+            note = f"The search for exact fixes reached its limit after {self._exports} exports."
+            best.verdict.notes.append(note)
         if best.attempt.plan.at_least_two and any(
             rewrite.site in size_tests for rewrite in best.attempt.plan.rewrites
         ):
@@ -203,6 +218,32 @@ class FixSearch:
             is_tried = all(cut.witnesses[0] < _FARTHEST_TRIED for cut in wider.attempt.waived)
             best = wider if is_tried and not wider.verdict.problem else best
         return best
+
+    def _may_go_on(self) -> bool:
+        """Exports get slower as rewrites leave more sizes symbolic, so the time is limited too."""
+        return self._exports < _MOST_EXPORTS and process_time() < self._deadline
+
+    def _conversions(self, best: JudgedAttempt) -> list[SourceRewrite]:
+        """Every `int` and `float` on the lines that pin a size, if they are several and untried.
+
+        Each hides the next, and none needs a choice, so one export does for them all.
+        """
+        done = {(own.site.file, own.span) for own in best.attempt.plan.rewrites}
+        found: dict[object, SourceRewrite] = {}
+        for guard in best.guards:
+            for own in conversions(guard.site) if not guard.by_operator else ():
+                key = own.site.file, own.span
+                if key not in done and key not in self._tried:
+                    found[key] = own
+        if len(found) < 2:
+            return []
+        self._tried.update(found)
+        return list(found.values())
+
+    def _with_all(self, rewrites: list[SourceRewrite], best: JudgedAttempt) -> JudgedAttempt | None:
+        plan = best.attempt.plan
+        outcome = self._outcome(structs.replace(plan, rewrites=(*plan.rewrites, *rewrites)))
+        return None if outcome.verdict.problem else outcome
 
     def _with_a_loop(self, wrong: JudgedAttempt) -> JudgedAttempt:
         """Unrolling fixes a count that came from data, and torch may stumble over that later."""
@@ -263,7 +304,7 @@ class FixSearch:
     def _unstuck(self, plan: FixPlan) -> Attempt:
         """A block can only be traced once all that Python asks inside it is rewritten too."""
         made = self._attempt(plan)
-        while made.failed and made.stuck and self._exports < _MOST_EXPORTS:
+        while made.failed and made.stuck and self._may_go_on():
             done = {(own.site.file, own.span) for own in made.plan.rewrites}
             usable = (own for own in candidates(made.stuck) if not own.is_branch)
             inner = next((own for own in usable if (own.site.file, own.span) not in done), None)

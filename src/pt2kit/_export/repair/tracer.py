@@ -275,17 +275,25 @@ class RepairingTracer(Walker):
         if may_waive and (cut := self._sizes.cut(expression)) and cut.excludes_one:
             self.waived.append(cut)
             return cut.answer
-        before, ranges = self._symbols.guard_count(), self._symbols.ranges(expression)
+        return self._asked(ask, expression)
+
+    def _asked(self, ask: Callable[[], object], expression: sympy.Basic | None) -> object:
+        """Torch's answer. If that put a guard on the sizes, it is noted with its line."""
+        before, ranges = self._symbols.guard_count(), self._symbols.ranges(self._sizes.example)
         answer = ask()
-        if self._symbols.guard_count() > before and (cut := self._sizes.cut(expression)):
+        if self._symbols.guard_count() == before:
+            return answer
+        guard = self._symbols.last_size_guard(ranges)
+        if cut := self._sizes.cut(guard.fact if expression is None else expression):
             site = sites.asking_site("number" if cut.answer.is_Number else "truth", "size")
             assumption = Assumption(
                 site=site,
                 place=self.here(),
                 condition=cut.condition,
+                is_free=not self.in_operator and sites.only_validates(self._tree(site.file), site),
                 cut=cut,
                 by_operator=self.in_operator,
-                size_guard=self._symbols.last_size_guard(ranges),
+                size_guard=guard,
             )
             self.assumptions.append(assumption)
         return answer
@@ -294,7 +302,7 @@ class RepairingTracer(Walker):
         """Torch's own answer if it has one, and else the example's, with a test at run time."""
         is_whole = all(symbol.is_integer for symbol in expression.free_symbols)
         try:
-            assumed = ask()
+            assumed = self._asked(ask, None)  # Its counts may be known to equal sizes.
             if not (self._plan.trusts_no_guess and is_whole):
                 return assumed
             answer = expression.xreplace(self._values.symbols() | self._sizes.example)
