@@ -115,3 +115,10 @@ def test_an_unknown_function_is_unsupported_unless_it_could_be_code():
     for text in ("exit(1)", "Erf(s0) + open('x')", "L['x'][open('x')].size()[0]"):
         with pytest.raises(pt2kit.Error, match="refused the expression"):
             parse(text)
+
+
+def test_a_guard_may_quote_a_line_and_no_other_string():
+    assert parse("'net.py:12' and (s0 <= 4)") == parse("s0 <= 4")
+    for text in ("'net.py' and s0 <= 4", "'a\"b.py:1' and s0 <= 4", "'net.py:12' or s0 <= 4"):
+        with pytest.raises(UnsafeError):
+            parse(text)

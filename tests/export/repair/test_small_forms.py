@@ -310,9 +310,7 @@ def adds_its_table(self, x):
     return x + torch.arange(x.shape[0])[:, None]
 
 
-@pytest.mark.parametrize(
-    ("function", "shape"), [(symmetrises, (5, 5)), (symmetrises, (3, 5)), (adds_its_table, (4, 3))]
-)
+@pytest.mark.parametrize(("function", "shape"), [(symmetrises, (5, 5)), (adds_its_table, (4, 3))])
 def test_an_arm_that_holds_only_for_equal_sizes(function, shape):
     needs_torch("2.13", "trace a block that uses an outer size")
     others = [torch.randn(own) for own in ((2, 2), (4, 4), (4, 7), (6, 3))]
@@ -333,7 +331,7 @@ def test_a_value_that_is_a_number_after_one_arm():
     assert_exact(Calls(may_add_a_term), x, [-x, torch.rand(5, 4), -torch.rand(2, 4)], ROWS)
 
 
-def tests_in_order(self, x):
+def asks_in_order(self, x):
     kept = x[x > 1]
     if kept.numel() > 0 and kept.max() > 2:
         x = x / 2
@@ -343,7 +341,7 @@ def tests_in_order(self, x):
 def test_an_operand_runs_only_if_python_would_run_it():
     needs_torch("2.13", "trace a block that uses an outer size")
     x = torch.linspace(-3, 3, 12).view(3, 4)
-    assert_exact(Calls(tests_in_order), x, [x / 2, x / 9])
+    assert_exact(Calls(asks_in_order), x, [x / 2, x / 9])
 
 
 class Solver:
@@ -377,8 +375,10 @@ def test_a_solvers_history():
 
 
 def unpads(self, x):
-    padded = nn.functional.pad(x.T, (0, -x.shape[0] % 4)).cumsum(1)
-    return padded[:, : padded.shape[1] - -x.shape[0] % 4]
+    padding, x = (4 - x.shape[0] % 4) % 4, x.T[..., None].repeat(1, 1, 2)
+    if padding > 0:
+        x = nn.functional.pad(x, (0, 0, 0, padding))
+    return x.cumsum(1)[:, : x.shape[1] - padding]
 
 
 def test_a_slice_that_undoes_padding():

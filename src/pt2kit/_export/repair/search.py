@@ -202,7 +202,10 @@ class FixSearch:
             if batch := self._conversions(best):
                 best = self._with_all(batch, best) or best
             elif rewrite := self._next(best, size_tests):
+                was_wrong = bool(best.verdict.problem)
                 best = self._with(rewrite, best) or best
+                if was_wrong and not best.verdict.problem:
+                    self._tried.clear()  # They were blamed for what another line did.
             else:
                 break
         else:
