@@ -61,8 +61,7 @@ def _weights():
 
 @tolerant
 def pickled(data):
-    from pt2kit._archive.samples import read_samples
-    from pt2kit._archive.torch_save import SavedFile
+    from pt2kit._archive.torch_save import SavedFile, read_samples
     from pt2kit._ir.tree import LEAF, dict_of, tuple_of
     from pt2kit._ir.weights import BytesStorage
 

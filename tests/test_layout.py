@@ -15,7 +15,7 @@ TREES = {
 # Methods of plain data that import what they need when they are called.
 ON_CALL = {
     "pt2kit._ir.program": {"pt2kit._ir.calls.call_tree"},
-    "pt2kit._ir.weights": {"pt2kit._runtime.weight_copies"},
+    "pt2kit._ir.weights": {"pt2kit._runtime.tensors"},
     "pt2kit._report.results.report": {"pt2kit._report.text.render"},
 }
 

@@ -28,10 +28,9 @@ if TYPE_CHECKING:
     from pt2kit._api.reduce import reduce, reproduce
     from pt2kit._api.reshape import cast, quantize, resize, rewrite
     from pt2kit._api.run import run
-    from pt2kit._api.save import pack, save
+    from pt2kit._api.save import pack, save, save_weights, with_weights
     from pt2kit._api.shapes import shapes
     from pt2kit._api.view import view
-    from pt2kit._api.weights import save_weights, with_weights
     from pt2kit._data.datasets.files import Dataset
     from pt2kit._errors import Error
     from pt2kit._interpret.record.store import open_store
@@ -130,13 +129,13 @@ _HOMES = {
     "save": "_api.save",
     "save_explanation": "_api.explain",
     "save_trace": "_api.capture",
-    "save_weights": "_api.weights",
+    "save_weights": "_api.save",
     "seeded_inputs": "_api.diagnostics",
     "shapes": "_api.shapes",
     "to_exported": "_api.convert",
     "to_module": "_api.convert",
     "view": "_api.view",
-    "with_weights": "_api.weights",
+    "with_weights": "_api.save",
 }
 
 

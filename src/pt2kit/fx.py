@@ -1,4 +1,4 @@
-"""Plain FX graphs: renaming, retracing and shape propagation."""
+"""Tools for plain `torch.fx` graphs: renaming, retracing and shape propagation."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from pt2kit._edit.rebuild import check_name, displaced, report_moves
 from pt2kit._errors import InputError
-from pt2kit._ir.graph.source import innermost_frame
+from pt2kit._ir.graph.nodes import innermost_frame
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.runner import describe_failure
 from pt2kit._runtime.probes.observed_specs import symbolic_spec
@@ -18,6 +18,8 @@ from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.fake import detect_fake_mode, fake_copy, new_fake_mode
 from pt2kit._torch.live_graph import current_tracer_graph, rename_traced_arguments, reserve_name
 from pt2kit._torch.pytree import tree_map
+
+__all__ = ["match_input_names", "propagate_shapes", "rename_node", "retrace"]
 
 _MEASURED = ("val", "tensor_meta", "example_value", "unbacked_bindings", "type", "spec")
 

@@ -14,7 +14,7 @@ from torch.export import Dim
 from torch.export.pt2_archive._package import load_pt2
 
 import pt2kit
-from pt2kit._archive.zip_writer import ZipWriter
+from pt2kit._archive.container import ZipWriter
 from pt2kit._runtime.containers import unflatten
 from tests import models
 from tests.cases import weight_layouts

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import pt2kit
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import source_line
 from pt2kit._report.analysis.summary import CORE_ATEN
 from tests import models
 from tests.files import ARCHIVES, in_stock, on_samples, program_of, recorded, written

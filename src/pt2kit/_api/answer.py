@@ -10,11 +10,11 @@ from msgspec import structs
 
 from pt2kit._api.run import main_program, no_samples, runnable_programs
 from pt2kit._archive.description import Description, description_of
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data.decoder import DECODER, ENCODER
-from pt2kit._data.processors.hugging_face import EMBEDDING, Processor, longest_text, processor_for
+from pt2kit._data.processors.hugging_face import EMBEDDING, Processor, processor_for
 from pt2kit._data.processors.images import upright_rgb
-from pt2kit._data.processors.padding import input_for
-from pt2kit._data.processors.raw_inputs import RawInputs, completed
+from pt2kit._data.processors.raw_inputs import RawInputs, completed, input_for, longest_text
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, listing
 from pt2kit._interpret.answers import Passage, RunScores, answers, context_windows
@@ -23,7 +23,6 @@ from pt2kit._notices import notify
 from pt2kit._report.results.runs import Answer, RunReport, TensorRow
 from pt2kit._runtime.arrays import is_tensor, to_array
 from pt2kit._runtime.artefact import Artefact
-from pt2kit._runtime.bridge.sources import DeviceLike, Loadable
 from pt2kit._runtime.calls import named_results
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.masks import MASK, real_tokens

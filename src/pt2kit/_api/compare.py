@@ -9,9 +9,10 @@ from typing import Any, TypeAlias, Union
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._api.judged_programs import programs_in, taker
-from pt2kit._data.capture_file import guessed_in, read_capture
+from pt2kit._api.program_set import programs_in, taker
+from pt2kit._archive.source import Loadable
 from pt2kit._data.datasets.files import DatasetLike
+from pt2kit._data.tensor_files import guessed_in, read_capture
 from pt2kit._errors import InputError, UnsafeError, listing
 from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
@@ -25,8 +26,7 @@ from pt2kit._judge.backends.backend import (
 )
 from pt2kit._judge.backends.catalog import companion_path, runtime_for
 from pt2kit._judge.culprits.artefacts import located_in_artefact
-from pt2kit._judge.culprits.gradients import with_gradients
-from pt2kit._judge.culprits.search import located
+from pt2kit._judge.culprits.search import located, with_gradients
 from pt2kit._judge.culprits.sensitivity import with_sensitivity
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.outputs import named_leaves
@@ -39,7 +39,6 @@ from pt2kit._judge.sides.saved import SavedSide, minding_saved_inputs
 from pt2kit._judge.trial_sets import Data, dataset_trials, steps_set, trial_set
 from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.comparison import Comparison, Discrepancy
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.probes.capture import Trace, made_on

@@ -8,12 +8,12 @@ import torch
 
 from pt2kit._api.load import load
 from pt2kit._archive.atomic import check_writable, is_same_file, replacing
+from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
 from pt2kit._judge import nan
 from pt2kit._report.results.runs import NanOrigin, Profile
 from pt2kit._report.text.runs import timeline_json
 from pt2kit._runtime import seeded_inputs as seeded
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs

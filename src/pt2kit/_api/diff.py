@@ -2,12 +2,12 @@
 
 from pt2kit._api.load import load
 from pt2kit._api.program_set import Loadables, ProgramSet
+from pt2kit._archive.source import Loadable
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._report.analysis.diff import diff_archives
 from pt2kit._report.analysis.nodes import selected_nodes
 from pt2kit._report.results.archives import Difference
 from pt2kit._report.results.summary import NodeInfo
-from pt2kit._runtime.bridge.sources import Loadable
 
 
 def diff(old: Loadables, new: Loadables, *, name: str | None = None) -> Difference:

@@ -91,7 +91,7 @@ def _part(
     if not has_inputs or not all(weight.has_data for weight in program.weights.values()):
         return part.program
     from pt2kit._runtime.containers import Inputs
-    from pt2kit._runtime.probes.part_inputs import with_samples
+    from pt2kit._runtime.probes.capture import with_samples
 
     return with_samples(program, part, Inputs(args, kwargs))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pt2kit._api.load import load
 from pt2kit._api.run import runnable_programs
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data.decoder import DECODER, ENCODER, Decoder
 from pt2kit._errors import InputError, listing
 from pt2kit._interpret.generate import (
@@ -26,7 +27,6 @@ from pt2kit._ir.select.addresses import ByAddress
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._notices import notify
 from pt2kit._report.results.runs import Generation
-from pt2kit._runtime.bridge.sources import DeviceLike, Loadable
 from pt2kit._runtime.calls import caller_of
 
 if TYPE_CHECKING:

@@ -8,12 +8,11 @@ from msgspec import structs
 from pt2kit._api.load import load
 from pt2kit._api.program_set import ProgramSet
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
-from pt2kit._archive.source import Readable
+from pt2kit._archive.source import Loadable, Readable, is_exported
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._report.analysis.summary import summarize_program
 from pt2kit._report.results.summary import Summary
-from pt2kit._runtime.bridge.sources import Loadable, is_exported
 
 
 def inspect(

@@ -6,9 +6,8 @@ from typing import cast
 from msgspec import structs
 
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
-from pt2kit._archive.source import Readable
+from pt2kit._archive.source import Loadable, Readable, is_exported
 from pt2kit._ir.program import Program
-from pt2kit._runtime.bridge.sources import Loadable, is_exported
 
 
 def load(source: Loadable, *, name: str | None = None, trust: bool = False) -> Program:

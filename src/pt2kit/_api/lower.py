@@ -6,8 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from pt2kit._api.judged_programs import programs_in, taker
-from pt2kit._api.program_set import Loadables
+from pt2kit._api.program_set import Loadables, programs_in, taker
 from pt2kit._archive.atomic import check_writable, is_same_file
 from pt2kit._data.datasets.files import Dataset, DatasetLike
 from pt2kit._deliver.lower import Request, lowered

@@ -4,16 +4,30 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    cast,
+    overload,
+)
 
 from pt2kit._api.load import load, load_all
+from pt2kit._archive.reader import DEFAULT_NAME
+from pt2kit._archive.source import Loadable
 from pt2kit._errors import Error, InputError, NotFoundError, did_you_mean, listing
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._ir.select.selector import parse_selector
-from pt2kit._runtime.bridge.sources import Loadable
+
+if TYPE_CHECKING:
+    from pt2kit._runtime.containers import Inputs
+
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -145,3 +159,28 @@ def _require_still_shared(old: Program, new: Program, shared: set[Hashable]) -> 
                 "write to",
                 "Leave the module that holds it as it is, or pack the programs separately.",
             )
+
+
+def programs_in(source: Loadables, trust: bool = False) -> dict[str, Program]:
+    """By name, with the main one first."""
+    if isinstance(source, Mapping):
+        programs = {name: load(own, trust=trust) for name, own in source.items()}
+    else:
+        programs = load_all(source, trust=trust)
+    return {name: programs[name] for name in sorted(programs, key=lambda n: n != DEFAULT_NAME)}
+
+
+def taker(programs: Mapping[str, Program], inputs: "Inputs | None" = None) -> str:
+    """The program that the user's inputs or dataset are for. The others run on their samples."""
+    from pt2kit._data.decoder import ENCODER
+    from pt2kit._runtime.inputs import flat_inputs
+
+    if inputs is None or not inputs.is_given:
+        return ENCODER if ENCODER in programs else next(iter(programs))
+    for name, program in programs.items():
+        try:
+            flat_inputs(program, inputs)
+        except InputError:
+            continue
+        return name
+    return next(iter(programs))  # Its error says what doesn't fit.

@@ -6,24 +6,28 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from pt2kit._api.judged_programs import programs_in, taker
 from pt2kit._api.load import load
-from pt2kit._api.program_set import Loadables
+from pt2kit._api.program_set import Loadables, programs_in, taker
 from pt2kit._api.save import save
 from pt2kit._archive.atomic import is_same_file, replacing
+from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
-from pt2kit._ir.graph.source import SourceLine, source_line
+from pt2kit._ir.graph.nodes import SourceLine, source_line
 from pt2kit._ir.program import Program
 from pt2kit._judge import reduce as debug
-from pt2kit._judge.backend_faults.bug_report import BugReport, checked_script
-from pt2kit._judge.backend_faults.reduce import Failing, NothingToReduce, reduce_on_backend
+from pt2kit._judge.backend_faults.bug_report import (
+    BugReport,
+    Failing,
+    NothingToReduce,
+    checked_script,
+    reduce_on_backend,
+)
 from pt2kit._judge.backend_faults.trial import BackendQuestion, Trials
 from pt2kit._judge.backends.backend import DEFAULT_TIMEOUT, Backend, BackendLike
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.reduce import CommandTest
 from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.edits import Reduction, RemainingNode
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.containers import SAMPLES, Inputs, unflatten
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.inputs import flat_inputs, sample_inputs

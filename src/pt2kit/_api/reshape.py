@@ -6,8 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._api.judged_programs import programs_in, taker
-from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
+from pt2kit._api.program_set import (
+    Loadables,
+    OneOrMore,
+    ProgramSet,
+    programs_in,
+    taker,
+    typed_by_source,
+)
 from pt2kit._data.datasets.files import DatasetLike
 from pt2kit._data.decoder import ENCODER
 from pt2kit._deliver import precision

@@ -8,13 +8,13 @@ import numpy as np
 
 from pt2kit._api.load import load, load_all
 from pt2kit._archive.reader import DEFAULT_NAME, Archive
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._errors import InputError, NotFoundError, listing
 from pt2kit._ir.program import Program
 from pt2kit._judge.backends.catalog import is_delivered
 from pt2kit._notices import notify
 from pt2kit._runtime.arrays import is_tensor
 from pt2kit._runtime.artefact import Artefact
-from pt2kit._runtime.bridge.sources import DeviceLike, Loadable
 from pt2kit._runtime.calls import named_results
 from pt2kit._runtime.containers import Inputs, flatten_arguments, unflatten
 
@@ -62,7 +62,7 @@ def run(
     leaves = flatten_arguments(loaded, call)
     results = list(named_results(loaded, leaves, any_batch=any_batch, device=device).values())
     if any(map(is_tensor, leaves)):
-        from pt2kit._runtime.inputs import from_numpy
+        from pt2kit._runtime.tensors import from_numpy
 
         results = [from_numpy(own) if isinstance(own, np.ndarray) else own for own in results]
     return unflatten(loaded.out_tree, iter(results))

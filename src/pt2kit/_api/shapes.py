@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from pt2kit._api.load import load
+from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.program import Program
@@ -15,7 +16,6 @@ from pt2kit._ir.select.selection import Selectors, Target
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._report.analysis.static_specs import quantizations, static_spec
-from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import torch

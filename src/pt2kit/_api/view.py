@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pt2kit._api.load import load
+from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selector import parse_selector
@@ -19,7 +20,6 @@ from pt2kit._report.results.check import CheckReport
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import LowerReport, RuntimeTable
 from pt2kit._report.results.runs import Generation, NanOrigin, Profile
-from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import torch

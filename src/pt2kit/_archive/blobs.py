@@ -9,8 +9,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from pt2kit._archive.container import Member
-from pt2kit._archive.zip_writer import ALIGNMENT, Chunk
+from pt2kit._archive.container import ALIGNMENT, Chunk, Member
 from pt2kit._ir.spec import ITEM_SIZES, Spec
 from pt2kit._ir.weights import Storage, Weight, used_spans
 

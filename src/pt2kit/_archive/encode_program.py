@@ -7,9 +7,8 @@ import msgspec
 
 from pt2kit._archive import wire
 from pt2kit._archive.decode_program import INPUT_KINDS, OUTPUT_KINDS
-from pt2kit._archive.encode_graph import GraphEncoder, Json
+from pt2kit._archive.encode_graph import GraphEncoder, Json, keep_unknown
 from pt2kit._archive.trees import encode_tree
-from pt2kit._archive.unknown_fields import keep_unknown
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.program import Binding, ModuleSignature, Program

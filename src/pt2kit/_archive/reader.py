@@ -146,7 +146,7 @@ class Archive:
         return {name: member for name, member in self.members.items() if not name.startswith(_OWN)}
 
     def _samples(self, name: str, tree: Tree) -> tuple[object, ...] | None:
-        from pt2kit._archive.samples import read_samples
+        from pt2kit._archive.torch_save import read_samples
 
         return read_samples(self.pickle_member("sample_inputs", name), tree)
 

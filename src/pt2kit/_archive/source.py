@@ -1,19 +1,37 @@
-"""The bytes of a file, mapped read-only, and a check that they haven't changed."""
+"""What can stand for a program, and a file's bytes: mapped read-only, and checked for changes."""
 
 import gc
 import mmap
 import os
 import stat
+import sys
 import weakref
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, ForwardRef, TypeAlias, Union
 
 from pt2kit._errors import ArchiveError, InputError
-from pt2kit._ir.program import forget_derived
+from pt2kit._ir.program import Program, forget_derived
 
 Readable: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 _TAIL_BYTES = 4096
 _MAPPED: "weakref.WeakSet[Source]" = weakref.WeakSet()
+
+
+if TYPE_CHECKING:
+    from torch import device as Device
+    from torch.export import ExportedProgram
+else:
+    Device = ForwardRef("device", module="torch")
+    ExportedProgram = ForwardRef("ExportedProgram", module="torch.export")
+
+# Python 3.10 has no `|` for a forward reference.
+Loadable: TypeAlias = Union[Program, ExportedProgram, Readable]  # noqa: UP007
+DeviceLike: TypeAlias = Union[str, Device, None]  # noqa: UP007
+
+
+def is_exported(source: object) -> bool:
+    module = sys.modules.get("torch.export")
+    return module is not None and isinstance(source, module.ExportedProgram)
 
 
 class Source:

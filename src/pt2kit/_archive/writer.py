@@ -14,11 +14,10 @@ from msgspec import structs
 
 from pt2kit._archive import manifest, torch_save
 from pt2kit._archive.blobs import Blob
-from pt2kit._archive.encode_graph import GraphEncoder
+from pt2kit._archive.container import Chunk, ZipWriter
+from pt2kit._archive.encode_graph import GraphEncoder, keep_unknown
 from pt2kit._archive.encode_program import encode_program, original
 from pt2kit._archive.packing import Packing, Placement
-from pt2kit._archive.unknown_fields import keep_unknown
-from pt2kit._archive.zip_writer import Chunk, ZipWriter
 from pt2kit._errors import InputError
 from pt2kit._ir import tree as trees
 from pt2kit._ir.calls import call_records

@@ -7,8 +7,7 @@ import sys
 import click
 
 from pt2kit import __version__
-from pt2kit._cli.shared.console import CLOSED_PIPE, INTERRUPTED, complain, note
-from pt2kit._cli.shared.process import protect
+from pt2kit._cli.shared.console import CLOSED_PIPE, INTERRUPTED, complain, note, protect
 from pt2kit._errors import Error, first_line
 from pt2kit._notices import notices_to
 from pt2kit._torch.provenance import our_imports

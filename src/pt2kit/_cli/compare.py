@@ -8,9 +8,18 @@ from msgspec import structs
 
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._cli import view
-from pt2kit._cli.shared import objectives, options
+from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import announce, progress, show
-from pt2kit._cli.shared.inputs import Fed, Feeding, Reading, feeding, reading
+from pt2kit._cli.shared.inputs import (
+    Fed,
+    Feeding,
+    Reading,
+    feeding,
+    grad_option,
+    objective,
+    on_inputs,
+    reading,
+)
 from pt2kit._data import user_code
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
@@ -45,7 +54,7 @@ Call = tuple[Any, Any]
     is_flag=True,
     help="Rank the layers by their effect on the outputs: a run each.",
 )
-@objectives.grad
+@grad_option
 @click.option(
     "--steps",
     metavar="FUNC",
@@ -85,7 +94,7 @@ def command(
     differ.
     """
     from pt2kit._api.compare import compare
-    from pt2kit._cli.shared.process import keep_freed_memory
+    from pt2kit._ir.allocation import keep_freed_memory
 
     keep_freed_memory()
     dataset = reading.dataset
@@ -105,7 +114,7 @@ def command(
     programs = next((side for side in sides if isinstance(side, dict)), {})
     program = programs.get(DEFAULT_NAME) or next(iter(programs.values()), None)
     if program is not None:
-        grad_of = objectives.objective(program, grad)
+        grad_of = objective(program, grad)
     else:  # Without an archive, no output has a name.
         grad_of = user_code.function(grad) if grad else None
     if steps:
@@ -135,7 +144,7 @@ def command(
             sides[0],
             sides[1] if len(sides) > 1 else None,
             *call,
-            grad_of=objectives.on_inputs(grad_of, fed),
+            grad_of=on_inputs(grad_of, fed),
             backend=backend,
             imports=opening.imports,
             trust=opening.trust,

@@ -56,7 +56,7 @@ def command(
       pt2 explain sst2.pt2 --text "a lovely film"
     """
     from pt2kit._api.explain import explain, save_explanation, save_page
-    from pt2kit._cli.shared.process import keep_freed_memory
+    from pt2kit._ir.allocation import keep_freed_memory
 
     program = opening.load(file)
     keep_freed_memory()

@@ -8,7 +8,7 @@ import click
 from pt2kit._cli import view
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.process import keep_freed_memory
+from pt2kit._ir.allocation import keep_freed_memory
 from pt2kit._judge.backends.catalog import is_delivered
 from pt2kit._report.text.terminal import safe
 
@@ -89,7 +89,7 @@ def command(
 
     replace = {}
     if patches:
-        from pt2kit._cli.shared.patches import replacements
+        from pt2kit._cli.capture import replacements
         from pt2kit._runtime.calls import refuse_for_artefacts
 
         refuse_for_artefacts(patch=is_delivered(file))

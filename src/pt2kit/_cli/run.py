@@ -6,9 +6,9 @@ import click
 from msgspec import structs
 
 from pt2kit._cli import view
-from pt2kit._cli.shared import objectives, options
+from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note, show
-from pt2kit._cli.shared.inputs import Fed, Feeding, feeding
+from pt2kit._cli.shared.inputs import Fed, Feeding, feeding, grad_option, objective, on_inputs
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._judge.backends.catalog import is_delivered
@@ -36,7 +36,7 @@ from pt2kit._report.results.runs import Profile
     help="How many of the likeliest answers to give.  [default: 5]",
 )
 @click.option("--truncate", is_flag=True, help="Cut a text that is too long for the model.")
-@objectives.grad
+@grad_option
 @options.any_batch
 @feeding
 @options.output("Save the outputs as safetensors.")
@@ -106,7 +106,7 @@ def command(
 def _nan_origin(program: Program, fed: Fed, grad: str | None, device: str | None) -> Report:
     from pt2kit._api.diagnostics import find_nan
 
-    grad_of = objectives.on_inputs(objectives.objective(program, grad), fed)
+    grad_of = on_inputs(objective(program, grad), fed)
     return find_nan(program, fed.args, fed.kwargs, grad_of=grad_of, device=device)
 
 
@@ -114,7 +114,7 @@ def _profile(program: Program, fed: Fed, device: str | None, timeline: str | Non
     import torch
 
     from pt2kit._api.diagnostics import profile
-    from pt2kit._cli.shared.process import keep_freed_memory
+    from pt2kit._ir.allocation import keep_freed_memory
 
     keep_freed_memory()
     with torch.no_grad():

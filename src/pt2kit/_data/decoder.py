@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from pt2kit._archive.limits import enforce
-from pt2kit._data.processors.hugging_face import CACHE_RANK, empty_cache, largest
+from pt2kit._archive.source import DeviceLike
+from pt2kit._data.processors.raw_inputs import CACHE_RANK, empty_cache, largest
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Port, Program
 from pt2kit._runtime.arrays import is_array, is_tensor
 from pt2kit._runtime.artefact import Artefact, as_input
-from pt2kit._runtime.bridge.sources import DeviceLike
 from pt2kit._runtime.calls import Caller, caller_of
 from pt2kit._runtime.masks import padding_masks
 

@@ -181,7 +181,7 @@ def _unrepresentable(name: str, spec: Spec, number: object) -> InputError:
 
 
 def as_tensor(name: str, value: object) -> Any:
-    from pt2kit._runtime.inputs import from_numpy
+    from pt2kit._runtime.tensors import from_numpy
 
     return value if is_tensor(value) else from_numpy(_as_array(name, value))
 

@@ -5,19 +5,24 @@ import os
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 import safetensors
 
 from pt2kit._archive.atomic import replacing
 from pt2kit._archive.pickles import Record
-from pt2kit._archive.safetensors_file import read_weights, write_weights
+from pt2kit._archive.safetensors_file import read_metadata, read_weights, write_weights
 from pt2kit._archive.source import Source
 from pt2kit._archive.torch_save import LEGACY_MAGIC, SavedFile
 from pt2kit._errors import DamageError, Error, InputError, first_line, unsupported
 from pt2kit._ir.spec import Spec, contiguous_strides
 from pt2kit._ir.weights import BytesStorage, Weight
+
+if TYPE_CHECKING:
+    from pt2kit._runtime.probes.capture import Trace
+
 
 SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth", ".json")
 _MOST_ITEMS = 100_000
@@ -80,7 +85,7 @@ def _from_safetensors(file: Path) -> dict[str, Any]:
 
 
 def _tensor(weight: Weight) -> object:
-    from pt2kit._runtime.inputs import copy_of
+    from pt2kit._runtime.tensors import copy_of
 
     return copy_of(weight)
 
@@ -91,7 +96,7 @@ def _from_numpy_file(loaded: Any, as_arrays: bool) -> object:
             return {name: _from_numpy_file(np.asarray(loaded[name]), as_arrays) for name in loaded}
     if as_arrays:
         return loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
-    from pt2kit._runtime.inputs import from_numpy
+    from pt2kit._runtime.tensors import from_numpy
 
     return from_numpy(loaded)
 
@@ -138,3 +143,72 @@ def _as_weight(name: str, value: object) -> Weight:
         raise InputError(f"can't save {name!r}: a tensor on the meta device has no values")
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     return weight_of(tensor.cpu().resolve_conj().resolve_neg().contiguous())
+
+
+# A capture file is the safetensors file that `pt2 capture -o` writes. docs/formats.md describes it.
+
+_CAPTURE_FORMAT = "pt2kit.capture"
+_CAPTURE_VERSION = 1
+GRADIENT_PREFIX = "grad/"
+
+
+def write_capture(path: str | os.PathLike[str], trace: "Trace") -> int:
+    """Returns how many tensors were saved."""
+    from pt2kit._runtime.probes.capture import made_on
+
+    tensors = dict(trace.activations)
+    tensors |= {GRADIENT_PREFIX + a: g for a, g in trace.gradients.items() if g is not None}
+    metadata = {
+        "format": _CAPTURE_FORMAT,
+        "version": str(_CAPTURE_VERSION),
+        "order": json.dumps(list(trace.activations)),
+        "ambiguous": json.dumps(trace.ambiguous),
+    }
+    if inputs := made_on(trace):
+        metadata["inputs"] = inputs
+    write_tensors(path, tensors, metadata)
+    return len(tensors)
+
+
+def is_own_capture(path: str) -> bool:
+    return os.path.isfile(path) and read_metadata(path).get("format") == _CAPTURE_FORMAT
+
+
+def guessed_in(path: str | os.PathLike[str]) -> list[str]:
+    """The addresses whose tensor had to be guessed."""
+    try:
+        return msgspec.json.decode(read_metadata(path).get("ambiguous", "[]"), type=list[str])
+    except msgspec.DecodeError:
+        return []  # Another writer means something else by it.
+
+
+def read_capture(
+    path: str | os.PathLike[str],
+) -> tuple[dict[str, object], dict[str, object], str | None]:
+    """Activations in order of execution, gradients, and the inputs' fingerprint.
+
+    Any safetensors file that is keyed by address will do, so another runtime can write one.
+    """
+    tensors = read_tensors(path)
+    metadata = read_metadata(path)
+    if metadata.get("format") == _CAPTURE_FORMAT and metadata.get("version") != str(
+        _CAPTURE_VERSION
+    ):
+        raise InputError(f"a newer pt2kit wrote {os.fspath(path)!r}", "Upgrade pt2kit.")
+    try:
+        order = msgspec.json.decode(metadata.get("order", "[]"), type=list[str])
+    except msgspec.DecodeError:
+        if metadata.get("format") == _CAPTURE_FORMAT:
+            raise InputError(f"the capture {os.fspath(path)!r} is damaged in its header") from None
+        order = []  # Another writer means something else by it.
+    gradients = {
+        k.removeprefix(GRADIENT_PREFIX): v
+        for k, v in tensors.items()
+        if k.startswith(GRADIENT_PREFIX)
+    }
+    names = (
+        name
+        for name in (*order, *tensors)
+        if name in tensors and not name.startswith(GRADIENT_PREFIX)
+    )
+    return {name: tensors[name] for name in names}, gradients, metadata.get("inputs")

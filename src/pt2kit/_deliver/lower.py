@@ -19,13 +19,13 @@ from pt2kit._ir.graph.layers import layer_name, layers_of
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults import findings
 from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
-from pt2kit._judge.backend_faults.generation import generation_verdict
 from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
 from pt2kit._judge.backend_faults.trial import (
     BackendQuestion,
     Checked,
     Outcome,
     Trials,
+    generation_verdict,
     incomparable_outputs,
 )
 from pt2kit._judge.backends.adapters import Leftovers

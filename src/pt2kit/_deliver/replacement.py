@@ -26,7 +26,7 @@ from pt2kit._runtime.axes.links import Links
 from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.inputs import sample_inputs
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves

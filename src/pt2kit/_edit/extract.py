@@ -11,7 +11,7 @@ from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.calls.boundary import inputs_of, outputs_of, weight_derived
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph import policy
-from pt2kit._ir.graph.dependencies import needed_steps
+from pt2kit._ir.graph.aliasing import needed_steps
 from pt2kit._ir.graph.flow import Scope, Step
 from pt2kit._ir.graph.nodes import Graph, Ref
 from pt2kit._ir.graph.validate import validate_edit

@@ -12,8 +12,7 @@ from pt2kit._edit.surgery import Surgery
 from pt2kit._errors import InputError
 from pt2kit._ir import tree as trees
 from pt2kit._ir.graph import control
-from pt2kit._ir.graph.nodes import Device, Node, Operand
-from pt2kit._ir.graph.source import ABSOLUTE_PATH
+from pt2kit._ir.graph.nodes import ABSOLUTE_PATH, Device, Node, Operand
 from pt2kit._ir.graph.state import unused_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Spec

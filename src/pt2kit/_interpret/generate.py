@@ -9,8 +9,10 @@ import numpy as np
 from msgspec import Struct, structs
 
 from pt2kit._archive.description import Decoding, Description, description_of
+from pt2kit._archive.source import DeviceLike
 from pt2kit._data.decoder import Decoder, encoded
-from pt2kit._data.processors.hugging_face import Processor, longest_text
+from pt2kit._data.processors.hugging_face import Processor
+from pt2kit._data.processors.raw_inputs import longest_text
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, listing
 from pt2kit._interpret.decoding import Captured, OnStep, Reason, Sampler, TokenSearch
@@ -18,7 +20,6 @@ from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._runtime.arrays import Array, to_array
 from pt2kit._runtime.artefact import as_input
-from pt2kit._runtime.bridge.sources import DeviceLike
 from pt2kit._runtime.calls import Caller
 from pt2kit._runtime.masks import masks_for
 

@@ -25,3 +25,17 @@ def release_freed_memory() -> None:
 
     with suppress(AttributeError, OSError, TypeError):  # Other allocators have no such function.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed tensors to the system, to be faulted in again next run."""
+    import ctypes
+    import platform
+
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_MMAP_MAX, 0)

@@ -120,7 +120,7 @@ class Weight(Struct, frozen=True):
     def tensor(self) -> torch.Tensor:
         """A copy of the values, on the CPU. Writing to it changes neither program nor file."""
         self._require_values(is_live_enough=True)
-        from pt2kit._runtime.weight_copies import copied_tensor
+        from pt2kit._runtime.tensors import copied_tensor
 
         return copied_tensor(self)
 

@@ -11,8 +11,7 @@ from msgspec import Struct
 
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph import control
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import Ref, source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
 from pt2kit._ir.sizes.constraints import Constraints, Sizes
@@ -21,7 +20,7 @@ from pt2kit._judge.language_models import embedded_inputs
 from pt2kit._report.analysis.flops import Workload
 from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.masks import Mask, padding_masks
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.tensors import spec_of, torch_constant
 from pt2kit._torch import containers
 

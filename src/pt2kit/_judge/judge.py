@@ -31,7 +31,7 @@ from pt2kit._report.analysis.precision import Precision, joined, precision_of
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.containers import Inputs
 from pt2kit._torch import containers
-from pt2kit._torch.settings import seed_generators
+from pt2kit._torch.modes import seed_generators
 
 _MOST_REMEMBERED = 512 * 2**20  # bytes of the reference's outputs
 

@@ -11,10 +11,10 @@ from pt2kit._ir.select.addresses import Address
 from pt2kit._judge.outputs import pair_outputs
 from pt2kit._judge.sides.protocol import Ending, Point, Side
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.executor.state import Held
+from pt2kit._runtime.executor.machine import Held
 from pt2kit._runtime.metrics import Sums, Tolerance, summed
 from pt2kit._runtime.tensors import overlaps
-from pt2kit._torch.settings import seed_generators, write_count
+from pt2kit._torch.modes import seed_generators, write_count
 
 
 class Key(Struct, frozen=True):

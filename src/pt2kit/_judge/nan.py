@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.aliasing import VIEWS
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selection import Target, select
@@ -19,14 +19,12 @@ from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES, Role
 from pt2kit._report.results.runs import NanOrigin
 from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.machine import RUN
+from pt2kit._runtime.executor.machine import RUN, Held, Run
 from pt2kit._runtime.executor.operators import writes
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured
-from pt2kit._runtime.executor.state import Held, Run
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.probes.capture import Captured, gradients_of
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import Captured, gradients_of, values_at
 from pt2kit._runtime.probes.summaries import real_values, summarize
 from pt2kit._runtime.probes.taps import add_taps
 from pt2kit._torch.memory import storage_id, unbatched

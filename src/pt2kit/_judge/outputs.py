@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from pt2kit._ir.program import output_places
 from pt2kit._judge.sides.protocol import Ending
-from pt2kit._runtime.inputs import from_numpy
 from pt2kit._runtime.metrics import Sums
+from pt2kit._runtime.tensors import from_numpy
 from pt2kit._torch.pytree import keyed_children
 
 Measure = Callable[[torch.Tensor, torch.Tensor], Sums]

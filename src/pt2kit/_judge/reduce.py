@@ -17,7 +17,7 @@ from pt2kit._ir.program import Program, require_program
 from pt2kit._notices import advance, notify
 from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.inputs import flat_inputs
-from pt2kit._runtime.probes.part_inputs import with_samples
+from pt2kit._runtime.probes.capture import with_samples
 from pt2kit._runtime.tensors import sample_of
 
 _FEW = 256  # steps

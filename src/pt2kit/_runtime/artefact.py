@@ -28,8 +28,7 @@ from pt2kit._ir.sizes.symbolic import InputProperty, Term, leaves
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import NAMED_TUPLE, Tree
 from pt2kit._ir.weights import BytesStorage, Role
-from pt2kit._runtime.arrays import is_array, is_tensor, numpy_dtype, to_array
-from pt2kit._runtime.mask_values import Mask
+from pt2kit._runtime.arrays import Mask, is_array, is_tensor, numpy_dtype, to_array
 
 SIGNATURE = "pt2kit_signature"
 DESCRIPTION = POINTER
@@ -113,8 +112,7 @@ def as_input(program: Program, value: Any, dtype: str = "") -> Any:
     if isinstance(program, Artefact):
         array = to_array(value)
         return array.astype(numpy_dtype(dtype), copy=False) if dtype else array
-    from pt2kit._runtime.inputs import from_numpy
-    from pt2kit._runtime.tensors import torch_constant
+    from pt2kit._runtime.tensors import from_numpy, torch_constant
 
     tensor = value if is_tensor(value) else from_numpy(value)
     return tensor.to(torch_constant(dtype)) if dtype else tensor

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._runtime.artefact import Artefact
-from pt2kit._runtime.bridge.sources import DeviceLike
 from pt2kit._runtime.containers import Inputs, unflatten
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError, first_line
 from pt2kit._ir.program import Program
-from pt2kit._runtime.bridge.sources import DeviceLike
 
 __all__ = ["DeviceLike", "choose_device", "retarget"]
 

@@ -14,7 +14,7 @@ from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
 from pt2kit._runtime.containers import SAMPLES, Fields, Inputs, flatten_arguments
 from pt2kit._runtime.devices import retarget
-from pt2kit._runtime.tensors import spec_of, tensor_on, untyped_storage
+from pt2kit._runtime.tensors import copy_of, from_numpy, spec_of
 from pt2kit._torch import pytree
 
 _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
@@ -43,29 +43,6 @@ def sample_inputs(program: Program) -> list[Any] | None:
     if samples is None:
         return None
     return [copy_of(leaf) if isinstance(leaf, Weight) else leaf for leaf in samples]
-
-
-def copy_of(weight: Weight) -> Any:
-    """A tensor that the caller owns, on the CPU."""
-    if weight.live is not None:
-        return weight.live
-    untyped = untyped_storage(weight.storage, torch.device("cpu"))
-    return tensor_on(untyped.clone(), weight).detach()
-
-
-def from_numpy(array: Any) -> Any:
-    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        raise InputError(f"a NumPy array of {array.dtype} can't be a tensor", "Give numbers.")
-    # Torch takes neither another byte order nor negative strides, and may write to its input.
-    own = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16)
-    try:
-        return torch.from_numpy(own)
-    except TypeError:
-        raise InputError(
-            f"torch has no dtype for NumPy's {array.dtype}", "Cast the array."
-        ) from None
 
 
 def checked_inputs(

@@ -15,13 +15,12 @@ from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Device, Operand, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Weight
+from pt2kit._runtime.arrays import HIDING_SCORE, Mask, Polarity
 from pt2kit._runtime.axes.rules import bare_name, reads_only_metadata
 from pt2kit._runtime.axes.tracking import track
 from pt2kit._runtime.executor.operators import bind, kernels
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.inputs import copy_of
-from pt2kit._runtime.mask_values import HIDING_SCORE, Mask, Polarity
-from pt2kit._runtime.tensors import torch_constant
+from pt2kit._runtime.tensors import copy_of, torch_constant
 
 _TABLE = (2, 2, 32)  # the mask's two values, two draws of the data, draws of the other operands
 _MOVES = (PASS_THROUGH | VIEWS) - {"einsum"} | set(

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pt2kit._ir.program import Program
-from pt2kit._runtime.arrays import Array, is_array
+from pt2kit._runtime.arrays import MASK, Array, Mask, is_array
 from pt2kit._runtime.artefact import Artefact, as_input
-from pt2kit._runtime.mask_values import MASK, Mask
 
 __all__ = ["MASK", "Mask", "masks_among", "masks_for", "padding_masks", "real_tokens"]
 

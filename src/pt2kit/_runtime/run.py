@@ -26,7 +26,7 @@ def run(
     plan = program.memo(options, lambda: compile_plan(program, options))
     runner = Runner(program, plan, options)
     if any_batch:
-        from pt2kit._runtime.batch.any_batch import run_any
+        from pt2kit._runtime.batch.lanes import run_any
 
         outputs, _ = run_any(runner, leaves, lambda: None)
     else:

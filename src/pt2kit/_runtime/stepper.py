@@ -19,13 +19,16 @@ from pt2kit._notices import notify
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.operators import is_straight
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan, memory_of
-from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.session import Session
+from pt2kit._runtime.executor.runner import Runner, Session
 from pt2kit._runtime.inputs import checked_inputs, sample_inputs
-from pt2kit._runtime.probes.capture import Collector, tensor_targets
-from pt2kit._runtime.probes.part_inputs import values_at
-from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets
-from pt2kit._runtime.probes.taps import add_taps, shown_as
+from pt2kit._runtime.probes.capture import Collector, tensor_targets, values_at
+from pt2kit._runtime.probes.taps import (
+    add_taps,
+    check_replacements,
+    patch_doubt,
+    patch_targets,
+    shown_as,
+)
 from pt2kit._runtime.seeded_inputs import seeded_inputs
 from pt2kit._runtime.tensors import weight_of
 

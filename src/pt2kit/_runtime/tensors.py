@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from pt2kit._errors import RunError
+from pt2kit._errors import InputError, RunError
 from pt2kit._ir.spec import Quantization, Spec
 from pt2kit._ir.weights import BytesStorage, Role, Storage, Weight
 from pt2kit._torch.memory import LiveStorage, is_fake, with_sign_bits, wrap_bytes
@@ -111,3 +112,53 @@ def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout is not torch.strided or tensor.is_contiguous() or overlaps(tensor):
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def copy_of(weight: Weight) -> Any:
+    """A tensor that the caller owns, on the CPU."""
+    if weight.live is not None:
+        return weight.live
+    untyped = untyped_storage(weight.storage, torch.device("cpu"))
+    return tensor_on(untyped.clone(), weight).detach()
+
+
+def from_numpy(array: Any) -> Any:
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise InputError(f"a NumPy array of {array.dtype} can't be a tensor", "Give numbers.")
+    # Torch takes neither another byte order nor negative strides, and may write to its input.
+    own = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16)
+    try:
+        return torch.from_numpy(own)
+    except TypeError:
+        raise InputError(
+            f"torch has no dtype for NumPy's {array.dtype}", "Cast the array."
+        ) from None
+
+
+# Weights go to and from the tensors that the user holds as copies, so programs never change.
+
+
+def copied_tensor(weight: Weight) -> torch.Tensor:
+    """The values of a plain or live weight, on the CPU."""
+    if isinstance(weight.live, torch.Tensor):
+        return weight.live.detach().cpu().clone()
+    shared = tensor_on(untyped_storage(weight.storage, torch.device("cpu")), weight)
+    return shared.detach().clone(memory_format=torch.contiguous_format)
+
+
+def copied_weight(name: str, value: object) -> Weight:
+    """A tensor or array as a contiguous weight on the CPU."""
+    if isinstance(value, np.ndarray):
+        value = from_numpy(value)
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"the weight {name!r} must be a tensor, not a {type(value).__name__}")
+    given = weight_of(value)
+    if not given.is_plain or not given.has_data:
+        raise InputError(
+            f"the weight {name!r} must be a plain tensor that has values",
+            "It can't be sparse, quantised, of a subclass, or on the meta device.",
+        )
+    with torch.inference_mode(False):
+        return weight_of(value.detach().cpu().clone(memory_format=torch.contiguous_format))

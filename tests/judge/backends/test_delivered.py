@@ -198,7 +198,7 @@ def test_an_encoder_and_its_decoder_generate_together(tmp_path, monkeypatch):
     expected = model.generate(torch.tensor([[2, 5, 8, 3]]), max_new_tokens=6)[0, 1:].tolist()
     assert list(pt2kit.generate(path, "a film", max_new_tokens=6).ids) == expected
 
-    from pt2kit._judge.backend_faults.generation import generation_verdict
+    from pt2kit._judge.backend_faults.trial import generation_verdict
     from pt2kit._judge.backends.backend import Backend
     from pt2kit._judge.policy import Criteria
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -277,3 +278,32 @@ def reading(purpose: str) -> Callable[[options.Verb], options.Verb]:
             "--truncate", is_flag=True, help="Cut a text of the dataset that is too long."
         ),
     )
+
+
+# The --grad option.
+
+grad_option = click.option(
+    "--grad",
+    metavar="OBJECTIVE",
+    help="What to differentiate: an output and an index, such as 'logits[:,281]' or "
+    "'logits[:,last,argmax]' (the picked elements are summed), or script.py:func of the output.",
+)
+
+
+def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
+    from pt2kit._data.objective import parse_objective
+
+    if text is None:
+        return None
+    if user_code.is_reference(text) and not text.startswith("output:"):
+        return user_code.function(text)
+    return parse_objective(program, text)
+
+
+def on_inputs(grad_of: Callable[..., object] | None, fed: Fed | None) -> Callable[..., Any] | None:
+    """The objective, aware of where these inputs have padding."""
+    from pt2kit._data.objective import Objective
+
+    if isinstance(grad_of, Objective) and fed is not None:
+        return functools.partial(grad_of, columns=fed.columns)
+    return grad_of

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
+import importlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +18,7 @@ from msgspec import Struct
 
 from pt2kit._data.user_code import import_all
 from pt2kit._errors import InputError
+from pt2kit._ir.allocation import paused_collection
 
 if TYPE_CHECKING:
     from pt2kit._ir.program import Program
@@ -98,7 +103,7 @@ class Opening(Struct):
 
     def load_to_run(self, path: str) -> Mapping[str, Program]:
         """As `load_all`, with torch imported. For an artefact, its programs, and no torch."""
-        from pt2kit._cli.shared.process import import_torch, keep_freed_memory
+        from pt2kit._ir.allocation import keep_freed_memory
         from pt2kit._judge.backends.catalog import is_delivered
 
         if not is_delivered(path):
@@ -113,6 +118,18 @@ class Opening(Struct):
 
     def import_modules(self) -> None:
         import_all(self.imports)
+
+
+def import_torch() -> None:
+    """Import it with the collector paused, and leave what it made out of every later collection.
+
+    Searching those objects for cycles, on the way in and at exit, takes a third of a short run.
+    """
+    if "torch" not in sys.modules:
+        with paused_collection():
+            importlib.import_module("torch")
+            gc.freeze()
+        atexit.register(gc.freeze)
 
 
 program_option = click.option("--program", metavar="NAME", help="Which of several programs to use.")
@@ -307,6 +324,6 @@ def _paths(name: str, value: object) -> Iterator[str]:
 def _renews_capture(verb: str, flag: str, out: str) -> bool:
     if (verb, flag) != ("capture", "-o"):
         return False
-    from pt2kit._data.capture_file import is_own_capture
+    from pt2kit._data.tensor_files import is_own_capture
 
     return is_own_capture(out)

@@ -10,9 +10,13 @@ from typing import Any
 from pt2kit._archive.description import description_of
 from pt2kit._data.datasets.files import Dataset
 from pt2kit._data.datasets.rows import SettingError, column_named
-from pt2kit._data.processors.hugging_face import longest_text, processor_for, program_inputs
+from pt2kit._data.processors.hugging_face import processor_for
 from pt2kit._data.processors.images import read_image, upright_rgb
-from pt2kit._data.processors.padding import require_harmless_padding
+from pt2kit._data.processors.raw_inputs import (
+    longest_text,
+    program_inputs,
+    require_harmless_padding,
+)
 from pt2kit._data.processors.sounds import Sound, read_sound
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.program import Program

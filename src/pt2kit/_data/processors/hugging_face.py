@@ -10,20 +10,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pt2kit._archive.description import SentenceRules, description_of
 from pt2kit._data.processors.images import read_image
-from pt2kit._data.processors.padding import input_for, is_harmless_padding
 from pt2kit._data.processors.sounds import Sound, require_window, uneven_sounds, wave_at
 from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import Error, InputError, first_line, listing
-from pt2kit._ir.program import Port, Program
-from pt2kit._ir.sizes.constraints import Constraints
-from pt2kit._notices import notify, quiet_logs
-from pt2kit._runtime.arrays import Array
-from pt2kit._runtime.artefact import as_input
-from pt2kit._runtime.masks import MASK, masks_for
+from pt2kit._ir.program import Program
+from pt2kit._notices import quiet_logs
+from pt2kit._runtime.masks import MASK
 from pt2kit._torch.provenance import our_imports
 
 _AUTO_CLASSES = {
@@ -360,126 +354,3 @@ def processor_for(program: Program, source: str | None) -> Processor | StoredPro
             "Add --processor hf:OWNER/NAME, or store it with `pt2 pack --processor`.",
         )
     return StoredProcessor(description)
-
-
-def longest_text(program: Program) -> int:
-    """The most tokens that the program takes."""
-    return largest(program, _text_length(program)) or 2**31
-
-
-def _text_length(program: Program) -> object:
-    name = input_for(program, "input_ids")
-    return next((port.spec.shape[-1] for port in program.inputs if port.name == name), None)
-
-
-def largest(program: Program, size: object) -> int | None:
-    """The most that a size of an input may be, if it has a limit."""
-    if isinstance(size, int):
-        return size
-    ranges = Constraints.of(program).ranges
-    return next((high for term, _, high in ranges if high and str(term) == str(size)), None)
-
-
-def program_inputs(
-    program: Program,
-    processor: Processor | StoredProcessor,
-    texts: Sequence[str],
-    images: Sequence[object],
-    sounds: Sequence[str | Sound] = (),
-    *,
-    text_pair: Sequence[str] | None = None,
-    most: int | None = None,
-) -> dict[str, Any]:
-    """The processor's tensors that the program takes, by name, and the mask of any padding."""
-    inputs = _taken(program, processor.images(images)) if images else {}
-    if sounds:
-        made = processor.sound(sounds)
-        is_padded = "input_values" in made and MASK in made and not made[MASK].all()
-        if is_padded and MASK not in program.user_inputs:
-            raise uneven_sounds()
-        inputs |= _taken(program, made)
-    if texts:
-        inputs |= _text_inputs(program, processor, texts, text_pair, most, inputs)
-    return inputs
-
-
-def _taken(program: Program, made: dict[str, object]) -> dict[str, object]:
-    """Those of a processor's tensors that the program takes, under the program's names."""
-    main = next((name for name in made if input_for(program, name)), None)
-    if main is None:
-        raise InputError(
-            f"the processor makes {listing(made)}, but the program takes "
-            f"{listing(program.user_inputs, 4)}",
-            "Check that --processor belongs to this model, and that --program picks the right "
-            "program. `pt2 edit rename` renames an input.",
-        )
-    taken = {name: tensor for name, tensor in made.items() if name in program.user_inputs}
-    taken[str(input_for(program, main))] = made[main]
-    return {name: as_input(program, value) for name, value in taken.items()}
-
-
-def _text_inputs(
-    program: Program,
-    processor: Processor | StoredProcessor,
-    texts: Sequence[str],
-    text_pair: Sequence[str] | None,
-    most: int | None,
-    others: dict[str, object],
-) -> dict[str, object]:
-    rules = SentenceRules()
-    # A sentence model that was exported without its pooling is a plain encoder.
-    if EMBEDDING in program.user_outputs or "last_hidden_state" not in program.user_outputs:
-        rules = processor.sentence_rules
-    texts = [rules.prefix + text for text in texts]
-    if rules.lowercases:
-        texts = [text.lower() for text in texts]
-        text_pair = [text.lower() for text in text_pair or ()]
-    if rules.cuts_at:
-        most = min(rules.cuts_at, most or longest_text(program))
-    length = _text_length(program)
-    fixed = length if isinstance(length, int) else None
-
-    def padded(*, keeps_side: bool) -> tuple[dict[str, Any], Array]:
-        made = processor.text(texts, fixed, text_pair=text_pair, keeps_side=keeps_side, most=most)
-        inputs = _taken(program, made)
-        caches = (p for p in program.inputs if p.name.startswith(("past_keys_", "past_values_")))
-        inputs |= {port.name: empty_cache(program, port) for port in caches}
-        real = np.asarray(made[MASK])
-        masks = masks_for(program, input_for(program, "input_ids") or "", real)
-        if not masks and not real.all():
-            masks = {MASK: as_input(program, real)}
-        return inputs | masks, real
-
-    has_positions = "position_ids" in program.user_inputs
-    inputs, mask = padded(keeps_side=has_positions)
-    if rules.cuts_at and mask.sum(1).max() == most:
-        notify(f"the model reads only {most} tokens of a text, as in sentence-transformers")
-    if mask.all():
-        return inputs
-    if fixed:
-        notify(f"padded the text to the program's fixed length of {fixed} tokens")
-    if processor.padding_side == "right" or has_positions:
-        return inputs
-    # A model that counts positions from 0 needs the padding on the right, and one that reads its
-    # last position needs it on the left. A run shows which this is.
-    given = others | inputs
-    if given.keys() == program.user_inputs.keys():
-        leaves = [given[name] for name in program.user_inputs]
-        if not program.memo("pads right", lambda: is_harmless_padding(program, leaves, mask)):
-            return padded(keeps_side=True)[0]
-    notify("padded on the right, unlike the tokenizer, as the program takes no position_ids")
-    return inputs
-
-
-CACHE_RANK = 4  # batch, heads, tokens, width
-
-
-def empty_cache(program: Program, port: Port) -> Any:
-    rows, heads, length, width = port.spec.shape
-    if isinstance(length, int) or not isinstance(heads, int) or not isinstance(width, int):
-        raise InputError(
-            f"can't start {port.name!r} as an empty cache",
-            "Export it with a dynamic length on axis 2, or use `pt2 export --cache`.",
-        )
-    shape = (rows if isinstance(rows, int) else 1, heads, 0, width)
-    return as_input(program, np.zeros(shape, np.float32), port.spec.dtype)

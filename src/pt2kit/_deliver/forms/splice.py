@@ -23,7 +23,7 @@ from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.bridge.to_exported import as_exported
 from pt2kit._runtime.executor.operators import writes
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.tensors import weight_of
 from pt2kit._torch.live_graph import trace_in_place_of
 

@@ -25,7 +25,7 @@ from pt2kit._report.results.comparison import Comparison
 from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.containers import flatten, unflatten
 from pt2kit._torch.memory import is_fake
-from pt2kit._torch.settings import seed_generators
+from pt2kit._torch.modes import seed_generators
 from pt2kit._torch.subgraphs import has_loop
 
 

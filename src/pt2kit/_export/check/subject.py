@@ -18,7 +18,7 @@ from pt2kit._runtime.bridge.frames import CallId, Place
 from pt2kit._runtime.bridge.module_records import recorded_export
 from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.containers import Args, Kwargs, flatten
-from pt2kit._torch.settings import GeneratorStates, seed_generators
+from pt2kit._torch.modes import GeneratorStates, seed_generators
 from pt2kit._torch.tracing import without_leftover_hooks
 
 SEED = 0x5EED

@@ -9,7 +9,7 @@ from pt2kit._export.check.advice import Fault, describe
 from pt2kit._export.check.case import Case
 from pt2kit._export.check.subject import Subject, try_export
 from pt2kit._export.eager.walker import SeenCall
-from pt2kit._ir.graph.source import frames
+from pt2kit._ir.graph.nodes import frames
 from pt2kit._runtime.bridge.frames import ROOT, Place, causes, frames_of, is_plumbing
 
 

@@ -17,7 +17,7 @@ from pt2kit._export.eager.values import is_dense
 from pt2kit._export.eager.walker import LineLog
 from pt2kit._judge.trial_inputs import TrialMaker, Variations
 from pt2kit._runtime.bridge.frames import ROOT, CallId, Place, is_installed, parsed
-from pt2kit._torch.settings import seed_generators
+from pt2kit._torch.modes import seed_generators
 
 # Calls to skip ahead by. A count near the last is a multiple of most periods that people choose.
 _LEAPS = (2, 2**10 * 3**3 * 5**4 * 7 - 1, 2**10 * 3**3 * 5**4 * 7)

@@ -7,7 +7,7 @@ from pt2kit._export.check.case import Case
 from pt2kit._export.check.subject import try_export
 from pt2kit._export.diagnose.node_lines import Alone, deepest_failing
 from pt2kit._export.eager.walker import LineLog, SeenCall
-from pt2kit._ir.graph.source import frames
+from pt2kit._ir.graph.nodes import frames
 from pt2kit._runtime.bridge.frames import Place, causes, is_plumbing
 from pt2kit._torch.containers import flatten
 from pt2kit._torch.tracing import NEEDS_DATA

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pt2kit._notices import quiet_logs
-from pt2kit._torch.settings import SWITCHES, GeneratorStates
+from pt2kit._torch.modes import SWITCHES, GeneratorStates
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from pt2kit._export.eager.values import is_dense
 from pt2kit._runtime.bridge.frames import is_installed, is_plumbing
-from pt2kit._torch.settings import write_count
+from pt2kit._torch.modes import write_count
 
 MISSING: Any = object()
 _DEEPEST = 6

@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from pt2kit._export.eager.values import Kept
 from pt2kit._runtime.bridge import frames as places
-from pt2kit._runtime.bridge.eager_calls import CallFollower
-from pt2kit._runtime.bridge.frames import CallId, Frame, Place
+from pt2kit._runtime.bridge.frames import CallFollower, CallId, Frame, Place
 from pt2kit._torch.containers import Args, Kwargs
 
 StepKey = tuple[str, int, str, int]  # file, line, operator, and how often that came before

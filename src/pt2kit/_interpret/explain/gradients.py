@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from pt2kit._errors import InputError
 from pt2kit._interpret.explain.batched_variants import Variant, outcomes
-from pt2kit._interpret.explain.prediction import Prediction
-from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._interpret.explain.prediction import DataInput, Prediction
 
 Tensors = dict[str, torch.Tensor]
 _FIRST_STEPS, _MOST_STEPS = 50, 800

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from pt2kit._interpret.explain.batched_variants import Variant, outcomes
-from pt2kit._interpret.explain.prediction import Prediction
-from pt2kit._interpret.explain.sources import DataInput
+from pt2kit._interpret.explain.prediction import DataInput, Prediction
 from pt2kit._report.results.explanation import Removal
 
 Window = tuple[Any, ...]  # an index into a batch

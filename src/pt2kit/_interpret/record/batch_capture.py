@@ -16,7 +16,7 @@ from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.probes.capture import capture
 from pt2kit._runtime.tensors import spec_of
-from pt2kit._torch.settings import seeded_generators
+from pt2kit._torch.modes import seeded_generators
 
 Axes = Mapping[str, int | None]
 

@@ -7,7 +7,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._errors import InputError, RunError, listing
-from pt2kit._ir.graph.source import SourceLine
+from pt2kit._ir.graph.nodes import SourceLine
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._judge import verdict

@@ -12,7 +12,7 @@ from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.aliasing import is_in_place
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.source import SourceLine, source_line
+from pt2kit._ir.graph.nodes import SourceLine, source_line
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults.search import MOST_TOGETHER, BackendFault
 from pt2kit._judge.backend_faults.trial import WRONG, Outcome

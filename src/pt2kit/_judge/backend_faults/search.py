@@ -18,8 +18,7 @@ from msgspec import Struct
 
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand, Ref, Subgraph, map_leaves
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import Operand, Ref, Subgraph, map_leaves, source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._judge.backend_faults.subgraphs import Cutter, Piece, is_work

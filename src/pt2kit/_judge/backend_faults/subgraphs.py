@@ -24,7 +24,7 @@ from pt2kit._ir.spec import Spec, contiguous_spec
 from pt2kit._judge.backend_faults.trial import case_of, draws, is_uninitialised
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.tensors import sample_of
 
 _CHECKS = ("_assert", "sym_constrain_range", "_functional_assert")

@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import torch
 from msgspec import Struct, structs
 
+from pt2kit._data.decoder import ENCODER
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
@@ -17,20 +19,25 @@ from pt2kit._judge.backends.adapters import Leftovers
 from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME, Backend
 from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.backends.host import median_milliseconds
+from pt2kit._judge.backends.reading import TextToRead, scores_along
 from pt2kit._judge.input_space import call_of
 from pt2kit._judge.judge import Judge
+from pt2kit._judge.language_models import LanguageModel
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.sides.compiled import CompiledSide, feed_for
 from pt2kit._judge.sides.program import ProgramSide
-from pt2kit._judge.sides.protocol import Ending, judging
+from pt2kit._judge.sides.protocol import Ending, Side, judging
 from pt2kit._judge.trial_inputs import Trial
-from pt2kit._judge.trial_sets import Data, dataset_trials, trial_set
+from pt2kit._judge.trial_sets import Data, dataset_trials, text_trial, trial_set
+from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._report.text.comparison import describe, reasons
 from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.executor.operators import draws_numbers, kernels, random_sources
 from pt2kit._runtime.executor.plan import memory_of
+from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.run import run
+from pt2kit._runtime.seeded_inputs import seeded_inputs
 
 WRONG = "wrong"
 
@@ -243,3 +250,52 @@ def incomparable_outputs(program: Program) -> list[str]:
             if value in random or is_unset:
                 names.append(name)
     return names
+
+
+# Delivered files generate together, and the archive's programs read the text that they wrote.
+
+_GENERATED_LENGTH = 24
+
+
+def generation_verdict(
+    programs: Mapping[str, Program], backend: Backend, path: Path, criteria: Criteria
+) -> Comparison | None:
+    """None unless the first program is a decoder whose cache is among its inputs."""
+    main, encoder = next(iter(programs.values())), programs.get(ENCODER)
+    reference = ProgramSide(main, backend.device)
+    judge = Judge(reference, CompiledSide(reference, backend), criteria)
+    model = judge.language_model
+    if model is None or not model.has_cache or reference.is_stateful:
+        return None
+    source = model.context
+    if encoder:
+        samples = sample_inputs(encoder) or seeded_inputs(encoder)
+        source = dict(zip(encoder.user_inputs, samples, strict=True))
+    opening = model.opening(torch.Generator().manual_seed(0))
+    reading = TextToRead(source=source, ids=model.ids, tokens=opening, length=_GENERATED_LENGTH)
+    with judging():
+        try:
+            text, scores = backend.written(path, reading)
+        except Error as error:
+            reason = error.reason if isinstance(error, Failure) else error.message
+            try:
+                scores_along(programs, reading, backend.device)
+            except Error:
+                return None  # The archive doesn't generate either.
+            return failed(Comparison(ok=False), Discrepancy(kind="refused", detail=reason))
+        reading = structs.replace(reading, tokens=text, length=len(text))
+        _, expected = scores_along(programs, reading, backend.device)
+        trial = text_trial(judge, model, text)
+        judge.language_model = _Read(model, {reference: expected, judge.candidate: scores})
+        return judge.on_trial(trial, False, is_aside=True)
+
+
+class _Read(LanguageModel):
+    """A language model whose sides have read the text already."""
+
+    def __init__(self, model: LanguageModel, scores: Mapping[Side, torch.Tensor]) -> None:
+        vars(self).update(vars(model))
+        self._scores = scores
+
+    def reading(self, side: Side, text: Sequence[int], *, is_lossy: bool) -> Ending:
+        return Ending({self.scores: self._scores[side]})

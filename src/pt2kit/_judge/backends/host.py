@@ -31,13 +31,11 @@ from pt2kit._judge.backends.reading import TextToRead, scores_along
 from pt2kit._judge.backends.telemetry import stop_usage_reports
 from pt2kit._runtime.bridge.to_exported import to_exported
 from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.inputs import from_numpy
-from pt2kit._runtime.tensors import copy_with_strides
+from pt2kit._runtime.tensors import copy_with_strides, from_numpy
 from pt2kit._torch.dispatcher import find_kernel
-from pt2kit._torch.modes import full_float32
+from pt2kit._torch.modes import full_float32, seeded_generators
 from pt2kit._torch.provenance import our_imports, users_imports
 from pt2kit._torch.pytree import keyed_children
-from pt2kit._torch.settings import seeded_generators
 
 Compiler = Callable[[Any], Callable[..., Any]]
 _TIMED_RUNS = 20

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from msgspec import Struct, structs
 
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import source_line
 from pt2kit._ir.select.addresses import Address
 from pt2kit._judge import verdict
 from pt2kit._judge.backends.failure import Failure

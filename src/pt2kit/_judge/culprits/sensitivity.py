@@ -23,7 +23,7 @@ from pt2kit._judge.sides.protocol import judging
 from pt2kit._notices import advance
 from pt2kit._report.results.comparison import Comparison, Sensitivity
 from pt2kit._runtime.containers import Inputs
-from pt2kit._torch.settings import seed_generators
+from pt2kit._torch.modes import seed_generators
 
 
 def with_sensitivity(result: Comparison, judge: Judge, call: Inputs) -> Comparison:

@@ -23,14 +23,12 @@ from pt2kit._report.analysis.precision import (
     reads_only_shapes,
     wraps_integers,
 )
-from pt2kit._runtime.bridge.eager_calls import CallFollower
-from pt2kit._runtime.bridge.frames import CallId, address
+from pt2kit._runtime.bridge.frames import CallFollower, CallId, address
 from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.containers import Args, Kwargs
 from pt2kit._torch.memory import storage_id
-from pt2kit._torch.modes import Watching
+from pt2kit._torch.modes import Watching, write_count
 from pt2kit._torch.pytree import tree_leaves, tree_map
-from pt2kit._torch.settings import write_count
 
 # A `Visit` that is also told the module, and how deep its call lies.
 Watch: TypeAlias = Callable[[Point, nn.Module, int, list[torch.Tensor]], list[torch.Tensor]]

@@ -20,15 +20,12 @@ from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._runtime.batch.lanes import Joint
 from pt2kit._runtime.containers import Inputs, unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.machine import RUN, execute
+from pt2kit._runtime.executor.machine import RUN, Held, Run, execute
 from pt2kit._runtime.executor.operators import random_sources
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
-from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.executor.state import Held, Run
+from pt2kit._runtime.executor.runner import Runner, Session
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.probes.capture import capture
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import capture, values_at
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.memory import in_vmap
 

@@ -12,9 +12,8 @@ from pt2kit._ir.program import Program
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.executor.state import Held
-from pt2kit._torch.modes import full_float32
-from pt2kit._torch.settings import seeded_generators
+from pt2kit._runtime.executor.machine import Held
+from pt2kit._torch.modes import full_float32, seeded_generators
 
 
 @contextmanager

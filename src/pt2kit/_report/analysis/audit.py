@@ -18,8 +18,7 @@ from pt2kit._archive.trees import STANDARD_FACTORIES
 from pt2kit._errors import Error, InputError, UnsafeError, UnsupportedError
 from pt2kit._ir.graph import control, policy
 from pt2kit._ir.graph.aliasing import operator_targets
-from pt2kit._ir.graph.nodes import Device, without_dialect
-from pt2kit._ir.graph.source import ABSOLUTE_PATH, frames
+from pt2kit._ir.graph.nodes import ABSOLUTE_PATH, Device, frames, without_dialect
 from pt2kit._ir.graph.state import unused_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import expressions

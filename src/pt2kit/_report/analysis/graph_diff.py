@@ -17,7 +17,7 @@ from pt2kit._ir.graph.nodes import Graph, Node, Operand, Ref, Subgraph, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import value_address
 from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES, Role
-from pt2kit._report.analysis.listing import call_text, operand_text
+from pt2kit._report.analysis.nodes import call_text, operand_text
 from pt2kit._report.results.archives import Change
 
 Partners = Mapping[Step, Step]

@@ -12,16 +12,15 @@ from typing import TypeVar
 from pt2kit._ir.calls.boundary import inputs_of, outputs_of
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph.flow import Scope, Step
-from pt2kit._ir.graph.nodes import Operand, refs
-from pt2kit._ir.graph.source import innermost_frame
+from pt2kit._ir.graph.nodes import Operand, innermost_frame, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import Address, canonical, escape, value_address
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec, shape_text
 from pt2kit._ir.weights import RESULT_ROLES, Role, bytes_in_use
 from pt2kit._report.analysis.flops import step_flops
-from pt2kit._report.analysis.listing import call_text, operand_text
-from pt2kit._report.analysis.module_tree import prefixes
+from pt2kit._report.analysis.nodes import call_text, operand_text
+from pt2kit._report.analysis.summary import prefixes
 from pt2kit._report.page.data import Item, Page, SourceText, SpecText, WeightEntry, add_figure
 from pt2kit._report.text.terminal import size
 

@@ -13,8 +13,16 @@ from pt2kit._report.results.comparison import (
     Row,
     SampleError,
 )
-from pt2kit._report.text.cache_groups import cache_groups, group_name
-from pt2kit._report.text.terminal import join, number, plural, style, table, wrapped
+from pt2kit._report.text.terminal import (
+    cache_groups,
+    group_name,
+    join,
+    number,
+    plural,
+    style,
+    table,
+    wrapped,
+)
 
 _MOST_ROWS = 16
 _BAR = 12

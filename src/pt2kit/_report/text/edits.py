@@ -14,8 +14,18 @@ from pt2kit._report.results.edits import (
     RemainingNode,
 )
 from pt2kit._report.text import comparison as verdict
-from pt2kit._report.text.cache_groups import cache_groups, group_label
-from pt2kit._report.text.terminal import join, number, plural, safe, size, style, table, wrapped
+from pt2kit._report.text.terminal import (
+    cache_groups,
+    group_label,
+    join,
+    number,
+    plural,
+    safe,
+    size,
+    style,
+    table,
+    wrapped,
+)
 
 _MOST_PORTS = 12
 _MOST_LAYERS = 24

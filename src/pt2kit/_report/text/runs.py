@@ -18,8 +18,19 @@ from pt2kit._report.results.runs import (
     ShapesReport,
     TensorRow,
 )
-from pt2kit._report.text.cache_groups import cache_groups, group_label, group_name
-from pt2kit._report.text.terminal import join, number, plural, safe, size, style, table, wrapped
+from pt2kit._report.text.terminal import (
+    cache_groups,
+    group_label,
+    group_name,
+    join,
+    number,
+    plural,
+    safe,
+    size,
+    style,
+    table,
+    wrapped,
+)
 
 
 def lines(

@@ -10,8 +10,18 @@ from pt2kit._ir.program import Port
 from pt2kit._ir.spec import shape_text
 from pt2kit._ir.weights import Role
 from pt2kit._report.results.summary import ModuleSummary, SizeRange, Summary, WeightSummary
-from pt2kit._report.text.cache_groups import cache_groups, group_label
-from pt2kit._report.text.terminal import count, join, plural, safe, size, style, table, wrapped
+from pt2kit._report.text.terminal import (
+    cache_groups,
+    count,
+    group_label,
+    join,
+    plural,
+    safe,
+    size,
+    style,
+    table,
+    wrapped,
+)
 
 _SETS = {"core": "", "aten": "not core", "custom": "custom", "other": ""}
 _MOST_PORTS = 8

@@ -5,7 +5,9 @@ import shutil
 import sys
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby
+from typing import TypeVar
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _NARROWEST = 10
@@ -126,3 +128,34 @@ def size(nbytes: float) -> str:
 
 def plural(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+# The many tensors of a decoder's cache are shown as one group.
+
+T = TypeVar("T")
+# As `pt2 export --cache` names them, and as export names those of transformers' own caches.
+_CACHE = re.compile(
+    r"((?:\w+[:/]|%)?(?:past_key_values|past|present|cross))[._](?:\w+[._])*(?:keys?|values?|\d+)"
+    r"(?:[._]\d+)*"
+)
+
+
+def group_name(name: str) -> str:
+    """`past_*` for `past_keys_3`. Any name that is no cache's stays as it is."""
+    found = _CACHE.fullmatch(name) if len(name) < 100 else None
+    return f"{name[: found.end(1) + 1]}*" if found else name
+
+
+def cache_groups(
+    items: Iterable[T], name: Callable[[T], str], form: Callable[[T], Hashable]
+) -> list[list[T]]:
+    """Neighbours of one cache that have the same `form` are a group, and any other item is one."""
+    groups: list[list[T]] = []
+    for (shared, _), alike in groupby(items, lambda item: (group_name(name(item)), form(item))):
+        group = list(alike)
+        groups += [group] if shared.endswith("*") else [[item] for item in group]
+    return groups
+
+
+def group_label(name: str, count: int) -> str:
+    return name if count == 1 else f"{group_name(name)} ({count} tensors)"

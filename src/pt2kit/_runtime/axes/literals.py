@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.source import SourceLine, frames, innermost_frame
+from pt2kit._ir.graph.nodes import SourceLine, frames, innermost_frame
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes import rules
 from pt2kit._runtime.axes.rules import Effect, Position

@@ -11,8 +11,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from pt2kit._ir.graph.nodes import Node
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import Node, source_line
 from pt2kit._runtime.axes.source_lines import INDEX, Basis, LineReader, Term
 
 Shape = tuple[int, ...]

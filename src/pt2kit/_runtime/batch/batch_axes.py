@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify

@@ -12,8 +12,7 @@ import torch
 from pt2kit._ir.graph import control
 from pt2kit._ir.graph.control import Control
 from pt2kit._ir.graph.flow import Step
-from pt2kit._runtime.executor.machine import Body
-from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.executor.machine import Body, Run
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import Kernel, call_with_out_dtype, transform_function
 from pt2kit._torch.memory import is_fake

@@ -16,8 +16,7 @@ import torch
 from pt2kit._ir.calls.boundary import is_renaming, outputs_of, weight_derived
 from pt2kit._ir.graph.aliasing import is_in_place
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.nodes import Operand, Ref, TorchEnum, refs
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import Operand, Ref, TorchEnum, refs, source_line
 from pt2kit._ir.graph.state import is_state
 from pt2kit._ir.program import Program
 from pt2kit._runtime.tensors import torch_constant

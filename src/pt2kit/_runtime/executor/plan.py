@@ -15,8 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 from pt2kit._errors import unsupported
 from pt2kit._ir.allocation import paused_collection
 from pt2kit._ir.graph import control, policy
-from pt2kit._ir.graph.aliasing import Memory
-from pt2kit._ir.graph.dependencies import needed_steps
+from pt2kit._ir.graph.aliasing import Memory, needed_steps
 from pt2kit._ir.graph.flow import Flow, Scope, Step
 from pt2kit._ir.graph.nodes import Device, Operand, Operator, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
@@ -25,9 +24,8 @@ from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.executor import higher_order as loops
 from pt2kit._runtime.executor import higher_order as transforms
 from pt2kit._runtime.executor import higher_order as wrappers
-from pt2kit._runtime.executor.machine import DISCARD, RUN, Body, Operation
+from pt2kit._runtime.executor.machine import DISCARD, RUN, Body, Operation, Run
 from pt2kit._runtime.executor.operators import bind, differentiable, kernels, writes
-from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.fake import assume
 

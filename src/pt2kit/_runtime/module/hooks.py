@@ -25,9 +25,8 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import escape
 from pt2kit._ir.select.selection import aliased_calls
 from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.executor.machine import RUN, Body
+from pt2kit._runtime.executor.machine import RUN, Body, Run
 from pt2kit._runtime.executor.plan import Builder, Probe, Probes
-from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.probes.taps import hand_back, passes_through, shadow
 from pt2kit._runtime.tensors import copy_with_strides
 from pt2kit._torch.memory import storage_id

@@ -12,14 +12,12 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import aliased_calls, may_be_tied_only
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._notices import notify
-from pt2kit._runtime.batch.any_batch import run_batch
-from pt2kit._runtime.batch.lanes import Batch
+from pt2kit._runtime.batch.lanes import Batch, run_batch
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.narrowing import Narrowing, is_narrowing
 from pt2kit._runtime.executor.plan import Options, Plan, compile_plan
-from pt2kit._runtime.executor.runner import Runner, structured
-from pt2kit._runtime.executor.session import write_back
+from pt2kit._runtime.executor.runner import Runner, structured, write_back
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.module.hooks import hook_probes, hook_warning
 from pt2kit._runtime.module.submodules import Holder, fix_mode, new_submodule

@@ -12,6 +12,7 @@ import xxhash
 from msgspec import Struct
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from pt2kit._edit.extract import Part
 from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.calls.ambiguity import Doubt, notify_of_guesses
 from pt2kit._ir.program import Program
@@ -24,18 +25,22 @@ from pt2kit._ir.select.selection import (
     select,
     silent_modules,
 )
-from pt2kit._runtime.batch.any_batch import run_batch
-from pt2kit._runtime.batch.lanes import Batch
+from pt2kit._runtime.batch.lanes import Batch, run_batch
 from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.executor.machine import Held, Run
 from pt2kit._runtime.executor.plan import Options, Plan, Probes, compile_plan
-from pt2kit._runtime.executor.runner import Runner, structured
-from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.executor.state import Held, Run
+from pt2kit._runtime.executor.runner import Runner, Session, structured
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets, replaced
-from pt2kit._runtime.probes.taps import add_taps, shown_as
-from pt2kit._runtime.tensors import overlaps, spec_of
+from pt2kit._runtime.probes.taps import (
+    add_taps,
+    check_replacements,
+    patch_doubt,
+    patch_targets,
+    replaced,
+    shown_as,
+)
+from pt2kit._runtime.tensors import overlaps, sample_of, spec_of
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.memory import in_vmap
 from pt2kit._torch.modes import is_plain_tensor
@@ -315,6 +320,30 @@ def _trace(
     guessed = [address for address, record in records.items() if record.target.guessed]
     ambiguous = tuple(dict.fromkeys([*guessed, *selection.doubted_patches]))
     return Trace(output, activations, by_address, ambiguous, selection.empty)
+
+
+def values_at(
+    program: Program,
+    targets: Sequence[Target],
+    leaves: list[object],
+    device: DeviceLike = None,
+) -> dict[str, Any]:
+    """The values at some targets, running only what they need."""
+    options, probes = Options(choose_device(program, device), outputs=False), Probes()
+    add_taps(program, probes, targets)
+    runner = Runner(program, compile_plan(program, options, probes), options)
+    with torch.no_grad():
+        inputs = checked_inputs(program, leaves, options.device)
+        records = runner.observed(inputs, lambda: Collector(False))[1].records
+    return {address: record.held.tensor for address, record in records.items()}
+
+
+def with_samples(parent: Program, part: Part, inputs: Inputs = SAMPLES) -> Program:
+    seen = values_at(parent, part.inputs, flat_inputs(parent, inputs))
+    if any(target.address not in seen for target in part.inputs):
+        return part.program  # It lies in a branch that these inputs don't take.
+    samples = tuple(sample_of(seen[target.address]) for target in part.inputs)
+    return dataclasses.replace(part.program, read_samples=lambda: samples)
 
 
 # Keeps a dropped trace's memory in the process, for the next capture to use.

@@ -17,10 +17,9 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import value_address
 from pt2kit._report.results.runs import Cost, Profile, Span
 from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.machine import RUN
+from pt2kit._runtime.executor.machine import RUN, Run
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._torch.memory import storage_id
 

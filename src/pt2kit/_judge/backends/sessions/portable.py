@@ -16,7 +16,7 @@ from pt2kit._judge.backends.sessions import Feed, RuntimeSession, fed_by_positio
 from pt2kit._notices import quiet_logs
 from pt2kit._runtime.arrays import to_array
 from pt2kit._runtime.artefact import SIGNATURE
-from pt2kit._runtime.inputs import from_numpy
+from pt2kit._runtime.tensors import from_numpy
 from pt2kit._torch.provenance import our_imports
 
 QUANTIZED_OPERATORS = b"quantized_decomposed::"
