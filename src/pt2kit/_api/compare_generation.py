@@ -17,10 +17,9 @@ from pt2kit._errors import InputError, RunError
 from pt2kit._interpret.generate import Prompt, Prompted, continuation, prompted, prompted_alike
 from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
-from pt2kit._judge.input_space import call_of
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
-from pt2kit._runtime.containers import Inputs
+from pt2kit._runtime.containers import Inputs, call_of
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.stepper import Stepper
 

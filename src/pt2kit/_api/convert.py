@@ -1,6 +1,6 @@
 """pt2kit.to_exported, pt2kit.to_module and pt2kit.decompose"""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -11,7 +11,8 @@ from pt2kit._archive.source import Loadable
 from pt2kit._deliver.decompose import decompose as decomposed
 from pt2kit._runtime.bridge import to_exported as bridge
 from pt2kit._runtime.devices import DeviceLike
-from pt2kit._runtime.module import program_module as module
+from pt2kit._runtime.module.program_module import ProgramModule
+from pt2kit._torch.modules import children_of
 
 
 def to_exported(
@@ -66,10 +67,13 @@ def to_module(
         model = pt2kit.to_module("model.pt2")
         model.get_submodule("layers.1").register_forward_hook(lambda *_: print("called"))
     """
-    if isinstance(program, Mapping):
-        programs = {name: load(source, trust=trust) for name, source in program.items()}
-        return module.to_module(programs, any_batch=any_batch, device=device)
-    return module.to_module(load(program, trust=trust), any_batch=any_batch, device=device)
+    if not isinstance(program, Mapping):
+        return ProgramModule(load(program, trust=trust), {}, any_batch, device)
+    members, copies = nn.ModuleDict(), dict[Hashable, object]()
+    for name, source in program.items():
+        own = load(source, trust=trust)
+        children_of(members)[name] = ProgramModule(own, copies, any_batch, device)
+    return members
 
 
 @typed_by_source

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from pt2kit._api.load import load
-from pt2kit._archive.atomic import check_writable, is_same_file, replacing
+from pt2kit._archive.atomic import check_writable, refuse_overwriting, replacing
 from pt2kit._archive.source import Loadable
-from pt2kit._errors import InputError
 from pt2kit._judge import nan
 from pt2kit._report.results.runs import NanOrigin, Profile
 from pt2kit._report.text.runs import timeline_json
@@ -52,10 +51,7 @@ def profile(
     """
     program = load(program, trust=trust)
     if timeline is not None:
-        if is_same_file(timeline, program.origin.path):
-            raise InputError(
-                f"the output {os.fspath(timeline)!r} is also the input", "Choose another path."
-            )
+        refuse_overwriting(timeline, program.origin.path)
         check_writable(timeline)
     is_given = args is not None or kwargs is not None
     source = "the given inputs" if is_given else "the archive's sample inputs"

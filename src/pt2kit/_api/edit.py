@@ -147,6 +147,7 @@ def rename(
     names: Mapping[str, str],
     *,
     like: Loadables | None = None,
+    report: Callable[[str, dict[str, str]], object] | None = None,
     name: str | None = None,
 ) -> OneOrMore:
     """Rename inputs, outputs or values.
@@ -158,6 +159,8 @@ def rename(
         names: The new name for each old one. `input:`, `output:` or `%` before an old name says
             which is meant.
         like: Another program, whose input names this one takes.
+        report: In place of that warning, is called with a program's name and its moves, as
+            `{old: new}`.
         name: Which of several programs to edit. By default, all.
 
     Returns:
@@ -170,30 +173,24 @@ def rename(
     Example:
         renamed = pt2kit.rename("model.pt2", {"input_ids": "tokens"})
     """
-    pattern = None if like is None else ProgramSet(like)
-    return rename_all(ProgramSet(program, name), names, lambda _, own: report_moves(own), pattern)
-
-
-def rename_all(
-    programs: ProgramSet,
-    names: Mapping[str, str],
-    on_moves: Callable[[str, dict[str, str]], object],
-    like: ProgramSet | None = None,
-) -> OneOrMore:
-    """Each program also takes the input names of its namesake in `like`, or of the only one."""
+    patterns = None if like is None else ProgramSet(like).all
+    programs = ProgramSet(program, name)
     if not isinstance(names, Mapping):
         raise InputError("names must be a dict of old names to new ones")
     shares = programs.shares(names, lambda own, old: renaming.meaning_of(own, str(old)))
 
     def renamed(own: Program) -> Program:
         wanted = {old: names[old] for old in shares[own.name]}
-        if like is not None:
-            pattern = like.all.get(own.name) or next(iter(like.all.values()))
+        if patterns:  # Each program follows its namesake, or else the only one.
+            pattern = patterns.get(own.name) or next(iter(patterns.values()))
             wanted = renaming.names_like(own, pattern) | wanted
         if not wanted:
             return own
         result, moves = renaming.rename_with_moves(own, wanted)
-        on_moves(own.name, moves)
+        if report:
+            report(own.name, moves)
+        else:
+            report_moves(moves)
         return result
 
     return programs.edited(renamed)

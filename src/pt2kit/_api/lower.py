@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from pt2kit._api.program_set import Loadables, programs_in, taker
-from pt2kit._archive.atomic import check_writable, is_same_file
+from pt2kit._archive.atomic import check_writable, refuse_overwriting
 from pt2kit._data.datasets.files import Dataset, DatasetLike
 from pt2kit._deliver.lower import Request, lowered
 from pt2kit._errors import InputError
@@ -167,6 +167,5 @@ def _check_out(out: Path, built_in: BuiltIn | None, program: Program) -> None:
         )
     if out.is_dir():
         raise InputError(f"can't write {os.fspath(out)!r}: it is a folder", "Name a file.")
-    if is_same_file(out, program.origin.path):
-        raise InputError(f"the output {os.fspath(out)!r} is also the input", "Choose another path.")
+    refuse_overwriting(out, program.origin.path)
     check_writable(out)

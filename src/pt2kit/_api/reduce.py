@@ -9,7 +9,7 @@ from pathlib import Path
 from pt2kit._api.load import load
 from pt2kit._api.program_set import Loadables, programs_in, taker
 from pt2kit._api.save import save
-from pt2kit._archive.atomic import is_same_file, replacing
+from pt2kit._archive.atomic import refuse_overwriting, replacing
 from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.nodes import SourceLine, source_line
@@ -28,7 +28,7 @@ from pt2kit._judge.policy import Criteria
 from pt2kit._judge.reduce import CommandTest
 from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.edits import Reduction, RemainingNode
-from pt2kit._runtime.containers import SAMPLES, Inputs, unflatten
+from pt2kit._runtime.containers import SAMPLES, Inputs, call_of
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.inputs import flat_inputs, sample_inputs
 from pt2kit._runtime.metrics import as_numbers
@@ -186,8 +186,7 @@ def reproduce(
 
 def _refuse_the_input(program: Program, *outputs: PathLike | None) -> None:
     for path in filter(None, outputs):
-        if is_same_file(path, program.origin.path):
-            raise InputError(f"the output {os.fspath(path)!r} is also the input", "Choose another.")
+        refuse_overwriting(path, program.origin.path)
 
 
 def _keeper(out: PathLike | None) -> Callable[[Program], None]:
@@ -206,7 +205,7 @@ def _reduced_by(
     command: CommandTest, program: Program, inputs: Inputs, out: PathLike | None
 ) -> Program:
     if not inputs.is_given and sample_inputs(program) is None:
-        inputs = Inputs(*unflatten(program.in_tree, iter(seeded_inputs(program))))
+        inputs = call_of(program, seeded_inputs(program))
     with tempfile.TemporaryDirectory() as folder:
 
         def fails(part: Program) -> bool:

@@ -69,19 +69,15 @@ def save(
     )
     if len(named) == 1 and named is not programs:
         named = {DEFAULT_NAME: next(iter(named.values()))}
-    place = None if device is None else str(device)
-    ready = {
-        name: _prepared(
-            load(source),
-            strip=strip,
-            weights=weights,
-            device=place,
-            plain_outputs=plain_outputs,
-            drop_unused=drop_unused,
-        )
-        for name, source in named.items()
-    }
-    _write(ready, file)
+    _saved(
+        {name: load(source) for name, source in named.items()},
+        file,
+        strip=strip,
+        weights=weights,
+        device=None if device is None else str(device),
+        plain_outputs=plain_outputs,
+        drop_unused=drop_unused,
+    )
 
 
 def pack(
@@ -142,18 +138,15 @@ def pack(
 
         description = describe(processor)
         programs = {own: with_description(p, description) for own, p in programs.items()}
-    ready = {
-        own: _prepared(
-            program,
-            strip=strip,
-            weights=weights,
-            device=device,
-            plain_outputs=plain_outputs,
-            drop_unused=drop_unused,
-        )
-        for own, program in programs.items()
-    }
-    packing = _write(ready, out)
+    ready, packing = _saved(
+        programs,
+        out,
+        strip=strip,
+        weights=weights,
+        device=device,
+        plain_outputs=plain_outputs,
+        drop_unused=drop_unused,
+    )
     after = os.path.getsize(out)
 
     held = _storages(programs)
@@ -222,36 +215,38 @@ def _savings(packing: Packing, held: int, has_weights: bool) -> dict[str, int]:
 
 
 @paused_collection()
-def _prepared(
-    program: Program,
+def _saved(
+    programs: Mapping[str, Program],
+    file: PathLike | BinaryIO,
     *,
     strip: bool,
     weights: bool,
     device: str | None,
     plain_outputs: bool,
     drop_unused: bool,
-) -> Program:
-    """The program after the options of `pt2kit.save`, with no live object among its weights."""
-    if drop_unused:
-        program = shipping.without_unused_weights(program)
-    if strip:
-        program = shipping.stripped(program)
-    if not weights:
-        program = shipping.without_weights(program)
-    if device is not None:
-        program = shipping.retargeted(program, device)
-    if plain_outputs:
-        program = shipping.with_plain_outputs(program)
-    if any(weight.live is not None for weight in program.weights.values()):
-        from pt2kit._runtime.bridge.from_exported import pickled
+) -> tuple[dict[str, Program], Packing]:
+    """Write the programs under the options of `save`. Gives them as written, and where they lie."""
+    ready = {}
+    for name, program in programs.items():
+        if drop_unused:
+            program = shipping.without_unused_weights(program)
+        if strip:
+            program = shipping.stripped(program)
+        if not weights:
+            program = shipping.without_weights(program)
+        if device is not None:
+            program = shipping.retargeted(program, device)
+        if plain_outputs:
+            program = shipping.with_plain_outputs(program)
+        if any(weight.live is not None for weight in program.weights.values()):
+            from pt2kit._runtime.bridge.from_exported import pickled
 
-        program = dataclasses.replace(
-            program, weights={name: pickled(weight) for name, weight in program.weights.items()}
-        )
-    return program
+            stored = {key: pickled(weight) for key, weight in program.weights.items()}
+            program = dataclasses.replace(program, weights=stored)
+        ready[name] = program
+    return ready, _write(ready, file)
 
 
-@paused_collection()
 def _write(programs: Mapping[str, Program], file: str | os.PathLike[str] | BinaryIO) -> Packing:
     if isinstance(file, str | os.PathLike):
         with replacing(file) as partial, partial.open("wb") as opened:

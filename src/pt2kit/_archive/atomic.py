@@ -76,6 +76,13 @@ def is_same_file(first: str | os.PathLike[str], second: str | os.PathLike[str]) 
         return False
 
 
+def refuse_overwriting(output: str | os.PathLike[str], source: str | os.PathLike[str]) -> None:
+    if is_same_file(output, source):
+        raise InputError(
+            f"the output {os.fspath(output)!r} is also the input", "Choose another path."
+        )
+
+
 def _rename_over(partial: Path, target: Path) -> None:
     try:
         partial.replace(target)

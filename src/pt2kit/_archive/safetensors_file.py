@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from pt2kit._archive import limits
-from pt2kit._archive.atomic import is_same_file, replacing
+from pt2kit._archive.atomic import refuse_overwriting, replacing
 from pt2kit._archive.blobs import elements
 from pt2kit._archive.source import Source
 from pt2kit._errors import ArchiveError, InputError, listing, unsupported
@@ -63,10 +63,7 @@ class _Header(Struct):
 
 def save_weights(program: Program, path: str | os.PathLike[str]) -> None:
     """Every parameter and persistent buffer, as `state_dict()` has them."""
-    if is_same_file(path, program.origin.path):
-        raise InputError(
-            f"the output {os.fspath(path)!r} is also the input", "Choose another path."
-        )
+    refuse_overwriting(path, program.origin.path)
     weights = {name: weight for name, weight in program.weights.items() if weight.persistent}
     with replacing(path) as partial, partial.open("wb") as file:
         write_weights(file, weights, {"format": "pt"})

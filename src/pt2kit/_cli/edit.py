@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,6 +18,7 @@ from pt2kit._report.results.edits import EditCheck, Edited, EditedArchive
 
 if TYPE_CHECKING:
     from pt2kit._api.program_set import OneOrMore, ProgramSet
+
 
 _file = click.argument("file", type=options.PATH)
 _output = options.output("The archive to write.", required=True)
@@ -96,14 +97,15 @@ def rename(
 
     'input:', 'output:' or '%' before an old name says which is meant.
     """
-    from pt2kit._api.edit import rename_all
-    from pt2kit._api.program_set import ProgramSet
+    from pt2kit._api.edit import rename
 
     if not (names or like) or not all("=" in text for text in names):
         raise InputError("give the names as OLD=NEW, or use --like", "For example, x=image.")
     programs, moved = _opened(file, opening), dict[str, dict[str, str]]()
     wanted = dict(text.split("=", 1) for text in names)
-    renamed = rename_all(programs, wanted, moved.__setitem__, ProgramSet(like) if like else None)
+    renamed = rename(
+        programs.all, wanted, like=like or None, report=moved.__setitem__, name=opening.program
+    )
     _finish(programs, renamed, out, as_json, moved)
 
 
@@ -201,6 +203,32 @@ _keep = click.option(
 )
 
 
+def _searched_edit(
+    edit: Callable[..., "OneOrMore"],
+    title: str,
+    file: str,
+    reading: Reading,
+    out: str,
+    opening: options.Opening,
+    as_json: bool,
+    force: bool,
+    **choices: object,
+) -> None:
+    """Call an edit that gives layers more precision until it meets its target."""
+    programs, checks = _opened(file, opening), list[EditCheck]()
+    with progress(title) as update:
+        edited = edit(
+            programs.all,
+            name=opening.program,
+            dataset=reading.opened(),
+            progress=update,
+            report=checks.append,
+            force=True,  # A miss is reported, and not raised.
+            **choices,
+        )
+    _finish(programs, edited, out, as_json, checks=checks, force=force)
+
+
 @options.verb("rewrite", group=command)
 @_file
 @click.argument("replacements", nargs=-1, required=True, metavar="SELECTOR=FUNC...")
@@ -272,15 +300,7 @@ def resize(file: str, out: str, opening: options.Opening, as_json: bool, **choic
 @_data
 @_output
 @options.opening
-def cast(
-    file: str,
-    reading: Reading,
-    out: str,
-    opening: options.Opening,
-    as_json: bool,
-    force: bool,
-    **choices: Any,
-) -> None:
+def cast(**values: Any) -> None:
     """Convert to half precision.
 
     Layers that would overflow stay in float32, and so do as many more as the quality needs. Exits 1
@@ -288,18 +308,7 @@ def cast(
     """
     from pt2kit._api.reshape import cast
 
-    programs, checks = _opened(file, opening), list[EditCheck]()
-    with progress("Casting") as update:
-        edited = cast(
-            programs.all,
-            name=opening.program,
-            dataset=reading.opened(),
-            progress=update,
-            report=checks.append,
-            force=True,  # A miss is reported, and not raised.
-            **choices,
-        )
-    _finish(programs, edited, out, as_json, checks=checks, force=force)
+    _searched_edit(cast, "Casting", **values)
 
 
 def _bytes(text: str) -> int:
@@ -326,15 +335,7 @@ def _bytes(text: str) -> int:
 @_data
 @_output
 @options.opening
-def quantize(
-    file: str,
-    reading: Reading,
-    out: str,
-    opening: options.Opening,
-    as_json: bool,
-    force: bool,
-    **choices: Any,
-) -> None:
+def quantize(**values: Any) -> None:
     """Put linear layers, convolutions and embeddings in 8 or 4 bits.
 
     As many layers get more precision as the quality needs. Exits 1 if the target can't be met. By
@@ -342,15 +343,4 @@ def quantize(
     """
     from pt2kit._api.reshape import quantize
 
-    programs, checks = _opened(file, opening), list[EditCheck]()
-    with progress("Quantising") as update:
-        edited = quantize(
-            programs.all,
-            reading.opened(),
-            name=opening.program,
-            progress=update,
-            report=checks.append,
-            force=True,  # A miss is reported, and not raised.
-            **choices,
-        )
-    _finish(programs, edited, out, as_json, checks=checks, force=force)
+    _searched_edit(quantize, "Quantising", **values)

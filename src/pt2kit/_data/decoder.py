@@ -186,8 +186,22 @@ class Decoder:
 
 
 def cache_inputs(program: Program) -> list[Port]:
-    """The inputs that hold a decoder's past, as `pt2 export --cache` and transformers name them."""
-    return [p for p in program.inputs if "past_" in p.name and len(p.spec.shape) == CACHE_RANK]
+    """The inputs that hold a decoder's past. Each grows along its axis of tokens.
+
+    An image may grow along that axis too. So an input that isn't named as a past counts only in a
+    program that takes token ids, and only if its heads and its width are fixed. What a decoder
+    keeps of its encoder's input doesn't grow.
+    """
+    takes_ids = any(len(p.spec.shape) == 2 and "int" in p.spec.dtype for p in program.inputs)
+    found = []
+    for port in program.inputs:
+        if len(port.spec.shape) != CACHE_RANK or port.name.startswith("cross"):
+            continue
+        _, heads, length, width = port.spec.shape
+        has_its_form = takes_ids and isinstance(heads, int) and isinstance(width, int)
+        if not isinstance(length, int) and ("past_" in port.name or has_its_form):
+            found.append(port)
+    return found
 
 
 def _carried_weights(program: Program) -> set[str]:

@@ -198,6 +198,3 @@ def _as_array(name: str, value: object) -> Array:
         )
         raise InputError(f"input {name!r} must hold numbers, but has {str(odd)[:40]!r}")
     return array
-
-
-__all__ = ["LooseInputs", "as_call", "as_tensor", "fitted"]

@@ -25,9 +25,8 @@ from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.axes.links import Links
 from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.probes.capture import values_at
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves
 
@@ -184,7 +183,7 @@ class Replacement:
         targets = [
             Target(v, v, max(time, step.index if step else -1)) for v, step in makers.items()
         ]
-        seen = values_at(program, targets, sample_inputs(program) or seeded_inputs(program))
+        seen = values_at(program, targets, example_inputs(program))
         ranges = {str(term): (low, high) for term, low, high in Constraints.of(program).ranges}
         allowed = dict(traced.ranges)
         for position, axis, own in Constraints.of(traced).dims:

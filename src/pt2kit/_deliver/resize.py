@@ -13,7 +13,6 @@ from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Symbol
-from pt2kit._judge.input_space import call_of
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.policy import Criteria
 from pt2kit._judge.sides.program import ProgramSide
@@ -30,11 +29,11 @@ from pt2kit._runtime.axes.literals import Folded, folded_sizes
 from pt2kit._runtime.axes.rules import Position
 from pt2kit._runtime.axes.tracking import Tracked, track
 from pt2kit._runtime.batch.batch_axes import step_text
-from pt2kit._runtime.containers import Inputs
+from pt2kit._runtime.containers import Inputs, call_of
 from pt2kit._runtime.executor.operators import first_used_draw
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import Mask, padding_masks
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import sample_of
 
@@ -81,7 +80,7 @@ class Resizing:
     def _check(self, reference: Side, candidate: Program, inputs: str) -> None:
         """The judge starts from the candidate's samples, and makes up its own padding."""
         judge = Judge(reference, ProgramSide(candidate), self._criteria)
-        leaves = sample_inputs(candidate) or seeded_inputs(candidate)
+        leaves = example_inputs(candidate)
         for place, mask in masks_by_position(candidate).items():
             if isinstance(reference, Padded) and leaves[place].dim() == 2:
                 real = torch.ones_like(leaves[place], dtype=torch.bool)

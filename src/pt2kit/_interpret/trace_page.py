@@ -11,7 +11,7 @@ from pt2kit._data.processors.hugging_face import extra
 from pt2kit._errors import Error, InputError
 from pt2kit._interpret.answers import Words
 from pt2kit._interpret.explain import parts
-from pt2kit._interpret.explain.prediction import Prediction, is_same
+from pt2kit._interpret.explain.prediction import Prediction
 from pt2kit._interpret.previews import BUDGET, Text, greys_of, map_picture, photo_of, previews
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
@@ -25,6 +25,7 @@ from pt2kit._report.results.explanation import Explanation, Removal
 from pt2kit._report.results.runs import Generation
 from pt2kit._report.text.explanation import DOUBT, removal_text
 from pt2kit._runtime.axes.tracking import track
+from pt2kit._runtime.metrics import is_close
 from pt2kit._runtime.probes.capture import Trace
 from pt2kit._runtime.probes.summaries import real_values
 
@@ -102,7 +103,7 @@ def _prediction(
             for address, gradient in trace.gradients.items()
             if gradient is not None
             and gradient.shape[1:] == prediction.scores.shape[1:]
-            and is_same(trace.activations[address][:1].to(prediction.scores), prediction.scores)
+            and is_close(prediction.scores, trace.activations[address][:1].to(prediction.scores))
         ]
         parsed = None if gradients else parse_objective(program, objective)
         if parsed and parsed.output == prediction.output:

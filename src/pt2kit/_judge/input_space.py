@@ -18,7 +18,7 @@ from pt2kit._ir.sizes.constraints import Constraints, Sizes
 from pt2kit._ir.sizes.symbolic import Symbol, evaluate, symbols
 from pt2kit._judge.language_models import embedded_inputs
 from pt2kit._report.analysis.flops import Workload
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import Inputs, call_of
 from pt2kit._runtime.masks import Mask, padding_masks
 from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.tensors import spec_of, torch_constant
@@ -270,10 +270,3 @@ def size_names(program: Program) -> dict[str, str]:
         for symbol in sorted(symbols(term)):
             names.setdefault(symbol, f"{constraints.names[position]}:{axis}")
     return names
-
-
-def call_of(program: Program, leaves: list[object], *, by_position: bool = False) -> Inputs:
-    args, kwargs = unflatten(program.in_tree, iter(leaves))
-    if by_position:
-        return Inputs((*args, *kwargs.values()), {})
-    return Inputs(args, kwargs)

@@ -17,19 +17,18 @@ from pt2kit._errors import Error, InputError, UnsafeError, listing
 from pt2kit._ir.program import Program
 from pt2kit._judge import verdict
 from pt2kit._judge.culprits.blame import Match
-from pt2kit._judge.input_space import call_of
 from pt2kit._judge.language_models import LanguageModel
 from pt2kit._judge.lockstep import Key, Lockstep
 from pt2kit._judge.measurements import LabelError, Measurements, Yardsticks
 from pt2kit._judge.outputs import OutputPair
-from pt2kit._judge.policy import Criteria, Policy, policy_for
+from pt2kit._judge.policy import CHAOTIC_SHARE, Criteria, Policy, policy_for
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Ending, Side, judging
 from pt2kit._judge.trial_inputs import Trial, TrialMaker, nudged
 from pt2kit._notices import notify
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
 from pt2kit._report.results.comparison import Comparison, Discrepancy
-from pt2kit._runtime.containers import Inputs
+from pt2kit._runtime.containers import Inputs, call_of
 from pt2kit._torch import containers
 from pt2kit._torch.modes import seed_generators
 
@@ -286,10 +285,8 @@ class Judge:
             moved = (
                 own.found[key].noise / max(tally.found[key].noise, 1e-300) for key in own.outputs
             )
-            if (
-                any(verdict.discrepancies(own, key, True) for key in own.outputs)
-                and max(moved) > 0.01
-            ):
+            fails_itself = any(verdict.discrepancies(own, key, True) for key in own.outputs)
+            if fails_itself and max(moved) > CHAOTIC_SHARE:
                 return "the last bit of an input changes the reference as much"
         return ""
 

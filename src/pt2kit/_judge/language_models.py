@@ -8,22 +8,21 @@ from typing import Any
 import torch
 
 from pt2kit._archive.description import description_of
-from pt2kit._data.decoder import COUNTERS, Decoder
+from pt2kit._data.decoder import COUNTERS, Decoder, cache_inputs
 from pt2kit._edit.surgery import Surgery
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.program import Port, Program
+from pt2kit._ir.program import Program
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Ending, Side, judging
 from pt2kit._notices import advance
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.executor.operators import kernels
-from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import Mask, padding_masks
-from pt2kit._runtime.metrics import Tolerance, measure
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.metrics import is_close
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.stepper import Stepper
 from pt2kit._torch.modes import quiet_vmap
 
@@ -64,6 +63,7 @@ class LanguageModel:
         self.ids = ids
         self.scores = scores
         self.vocabulary = embedded_inputs(program)[ids]
+        self.cache_ports = cache_inputs(program)
         self._side = side
         self._as_call = as_call
 
@@ -84,11 +84,10 @@ class LanguageModel:
         program = self.program
         masks = padding_masks(program)
         found = {}
-        samples = sample_inputs(program) or seeded_inputs(program)
+        samples = example_inputs(program)
         for port, sample in zip(program.inputs, samples, strict=True):
             is_own_mask = port.name in masks and self._is_own(masks[port.name])
-            is_past = len(port.spec.shape) == 4 and not isinstance(port.spec.shape[2], int)
-            is_past = is_past and not port.name.startswith("cross")
+            is_past = port in self.cache_ports
             if not (port.name == self.ids or is_own_mask or port.name in COUNTERS or is_past):
                 found[port.name] = sample
         return found
@@ -130,7 +129,7 @@ class LanguageModel:
             return False
         if earlier[0].shape[1] < count:  # It scores only what follows the whole text.
             return True
-        return measure(earlier[0][0, : count - 1], earlier[1][0, : count - 1], Tolerance()).ok
+        return is_close(earlier[0][0, : count - 1], earlier[1][0, : count - 1])
 
     def own_texts(self, seeds: range, length: int = TEXT_LENGTH) -> list[list[int]]:
         """Tokens that it samples, at a temperature of 1. The same seeds give the same ones."""
@@ -166,12 +165,6 @@ class LanguageModel:
                 tokens = [torch.multinomial(row, 1, generator=own) for row, own in pairs]
                 texts = torch.cat([texts, torch.stack(tokens)], 1)
         return texts.tolist()
-
-    @cached_property
-    def cache_ports(self) -> list[Port]:
-        """The inputs that hold the past."""
-        ports = self.program.inputs
-        return [own for own in ports if len(own.spec.shape) == 4 and own.name not in self.context]
 
     def opening(self, generator: torch.Generator) -> list[int]:
         """A decoder's start tokens, or else a token from the commonest part of the vocabulary."""

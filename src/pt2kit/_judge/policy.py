@@ -32,9 +32,14 @@ MAX_MADE_UP_KL = 1.0
 
 _LEAST_PERPLEXITY_TOKENS = 100  # Over fewer, the ratio is mostly chance, and the KL decides.
 _LEAST_EXPECTED_LOSS = 0.5  # in rows, so that one near tie doesn't fail a few samples
-# A backward pass sums far more terms than a forward one, and cancels more of them.
 _ROUNDING_SQNR = 90.0
 _ROUNDING_PEAK = 1e-3  # of the root mean square: ten times the tolerance
+# If the last bit of an input causes this share of a miss's noise, the model is chaotic there.
+CHAOTIC_SHARE = 0.01
+# In decibels, from one layer of an artefact to the next.
+HEALED_DB = 40  # No node undoes so much of an error, so the pair before it was ill matched.
+JUMP_DB = 10  # A smaller rise in the error is only what builds up from layer to layer.
+# A backward pass sums far more terms than a forward one, and cancels more of them.
 _GRADIENT_SQNR = 40.0
 _HALF_GRADIENT_SQNR = 10.0
 

@@ -27,7 +27,7 @@ from pt2kit._report.analysis.diff import diff_programs
 from pt2kit._runtime.containers import SAMPLES, Inputs, given_call
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
 from pt2kit._runtime.masks import MASK
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.tensors import spec_of
 
 # In a program's metadata: its sizes were set on purpose, so it needn't take the original's.
@@ -71,7 +71,7 @@ def trial_set(
 
     Without `makes_up`, only real inputs are tried, and the verdict says what that leaves out.
     """
-    is_given = call[0] is not None or call[1] is not None
+    is_given = call.is_given
     can_run = judge.reference.can_run and judge.candidate.can_run
     given, model = None, judge.language_model
     if data is not None and not is_given:
@@ -151,7 +151,7 @@ def _samples(judge: Judge) -> Inputs:
     shared = [leaves for leaves in stored if _all_take(judge, leaves)]
     if shared:
         return judge.as_call(shared[0])
-    return judge.as_call(sample_inputs(program) or seeded_inputs(program))
+    return judge.as_call(example_inputs(program))
 
 
 def _all_take(judge: Judge, leaves: list[object]) -> bool:

@@ -8,7 +8,7 @@ from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._runtime.artefact import Artefact
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import call_of
 
 
 class Caller(Protocol):
@@ -46,7 +46,7 @@ def named_results(
     from pt2kit._runtime.run import run
 
     with torch.no_grad():
-        call = Inputs(*unflatten(program.in_tree, iter(leaves)))
+        call = call_of(program, leaves)
         return named_outputs(program, run(program, call, any_batch=any_batch, device=device))
 
 

@@ -382,6 +382,14 @@ def as_call(content: object, program: Program | None = None) -> Inputs:
     return Inputs((content,), {})
 
 
+def call_of(program: Program, leaves: list[object], *, by_position: bool = False) -> Inputs:
+    """The reverse of `flatten_arguments`. With `by_position`, it names no argument."""
+    args, kwargs = unflatten(program.in_tree, iter(leaves))
+    if by_position:
+        return Inputs((*args, *kwargs.values()), {})
+    return Inputs(args, kwargs)
+
+
 def calls_of(inputs: Inputs, steps: Sequence[object] | None) -> list[Inputs]:
     """The inputs of each step. A step is a tensor, args, kwargs, or `(args, kwargs)`."""
     if steps is None:

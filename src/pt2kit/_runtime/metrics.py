@@ -139,6 +139,11 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
     return summed(reference, candidate, tolerance).errors(tolerance)
 
 
+def is_close(reference: torch.Tensor, candidate: torch.Tensor) -> bool:
+    """Whether they have one shape, and differ by no more than another kernel would make them."""
+    return measure(reference, candidate, Tolerance()).ok
+
+
 def summed(
     reference: torch.Tensor, candidate: torch.Tensor, tolerance: Tolerance, *, merges: bool = False
 ) -> Sums:

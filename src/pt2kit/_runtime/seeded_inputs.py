@@ -13,6 +13,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import expressions
 from pt2kit._ir.sizes.constraints import Constraints, Sizes
 from pt2kit._ir.spec import Spec, is_inexact
+from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import padding_masks
 from pt2kit._runtime.tensors import torch_constant
 
@@ -49,6 +50,11 @@ def seeded_inputs(
             data = torch.randint(low, high + 1, spec.sizes, generator=generator)
         inputs.append(data.to(torch_constant(spec.dtype)))
     return inputs
+
+
+def example_inputs(program: Program) -> list[Any]:
+    """The archive's samples, or else seeded inputs."""
+    return sample_inputs(program) or seeded_inputs(program)
 
 
 def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int, int]:

@@ -21,11 +21,9 @@ from pt2kit._runtime.batch.batch_axes import step_text
 from pt2kit._runtime.devices import choose_device, retarget
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.probes.observed_specs import fake_weights
+from pt2kit._runtime.probes.observed_specs import SYMBOLIC_KINDS, fake_weights
 from pt2kit._runtime.tensors import spec_of, torch_constant
 from pt2kit._torch import fake as torch_symbols
-
-_SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
 
 
 def with_inferred_specs(program: Program) -> Program:
@@ -119,7 +117,7 @@ class _Inference:
                     f"{step_text(self._program, step)} works only if {self._place(name)} is {size}"
                 )
         for name, value in zip(names, values, strict=True):
-            if isinstance(value, torch.Tensor | int | float) or type(value) in _SYMBOLIC:
+            if isinstance(value, torch.Tensor | int | float) or type(value) in SYMBOLIC_KINDS:
                 self._found.setdefault(name, self._spec(self._program.flow.spec(name), value))
 
     def _place(self, symbol: str) -> str:
@@ -133,12 +131,12 @@ class _Inference:
             is_home = value.device.type == self._device.type and old.dtype == ""
             new = structs.replace(new, device=self._program.home_device if is_home else old.device)
         else:
-            new = Spec(kind=_SYMBOLIC.get(type(value), type(value).__name__), value=value)
+            new = Spec(kind=SYMBOLIC_KINDS.get(type(value), type(value).__name__), value=value)
         from_data = {name for term in _terms(old) for name in symbols(term)} - self._sizes.keys()
         if from_data and len(old.shape) == len(new.shape):
             # The file's ranges and checks know such a size by its old name.
             for before, now in zip(_terms(old), _terms(new), strict=False):
-                if type(now) in _SYMBOLIC and str(now).isidentifier():
+                if type(now) in SYMBOLIC_KINDS and str(now).isidentifier():
                     self._ours.setdefault(str(now), before)
             return structs.replace(old, dtype=new.dtype, requires_grad=new.requires_grad)
         if new.kind != "tensor":
@@ -154,7 +152,7 @@ class _Inference:
         )
 
     def _term(self, number: object) -> Any:
-        if type(number) not in _SYMBOLIC:
+        if type(number) not in SYMBOLIC_KINDS:
             return number
         return substitute(expressions.parse(torch_symbols.formula(number)), self._our_symbol)
 

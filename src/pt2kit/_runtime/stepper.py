@@ -20,7 +20,7 @@ from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.operators import is_straight
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner, Session
-from pt2kit._runtime.inputs import checked_inputs, sample_inputs
+from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._runtime.probes.capture import Collector, tensor_targets, values_at
 from pt2kit._runtime.probes.taps import (
     add_taps,
@@ -29,7 +29,7 @@ from pt2kit._runtime.probes.taps import (
     patch_targets,
     shown_as,
 )
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.tensors import weight_of
 
 _MOST_DEQUANTIZED = 2 << 30  # bytes
@@ -102,7 +102,7 @@ def _with_weights_dequantized(program: Program) -> Program:
     if not 0 < sum(flow.spec(step.name).nbytes for step in steps) <= _MOST_DEQUANTIZED:
         return program
     targets = [Target(step.name, step.name, step.index) for step in steps]
-    values = values_at(program, targets, sample_inputs(program) or seeded_inputs(program))
+    values = values_at(program, targets, example_inputs(program))
     surgery = Surgery(program)
     for name, value in values.items():
         surgery.redirect(name, surgery.add_weight(name, weight_of(value, Role.BUFFER)))

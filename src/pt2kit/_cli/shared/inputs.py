@@ -180,12 +180,6 @@ def _content(text: str, *, as_arrays: bool = False) -> tuple[object, str, str | 
     return content, repr(place), name or None
 
 
-def named_processor(processor: str | None) -> str:
-    if processor is None:
-        raise InputError("--text and --image need a processor", "Add --processor hf:OWNER/NAME.")
-    return processor
-
-
 PROCESSOR_OPTIONS = (
     click.option("--text", "texts", multiple=True, help="Text to tokenize. Repeat it for a batch."),
     click.option(

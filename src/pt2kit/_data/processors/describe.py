@@ -40,7 +40,7 @@ from pt2kit._data.processors.tasks import model_class
 from pt2kit._errors import ArchiveError, InputError, first_line, listing
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.metrics import is_close
 
 _TASKS: dict[str, Task] = {
     "TokenClassification": "tags",
@@ -368,6 +368,6 @@ def _sound(processor: Processor) -> SoundSettings:
         ours = stored.sound(sounds, whole=True)
         for name, theirs in processor.sound(sounds, whole=True).items():
             own = torch.as_tensor(ours.get(name, ()))
-            if own.shape != theirs.shape or not measure(theirs, own.to(theirs), Tolerance()).ok:
+            if not is_close(theirs, own.to(theirs)):
                 raise _other_tensors(extractor)
     return settings

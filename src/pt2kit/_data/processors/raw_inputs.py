@@ -315,7 +315,7 @@ def _finds_its_padding(program: Program, ids: str) -> bool:
 
 
 def _starts_with(whole: Any, part: Any) -> bool:
-    from pt2kit._runtime.metrics import Tolerance, measure
+    from pt2kit._runtime.metrics import is_close
 
     start = whole[tuple(slice(size) for size in part.shape)]
-    return start.shape == part.shape and measure(part, start, Tolerance()).ok
+    return is_close(part, start)

@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from pt2kit._data.datasets.rows import Batching
 from pt2kit._errors import Error
-from pt2kit._interpret.explain.prediction import Prediction, is_same
+from pt2kit._interpret.explain.prediction import Prediction
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes import dynamic_size as freeing
+from pt2kit._runtime.metrics import is_close
 
 _MOST_ELEMENTS = 2**20  # of the images or embeddings in one run
 _MOST_VARIANTS = 64
@@ -50,7 +51,7 @@ def outcomes(
             *found, control = _stacked(prediction, program, [*first, own], gradients)
         except Error:
             continue
-        if is_same(control.scores, prediction.scores):
+        if is_close(prediction.scores, control.scores):
             yield from found
             done = len(found)
             while count - done > 1:

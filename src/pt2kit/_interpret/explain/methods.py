@@ -9,7 +9,7 @@ from pt2kit._errors import InputError, NotFoundError, did_you_mean, listing
 from pt2kit._interpret.answers import Words
 from pt2kit._interpret.explain import gradients, parts
 from pt2kit._interpret.explain.grad_cam import Grids, NoLayerError, grad_cam
-from pt2kit._interpret.explain.prediction import DataInput, Prediction, is_same
+from pt2kit._interpret.explain.prediction import DataInput, Prediction
 from pt2kit._interpret.previews import true_colours
 from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.calls.call_tree import Call, is_torch_leaf
@@ -18,6 +18,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._notices import notify
 from pt2kit._report.results.explanation import METHODS, Explanation, InputPart, LensStep
+from pt2kit._runtime.metrics import is_close
 
 _SAME_ALL_OVER_A_PART = ("occlusion", "grad-cam", "attention")
 
@@ -114,7 +115,7 @@ def _answer(prediction: Prediction, source: DataInput, method: str, words: Words
 
 def _probabilities(scores: torch.Tensor, words: Words) -> torch.Tensor:
     """The scores may have been through a softmax already."""
-    if scores.min() >= 0 and is_same(scores.sum(), scores.new_ones(())):
+    if scores.min() >= 0 and is_close(scores.new_ones(()), scores.sum()):
         return scores
     return scores.sigmoid() if words.has_independent_labels else scores.softmax(0)
 
@@ -217,7 +218,7 @@ def lens(prediction: Prediction, layer: str | None) -> dict[str, torch.Tensor]:
             )
         return prediction.scores_in(prediction.run(blank, replace={last: results[address]}).output)
 
-    if not is_same(through_head(last), prediction.scores):
+    if not is_close(prediction.scores, through_head(last)):
         raise InputError(
             f"the answer depends on more than the result of {last!r}, so no head can be told apart",
             "Try integrated-gradients.",

@@ -17,12 +17,11 @@ from pt2kit._ir.select.selector import parse_selector
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
 from pt2kit._runtime.batch.batch_axes import rows_alone
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import call_of
 from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.executor.operators import first_used_draw
 from pt2kit._runtime.executor.runner import named_outputs
 from pt2kit._runtime.masks import padding_masks, real_tokens
-from pt2kit._runtime.metrics import Tolerance, measure
 from pt2kit._runtime.probes.capture import Trace, capture
 from pt2kit._runtime.probes.taps import patch_doubt
 
@@ -223,11 +222,10 @@ class Prediction:
         def objective(result: object) -> torch.Tensor:
             return self.of_targets(self.scores_in(result)).sum()
 
-        args, kwargs = unflatten(self.program.in_tree, iter(leaves))
         with torch.no_grad(), rows_alone():
             trace: Trace = capture(
                 program or self.program,
-                Inputs(args, kwargs),
+                call_of(self.program, leaves),
                 select=select,
                 replace=replace,
                 grad_of=objective if gradients else None,
@@ -273,11 +271,6 @@ class Prediction:
         if self.positions is None:
             return scores.reshape(len(scores), -1)
         return scores[torch.arange(len(scores)), self.positions.repeat(len(scores) // self.rows)]
-
-
-def is_same(scores: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Whether they differ by no more than another kernel would make them."""
-    return measure(expected, scores, Tolerance()).ok
 
 
 def _scores_output(program: Program, wanted: str | None) -> str:

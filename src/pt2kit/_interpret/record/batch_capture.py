@@ -12,7 +12,7 @@ from pt2kit._errors import InputError
 from pt2kit._interpret.record.settings import Settings
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes.tracking import output_axes
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import call_of
 from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.probes.capture import capture
 from pt2kit._runtime.tensors import spec_of
@@ -46,12 +46,11 @@ class BatchCapturer:
             losses.append(_one_per_row(found, len(rows.samples)))
             return losses[0][counted].sum()
 
-        args, kwargs = unflatten(program.in_tree, iter(rows.inputs))
         # Random operators draw the same on any rank, and after a resume.
         with torch.no_grad(), seeded_generators((settings.seed + rows.samples[0]) % 2**63):
             trace = capture(
                 program,
-                Inputs(args, kwargs),
+                call_of(program, rows.inputs),
                 select=settings.select,
                 skip=settings.skip,
                 grad_of=objective if settings.grad_of else None,

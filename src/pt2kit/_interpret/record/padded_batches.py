@@ -10,7 +10,7 @@ from pt2kit._data.datasets.rows import Bad, Batching, Rows
 from pt2kit._errors import InputError, RunError
 from pt2kit._interpret.record.reducer import Reduced
 from pt2kit._runtime.masks import Mask, padding_masks
-from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.metrics import is_close
 
 Values = dict[str, Any]
 TokenAxes = dict[str, tuple[int, ...]]
@@ -121,7 +121,7 @@ class PaddedShard:
             sizes = list(zip(own.shape, padded.values[name].shape, strict=False))[1:]
             axes[name] = tuple(axis for axis, pair in enumerate(sizes, 1) if pair == lengths)
         cut = _cut(padded.values, 0, axes, lengths[0])
-        return axes if all(_is_same(own, cut[name]) for name, own in tensors.items()) else None
+        return axes if all(is_close(own, cut[name]) for name, own in tensors.items()) else None
 
 
 def _cut(values: Values, row: int, axes: TokenAxes, length: int) -> Values:
@@ -130,7 +130,3 @@ def _cut(values: Values, row: int, axes: TokenAxes, length: int) -> Values:
         for axis in along:
             own[name] = own[name].narrow(axis, 0, length)
     return own
-
-
-def _is_same(alone: torch.Tensor, padded: torch.Tensor) -> bool:
-    return alone.shape == padded.shape and measure(alone, padded, Tolerance()).ok

@@ -151,7 +151,10 @@ def backend_comparison(
     found = diagnosed(trials, program, checked)
     if not found.faults:
         return verdict.unlocated(result, found.findings[0].message)
-    placed = [_finding(trials, program, own, checked) for own in findings.grouped(found.faults)]
+    placed = [
+        findings.finding_of(program, group, trials.backend.name, checked.given)
+        for group in findings.grouped(found.faults)
+    ]
     first = placed[0]
     culprits = [place or finding.nodes[0] for finding in placed for place in finding.places]
     classes = {call.address: call.short_class for call in program.calls.all}
@@ -168,13 +171,6 @@ def backend_comparison(
     )
 
 
-def _finding(
-    trials: Trials, program: Program, faults: list[BackendFault], checked: Checked
-) -> BackendFinding:
-    name = trials.backend.name
-    return findings.finding_of(program, faults, name, checked.given)
-
-
 def _refusal(trials: Trials, program: Program, checked: Checked, whole: Outcome) -> RunError:
     """The back end's own reason, with the operators and modules that cause it."""
     faults = []
@@ -188,7 +184,7 @@ def _refusal(trials: Trials, program: Program, checked: Checked, whole: Outcome)
                 raise
     places = []
     for group in findings.grouped(faults)[:_MOST_NAMED]:
-        found = _finding(trials, program, group, checked)
+        found = findings.finding_of(program, group, trials.backend.name, checked.given)
         module = repr(found.module) if found.module else "the model itself"
         line = f" ({found.file}:{found.line})" if found.file else ""
         places.append(f"{found.operator} in {module}{line}")

@@ -101,7 +101,9 @@ class Cutter:
         if not cases:
             return None  # It lies in a branch that these inputs don't take.
         samples = tuple(map(sample_of, cases[0].leaves))
-        program = dataclasses.replace(with_plain_edges(part.program), read_samples=lambda: samples)
+        program = dataclasses.replace(
+            _with_real_outputs(_insulated(part.program)), read_samples=lambda: samples
+        )
         makers = dict(zip(program.user_outputs, returned.values(), strict=True))
         return Piece(program=program, cases=cases, makers=makers)
 
@@ -187,10 +189,6 @@ def _dense(value: object) -> object:
 
 
 _REAL_PARTS = {"complex64": "float32", "complex128": "float64"}
-
-
-def with_plain_edges(program: Program) -> Program:
-    return _with_real_outputs(_insulated(program))
 
 
 def _insulated(program: Program) -> Program:

@@ -20,7 +20,6 @@ from pt2kit._judge.backends.backend import DEFAULT_SEARCH_TIME, Backend
 from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.backends.host import median_milliseconds
 from pt2kit._judge.backends.reading import TextToRead, scores_along
-from pt2kit._judge.input_space import call_of
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.language_models import LanguageModel
 from pt2kit._judge.policy import Criteria
@@ -32,12 +31,11 @@ from pt2kit._judge.trial_sets import Data, dataset_trials, text_trial, trial_set
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._report.text.comparison import describe, reasons
-from pt2kit._runtime.containers import SAMPLES, Inputs
+from pt2kit._runtime.containers import SAMPLES, Inputs, call_of
 from pt2kit._runtime.executor.operators import draws_numbers, kernels, random_sources
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.run import run
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 
 WRONG = "wrong"
 
@@ -269,7 +267,7 @@ def generation_verdict(
         return None
     source = model.context
     if encoder:
-        samples = sample_inputs(encoder) or seeded_inputs(encoder)
+        samples = example_inputs(encoder)
         source = dict(zip(encoder.user_inputs, samples, strict=True))
     opening = model.opening(torch.Generator().manual_seed(0))
     reading = TextToRead(source=source, ids=model.ids, tokens=opening, length=_GENERATED_LENGTH)

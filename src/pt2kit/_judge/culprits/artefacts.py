@@ -12,6 +12,7 @@ from pt2kit._judge import verdict
 from pt2kit._judge.backends.failure import Failure
 from pt2kit._judge.backends.interface import ScopeOutput
 from pt2kit._judge.judge import Judge
+from pt2kit._judge.policy import HEALED_DB, JUMP_DB
 from pt2kit._judge.sides.compiled import ArtefactSide
 from pt2kit._judge.sides.program import ProgramSide
 from pt2kit._judge.sides.protocol import Point, Side, judging
@@ -19,9 +20,6 @@ from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.results.comparison import Comparison, Diagnosis, Errors, Row
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.metrics import Tolerance, measure
-
-_HEALED_DB = 40  # No node undoes so much of an error, so the pair before it was ill matched.
-_JUMP_DB = 10  # A smaller rise in the error is only what builds up from layer to layer.
 
 
 class _Pair(Struct, kw_only=True):
@@ -145,7 +143,7 @@ def _well_matched(outputs: list[ScopeOutput], pairs: dict[str, _Pair]) -> dict[s
 
     def is_healed(pair: _Pair) -> bool:
         later = [reader.errors for reader in readers[pair.output.name]]
-        least = pair.errors.sqnr + _HEALED_DB
+        least = pair.errors.sqnr + HEALED_DB
         return not pair.errors.ok and any(errors.ok and errors.sqnr > least for errors in later)
 
     return _linked(outputs, {name: pair for name, pair in pairs.items() if not is_healed(pair)})
@@ -173,7 +171,7 @@ def _first_wrong(pairs: dict[str, _Pair]) -> _Pair | None:
         sources = (pairs[name] for name in pair.output.sources)
         worst = min(sources, key=lambda source: source.errors.sqnr, default=None)
         before = worst.errors.sqnr if worst else math.inf
-        if before > pair.errors.sqnr + _JUMP_DB:
+        if before > pair.errors.sqnr + JUMP_DB:
             return pair if worst or not pair.errors.ok else None
         pair = worst
     return None

@@ -18,7 +18,7 @@ from pt2kit._judge.sides.protocol import Ending, Player, Point, Side, Visit, unv
 from pt2kit._report.analysis.alignment import Site, sites_of
 from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import Inputs, call_of
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import RUN, Held, Run, execute
 from pt2kit._runtime.executor.operators import random_sources
@@ -176,11 +176,10 @@ class ProgramSide(Side):
         *,
         through_no_grad: bool = False,
     ) -> Mapping[str, Any]:
-        args, kwargs = unflatten(self.program.in_tree, iter(self.leaves(call)))
         picks = [a if _is_value(a) or self._calls[a].index else f"{a}@0" for a in addresses]
         trace = capture(
             self.program,
-            Inputs(args, kwargs),
+            call_of(self.program, self.leaves(call)),
             select=picks,
             grad_of=grad_of,
             through_no_grad=through_no_grad,

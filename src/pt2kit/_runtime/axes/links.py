@@ -17,7 +17,7 @@ from pt2kit._runtime.axes import rules
 from pt2kit._runtime.axes.rules import Effect, Position, Question, Shape, Use, after_reshape
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import bind, kernels
-from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.metrics import is_close
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import Kernel
 from pt2kit._torch.pytree import tree_leaves
@@ -234,11 +234,7 @@ def _outcome(first: Any, second: Any, both: Any, span: int) -> Outcome:
     if remainder:
         return Position(axis), Effect.MIXED
     for position in (Position(axis, inner=others), Position(axis, outer=others)):
-        if _are_close(joined([first, second], position), both):
+        if is_close(joined([first, second], position), both):
             # Two results that are alike would fit even if the slices mixed.
-            return position, Effect.UNSURE if _are_close(first, second) else Effect.APART
+            return position, Effect.UNSURE if is_close(first, second) else Effect.APART
     return Position(axis, inner=others), Effect.MIXED
-
-
-def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return measure(a, b, Tolerance()).ok

@@ -24,8 +24,8 @@ from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import kernels
-from pt2kit._runtime.inputs import checked_inputs, sample_inputs
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import pytree
 from pt2kit._torch.serde import from_json
@@ -50,7 +50,7 @@ def as_exported(
     place = choose_device(program, device)
     tensors = _weights(program, place, copy)
     try:
-        leaves = checked_inputs(program, sample_inputs(program) or seeded_inputs(program), place)
+        leaves = checked_inputs(program, example_inputs(program), place)
     except Error:
         leaves = None
     if str(place) != program.home_device:

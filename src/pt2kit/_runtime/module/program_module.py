@@ -26,22 +26,6 @@ from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import modules as tables
 
 
-def to_module(
-    program: Program | Mapping[str, Program],
-    *,
-    any_batch: bool = False,
-    device: DeviceLike = None,
-) -> nn.Module:
-    """`pt2kit.to_module`, for programs that are loaded."""
-    copies: dict[Hashable, Any] = {}
-    if isinstance(program, Mapping):
-        members = nn.ModuleDict()
-        for name, own in program.items():
-            tables.children_of(members)[name] = ProgramModule(own, copies, any_batch, device)
-        return members
-    return ProgramModule(program, copies, any_batch, device)
-
-
 class _Edge(NamedTuple):
     """A submodule's place in the tree, and the settings that the graph has for it."""
 

@@ -22,7 +22,7 @@ from pt2kit._runtime.tensors import is_inexact, spec_of, torch_constant
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.fake import new_fake_mode
 
-_SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+SYMBOLIC_KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
 
 
 class _Specs:
@@ -40,8 +40,8 @@ class _Specs:
 
 def symbolic_spec(value: object) -> Spec:
     """A value's spec, with torch's symbolic numbers as our own terms."""
-    if type(value) in _SYMBOLIC:
-        return Spec(kind=_SYMBOLIC[type(value)], value=_term(value))
+    if type(value) in SYMBOLIC_KINDS:
+        return Spec(kind=SYMBOLIC_KINDS[type(value)], value=_term(value))
     spec = spec_of(value)
     if spec.is_static:
         return spec
