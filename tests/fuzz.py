@@ -86,8 +86,7 @@ def expression(data):
 
 @tolerant
 def selector(data):
-    from pt2kit._ir.select.addresses import canonical
-    from pt2kit._ir.select.selector import parse_selector
+    from pt2kit._ir.select.addresses import canonical, parse_selector
 
     parse_selector(canonical(data.decode(errors="replace"))).matches("layers.0.attn")
 

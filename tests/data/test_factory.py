@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pt2kit._data.model_factory import model_and_inputs
+from pt2kit._data.user_code import model_and_inputs
 from pt2kit._errors import InputError
 
 MODEL, X, Y = torch.nn.Identity(), torch.ones(1), torch.zeros(1)

@@ -1,4 +1,4 @@
-// What a page carries. `_report/page/data.py` has the same types, and says what the fields mean.
+// What a page carries. `_report/page/document.py` has the same types, and says what the fields mean.
 
 /** null stands for a NaN or an infinity. */
 export type Float = number | null;

@@ -7,12 +7,11 @@ from typing import Any, TypeAlias, overload
 import torch
 
 from pt2kit._api.load import load
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data.tensor_files import write_capture
 from pt2kit._errors import InputError
 from pt2kit._ir.select.selection import Selectors
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.probes import capture as observe
 from pt2kit._runtime.probes.capture import Trace
 

@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._api.program_set import programs_in, taker
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data.datasets.files import DatasetLike
 from pt2kit._data.tensor_files import guessed_in, read_capture
 from pt2kit._errors import InputError, UnsafeError, listing
@@ -40,8 +40,8 @@ from pt2kit._judge.trial_sets import Data, dataset_trials, steps_set, trial_set
 from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.probes.capture import Trace, made_on
+from pt2kit._runtime.tensors import choose_device
 
 Comparable: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module, Trace]  # noqa: UP007
 

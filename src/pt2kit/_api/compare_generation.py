@@ -11,7 +11,7 @@ from msgspec import structs
 from pt2kit._api.compare import compare
 from pt2kit._api.generate import decoder_and_encoder
 from pt2kit._archive.description import Decoding
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data.decoder import Decoder
 from pt2kit._errors import InputError, RunError
 from pt2kit._interpret.generate import Prompt, Prompted, continuation, prompted, prompted_alike
@@ -20,7 +20,6 @@ from pt2kit._judge import verdict
 from pt2kit._judge.verdict import failed
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.containers import Inputs, call_of
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.stepper import Stepper
 
 Generator: TypeAlias = Union[Loadable, Mapping[str, Program], torch.nn.Module]  # noqa: UP007

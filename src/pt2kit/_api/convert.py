@@ -7,10 +7,9 @@ from torch.export import ExportedProgram
 
 from pt2kit._api.load import load
 from pt2kit._api.program_set import Loadables, OneOrMore, ProgramSet, typed_by_source
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._deliver.decompose import decompose as decomposed
 from pt2kit._runtime.bridge import to_exported as bridge
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.module.program_module import ProgramModule
 from pt2kit._torch.modules import children_of
 

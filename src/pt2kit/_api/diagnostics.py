@@ -8,13 +8,12 @@ import torch
 
 from pt2kit._api.load import load
 from pt2kit._archive.atomic import check_writable, refuse_overwriting, replacing
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._judge import nan
 from pt2kit._report.results.runs import NanOrigin, Profile
 from pt2kit._report.text.runs import timeline_json
 from pt2kit._runtime import seeded_inputs as seeded
 from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs
 from pt2kit._runtime.probes import profile as observe
 

@@ -12,8 +12,8 @@ from pt2kit._ir.calls.ambiguity import notify_of_guesses, output_doubt
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import parse_selector
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selector import parse_selector
 
 
 @typed_by_source

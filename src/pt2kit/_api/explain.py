@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pt2kit._api.load import load
 from pt2kit._archive.atomic import replacing
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data.tensor_files import write_tensors
 from pt2kit._errors import InputError
 from pt2kit._interpret.answers import Words
@@ -16,7 +16,6 @@ from pt2kit._interpret.trace_page import pictures
 from pt2kit._report.page.explanation import explanation_page
 from pt2kit._report.results.explanation import Explanation
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs
 
 _METADATA = {"format": "pt2kit.explanation", "version": "1"}

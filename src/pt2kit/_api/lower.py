@@ -8,6 +8,7 @@ from msgspec import structs
 
 from pt2kit._api.program_set import Loadables, programs_in, taker
 from pt2kit._archive.atomic import check_writable, refuse_overwriting
+from pt2kit._archive.source import DeviceLike
 from pt2kit._data.datasets.files import Dataset, DatasetLike
 from pt2kit._deliver.lower import Request, lowered
 from pt2kit._errors import InputError
@@ -27,7 +28,7 @@ from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.lowering import LowerReport
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.tensors import choose_device
 
 PathLike = str | os.PathLike[str]
 

@@ -22,8 +22,8 @@ from pt2kit._errors import Error, InputError, NotFoundError, did_you_mean, listi
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import parse_selector
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selector import parse_selector
 
 if TYPE_CHECKING:
     from pt2kit._runtime.containers import Inputs

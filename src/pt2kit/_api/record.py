@@ -13,7 +13,7 @@ import torch
 from msgspec import structs
 
 from pt2kit._api.load import load
-from pt2kit._archive.source import Loadable
+from pt2kit._archive.source import DeviceLike, Loadable
 from pt2kit._data import user_code
 from pt2kit._data.datasets.batches import Feed, open_feed
 from pt2kit._data.datasets.files import Dataset, DatasetLike
@@ -29,7 +29,6 @@ from pt2kit._interpret.record.store import Store, open_store
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors, as_tuple
 from pt2kit._notices import Progress, notify
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.tensors import short_name
 
 

@@ -29,10 +29,10 @@ from pt2kit._judge.reduce import CommandTest
 from pt2kit._notices import Progress, progress_to
 from pt2kit._report.results.edits import Reduction, RemainingNode
 from pt2kit._runtime.containers import SAMPLES, Inputs, call_of
-from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.inputs import flat_inputs, sample_inputs
 from pt2kit._runtime.metrics import as_numbers
 from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.tensors import choose_device
 
 PathLike = str | os.PathLike[str]
 

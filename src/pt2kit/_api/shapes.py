@@ -92,10 +92,9 @@ def _by_running(
 ) -> dict[str, Spec]:
     """The specs from a real run, or from a fake one at the sizes of the inputs or of `dims`."""
     from pt2kit._runtime.containers import Inputs
-    from pt2kit._runtime.devices import choose_device
     from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs
     from pt2kit._runtime.probes.observed_specs import fake_specs, real_specs
-    from pt2kit._runtime.tensors import spec_of
+    from pt2kit._runtime.tensors import choose_device, spec_of
 
     place, call = choose_device(program, device), Inputs(args, kwargs)
     if not fake:

@@ -10,7 +10,7 @@ from pt2kit._api.load import load
 from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selector import parse_selector
+from pt2kit._ir.select.addresses import parse_selector
 from pt2kit._report.page import overlays
 from pt2kit._report.page.document import View
 from pt2kit._report.page.outline import Outline, ProgramOutline, fold, modules_outline

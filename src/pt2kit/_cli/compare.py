@@ -203,7 +203,7 @@ def _is_eager(text: str) -> bool:
 def _open(text: str, opening: options.Opening) -> tuple[Any, Call | None]:
     """A side, and the inputs that came with it."""
     from pt2kit._api.compare import is_capture_file
-    from pt2kit._data.model_factory import model_and_inputs
+    from pt2kit._data.user_code import model_and_inputs
 
     if is_capture_file(text) or runtime_for(text):
         return text, None

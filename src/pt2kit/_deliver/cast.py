@@ -23,14 +23,13 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import MUTATION_ROLES, Role, Weight
-from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.executor.narrowing import Narrowing
 from pt2kit._runtime.executor.operators import bind, kernels
 from pt2kit._runtime.executor.plan import Builder, Options, memory_of
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.probes.observed_specs import fake_tensor, fake_weights
-from pt2kit._runtime.tensors import sample_of, short_name, torch_constant, weight_of
+from pt2kit._runtime.tensors import choose_device, sample_of, short_name, torch_constant, weight_of
 from pt2kit._runtime.weights import Weights
 from pt2kit._torch.fake import new_fake_mode
 from pt2kit._torch.pytree import tree_leaves

@@ -20,10 +20,10 @@ from pt2kit._judge.sides.protocol import judging
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._notices import advance
 from pt2kit._runtime.axes.rules import bare_name
-from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.tensors import choose_device
 
 _MASK = 1e38  # A mask's fill has its own conversion, and is no overflow.
 _HEADROOM = 2  # for inputs that are a little larger than any that were tried

@@ -13,8 +13,8 @@ from pt2kit._deliver.layer_search import Choice, LayerSearch
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import parse_selector
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selector import parse_selector
 from pt2kit._ir.weights import Role
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.spec_inference import with_inferred_specs

@@ -17,8 +17,8 @@ from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Node, Operand, Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import parse_selector
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selector import parse_selector
 from pt2kit._ir.spec import Spec
 from pt2kit._runtime.executor.plan import memory_of
 

@@ -9,11 +9,11 @@ import torch
 from msgspec import Struct
 from torch.export import Dim
 
-from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._data.processors.adapters import adapter_of, config_of
 from pt2kit._data.processors.hugging_face import Processor, extra, loading, sentence_steps
 from pt2kit._data.processors.sounds import Sound
 from pt2kit._data.processors.tasks import DTYPES, model_class
+from pt2kit._data.user_code import ModelAndInputs
 from pt2kit._errors import InputError, listing
 from pt2kit._export.sentence_head import add_sentence_head
 from pt2kit._notices import notify

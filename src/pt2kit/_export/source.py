@@ -8,8 +8,8 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._data import user_code
-from pt2kit._data.model_factory import ModelAndInputs, model_and_inputs
 from pt2kit._data.processors.hugging_face import is_pretrained
+from pt2kit._data.user_code import ModelAndInputs, model_and_inputs
 from pt2kit._errors import InputError
 from pt2kit._export.pretrained import HubOptions, pretrained_model, with_example
 from pt2kit._runtime.bridge.frames import ROOT, Place, caller, definition

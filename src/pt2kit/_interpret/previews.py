@@ -11,7 +11,7 @@ from torch.nn.functional import adaptive_avg_pool2d, adaptive_max_pool2d
 from pt2kit._archive.description import description_of
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._report.page.data import INFINITE, NAN, Photo, Picture, Preview
+from pt2kit._report.page.document import INFINITE, NAN, Photo, Picture, Preview
 from pt2kit._runtime.probes.capture import Trace
 from pt2kit._runtime.probes.summaries import real_values, summarize
 

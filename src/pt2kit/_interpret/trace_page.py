@@ -18,7 +18,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.spec import shape_text
 from pt2kit._report.page import overlays
-from pt2kit._report.page.data import Preview
+from pt2kit._report.page.document import Preview
 from pt2kit._report.page.explanation import AGAINST, FOR
 from pt2kit._report.page.outline import Outline
 from pt2kit._report.results.explanation import Explanation, Removal

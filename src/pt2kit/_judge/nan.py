@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.aliasing import VIEWS
 from pt2kit._ir.graph.flow import Step
@@ -18,7 +19,6 @@ from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES, Role
 from pt2kit._report.results.runs import NanOrigin
 from pt2kit._runtime.containers import SAMPLES, Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import RUN, Held, Run
 from pt2kit._runtime.executor.operators import writes
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
@@ -27,6 +27,7 @@ from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.probes.capture import Captured, gradients_of, values_at
 from pt2kit._runtime.probes.summaries import real_values, summarize
 from pt2kit._runtime.probes.taps import add_taps
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._torch.memory import storage_id, unbatched
 
 NAN, PLUS, MINUS = "NaN", "infinity", "minus infinity"

@@ -13,8 +13,7 @@ from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
 from pt2kit._runtime.containers import SAMPLES, Fields, Inputs, flatten_arguments
-from pt2kit._runtime.devices import retarget
-from pt2kit._runtime.tensors import copy_of, from_numpy, spec_of
+from pt2kit._runtime.tensors import copy_of, from_numpy, retarget, spec_of
 from pt2kit._torch import pytree
 
 _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}

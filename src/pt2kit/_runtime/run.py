@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._ir.program import Program
 from pt2kit._runtime.containers import SAMPLES, Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.plan import Options, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.tensors import choose_device
 
 
 def run(

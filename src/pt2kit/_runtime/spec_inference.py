@@ -18,11 +18,10 @@ from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Symbol, Term, evaluate, leaves, substitute, symbols
 from pt2kit._ir.spec import Spec, is_inexact
 from pt2kit._runtime.batch.batch_axes import step_text
-from pt2kit._runtime.devices import choose_device, retarget
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.probes.observed_specs import SYMBOLIC_KINDS, fake_weights
-from pt2kit._runtime.tensors import spec_of, torch_constant
+from pt2kit._runtime.tensors import choose_device, retarget, spec_of, torch_constant
 from pt2kit._torch import fake as torch_symbols
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._edit.rounding_nodes import UNPACKING, without_idle_nodes
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import listing
@@ -16,7 +17,6 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors, Target, as_tuple, select
 from pt2kit._ir.weights import RESULT_ROLES, Role
 from pt2kit._notices import notify
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.operators import is_straight
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner, Session
@@ -30,7 +30,7 @@ from pt2kit._runtime.probes.taps import (
     shown_as,
 )
 from pt2kit._runtime.seeded_inputs import example_inputs
-from pt2kit._runtime.tensors import weight_of
+from pt2kit._runtime.tensors import choose_device, weight_of
 
 _MOST_DEQUANTIZED = 2 << 30  # bytes
 

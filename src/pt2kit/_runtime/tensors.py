@@ -1,11 +1,13 @@
-"""Tensors to and from the IR's specs and weights."""
+"""Tensors to and from the IR's specs and weights, and the device that they go to."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from pt2kit._errors import InputError, RunError
+from pt2kit._archive.source import DeviceLike
+from pt2kit._errors import InputError, RunError, first_line
+from pt2kit._ir.program import Program
 from pt2kit._ir.spec import Quantization, Spec
 from pt2kit._ir.weights import BytesStorage, Role, Storage, Weight
 from pt2kit._torch.memory import LiveStorage, is_fake, with_sign_bits, wrap_bytes
@@ -20,6 +22,27 @@ def torch_constant(name: str) -> Any:
 
 def short_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
+
+
+def choose_device(program: Program, device: DeviceLike) -> torch.device:
+    """The requested device. By default the program's own, or the CPU if that is absent."""
+    name = program.home_device if device is None else device
+    if name == "cpu":
+        return torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        if device is None:
+            return torch.device("cpu")
+        raise InputError(
+            f"can't use the device {str(device)!r}: {first_line(error)}",
+            "Use 'cpu' on this machine.",
+        ) from None
+
+
+def retarget(recorded: str, home: str, target: torch.device) -> torch.device:
+    """What a GPU program keeps on the CPU on purpose (sequence lengths, say) stays there."""
+    return torch.device("cpu") if recorded == "cpu" and home != "cpu" else target
 
 
 def spec_of(value: object) -> Spec:

@@ -12,8 +12,7 @@ from msgspec import Struct
 from pt2kit._errors import RunError, listing
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Pickled, Storage, Weight
-from pt2kit._runtime.devices import retarget
-from pt2kit._runtime.tensors import tensor_on, untyped_storage
+from pt2kit._runtime.tensors import retarget, tensor_on, untyped_storage
 from pt2kit._torch.dispatcher import load_script_object
 from pt2kit._torch.memory import storage_id
 

@@ -6,7 +6,7 @@ import torch
 
 import pt2kit
 from pt2kit._interpret.previews import BUDGET, previews
-from pt2kit._report.page.data import INFINITE, NAN
+from pt2kit._report.page.document import INFINITE, NAN
 from tests.models import randn
 
 

@@ -17,10 +17,10 @@ from pt2kit._ir.program import Program
 from pt2kit._judge.sides.protocol import judging
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._notices import advance, quiet_logs
-from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._torch.provenance import our_imports
 
 _MOST_ROWS = 8192  # of one layer's inputs

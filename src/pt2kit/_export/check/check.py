@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 
 from pt2kit._archive.source import is_utf8
-from pt2kit._data.model_factory import ModelAndInputs
+from pt2kit._data.user_code import ModelAndInputs
 from pt2kit._errors import Error, InputError
 from pt2kit._export.check.advice import Fault, describe, known_fix
 from pt2kit._export.check.case import Case, Evidence

@@ -5,7 +5,7 @@ import linecache
 import torch
 from msgspec import structs
 
-from pt2kit._data.model_factory import ModelAndInputs
+from pt2kit._data.user_code import ModelAndInputs
 from pt2kit._edit.portability import with_plain_outputs
 from pt2kit._errors import InputError
 from pt2kit._export.check.advice import Fault, known_fix

@@ -7,8 +7,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._errors import InputError
-from pt2kit._interpret.explain.batched_variants import Variant, outcomes
-from pt2kit._interpret.explain.prediction import DataInput, Prediction
+from pt2kit._interpret.explain.prediction import DataInput, Prediction, Variant, outcomes
 
 Tensors = dict[str, torch.Tensor]
 _FIRST_STEPS, _MOST_STEPS = 50, 800

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from pt2kit._interpret.explain.batched_variants import Variant, outcomes
-from pt2kit._interpret.explain.prediction import DataInput, Prediction
+from pt2kit._interpret.explain.prediction import DataInput, Prediction, Variant, outcomes
 from pt2kit._report.results.explanation import Removal
 
 Window = tuple[Any, ...]  # an index into a batch

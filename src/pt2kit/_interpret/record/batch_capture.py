@@ -13,9 +13,8 @@ from pt2kit._interpret.record.settings import Settings
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes.tracking import output_axes
 from pt2kit._runtime.containers import call_of
-from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.probes.capture import capture
-from pt2kit._runtime.tensors import spec_of
+from pt2kit._runtime.tensors import choose_device, spec_of
 from pt2kit._torch.modes import seeded_generators
 
 Axes = Mapping[str, int | None]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError
-from pt2kit._runtime.devices import DeviceLike
 
 
 class Settings(Struct, frozen=True, kw_only=True):

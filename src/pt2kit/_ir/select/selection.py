@@ -15,8 +15,7 @@ from pt2kit._ir.graph.attention import attentions, is_fused
 from pt2kit._ir.graph.flow import Scope
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.addresses import Address, escape, value_address
-from pt2kit._ir.select.selector import Selector, parse_selector
+from pt2kit._ir.select.addresses import Address, Selector, escape, parse_selector, value_address
 
 Selectors: TypeAlias = str | Iterable[str]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._ir.calls.boundary import inputs_of, outputs_of
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import refs
@@ -19,14 +20,13 @@ from pt2kit._report.analysis.alignment import Site, sites_of
 from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._runtime.batch.lanes import Joint
 from pt2kit._runtime.containers import Inputs, call_of
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import RUN, Held, Run, execute
 from pt2kit._runtime.executor.operators import random_sources
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner, Session
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.probes.capture import capture, values_at
-from pt2kit._runtime.tensors import torch_constant
+from pt2kit._runtime.tensors import choose_device, torch_constant
 from pt2kit._torch.memory import in_vmap
 
 

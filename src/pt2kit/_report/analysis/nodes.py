@@ -18,9 +18,8 @@ from pt2kit._ir.graph.nodes import (
 )
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
-from pt2kit._ir.select.addresses import value_address
+from pt2kit._ir.select.addresses import Selector, parse_selector, value_address
 from pt2kit._ir.select.selection import Selectors
-from pt2kit._ir.select.selector import Selector, parse_selector
 from pt2kit._report.results.summary import CodeLine, NodeInfo, NodeValue
 
 

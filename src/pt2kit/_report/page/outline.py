@@ -21,7 +21,7 @@ from pt2kit._ir.weights import RESULT_ROLES, Role, bytes_in_use
 from pt2kit._report.analysis.flops import step_flops
 from pt2kit._report.analysis.nodes import call_text, operand_text
 from pt2kit._report.analysis.summary import prefixes
-from pt2kit._report.page.data import Item, Page, SourceText, SpecText, WeightEntry, add_figure
+from pt2kit._report.page.document import Item, Page, SourceText, SpecText, WeightEntry, add_figure
 from pt2kit._report.text.terminal import size
 
 T = TypeVar("T")

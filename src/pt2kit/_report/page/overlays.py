@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.select.addresses import escape
-from pt2kit._report.page.data import GenerationStep, Item, Note, Preview, SourceText, add_figure
+from pt2kit._report.page.document import GenerationStep, Item, Note, Preview, SourceText, add_figure
 from pt2kit._report.page.outline import Outline, source_of
 from pt2kit._report.results.archives import Change, Difference
 from pt2kit._report.results.check import EXPORTS, CheckReport

@@ -11,6 +11,7 @@ import torch
 from msgspec import structs
 
 from pt2kit._archive.encode_program import encode_program
+from pt2kit._archive.source import DeviceLike
 from pt2kit._archive.trees import STANDARD_FACTORIES
 from pt2kit._edit.portability import plain_tree, retargeted, with_plain_outputs
 from pt2kit._errors import Error, RunError, UnsupportedError, first_line, unsupported
@@ -21,11 +22,11 @@ from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.tree import EnumKey, Key, Tree
 from pt2kit._ir.weights import Role
 from pt2kit._runtime.containers import unflatten
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._runtime.seeded_inputs import example_inputs
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import pytree
 from pt2kit._torch.serde import from_json

@@ -20,13 +20,12 @@ from pt2kit._ir.graph.flow import Flow, Scope, Step
 from pt2kit._ir.graph.nodes import Device, Operand, Operator, Ref, TorchEnum, refs
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import Role
-from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.executor import higher_order as loops
 from pt2kit._runtime.executor import higher_order as transforms
 from pt2kit._runtime.executor import higher_order as wrappers
 from pt2kit._runtime.executor.machine import DISCARD, RUN, Body, Operation, Run
 from pt2kit._runtime.executor.operators import bind, differentiable, kernels, writes
-from pt2kit._runtime.tensors import torch_constant
+from pt2kit._runtime.tensors import retarget, torch_constant
 from pt2kit._torch.fake import assume
 
 if TYPE_CHECKING:

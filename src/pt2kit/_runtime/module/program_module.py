@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.graph.state import is_training
 from pt2kit._ir.program import Program
@@ -14,14 +15,13 @@ from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._notices import notify
 from pt2kit._runtime.batch.lanes import Batch, run_batch
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.narrowing import Narrowing, is_narrowing
 from pt2kit._runtime.executor.plan import Options, Plan, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured, write_back
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.module.hooks import hook_probes, hook_warning
 from pt2kit._runtime.module.submodules import Holder, fix_mode, new_submodule
-from pt2kit._runtime.tensors import short_name
+from pt2kit._runtime.tensors import choose_device, short_name
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import modules as tables
 

@@ -12,6 +12,7 @@ import xxhash
 from msgspec import Struct
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._edit.extract import Part
 from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.calls.ambiguity import Doubt, notify_of_guesses
@@ -27,7 +28,6 @@ from pt2kit._ir.select.selection import (
 )
 from pt2kit._runtime.batch.lanes import Batch, run_batch
 from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import Held, Run
 from pt2kit._runtime.executor.plan import Options, Plan, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner, Session, structured
@@ -40,7 +40,7 @@ from pt2kit._runtime.probes.taps import (
     replaced,
     shown_as,
 )
-from pt2kit._runtime.tensors import overlaps, sample_of, spec_of
+from pt2kit._runtime.tensors import choose_device, overlaps, sample_of, spec_of
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.memory import in_vmap
 from pt2kit._torch.modes import is_plain_tensor

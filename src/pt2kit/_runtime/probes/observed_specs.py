@@ -13,12 +13,11 @@ from pt2kit._ir.sizes import expressions
 from pt2kit._ir.sizes.symbolic import Symbol
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.devices import retarget
 from pt2kit._runtime.executor.machine import Run
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.probes.taps import add_taps, shown_as
-from pt2kit._runtime.tensors import is_inexact, spec_of, torch_constant
+from pt2kit._runtime.tensors import is_inexact, retarget, spec_of, torch_constant
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.fake import new_fake_mode
 

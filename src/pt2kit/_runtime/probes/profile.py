@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import value_address
 from pt2kit._report.results.runs import Cost, Profile, Span
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.machine import RUN, Run
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._torch.memory import storage_id
 
 RUNS = 5
