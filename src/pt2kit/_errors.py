@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pt2kit._report.results.check import CheckReport
 
+
 _DAMAGED = "the archive is damaged: "
 
 
@@ -67,6 +68,12 @@ def damaged(detail: str) -> ArchiveError:
 
 def unsupported(what: str, hint: str = "A newer pt2kit may.") -> ArchiveError:
     return UnsupportedError(f"pt2kit doesn't support {what}", hint)
+
+
+def require_count(name: str, value: object) -> None:
+    """For an option that is a whole number from 1, if it is given."""
+    if value is not None and (type(value) is not int or value < 1):
+        raise InputError(f"{name} must be a whole number from 1, not {value!r}")
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

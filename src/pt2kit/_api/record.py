@@ -21,7 +21,7 @@ from pt2kit._data.datasets.raw_columns import Preparation
 from pt2kit._data.datasets.rows import Batching
 from pt2kit._data.loose_inputs import Note
 from pt2kit._data.user_code import import_all
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, require_count
 from pt2kit._interpret.record.batch_capture import RowObjective
 from pt2kit._interpret.record.job import Job
 from pt2kit._interpret.record.settings import Settings, own_rank
@@ -201,8 +201,7 @@ def _resolved(option: str | Callable[..., object] | None) -> str | Callable[...,
 
 def driver_device(device: DeviceLike, ray: str | None, workers: int | None) -> DeviceLike:
     """Where this process runs the program. Options that can't go together are an error."""
-    if workers is not None and (type(workers) is not int or workers < 1):
-        raise InputError(f"workers must be a whole number from 1, not {workers!r}")
+    require_count("workers", workers)
     if workers and not ray:
         raise InputError(
             "--workers needs --ray", "Add --ray local (ray='local'), or run under torchrun."

@@ -256,7 +256,7 @@ def _unreadable(value: object) -> UnsupportedError:
 
 def _leaves(saved: SavedFile, value: object, tree: Tree) -> list[object]:
     if tree.type is not None:
-        children = zip(_children(saved, value, tree), tree.children, strict=True)
+        children = zip(_children(value, tree), tree.children, strict=True)
         return [leaf for child, subtree in children for leaf in _leaves(saved, child, subtree)]
     if value is None or isinstance(value, int | float | str):
         return [value]
@@ -266,7 +266,7 @@ def _leaves(saved: SavedFile, value: object, tree: Tree) -> list[object]:
     return [weight]
 
 
-def _children(saved: SavedFile, value: object, tree: Tree) -> list[object]:
+def _children(value: object, tree: Tree) -> list[object]:
     count = len(tree.children)
     if count == 0:
         return []

@@ -31,7 +31,7 @@ _ROLE_ORDER = {
 
 def is_in_reach(step: Step) -> bool:
     """Surgery opens `no_grad` and autocast blocks, but treats a branch or loop as one step."""
-    return all(scope.kind in ("root", "block") for scope in step.scope.lineage())
+    return step.scope.runs_once
 
 
 def reachable_steps(program: Program) -> Iterator[Step]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from types import MappingProxyType
@@ -163,10 +163,14 @@ class Program:
         ]
         return dict(zip(_distinct(names), (value for _, value in own), strict=True))
 
+    def results_among(self, outputs: Sequence[T]) -> list[T]:
+        """Of one item for each of the graph's outputs, those that the model returns."""
+        pairs = zip(self.output_bindings, outputs, strict=True)
+        return [value for binding, value in pairs if binding.role in RESULT_ROLES]
+
     @cached_property
     def user_outputs(self) -> dict[str, Operand]:
-        pairs = zip(self.output_bindings, self.graph.outputs, strict=True)
-        values = [value for binding, value in pairs if binding.role in RESULT_ROLES]
+        values = self.results_among(self.graph.outputs)
         places = output_places(self.out_tree.paths())
         names = [self.output_names.get(place, place) for place in places]
         return dict(zip(_distinct(names), values, strict=True))

@@ -64,9 +64,7 @@ def _is_removable(step: Step) -> bool:
     """Blocks and size arithmetic follow the nodes that need them."""
     is_block = step.control and step.control.kind == "block"
     is_scalar = step.node.target in policy.SCALAR_FUNCTIONS or step.node.op == "sym_size"
-    return not (is_block or is_scalar) and all(
-        s.kind in ("root", "block") for s in step.scope.lineage()
-    )
+    return not (is_block or is_scalar) and step.scope.runs_once
 
 
 class _Search:

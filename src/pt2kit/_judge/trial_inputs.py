@@ -16,6 +16,7 @@ from msgspec import Struct, structs
 from pt2kit._judge.input_space import DynamicSize, InputSpace, Shapes
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.masks import Mask
+from pt2kit._runtime.tensors import in_order_of
 from pt2kit._torch.modes import is_plain_values
 
 LARGE = 2048  # where a size with no bound is tried
@@ -329,8 +330,7 @@ def _like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 def _in_layout_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     if model.is_contiguous():
         return tensor.contiguous()
-    order = sorted(range(model.dim()), key=lambda axis: -model.stride()[axis])
-    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(len(order))])
+    return in_order_of(model.stride(), tensor)
 
 
 def _is_continuous(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from pt2kit._archive.description import description_of
 from pt2kit._data.datasets.batches import batches_of, open_feed
 from pt2kit._data.datasets.raw_columns import Preparation
 from pt2kit._data.datasets.rows import Batching, Rows
-from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._errors import Error, InputError, did_you_mean, listing, require_count
 from pt2kit._ir.program import Program, signature_only
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Symbol
@@ -46,9 +46,7 @@ class Data(Struct, frozen=True, kw_only=True):
     processor: str | None = None
 
     def __post_init__(self) -> None:
-        size = self.batch_size
-        if size is not None and (type(size) is not int or size < 1):
-            raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
+        require_count("batch_size", self.batch_size)
 
     @staticmethod
     def of(source: object, **options: Any) -> "Data | None":

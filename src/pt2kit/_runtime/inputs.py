@@ -13,7 +13,7 @@ from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
 from pt2kit._runtime.containers import SAMPLES, Fields, Inputs, flatten_arguments
-from pt2kit._runtime.tensors import copy_of, from_numpy, retarget, spec_of
+from pt2kit._runtime.tensors import copy_of, from_numpy, in_order_of, retarget, spec_of
 from pt2kit._torch import pytree
 
 _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
@@ -128,8 +128,5 @@ def restrided(program: Program, inputs: list[Any]) -> list[object] | None:
     for position, (spec, leaf) in enumerate(zip(constraints.specs, inputs, strict=True)):
         example = spec.at(sizes)
         if spec.kind == "tensor" and spec.layout == "strided" and example.is_static:
-            order = sorted(range(leaf.dim()), key=lambda axis: -example.strides[axis])
-            if not leaf.permute(order).is_contiguous():
-                back = [order.index(axis) for axis in range(leaf.dim())]
-                changed[position] = leaf.permute(order).contiguous().permute(back)
+            changed[position] = in_order_of(example.strides, leaf)
     return None if all(a is b for a, b in zip(changed, inputs, strict=True)) else changed

@@ -71,7 +71,7 @@ def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int
         name, shift = pending.pop()
         for step in flow.users[name]:
             op, other = step.node.op, step.node.argument("other")
-            if (limit := _index_limit(program, step, name, sizes)) is not None:
+            if (limit := _index_limit(step, name, sizes)) is not None:
                 lows.append(max(0, -shift))
                 highs.append(limit - 1 - shift)
             elif op in ("item", "_local_scalar_dense") and step.defines:
@@ -90,7 +90,7 @@ def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int
     return max(lows), max(max(lows), min(*highs, largest))
 
 
-def _index_limit(program: Program, step: Step, name: str, sizes: Sizes) -> int | None:
+def _index_limit(step: Step, name: str, sizes: Sizes) -> int | None:
     """The size of the axis that the value indexes in this step, if it indexes one."""
     node = step.node
     if node.op == "one_hot":

@@ -15,7 +15,7 @@ from pt2kit._ir.graph.control import GRAD_BLOCK
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors, Target, as_tuple, select
-from pt2kit._ir.weights import RESULT_ROLES, Role
+from pt2kit._ir.weights import Role
 from pt2kit._notices import notify
 from pt2kit._runtime.executor.operators import is_straight
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan, memory_of
@@ -84,8 +84,7 @@ class Stepper:
                 tensors[address] = tensor
             if session:
                 session.carry(outputs, inputs)
-        pairs = zip(program.output_bindings, outputs, strict=True)
-        return [value for binding, value in pairs if binding.role in RESULT_ROLES], tensors
+        return program.results_among(outputs), tensors
 
 
 def _with_weights_dequantized(program: Program) -> Program:

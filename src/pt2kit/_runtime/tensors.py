@@ -1,5 +1,6 @@
 """Tensors to and from the IR's specs and weights, and the device that they go to."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -135,6 +136,15 @@ def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout is not torch.strided or tensor.is_contiguous() or overlaps(tensor):
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def in_order_of(strides: Sequence[int], tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with its axes in the memory order that these strides have. It may be itself."""
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    back = [order.index(axis) for axis in range(tensor.dim())]
+    return tensor.permute(order).contiguous().permute(back)
 
 
 def copy_of(weight: Weight) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, require_count
 from pt2kit._interpret.explain.prediction import DataInput, Prediction, Variant, outcomes
 
 Tensors = dict[str, torch.Tensor]
@@ -42,9 +42,8 @@ class Integral(Struct):
 
 def integrated_gradients(prediction: Prediction, steps: int | None) -> Integral:
     """With no `steps`, they are doubled until every row converges."""
+    require_count("n_steps", steps)
     if steps is not None:
-        if type(steps) is not int or steps < 1:
-            raise InputError(f"n_steps must be a whole number from 1, not {steps!r}")
         return _integral(prediction, steps)
     integral = _integral(prediction, _FIRST_STEPS)
     while not integral.converged.all() and integral.steps < _MOST_STEPS:

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 
 from pt2kit._archive.source import DeviceLike
-from pt2kit._errors import InputError
+from pt2kit._errors import InputError, require_count
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -33,10 +33,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     recheck: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "shard_size"):
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise InputError(f"{name} must be a whole number from 1, not {value!r}")
+        require_count("batch_size", self.batch_size)
+        require_count("shard_size", self.shard_size)
         if self.per_sample not in (None, "full", "norm"):
             raise InputError(f"per_sample can't be {self.per_sample!r}", "Give 'full' or 'norm'.")
         if self.per_sample and self.grad_of is None:

@@ -18,7 +18,7 @@ from pt2kit._ir.graph.nodes import Operand, Ref
 from pt2kit._ir.graph.state import is_state
 from pt2kit._ir.program import ModuleSignature, Program
 from pt2kit._ir.spec import is_inexact
-from pt2kit._ir.weights import RESULT_ROLES, Role
+from pt2kit._ir.weights import Role
 
 _RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell")
 _RECURRENT_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell")
@@ -94,10 +94,7 @@ class _Boundaries:
         self._flow = flow = program.flow
         self._outputs: dict[Call, CallValues] = {}
         self._inputs: dict[Call, CallValues] = {}
-        roles = [binding.role for binding in program.output_bindings]
-        results = [
-            v for v, r in zip(program.graph.outputs, roles, strict=True) if r in RESULT_ROLES
-        ]
+        results = program.results_among(program.graph.outputs)
         self._returned = set(flow.outputs)
         self._uses: dict[str, list[tuple[int, int]]] = {}
         self.derived = set(program.weight_inputs)
@@ -129,7 +126,7 @@ class _Boundaries:
 
     def _record(self, call: Call) -> CallRecord | None:
         """Calls in a branch or a loop aren't recorded, though they may have a recorded number."""
-        if any(scope.kind not in ("root", "block") for scope in call.steps[-1].scope.lineage()):
+        if not call.steps[-1].scope.runs_once:
             return None
         return call_records(self._program).get((call.path, call.frame.number))
 

@@ -174,7 +174,7 @@ class _Guesser:
         self._previous: tuple[Scope, str, set[str], int] | None = None
 
     def stack(self, step: Step) -> Stack | None:
-        if all(scope.kind in ("root", "block") for scope in step.scope.lineage()):
+        if step.scope.runs_once:
             return None
         outer = _outer_stack(step.scope)
         weights = {name for name in step.reads if name in self._owners}

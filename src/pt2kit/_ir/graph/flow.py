@@ -44,6 +44,11 @@ class Scope:
         """This scope and those around it, innermost first."""
         return [self, *self.parent.lineage()] if self.parent else [self]
 
+    @property
+    def runs_once(self) -> bool:
+        """Whether it lies outside every branch and loop."""
+        return all(scope.kind in ("root", "block") for scope in self.lineage())
+
 
 class Step(Struct, eq=False):
     """A node in its scope. A node with subgraphs comes after their steps."""

@@ -185,7 +185,7 @@ def runs_once(program: Program, target: Target) -> bool:
     """Whether the target lies outside every branch and loop."""
     scopes = [program.flow.values[target.value].scope, target.scope or program.flow.root]
     scopes += [target.call.steps[-1].scope] if target.call else []
-    return all(outer.kind in ("root", "block") for scope in scopes for outer in scope.lineage())
+    return all(scope.runs_once for scope in scopes)
 
 
 def defined_at(program: Program, value: str) -> int:

@@ -19,7 +19,7 @@ from pt2kit._ir.graph import control, policy
 from pt2kit._ir.graph.flow import Scope, Step
 from pt2kit._ir.graph.nodes import Device, Operand, Ref, Subgraph, TorchEnum, refs
 from pt2kit._ir.program import Program
-from pt2kit._ir.weights import RESULT_ROLES, Role
+from pt2kit._ir.weights import Role
 from pt2kit._runtime.executor.operators import bind, kernels
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._runtime.weights import Weights
@@ -96,8 +96,7 @@ class _Writer:
         program, root = self._program, self._program.flow.root
         given = [self._define(root, value, "x") for value in program.user_inputs.values()]
         setup = ["super().__init__()", *self._weights()]
-        pairs = zip(program.output_bindings, program.graph.outputs, strict=True)
-        returned = tuple(value for binding, value in pairs if binding.role in RESULT_ROLES)
+        returned = tuple(program.results_among(program.graph.outputs))
         body = [*self._statements(root), f"return {self._operand(root, returned)}"]
         methods = [
             "def __init__(self):",

@@ -45,7 +45,7 @@ class Cutter:
         self.program = program
         self.cases = list(cases)
         self._flow = flow = program.flow
-        self.steps = [step for step in flow.steps if _is_outermost(step) and is_work(flow, step)]
+        self.steps = [step for step in flow.steps if step.scope.runs_once and is_work(flow, step)]
         self._given = [
             flow.root.names[value.name]
             for value in program.user_inputs.values()
@@ -167,10 +167,6 @@ def _is_wanted(flow: Flow, step: Step, value: str) -> bool:
     """Of several results, one that the model ignores may be one that a back end never makes."""
     used = [own for own in step.defines if flow.users[own] or own in flow.outputs]
     return value in used or not used
-
-
-def _is_outermost(step: Step) -> bool:
-    return all(scope.kind in ("root", "block") for scope in step.scope.lineage())
 
 
 def _operands(step: Step) -> tuple[str, ...]:

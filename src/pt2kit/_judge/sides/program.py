@@ -14,7 +14,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.spec import is_inexact
-from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES
+from pt2kit._ir.weights import MUTATION_ROLES
 from pt2kit._judge.sides.protocol import Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._report.analysis.alignment import Site, sites_of
 from pt2kit._report.analysis.precision import Precision, output_precisions
@@ -207,11 +207,7 @@ class _ProgramPlayer(Player):
 
     def _ending(self, outputs: list[Any], inputs: list[object]) -> Ending:
         program = self._side.program
-        results = [
-            v
-            for b, v in zip(program.output_bindings, outputs, strict=True)
-            if b.role in RESULT_ROLES
-        ]
+        results = program.results_among(outputs)
         return Ending(
             dict(zip(program.user_outputs, results, strict=True)),
             self._session.carry(outputs, inputs),

@@ -131,7 +131,7 @@ class Links:
             or not self.is_counter(index.value)
         ):
             return []
-        start, rank, _ = rules.index_block(step.node, uses)
+        start, rank, _ = rules.index_block(uses)
         shape, first = self.shape(step.defines[0]), start + rank - len(index.shape)
         axes = (first + own for own, length in enumerate(index.shape) if length == size)
         return [Position(own) for own in axes if shape[own] == size]

@@ -401,7 +401,7 @@ def _cell(q: Question) -> Answer:
     return _kept(0) if is_batch else _CONSUMED
 
 
-def index_block(node: Node, uses: Sequence[Use]) -> tuple[int, int, list[int]]:
+def index_block(uses: Sequence[Use]) -> tuple[int, int, list[int]]:
     """For `x[indices]`: where the indices' axes start, how many there are, and x's others."""
     indices = [use for use in uses if use.argument == "indices"]
     places = [use.place for use in indices]
@@ -412,7 +412,7 @@ def index_block(node: Node, uses: Sequence[Use]) -> tuple[int, int, list[int]]:
 
 @_rule("index _unsafe_index")
 def _index(q: Question) -> Answer:
-    start, rank, rest = index_block(q.node, q.uses)
+    start, rank, rest = index_block(q.uses)
     if len(q.shape) != rank + len(rest):
         return _CONSUMED  # An index is a mask.
     if not q.is_first:

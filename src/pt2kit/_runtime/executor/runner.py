@@ -13,7 +13,7 @@ from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref, SourceLine, source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import Address
-from pt2kit._ir.weights import GRADIENT_ROLES, MUTATION_ROLES, RESULT_ROLES, Role
+from pt2kit._ir.weights import GRADIENT_ROLES, MUTATION_ROLES, Role
 from pt2kit._runtime.containers import unflatten
 from pt2kit._runtime.executor.machine import (
     RUN,
@@ -35,10 +35,8 @@ T = TypeVar("T")
 
 def structured(program: Program, outputs: list[object]) -> object:
     """The outputs as the model returns them. A joint graph's gradients follow, in a tuple."""
-    pairs = list(zip(program.output_bindings, outputs, strict=True))
-    result = unflatten(
-        program.out_tree, (v for binding, v in pairs if binding.role in RESULT_ROLES)
-    )
+    result = unflatten(program.out_tree, iter(program.results_among(outputs)))
+    pairs = zip(program.output_bindings, outputs, strict=True)
     gradients = [value for binding, value in pairs if binding.role in GRADIENT_ROLES]
     return (result, *gradients) if gradients else result
 

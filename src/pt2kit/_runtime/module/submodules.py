@@ -200,7 +200,7 @@ def settings_of(program: Program, call: Call) -> dict[str, object]:
     if not is_torch_leaf(call):
         return {}
     name = call.short_class
-    settings = _from_arguments(program, call)
+    settings = _from_arguments(call)
     settings |= _from_weights(program, call, settings.get("groups", 1))
     if name.startswith("Conv") and len(call.steps) > 1:
         settings.pop("padding", None)  # Another padding mode pads first, and convolves with none.
@@ -227,7 +227,7 @@ def absent_weights(program: Program, call: Call) -> list[str]:
     return [n for n in names if f"{call.path}.{n}" not in program.weights and not is_computed]
 
 
-def _from_arguments(program: Program, call: Call) -> dict[str, Any]:
+def _from_arguments(call: Call) -> dict[str, Any]:
     word = next((word for word in _ARGUMENTS if call.short_class.startswith(word)), None)
     operator, names = _ARGUMENTS[word] if word else ("", "")
     step = next((step for step in call.steps if operator and operator in step.node.op), None)

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,11 +28,6 @@ from pt2kit._runtime.tensors import copy_with_strides, from_numpy, is_inexact, o
 from pt2kit._torch.memory import in_vmap, storage_id, unbatched
 
 
-class Observer(Protocol):
-    def see(self, run: Run, target: Target, value: Any, handle: torch.Tensor | None) -> None:
-        """`handle` has the value too, and is what to differentiate with respect to."""
-
-
 def probes_at(program: Program, probes: Probes, target: Target) -> list[Probe]:
     """The probes that run at the moment that a target names."""
     if target.kind == "input" and target.call:
@@ -51,7 +46,11 @@ def add_taps(
     patched: Collection[Target] = (),
     joint: bool = False,
 ) -> None:
-    """The observer is asked to `patch` the patched targets. `joint` is for runs with lanes."""
+    """The run's observer gets `see(run, target, value, handle)` for each of the targets.
+
+    `handle` has the value too, and is what to differentiate with respect to. The observer is asked
+    to `patch` the patched targets. `joint` is for runs with lanes.
+    """
     seen = dict.fromkeys(targets)
     handles = (
         _Handles(program, probes, {t.value for t in patched}) if gradients and not joint else None
@@ -333,8 +332,7 @@ def hand_back(builder: Builder, names: Iterable[str], slot: int) -> None:
 
 def passes_through(builder: Builder, call: Call, value: str) -> bool:
     """Whether the input is also the call's result, so that its new slot outlives the call."""
-    always_runs = all(scope.kind in ("root", "block") for scope in call.entry.scope.lineage())
-    return always_runs and value in outputs_of(builder.program, call).values
+    return call.entry.scope.runs_once and value in outputs_of(builder.program, call).values
 
 
 def patch_targets(program: Program, selectors: Sequence[str]) -> dict[Target, str]:
