@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from pt2kit._edit.rebuild import check_name, displaced, report_moves
@@ -96,7 +98,7 @@ def _rename(graph: fx.Graph, wanted: Mapping[str, str]) -> dict[str, str]:
 def retrace(
     gm: fx.GraphModule,
     *args: object,
-    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    decompositions: Mapping[OpOverload, Callable[..., object]] | None = None,
 ) -> fx.GraphModule:
     """`make_fx`, with each new node given the metadata of the node that it came from.
 
@@ -117,7 +119,7 @@ def retrace(
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def call(*inputs: Any) -> Any:
+    def call(*inputs: object) -> object:
         return _Tagger(gm).run(*inputs)
 
     traced: fx.GraphModule = make_fx(call, decomposition_table=decompositions)(*args)
@@ -131,14 +133,14 @@ def retrace(
     return traced
 
 
-def _provenance(node: fx.Node) -> dict[str, Any]:
+def _provenance(node: fx.Node) -> dict[str, object]:
     return {key: value for key, value in node.meta.items() if key not in _MEASURED}
 
 
 class _Tagger(fx.Interpreter):
     """Runs under the tracer, and marks the nodes that each of its own gives rise to."""
 
-    def run_node(self, n: fx.Node) -> Any:
+    def run_node(self, n: fx.Node) -> object:
         graph = current_tracer_graph()
         last = next(iter(reversed(graph.nodes)), None)
         result = super().run_node(n)
@@ -149,7 +151,9 @@ class _Tagger(fx.Interpreter):
         return result
 
 
-def propagate_shapes(gm: fx.GraphModule, *args: object, fake: Any = False) -> object:
+def propagate_shapes(
+    gm: fx.GraphModule, *args: object, fake: bool | FakeTensorMode = False
+) -> object:
     """Run the graph, and record what each node gave in its `meta`.
 
     The keys are `tensor_meta` and `type`, as `ShapeProp` writes them, and `spec`.
@@ -195,7 +199,7 @@ class _Propagator(fx.Interpreter):
     def fetch_attr(self, target: str) -> object:
         return self.prepared(super().fetch_attr(target))
 
-    def run_node(self, n: fx.Node) -> Any:
+    def run_node(self, n: fx.Node) -> object:
         """Run the node and describe its result in `meta`. A failure names its module and line."""
         try:
             result = super().run_node(n)
@@ -210,7 +214,7 @@ class _Propagator(fx.Interpreter):
             raise describe_failure(n.name, target, module, source, inputs, error) from error
         tensors: list[torch.Tensor] = []
 
-        def describe(value: object) -> Any:
+        def describe(value: fx.node.Argument) -> fx.node.Argument:
             if not isinstance(value, torch.Tensor):
                 return value
             tensors.append(value)

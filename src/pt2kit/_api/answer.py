@@ -21,7 +21,7 @@ from pt2kit._interpret.answers import Passage, RunScores, answers, context_windo
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
 from pt2kit._report.results.runs import Answer, RunReport, TensorRow
-from pt2kit._runtime.arrays import is_tensor, to_array
+from pt2kit._runtime.arrays import TensorOrArray, is_tensor, to_array
 from pt2kit._runtime.artefact import Artefact
 from pt2kit._runtime.calls import named_results
 from pt2kit._runtime.containers import unflatten
@@ -261,7 +261,7 @@ def _passages(
     return passages
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if not is_tensor(value):
         return isinstance(value, np.ndarray) and value.dtype.kind != "c"
     import torch
@@ -290,7 +290,7 @@ def _summary(name: str, value: object) -> TensorRow:
 
 def _with_arrays(
     scores: RunScores,
-    outputs: Mapping[str, Any],
+    outputs: Mapping[str, TensorOrArray],
     columns: Mapping[str, Any],
     passages: Sequence[Passage],
 ) -> RunScores:
@@ -307,7 +307,9 @@ def _with_arrays(
     floats = {}
     for output, value in outputs.items():
         if "float" in str(value.dtype):
-            floats[output] = to_array(value.float()) if is_tensor(value) else value.astype("f4")
+            floats[output] = (
+                value.astype("f4") if isinstance(value, np.ndarray) else to_array(value.float())
+            )
     return structs.replace(
         scores,
         outputs=floats,

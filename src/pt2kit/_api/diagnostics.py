@@ -9,6 +9,7 @@ import torch
 from pt2kit._api.load import load
 from pt2kit._archive.atomic import check_writable, refuse_overwriting, replacing
 from pt2kit._archive.source import DeviceLike, Loadable
+from pt2kit._ir.sizes.constraints import Dims
 from pt2kit._judge import nan
 from pt2kit._report.results.runs import NanOrigin, Profile
 from pt2kit._report.text.runs import timeline_json
@@ -102,7 +103,7 @@ def find_nan(
 
 
 def seeded_inputs(
-    program: Loadable, *, seed: int = 0, dims: Mapping[Any, int] | None = None
+    program: Loadable, *, seed: int = 0, dims: Dims | None = None
 ) -> tuple[tuple[object, ...], dict[str, object]]:
     """Make up random inputs that are valid for the graph, without touching torch's random state.
 

@@ -1,7 +1,6 @@
 """pt2kit.inspect"""
 
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from msgspec import structs
 
@@ -11,6 +10,7 @@ from pt2kit._archive.reader import DEFAULT_NAME, Archive
 from pt2kit._archive.source import Loadable, Readable, is_exported
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors
+from pt2kit._ir.sizes.constraints import DimKey, Dims
 from pt2kit._report.analysis.summary import summarize_program
 from pt2kit._report.results.summary import Summary
 
@@ -22,7 +22,7 @@ def inspect(
     select: Selectors = (),
     skip: Selectors = (),
     depth: int | None = None,
-    dims: Mapping[Any, int] | None = None,
+    dims: Dims | None = None,
     ops: bool = False,
     weights: bool = False,
     graph: bool = False,
@@ -64,7 +64,7 @@ def inspect(
         names = [archive.pick(name)]
     programs = ProgramSet({own: archive.program(own) for own in names})
     picks, skips = programs.selectors(select), programs.selectors(skip)
-    sizes = programs.sizes(dims or {})
+    sizes = programs.sizes(dict[DimKey, int]((dims or {}).items()))
     first, *others = (
         structs.replace(
             summarize_program(program, picks[own], skips[own], depth, sizes[own], sections),

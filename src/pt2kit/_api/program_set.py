@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pt2kit._runtime.containers import Inputs
 
 
+K = TypeVar("K")
 T = TypeVar("T")
 P = ParamSpec("P")
 Loadables: TypeAlias = Loadable | Mapping[str, Loadable]
@@ -95,10 +96,10 @@ class ProgramSet:
     def selectors(self, selectors: Selectors) -> dict[str, list[str]]:
         return self.shares(selection.as_tuple(selectors), look_up_selector)
 
-    def sizes(self, dims: Mapping[str, T]) -> dict[str, dict[str, T]]:
+    def sizes(self, dims: Mapping[K, T]) -> dict[str, dict[K, T]]:
         """The same for sizes, which are keyed `input:axis`."""
 
-        def look_up(program: Program, key: str) -> None:
+        def look_up(program: Program, key: K) -> None:
             name = key[0] if isinstance(key, tuple) else str(key).rpartition(":")[0] or key
             if name not in program.user_inputs:
                 raise NotFoundError(f"no program has an input {name!r}")

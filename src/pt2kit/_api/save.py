@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec import structs
 
@@ -263,7 +263,7 @@ def _write(programs: Mapping[str, Program], file: str | os.PathLike[str] | Binar
 @typed_by_source
 def with_weights(
     program: Loadables,
-    weights: "Mapping[str, torch.Tensor | np.ndarray[Any, Any]] | str | os.PathLike[str]",
+    weights: "Mapping[str, torch.Tensor | np.ndarray] | str | os.PathLike[str]",
     *,
     name: str | None = None,
 ) -> OneOrMore:

@@ -1,7 +1,7 @@
 """pt2kit.shapes"""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -13,7 +13,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.addresses import ByAddress
 from pt2kit._ir.select.selection import Selectors, Target
-from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.constraints import Constraints, Dims
 from pt2kit._ir.spec import Spec
 from pt2kit._report.analysis.static_specs import quantizations, static_spec
 
@@ -29,7 +29,7 @@ def shapes(
     select: Selectors = "%*",
     skip: Selectors = (),
     fake: bool = False,
-    dims: Mapping[Any, int] | None = None,
+    dims: Dims | None = None,
     device: "str | torch.device | None" = None,
     trust: bool = False,
 ) -> Mapping[str, Spec]:
@@ -87,7 +87,7 @@ def _by_running(
     args: object,
     kwargs: Mapping[str, object] | None,
     fake: bool,
-    dims: Mapping[Any, int] | None,
+    dims: Dims | None,
     device: "str | torch.device | None",
 ) -> dict[str, Spec]:
     """The specs from a real run, or from a fake one at the sizes of the inputs or of `dims`."""

@@ -5,13 +5,17 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
 from pt2kit._archive.container import ALIGNMENT, Chunk, Member
 from pt2kit._ir.spec import ITEM_SIZES, Spec
 from pt2kit._ir.weights import Storage, Weight, used_spans
+
+if TYPE_CHECKING:
+    import numpy as np
+
 
 CHUNK_BYTES = 4 << 20
 _MOST_PAIRED = 64
@@ -148,7 +152,7 @@ def elements(weight: Weight, axes: Sequence[int]) -> Iterator[bytes]:
         yield data.tobytes()
 
 
-def as_array(weight: Weight, axes: Sequence[int] | None = None) -> Any:
+def as_array(weight: Weight, axes: Sequence[int] | None = None) -> np.ndarray:
     """A NumPy view of the weight's elements as plain bytes."""
     import numpy as np
 

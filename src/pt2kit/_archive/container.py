@@ -5,7 +5,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from pt2kit._archive import limits
 from pt2kit._errors import ArchiveError, damaged
@@ -126,7 +126,7 @@ class _Reader(io.RawIOBase):
         self._position = position
         return position
 
-    def read(self, size: int = -1) -> Any:
+    def read(self, size: int = -1) -> bytes:
         chunk = bytes(self._data[self._position : None if size < 0 else self._position + size])
         self._position += len(chunk)
         return chunk

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
@@ -25,6 +25,7 @@ from pt2kit._ir.sizes import expressions
 from pt2kit._ir.sizes.symbolic import InputProperty, Number, Term, leaves
 from pt2kit._ir.spec import Spec
 
+T = TypeVar("T")
 _NON_FINITE = ("Infinity", "-Infinity", "NaN")
 _DEVICE_TYPE = re.compile(r"[a-z][a-z0-9_]{0,31}")
 
@@ -163,7 +164,7 @@ def _enum(kind: str, names: dict[int, str]) -> Callable[[int], TorchEnum]:
     return lambda number: TorchEnum(kind, enum_name(names, number, kind))
 
 
-def _each(convert: Callable[[Any], Operand]) -> Callable[[list[Any]], Operand]:
+def _each(convert: Callable[[T], Operand]) -> Callable[[list[T]], Operand]:
     return lambda items: tuple(map(convert, items))
 
 

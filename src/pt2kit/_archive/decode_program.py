@@ -216,7 +216,7 @@ def _check_major(major: int, minor: object, torch_version: object) -> None:
         )
 
 
-def _normalised(item: object) -> Any:
+def _normalised(item: object) -> object:
     if isinstance(item, float) and not math.isfinite(item):
         return json.dumps(item)
     if isinstance(item, list):
@@ -227,6 +227,6 @@ def _normalised(item: object) -> Any:
     fields = {key: _normalised(value) for key, value in item.items() if value is not None}
     if type(fields.get("storage_offset")) is int:
         fields["storage_offset"] = {"as_int": fields["storage_offset"]}
-    if type(fields.get("target")) is str:
-        fields["target"] = _TARGETS.get(fields["target"], fields["target"])
+    if isinstance(target := fields.get("target"), str):
+        fields["target"] = _TARGETS.get(target, target)
     return fields

@@ -33,7 +33,7 @@ class GraphEncoder:
         self._metas: dict[Spec, Json] = {}
         self._classes: dict[str, str] = {}
 
-    def graph(self, graph: Graph, original: Any = None) -> Json:
+    def graph(self, graph: Graph, original: Json | None = None) -> Json:
         """`original` is the graph's JSON as it was read, if it was."""
         tables: dict[str, Json] = {
             kind: {} for kind in ("tensor", "int", "bool", "float", "object")
@@ -67,7 +67,7 @@ class GraphEncoder:
         ]
         return encoded
 
-    def _node(self, node: Node, original: Any) -> Json:
+    def _node(self, node: Node, original: Json | None) -> Json:
         """`original` is the node as its file had it. It has the fields that we don't know."""
         original = (
             original if original and original.get("target") == full_target(node.target) else {}
@@ -219,7 +219,7 @@ _RECORDS = ("graph_module", "signature", "schema_version", "tensor_meta", "devic
 _LISTS = ("module_call_graph", "input_specs", "output_specs")
 
 
-def keep_unknown(new: dict[str, Any], old: object) -> dict[str, Any]:
+def keep_unknown(new: Json, old: object) -> Json:
     """The new record, with the old one's unknown fields added at every level that both have."""
     if not isinstance(old, dict):
         return new
@@ -239,7 +239,7 @@ def keep_unknown(new: dict[str, Any], old: object) -> dict[str, Any]:
     return merged
 
 
-def _entry(new: dict[str, Any], old: Any) -> dict[str, Any]:
+def _entry(new: Json, old: object) -> Json:
     if "fqn" in new or not isinstance(old, dict):
         return keep_unknown(new, old)
     return {kind: keep_unknown(spec, old.get(kind)) for kind, spec in new.items()}

@@ -23,7 +23,7 @@ _PLAIN_GUARD = re.compile(
 )
 
 
-def original(program: Program, document: str) -> Any:
+def original(program: Program, document: str) -> Json:
     """One of the JSON documents that the program was read from, or an empty one."""
     data = program.origin.documents.get(document)
     return wire.decode(data, dict[str, Any]) if data else {}

@@ -7,7 +7,7 @@ import stat
 import sys
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, ForwardRef, TypeAlias, Union
+from typing import TYPE_CHECKING, BinaryIO, ForwardRef, TypeAlias, TypeGuard, Union
 
 from pt2kit._errors import ArchiveError, InputError
 from pt2kit._ir.program import Program, forget_derived
@@ -29,7 +29,7 @@ Loadable: TypeAlias = Union[Program, ExportedProgram, Readable]  # noqa: UP007
 DeviceLike: TypeAlias = Union[str, Device, None]  # noqa: UP007
 
 
-def is_exported(source: object) -> bool:
+def is_exported(source: object) -> TypeGuard[ExportedProgram]:
     module = sys.modules.get("torch.export")
     return module is not None and isinstance(source, module.ExportedProgram)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,7 @@ from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
+    from pt2kit._api.capture import Replacement
     from pt2kit._ir.program import Program
     from pt2kit._ir.select.selection import Target
     from pt2kit._notices import Progress
@@ -70,7 +71,7 @@ class Recording(Struct):
         return False
 
 
-def _count(flag: str, help: str) -> Any:
+def _count(flag: str, help: str) -> Callable[[options.Verb], options.Verb]:
     return click.option(flag, type=click.IntRange(1), metavar="N", help=help)
 
 
@@ -306,7 +307,7 @@ def command(
     show(capture_report(trace, targets, fed.source, grad), as_json)
 
 
-def replacements(program: Program, patches: tuple[str, ...]) -> dict[str, Any]:
+def replacements(program: Program, patches: tuple[str, ...]) -> dict[str, Replacement]:
     """What --patch asks for, as the `replace` of `capture` and `generate`."""
     import torch
 

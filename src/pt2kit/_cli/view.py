@@ -5,13 +5,18 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pt2kit._cli.shared import options
 from pt2kit._cli.shared.console import note
 from pt2kit._report.text.terminal import safe
+
+if TYPE_CHECKING:
+    from pt2kit._ir.program import Program
+    from pt2kit._report.results.runs import Generation
+
 
 html = click.option(
     "--html",
@@ -29,7 +34,9 @@ def save_page(path: str | None, program: Any, result: Any, **shown: Any) -> None
         note(f"saved the page to {path}")
 
 
-def save_steps(path: str | None, program: Any, generation: Any, processor: str | None) -> None:
+def save_steps(
+    path: str | None, program: "Program", generation: "Generation", processor: str | None
+) -> None:
     """The same for a generation, whose tokens the processor names if there is one."""
     tokens = []
     if path is not None and processor:

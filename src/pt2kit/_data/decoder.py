@@ -39,8 +39,8 @@ class Decoder:
     def __init__(
         self,
         stepper: Caller,
-        context: Mapping[str, Any],
-        on_call: Callable[[list[Any]], object] = lambda _: None,
+        context: Mapping[str, object],
+        on_call: Callable[[list[object]], object] = lambda _: None,
         *,
         ids: str | None = None,
         rereads_after: int = 0,
@@ -167,7 +167,7 @@ class Decoder:
         last = scores[0, -1 - self._filling(ids)]
         return last.float().cpu() if is_tensor(last) else np.asarray(last, np.float32), captured
 
-    def _places_in(self, outputs: list[Any]) -> list[int]:
+    def _places_in(self, outputs: list[object]) -> list[int]:
         """Where the scores are among a call's outputs, and then the tensors of the cache."""
         names = list(self._stepper.program.user_outputs)
         ranks = {place: value.ndim for place, value in enumerate(outputs) if is_array(value)}
@@ -226,7 +226,9 @@ def _sample_of(program: Program, port: Port) -> object:
     return dict(samples).get(port.name)
 
 
-def encoded(encoder: Program, inputs: Mapping[str, object], device: DeviceLike) -> dict[str, Any]:
+def encoded(
+    encoder: Program, inputs: Mapping[str, object], device: DeviceLike
+) -> dict[str, object]:
     """The encoder's results, under the names by which the decoder takes them."""
     outputs, _ = caller_of(encoder, device)([inputs[name] for name in encoder.user_inputs])
     return dict(zip(encoder.user_outputs, outputs, strict=True))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from pt2kit._ir.spec import Spec, is_inexact
 from pt2kit._runtime.arrays import Array, is_array, is_tensor, numpy_dtype, to_array
 from pt2kit._runtime.artefact import Artefact
 from pt2kit._runtime.containers import as_call, flatten_argument, flatten_arguments
+
+if TYPE_CHECKING:
+    import torch
+
 
 _NUMBERED = re.compile(r"(?:in\.|arr_)(\d{1,6})")
 _LEAF_TYPES = (np.generic, list, int, float, str, type(None))
@@ -36,7 +40,7 @@ class LooseInputs:
     def knows(self, name: str) -> bool:
         return name in self._aliases or name in self._program.arguments
 
-    def add(self, content: Any, source: str, name: str | None = None) -> None:
+    def add(self, content: object, source: str, name: str | None = None) -> None:
         """Take what one file or function held. Unnamed values fill the first open inputs."""
         if name is not None:
             if isinstance(content, Mapping) and name in self._aliases:
@@ -61,7 +65,7 @@ class LooseInputs:
             else:
                 self._put(open_names[0], content, source)
 
-    def leaves(self) -> list[Any]:
+    def leaves(self) -> list[object]:
         if missing := self._open():
             raise InputError(
                 f"the input {listing(missing)} is missing",
@@ -81,7 +85,7 @@ class LooseInputs:
             name for name, value in inputs if isinstance(value, Ref) and name not in self._given
         ]
 
-    def _add_named(self, content: Mapping[Any, Any], source: str) -> None:
+    def _add_named(self, content: Mapping[str, object], source: str) -> None:
         keys = [key for key in content if str(key).startswith("input:")]
         numbered = {key: int(m[1]) for key in content if (m := _NUMBERED.fullmatch(str(key)))}
         if numbered and not any(map(self.knows, content)):
@@ -154,7 +158,7 @@ def fitted(name: str, value: object, spec: Spec, note: Note) -> Any:
     return cast
 
 
-def _fitted_array(name: str, value: Any, spec: Spec, note: Note) -> object:
+def _fitted_array(name: str, value: object, spec: Spec, note: Note) -> object:
     """As `fitted`, for an artefact. A file from another pipeline may not state the dtype."""
     if spec.kind != "tensor":
         return value.item() if is_array(value) and not value.shape else value
@@ -180,7 +184,7 @@ def _unrepresentable(name: str, spec: Spec, number: object) -> InputError:
     )
 
 
-def as_tensor(name: str, value: object) -> Any:
+def as_tensor(name: str, value: object) -> "torch.Tensor":
     from pt2kit._runtime.tensors import from_numpy
 
     return value if is_tensor(value) else from_numpy(_as_array(name, value))

@@ -1,7 +1,7 @@
 """An objective given as an output and an index, as in `logits[:, 281]`, and never evaluated."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Padding(Struct, frozen=True):
     tokens: int
 
 
-def paddings(program: Program, output: str, columns: Mapping[Any, Any]) -> list[Padding]:
+def paddings(program: Program, output: str, columns: Mapping[str, object]) -> list[Padding]:
     """Each mask among the `columns` that lies along an axis of the output."""
     found = []
     for name, mask in masks_among(program, columns).items():
@@ -55,7 +55,7 @@ class Objective(Struct, frozen=True):
     index: tuple[Any, ...]
     text: str
 
-    def __call__(self, result: Any, columns: Mapping[Any, Any] | None = None) -> torch.Tensor:
+    def __call__(self, result: object, columns: Mapping[str, object] | None = None) -> torch.Tensor:
         """`columns` are the run's inputs by name, with the mask that shows their padding."""
         return self.of_tensor(self.tensor_in(result), columns or {})
 
@@ -67,7 +67,7 @@ class Objective(Struct, frozen=True):
             )
         return tensor
 
-    def of_tensor(self, tensor: torch.Tensor, columns: Mapping[Any, Any]) -> torch.Tensor:
+    def of_tensor(self, tensor: torch.Tensor, columns: Mapping[str, object]) -> torch.Tensor:
         """The sum of the elements that the index picks, allowing for any padding in `columns`."""
         index = list(self.index)
         if ... in index:
@@ -91,7 +91,7 @@ class Objective(Struct, frozen=True):
         return picked.sum()
 
     def _allowing_for(
-        self, padding: Padding, tensor: torch.Tensor, index: list[Any]
+        self, padding: Padding, tensor: torch.Tensor, index: Sequence[int | slice | str]
     ) -> torch.Tensor:
         """The tensor, cut to each row's last real token for `last`. Warns of picking padding."""
         axes = (padding.batch, padding.tokens)

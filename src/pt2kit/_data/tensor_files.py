@@ -21,6 +21,8 @@ from pt2kit._ir.spec import Spec, contiguous_strides
 from pt2kit._ir.weights import BytesStorage, Weight
 
 if TYPE_CHECKING:
+    import torch
+
     from pt2kit._runtime.probes.capture import Trace
 
 
@@ -74,7 +76,7 @@ def parse_json(data: bytes | str) -> object:
     return json.loads(data, object_pairs_hook=once)
 
 
-def _from_safetensors(file: Path) -> dict[str, Any]:
+def _from_safetensors(file: Path) -> Mapping[str, object]:
     import safetensors.torch
 
     try:
@@ -90,7 +92,7 @@ def _tensor(weight: Weight) -> object:
     return copy_of(weight)
 
 
-def _from_numpy_file(loaded: Any, as_arrays: bool) -> object:
+def _from_numpy_file(loaded: np.ndarray | np.lib.npyio.NpzFile, as_arrays: bool) -> object:
     if not isinstance(loaded, np.ndarray):
         with loaded:
             return {name: _from_numpy_file(np.asarray(loaded[name]), as_arrays) for name in loaded}
@@ -184,7 +186,7 @@ def guessed_in(path: str | os.PathLike[str]) -> list[str]:
 
 def read_capture(
     path: str | os.PathLike[str],
-) -> tuple[dict[str, object], dict[str, object], str | None]:
+) -> tuple[dict[str, "torch.Tensor"], dict[str, "torch.Tensor"], str | None]:
     """Activations in order of execution, gradients, and the inputs' fingerprint.
 
     Any safetensors file that is keyed by address will do, so another runtime can write one.

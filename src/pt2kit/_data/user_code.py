@@ -99,7 +99,7 @@ def function(reference: str) -> Callable[..., Any]:
     """The named function, wrapped so that its failures are reported as the user's."""
     found, calls = named(reference), itertools.count()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         # Listing the operators takes milliseconds, too long for a function of every batch.
         with running(reference, may_import=next(calls) == 0):
             return found(*args, **kwargs)
@@ -113,7 +113,9 @@ def import_all(names: Iterable[str]) -> None:
         import_module(name)
 
 
-def compiler_in(reference: str) -> Callable[[Any], Callable[..., Any]]:
+def compiler_in(
+    reference: str,
+) -> Callable[["torch.export.ExportedProgram"], Callable[..., object]]:
     """The function itself, unwrapped: what it raises is a refusal, and not bad usage."""
     function(reference)  # This says what is wrong with a name that leads nowhere.
     module, _, name = reference.rpartition(":")
@@ -178,7 +180,9 @@ def _by_name(result: object) -> dict[str, Any]:
     return {name: getattr(result, name) for name in _FIELDS if hasattr(result, name)}
 
 
-def _call(args: object, kwargs: object) -> tuple[tuple[Any, ...] | None, dict[str, Any] | None]:
+def _call(
+    args: object, kwargs: object
+) -> tuple[tuple[object, ...] | None, dict[str, object] | None]:
     """As a function's own `args` and `kwargs`, but `args` may also be the pair of the two."""
     from pt2kit._runtime.containers import Inputs, as_call, given_call
 

@@ -95,7 +95,7 @@ def _tensors_among(result: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def _described(value: object) -> Any:
+def _described(value: object) -> object:
     if isinstance(value, list):
         return tuple(map(_described, value))
     return short_name(value.dtype) if isinstance(value, torch.Tensor) else value

@@ -16,6 +16,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Expr, Symbol, Term, substitute, symbols
+from pt2kit._ir.weights import Weight
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.eager import EagerSide
 from pt2kit._judge.sides.program import ProgramSide
@@ -45,17 +46,17 @@ class _Caller(torch.nn.Module):
     """Takes the values flat, and calls the function with them in their places among literals."""
 
     def __init__(
-        self, function: Callable[..., Any], operands: Operands, orders: Sequence[Order]
+        self, function: Callable[..., object], operands: Operands, orders: Sequence[Order]
     ) -> None:
         super().__init__()
         self.function = function
         self._operands = operands
         self._orders = orders
 
-    def forward(self, *values: object) -> tuple[Any, ...]:
+    def forward(self, *values: object) -> tuple[object, ...]:
         given = iter(values)
 
-        def real(leaf: Operand) -> Any:
+        def real(leaf: Operand) -> object:
             if type(leaf) is Ref:
                 return next(given)
             if type(leaf) is TorchEnum:
@@ -85,7 +86,7 @@ def _split(operands: Operands) -> tuple[list[object], dict[str, object]]:
 class Replacement:
     """Sites whose operands have equal specs share one trace."""
 
-    def __init__(self, program: Program, function: Callable[..., Any]) -> None:
+    def __init__(self, program: Program, function: Callable[..., object]) -> None:
         if not callable(function):
             raise InputError(
                 f"the replacement must be a function or a module, not {function!r:.60}"
@@ -227,7 +228,7 @@ class Replacement:
             for module in training:
                 module.training = True
 
-    def _copy(self, weight: Any) -> Any:
+    def _copy(self, weight: Weight) -> Weight:
         """A program never changes, though the user's module may."""
         if not weight.is_plain:
             return weight

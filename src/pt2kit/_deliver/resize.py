@@ -3,7 +3,6 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -43,7 +42,9 @@ Key = tuple[str, int]
 class Resizing:
     """`checks` says what has been compared so far, and `verdicts` how that went."""
 
-    def __init__(self, program: Program, dims: Mapping[Any, Any], criteria: Criteria) -> None:
+    def __init__(
+        self, program: Program, dims: Mapping[str, int | tuple[int, int | None]], criteria: Criteria
+    ) -> None:
         constraints = Constraints.of(program)
         origin = structs.replace(program.origin, metadata={**program.origin.metadata, RESIZED: "1"})
         self.program = dataclasses.replace(program, origin=origin)

@@ -5,7 +5,7 @@ It reads NumPy arrays, and runs nothing.
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec import Struct, structs
@@ -18,6 +18,10 @@ from pt2kit._ir.program import Program
 from pt2kit._report.results.runs import Answer, Entity, RankedLabel, Ranking
 from pt2kit._runtime.arrays import Array, softmax
 from pt2kit._runtime.artefact import probability_outputs
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
 
 _CLASSIFIERS = ("classes", "labels", "values")
 _LEAST_FOR_AN_OBJECT = 0.5
@@ -196,7 +200,7 @@ def _trimmed(passage: Passage, start: int, end: int) -> tuple[str, int, int]:
     return text, passage.offset + end - len(text), passage.offset + end
 
 
-def context_windows(encoding: Any, most: int) -> list[tuple[int, int]]:
+def context_windows(encoding: "Encoding", most: int) -> list[tuple[int, int]]:
     """For a question and its context, the characters of windows that each fit in `most` tokens."""
     places = [n for n, text in enumerate(encoding.sequence_ids) if text == 1]
     room = most - (len(encoding) - len(places))

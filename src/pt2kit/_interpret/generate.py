@@ -18,7 +18,7 @@ from pt2kit._errors import InputError, listing
 from pt2kit._interpret.decoding import Captured, OnStep, Reason, Sampler, TokenSearch
 from pt2kit._ir.program import Program
 from pt2kit._notices import notify
-from pt2kit._runtime.arrays import Array, to_array
+from pt2kit._runtime.arrays import Array, TensorOrArray, to_array
 from pt2kit._runtime.artefact import as_input
 from pt2kit._runtime.calls import Caller
 from pt2kit._runtime.masks import masks_for
@@ -139,8 +139,9 @@ def _source(
     words: Processor | StoredProcessor,
     ids: list[int],
     audio: str | os.PathLike[str] | None,
-) -> dict[str, Any]:
+) -> dict[str, TensorOrArray]:
     """The inputs of the encoder, which may be a part of the one program."""
+    made: Mapping[str, TensorOrArray]
     if audio is None:
         if len(ids) > longest_text(reader):
             raise InputError(
@@ -159,7 +160,7 @@ def _source(
     return _fitted(reader, made)
 
 
-def _fitted(reader: Program, made: dict[str, Any]) -> dict[str, object]:
+def _fitted(reader: Program, made: Mapping[str, TensorOrArray]) -> dict[str, TensorOrArray]:
     """Those of the tensors that the program takes, in its dtypes."""
     dtypes = {p.name: p.spec.dtype for p in reader.inputs if p.name in made}
     return {name: as_input(reader, made[name], dtypes[name]) for name in made if name in dtypes}
@@ -171,7 +172,7 @@ def _window(reader: Program) -> int:
     return frames if isinstance(frames, int) else 2**31
 
 
-def _window_at(reader: Program, sound: Array, frame: int) -> dict[str, object]:
+def _window_at(reader: Program, sound: Array, frame: int) -> dict[str, TensorOrArray]:
     window = _window(reader)
     part = sound[..., frame : frame + window]
     features = np.pad(part, ((0, 0), (0, 0), (0, window - part.shape[-1])))

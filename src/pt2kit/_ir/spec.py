@@ -130,7 +130,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def contiguous_spec(
-    shape: tuple[Term, ...], dtype: str, device: str, example: tuple[Any, ...]
+    shape: tuple[Term, ...], dtype: str, device: str, example: tuple[Number | None, ...]
 ) -> Spec:
     strides = tuple(_product(shape[axis + 1 :]) for axis in range(len(shape)))
     return Spec(shape=shape, dtype=dtype, stride=strides, device=device, example=example)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from msgspec import Struct
@@ -49,11 +49,11 @@ class InputSpace:
     def __init__(self, call: Inputs) -> None:
         self.leaves, self._structure = containers.flatten((call[0] or (), call[1] or {}))
 
-    def call(self, leaves: list[Any]) -> Inputs:
+    def call(self, leaves: list[object]) -> Inputs:
         """Flat inputs as the arguments of both sides."""
         return Inputs(*containers.unflatten(leaves, self._structure))
 
-    def columns(self, leaves: list[object]) -> dict[str, Any]:
+    def columns(self, leaves: list[object]) -> dict[str, object]:
         """Flat inputs by name, where they have one."""
         return dict(self.call(leaves)[1])
 
@@ -104,7 +104,7 @@ class ProgramSpace(InputSpace):
     def __init__(
         self,
         program: Program,
-        leaves: list[Any],
+        leaves: list[object],
         *,
         limits: Sequence[Program] = (),
         highest: Mapping[str, int] | None = None,
@@ -120,10 +120,10 @@ class ProgramSpace(InputSpace):
         self._symbols = self._grouped_symbols()
         self.sizes = [self._size(name, group) for name, group in self._symbols.items()]
 
-    def call(self, leaves: list[Any]) -> Inputs:
+    def call(self, leaves: list[object]) -> Inputs:
         return call_of(self.program, leaves, by_position=self._by_position)
 
-    def columns(self, leaves: list[object]) -> dict[str, Any]:
+    def columns(self, leaves: list[object]) -> dict[str, object]:
         return dict(zip(self.program.user_inputs, leaves, strict=True))
 
     def shapes(self, values: Mapping[str, int]) -> Shapes | None:
@@ -141,7 +141,7 @@ class ProgramSpace(InputSpace):
             )
         return shapes
 
-    def values(self, leaves: list[Any]) -> dict[str, int]:
+    def values(self, leaves: list[object]) -> dict[str, int]:
         if not self._symbols:
             return {}
         found = self._constraints.check(list(map(spec_of, leaves)))

@@ -8,7 +8,6 @@ The verdict needs no search. `search.located` then names the culprits.
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from msgspec import Struct, structs
@@ -29,6 +28,7 @@ from pt2kit._notices import notify
 from pt2kit._report.analysis.precision import Precision, joined, precision_of
 from pt2kit._report.results.comparison import Comparison, Discrepancy
 from pt2kit._runtime.containers import Inputs, call_of
+from pt2kit._runtime.metrics import Sums
 from pt2kit._torch import containers
 from pt2kit._torch.modes import seed_generators
 
@@ -429,7 +429,7 @@ class Judge:
             tally.outputs.pop(key, None)
         return list(dict.fromkeys(drawers.values()))
 
-    def drawers(self, found: Mapping[Key, Any], tally: Measurements) -> dict[Key, str]:
+    def drawers(self, found: Mapping[Key, Sums], tally: Measurements) -> dict[Key, str]:
         """For each pair that differs and depends on draws that the sides don't share, the call."""
         side = self.program_side
         shares_generator = self.reference.device_type == self.candidate.device_type

@@ -79,7 +79,7 @@ class LanguageModel:
         return None
 
     @cached_property
-    def context(self) -> dict[str, Any]:
+    def context(self) -> dict[str, object]:
         """The samples of the inputs that stay the same at each step, such as an encoder's."""
         program = self.program
         masks = padding_masks(program)

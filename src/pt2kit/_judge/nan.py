@@ -1,12 +1,13 @@
 """Where the NaN or infinity that reaches an output was born."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct, structs
+from torch.autograd.graph import Node
 
 from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError
@@ -47,7 +48,7 @@ def find_nan(
     program: Program,
     call: Inputs = SAMPLES,
     *,
-    grad_of: Callable[[Any], torch.Tensor] | None = None,
+    grad_of: Callable[[object], torch.Tensor] | None = None,
     device: DeviceLike = None,
 ) -> NanOrigin:
     """`pt2kit.find_nan`, for a program that is loaded.
@@ -194,7 +195,7 @@ class _FlawTracker:
             ]
         return list(filter(None, map(self.birth_of, reads)))
 
-    def _hook(self, step: Step, last: Any) -> None:
+    def _hook(self, step: Step, last: Node | None) -> None:
         pending = [last]
         while pending:
             node = pending.pop()
@@ -205,7 +206,12 @@ class _FlawTracker:
                 pending += targets
 
     def _backward(
-        self, step: Step, node: object, targets: list[Any], made: Any, given: Any
+        self,
+        step: Step,
+        node: object,
+        targets: list[Node | None],
+        made: Sequence[torch.Tensor | None],
+        given: Sequence[torch.Tensor | None],
     ) -> None:
         for target, gradient in zip(targets, made, strict=False):
             if target is not None and (kind := _flaw(gradient)):

@@ -267,11 +267,10 @@ class TrialMaker:
             varied[position] = _like(leaf, values)
         return varied
 
-    def _scaled(self, leaves: list[Any], scale: float) -> list[object]:
+    def _scaled(self, leaves: list[object], scale: float) -> list[object]:
         scaled = list(leaves)
         for position, leaf in enumerate(leaves):
-            is_float = is_plain_values(leaf) and leaf.is_floating_point()
-            if is_float and position not in self._masks:
+            if is_plain_values(leaf) and leaf.is_floating_point() and position not in self._masks:
                 scaled[position] = _like(leaf, leaf.detach() * scale)
         return scaled
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -312,7 +312,9 @@ def _texts_in(judge: Judge, model: LanguageModel, data: Data) -> Iterator[Trial]
     return map(trial, batches_of(feed, batching, None))
 
 
-def _classes(program: Program, columns: dict[str, Any], wanted: str) -> torch.Tensor:
+def _classes(
+    program: Program, columns: Mapping[str, torch.Tensor | list[object]], wanted: str
+) -> torch.Tensor:
     """A column of labels as class numbers. A name is looked up in the archive's own labels."""
     by_case = {name.strip().lower(): name for name in columns}
     name = wanted if wanted in columns else by_case.get(wanted.strip().lower())

@@ -3,7 +3,7 @@ torch: conversions, and the values of a padding mask. This imports no torch.
 """
 
 import sys
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeGuard
 
 import numpy as np
 from msgspec import Struct
@@ -12,20 +12,25 @@ from numpy.typing import NDArray
 from pt2kit._errors import InputError
 from pt2kit._ir.spec import ITEM_SIZES
 
+if TYPE_CHECKING:
+    import torch
+
+
 Array: TypeAlias = NDArray[Any]
+TensorOrArray: TypeAlias = "torch.Tensor | Array"
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_array(value: object) -> bool:
+def is_array(value: object) -> TypeGuard[TensorOrArray]:
     """Whether it is an array or a tensor."""
     return isinstance(value, np.ndarray) or is_tensor(value)
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[np.generic]:
     """By its name in torch. NumPy itself would also take a description of a record."""
     if name not in ITEM_SIZES or name == "complex32":
         raise InputError(f"NumPy has no dtype {name[:40]!r}")
@@ -37,7 +42,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(kind)
 
 
-def to_array(value: Any) -> Array:
+def to_array(value: object) -> Array:
     """A tensor's values, which share its memory where they can."""
     if not is_tensor(value):
         return np.asarray(value)
@@ -108,7 +113,7 @@ class Mask(Struct, frozen=True):
             marked = np.where(marked, limits.min, 0)
         return marked.astype(numpy_dtype(dtype))
 
-    def fits(self, values: Any) -> bool:
+    def fits(self, values: TensorOrArray) -> bool:
         """Whether these are values that such a mask holds."""
         if self.polarity == "additive":
             return bool(((values == 0) | (values <= HIDING_SCORE)).all())

@@ -19,7 +19,7 @@ from pt2kit._archive.description import POINTER
 from pt2kit._archive.limits import enforce
 from pt2kit._archive.trees import decode_tree, encode_tree
 from pt2kit._errors import InputError, damaged
-from pt2kit._ir.graph.nodes import Graph, Ref
+from pt2kit._ir.graph.nodes import Graph, Operand, Ref
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Binding, Origin, Program
 from pt2kit._ir.sizes import expressions
@@ -28,7 +28,7 @@ from pt2kit._ir.sizes.symbolic import InputProperty, Term, leaves
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import NAMED_TUPLE, Tree
 from pt2kit._ir.weights import BytesStorage, Role
-from pt2kit._runtime.arrays import Mask, is_array, is_tensor, numpy_dtype, to_array
+from pt2kit._runtime.arrays import Mask, TensorOrArray, is_array, is_tensor, numpy_dtype, to_array
 
 SIGNATURE = "pt2kit_signature"
 DESCRIPTION = POINTER
@@ -87,7 +87,7 @@ class Artefact(Program):
     run: Call
     steps: Callable[[], Call]
 
-    def checked(self, given: Sequence[object]) -> list[Any]:
+    def checked(self, given: Sequence[object]) -> list[object]:
         """The flat inputs as arrays. A runtime would take sizes that make its result wrong."""
         values = [to_array(value) if is_tensor(value) else value for value in given]
         if self.stored is None:
@@ -107,14 +107,14 @@ class Artefact(Program):
         return values
 
 
-def as_input(program: Program, value: Any, dtype: str = "") -> Any:
+def as_input(program: Program, value: TensorOrArray, dtype: str = "") -> TensorOrArray:
     """An array or tensor as the program takes it: an array for an artefact, and else a tensor."""
     if isinstance(program, Artefact):
         array = to_array(value)
         return array.astype(numpy_dtype(dtype), copy=False) if dtype else array
     from pt2kit._runtime.tensors import from_numpy, torch_constant
 
-    tensor = value if is_tensor(value) else from_numpy(value)
+    tensor = value if is_tensor(value) else from_numpy(np.asarray(value))
     return tensor.to(torch_constant(dtype)) if dtype else tensor
 
 
@@ -157,7 +157,7 @@ def metadata_of(program: Program, masks: Sequence[Mask], others: Sequence[str]) 
     return entries
 
 
-def _values(program: Program, ports: Mapping[str, Any]) -> tuple[_Value, ...]:
+def _values(program: Program, ports: Mapping[str, Operand]) -> tuple[_Value, ...]:
     values = []
     for name, operand in ports.items():
         if not isinstance(operand, Ref):

@@ -21,7 +21,7 @@ class Fields(collections.OrderedDict[Any, Any]):
     It reads by key, by attribute and by position, as a Hugging Face ModelOutput does.
     """
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(f"no field {name!r}; there are {listing(self)}")
         return self[name]

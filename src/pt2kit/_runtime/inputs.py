@@ -1,6 +1,7 @@
 """Checks a call's inputs against the program before anything runs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,17 +46,21 @@ def sample_inputs(program: Program) -> list[Any] | None:
 
 
 def checked_inputs(
-    program: Program, leaves: list[Any], device: torch.device | None, *, any_float: bool = False
+    program: Program,
+    leaves: Sequence[object],
+    device: torch.device | None,
+    *,
+    any_float: bool = False,
 ) -> list[object]:
     """The inputs, on the device if there is one. Raises InputError if they don't fit."""
     constraints = Constraints.of(program)
     home = program.home_device
     inputs = []
     for spec, leaf in zip(constraints.specs, leaves, strict=True):
-        if isinstance(leaf, torch.Tensor):
-            if spec.kind != "tensor":
-                leaf = leaf.item() if leaf.dim() == 0 else leaf
-            elif device and leaf.device != (place := retarget(spec.device, home, device)):
+        if isinstance(leaf, torch.Tensor) and spec.kind != "tensor":
+            leaf = leaf.item() if leaf.dim() == 0 else leaf
+        elif isinstance(leaf, torch.Tensor):
+            if device and leaf.device != (place := retarget(spec.device, home, device)):
                 leaf = leaf.to(place)
             if spec.layout == "sparse_coo" and leaf.layout is torch.strided:
                 leaf = leaf.to_sparse()  # Tensor files and seeded inputs are dense.
@@ -94,11 +99,11 @@ def _fingerprint(leaf: object) -> object:
     return type(leaf), leaf if isinstance(leaf, int | float | str) else None
 
 
-def _check_type(name: str, spec: Spec, actual: Spec, leaf: Any, any_float: bool) -> None:
+def _check_type(name: str, spec: Spec, actual: Spec, leaf: object, any_float: bool) -> None:
     if spec.kind == "tensor":
         if actual.kind != "tensor":
             raise InputError(f"input {name!r} must be a tensor, {spec}, but is {_describe(leaf)}")
-        floats = any_float and leaf.is_floating_point() and "float" in spec.dtype
+        floats = any_float and "float" in actual.dtype and "float" in spec.dtype
         if actual.dtype != spec.dtype and not floats:
             raise InputError(
                 f"input {name!r} must be {spec}, but is {actual}",
@@ -120,13 +125,14 @@ def _describe(leaf: object) -> str:
     return repr(leaf) if isinstance(leaf, int | float | str | None) else f"a {type(leaf).__name__}"
 
 
-def restrided(program: Program, inputs: list[Any]) -> list[object] | None:
+def restrided(program: Program, inputs: list[object]) -> list[object] | None:
     """The inputs in the memory order that they had at export, or None if they are in it already."""
     constraints = Constraints.of(program)
     sizes = constraints.example_sizes()
     changed = list(inputs)
     for position, (spec, leaf) in enumerate(zip(constraints.specs, inputs, strict=True)):
         example = spec.at(sizes)
-        if spec.kind == "tensor" and spec.layout == "strided" and example.is_static:
+        is_strided = spec.kind == "tensor" and spec.layout == "strided"
+        if is_strided and example.is_static and isinstance(leaf, torch.Tensor):
             changed[position] = in_order_of(example.strides, leaf)
     return None if all(a is b for a, b in zip(changed, inputs, strict=True)) else changed

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pt2kit._ir.program import Program
-from pt2kit._runtime.arrays import MASK, Array, Mask, is_array
+from pt2kit._runtime.arrays import MASK, Array, Mask, TensorOrArray, is_array
 from pt2kit._runtime.artefact import Artefact, as_input
 
 __all__ = ["MASK", "Mask", "masks_among", "masks_for", "padding_masks", "real_tokens"]
@@ -47,7 +47,7 @@ def masks_among(program: Program, columns: Mapping[str, object]) -> dict[str, Ma
     return masks
 
 
-def real_tokens(program: Program, columns: Mapping[str, Any], name: str) -> Any:
+def real_tokens(program: Program, columns: Mapping[str, object], name: str) -> Any:
     """`[rows, tokens]`, False where the input `name` is padding. None if no mask covers it."""
     data: Any = columns.get(name)
     for mask in masks_among(program, columns).values():
@@ -59,7 +59,7 @@ def real_tokens(program: Program, columns: Mapping[str, Any], name: str) -> Any:
     return None
 
 
-def masks_for(program: Program, name: str, real: Array) -> dict[str, Any]:
+def masks_for(program: Program, name: str, real: Array) -> dict[str, TensorOrArray]:
     """The program's masks of the input `name`, whose real tokens are those where `real` isn't 0."""
     made = {}
     for mask in padding_masks(program).values():

@@ -1,7 +1,5 @@
 """One plain run of a program."""
 
-from typing import Any
-
 import torch
 
 from pt2kit._archive.source import DeviceLike
@@ -19,7 +17,7 @@ def run(
     *,
     any_batch: bool = False,
     device: DeviceLike = None,
-) -> Any:
+) -> object:
     """`pt2kit.run`, for a program that is loaded. The plan is kept on the program."""
     leaves = flat_inputs(program, call)
     backward = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in leaves)

@@ -1,6 +1,5 @@
 """Made-up inputs that are valid for the graph."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import expressions
-from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.sizes.constraints import Constraints, Dims, Sizes
 from pt2kit._ir.spec import Spec, is_inexact
 from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import padding_masks
@@ -23,9 +22,7 @@ _KEEPS_VALUES = (
 _MOST_ELEMENTS = 2**32
 
 
-def seeded_inputs(
-    program: Program, seed: int = 0, dims: Mapping[Any, int] | None = None
-) -> list[Any]:
+def seeded_inputs(program: Program, seed: int = 0, dims: Dims | None = None) -> list[Any]:
     """Flat inputs. Floats are normal, masks hide nothing, and integers stay within `_bounds`."""
     constraints = Constraints.of(program)
     sizes = constraints.solve(dims)

@@ -51,7 +51,7 @@ def _with_specs(scope: Scope, found: dict[str, Spec]) -> Graph:
     return structs.replace(scope.graph, nodes=nodes, specs={**scope.graph.specs, **specs})
 
 
-def _terms(spec: Spec) -> list[Any]:
+def _terms(spec: Spec) -> list[Term]:
     return [*spec.shape, *spec.stride, spec.storage_offset, spec.value]
 
 
@@ -169,6 +169,6 @@ class _Inference:
         specs = (spec for graph in self._program.graph.walk() for spec in graph.specs.values())
         return {name for spec in specs for term in _terms(spec) for name in symbols(term)}
 
-    def _example(self, term: Term) -> Any:
+    def _example(self, term: Term) -> Term | None:
         known = evaluate(term, self._examples)
         return None if symbols(known) else known

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -43,7 +42,7 @@ class Stepper:
         program: Program,
         device: DeviceLike,
         picks: Selectors = (),
-        replace: Mapping[str, Any] | None = None,
+        replace: Mapping[str, object] | None = None,
     ) -> None:
         self.program = program
         if not (as_tuple(picks) or replace):
@@ -67,7 +66,7 @@ class Stepper:
         self._patches = {target: changes[selector] for target, selector in patched.items()}
         self._session = Session(program, self._options.device) if self.has_state else None
 
-    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
+    def __call__(self, leaves: list[object]) -> tuple[list[object], dict[str, torch.Tensor]]:
         """The program's flat results, and the selected tensors by address."""
         program, session = self._program, self._session
         inputs = checked_inputs(program, leaves, self._options.device)

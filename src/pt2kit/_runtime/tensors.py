@@ -75,10 +75,12 @@ def _quantization(tensor: torch.Tensor) -> Quantization:
     return Quantization(scheme, tuple(scales.tolist()), tuple(zero_points.tolist()), axis)
 
 
-def weight_of(value: Any, role: Role = Role.USER_INPUT, persistent: bool = True) -> Weight:
+def weight_of(value: object, role: Role = Role.USER_INPUT, persistent: bool = True) -> Weight:
     """A live tensor or object as a weight, without a copy."""
     spec = spec_of(value)
-    if isinstance(value, torch.Tensor) and (value.is_meta or is_fake(value)):
+    if not isinstance(value, torch.Tensor):
+        return Weight(spec, BytesStorage(), role, persistent, live=value)
+    if value.is_meta or is_fake(value):
         return Weight(spec, BytesStorage(), role, persistent)
     plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     if not plain or spec.layout != "strided" or spec.quantization:
@@ -155,7 +157,7 @@ def copy_of(weight: Weight) -> Any:
     return tensor_on(untyped.clone(), weight).detach()
 
 
-def from_numpy(array: Any) -> Any:
+def from_numpy(array: np.ndarray | np.generic) -> torch.Tensor:
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise InputError(f"a NumPy array of {array.dtype} can't be a tensor", "Give numbers.")
     # Torch takes neither another byte order nor negative strides, and may write to its input.

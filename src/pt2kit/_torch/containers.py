@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree
+from torch.utils._pytree import TreeSpec
 
 # The arguments of an operator or a module, as torch hands them to a mode or a hook.
 Args = tuple[object, ...]
@@ -27,12 +28,12 @@ def named_leaves(tree: object) -> list[tuple[str, object]]:
         return [(f"[{index}]", leaf) for index, leaf in enumerate(_pytree.tree_leaves(tree))]
 
 
-def unsaveable_types(spec: object) -> list[type]:
+def unsaveable_types(spec: TreeSpec) -> list[type]:
     """The container classes in a TreeSpec that can't be saved, or loaded in a new process."""
     return [kind for kind, module in container_imports(spec).items() if module is None]
 
 
-def container_imports(spec: Any) -> dict[type, str | None]:
+def container_imports(spec: TreeSpec) -> dict[type, str | None]:
     """For each container class, the module that a new process must import to load it.
 
     That is '' for one that torch knows by itself, and None if no import would do.

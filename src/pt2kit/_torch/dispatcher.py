@@ -100,7 +100,9 @@ def call_with_out_dtype(kernel: Kernel, dtype: torch.dtype, *args: object) -> ob
     return out_dtype_dense(operator, dtype, *args)
 
 
-def call_method(script_object: Any, method: str, *args: object, **kwargs: object) -> object:
+def call_method(
+    script_object: torch.ScriptObject, method: str, *args: object, **kwargs: object
+) -> object:
     """Call a method that a TorchBind class declares."""
     return script_object._get_method(method)(*args, **kwargs)
 

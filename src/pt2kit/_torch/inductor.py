@@ -19,7 +19,9 @@ def compile_package(
     aoti_compile_and_package(exported, package_path=path, inductor_configs=settings)
 
 
-def load_package(path: str, device_index: int | None) -> Callable[[list[Any]], list[Any]]:
+def load_package(
+    path: str, device_index: int | None
+) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
     """A function from a package's flat tensor inputs to its flat outputs. This runs its code.
 
     The package's own call structure is left unread, since that would import the classes in it.

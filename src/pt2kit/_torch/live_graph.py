@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -23,7 +25,7 @@ def tracer() -> Any:
     return mode.tracer if mode else None
 
 
-def node_of(tensor: torch.Tensor, tracing: Any) -> torch.fx.Node | None:
+def node_of(tensor: torch.Tensor, tracing: PythonKeyTracer) -> torch.fx.Node | None:
     """The node that stands for a traced tensor as it is now."""
     slot = proxy_tensor.get_proxy_slot(tensor, tracing, None)
     return slot.proxy.node if slot else None
@@ -81,7 +83,7 @@ def overload_of(function: Any) -> Any:
 
 
 @contextmanager
-def fake_kernel(operator: Any, kernel: Callable[..., object]) -> Iterator[None]:
+def fake_kernel(operator: OpOverload, kernel: Callable[..., object]) -> Iterator[None]:
     """Give an operator a fake implementation, and then take it back."""
     library = torch.library.Library(operator.namespace, "FRAGMENT")
     try:
@@ -123,7 +125,7 @@ def traced_truth(condition: object, numbers: dict[Any, Any]) -> torch.Tensor:
     return torch.scalar_tensor(truth, dtype=torch.bool)
 
 
-def reserve_name(node: Any, name: str) -> None:
+def reserve_name(node: fx.Node, name: str) -> None:
     """Name a node, so that code generation uses the name and no later node is given it."""
     namespace = node.graph._graph_namespace
     node.name = namespace._obj_to_name[node] = name
@@ -138,11 +140,12 @@ def rename_traced_arguments(graph: Any, names: Mapping[str, str]) -> None:
         graph._codegen.pytree_info = info._replace(orig_args=arguments)
 
 
-def current_tracer_graph() -> Any:
+def current_tracer_graph() -> fx.Graph:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     mode: Any = get_proxy_mode()
-    return mode.tracer.graph
+    graph: fx.Graph = mode.tracer.graph
+    return graph
 
 
 def operator_named(namespace: str, name: str, overload: str) -> Any:
@@ -181,7 +184,7 @@ def trace_in_place_of(
 
     sources = node.all_input_nodes
 
-    def call(*values: Any) -> Any:
+    def call(*values: fx.node.Argument) -> object:
         by_source = dict(zip(sources, values, strict=True))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), by_source.__getitem__)
         return _laid_out_as(node.meta.get("val"), function(*args, **kwargs))

@@ -4,6 +4,7 @@ torch's switches and random generators.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from types import ModuleType
 from typing import Any, TypeGuard
 
 import torch
@@ -37,7 +38,11 @@ class Watching(TorchDispatchMode):
         self._watch = watch
 
     def __torch_dispatch__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
         self._watch(str(func), (args, kwargs), result)
@@ -120,7 +125,7 @@ def write_count(tensor: torch.Tensor) -> int:
 _LAZY_KINDS = ("cuda", "xpu")
 
 
-def _started_devices() -> list[tuple[Any, torch.device]]:
+def _started_devices() -> list[tuple[ModuleType, torch.device]]:
     """Each accelerator that this process has started, with the module that serves it."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:

@@ -21,7 +21,7 @@ def has_global_hooks() -> bool:
     return any(getattr(_registry, f"_global_{name}") for name in names)
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 

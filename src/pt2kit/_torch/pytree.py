@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.utils import _pytree
+from torch.utils._pytree import TreeSpec
 
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 tree_map: Callable[..., Any] = _pytree.tree_map
 
 
 def registered_class(
-    name: str, context: object, read_object: Callable[[dict[str, Any]], object] | None = None
-) -> tuple[type, Any] | None:
+    name: str, context: object, read_object: Callable[[dict[str, object]], object] | None = None
+) -> tuple[type, object] | None:
     """The class with this serialised name and its decoded context, if this process has one."""
     kind = _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
     if kind is None or kind not in _pytree.SUPPORTED_NODES:
@@ -31,7 +32,7 @@ def registered_named_tuple(name: object) -> Any:
     return kind if kind and issubclass(kind, tuple) and hasattr(kind, "_fields") else None
 
 
-def build(container: tuple[type, object], children: list[object]) -> Any:
+def build(container: tuple[type, object], children: list[object]) -> object:
     kind, context = container
     return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
 
@@ -56,7 +57,7 @@ def keyed_children(value: object) -> list[tuple[object, object]] | None:
     ]
 
 
-def describe(spec: Any) -> tuple[str, Any, Any, list[Any]] | None:
+def describe(spec: TreeSpec) -> tuple[str, object, Any, list[TreeSpec]] | None:
     """A TreeSpec's type name, context as stock saves it, live context and children."""
     if spec.is_leaf():
         return None

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._pytree import TreeSpec
 
 from pt2kit._notices import quiet_logs
 
@@ -41,7 +42,7 @@ def import_serialiser() -> None:
 
 
 def graph_json(
-    exported: torch.export.ExportedProgram, encode_tree: Callable[[Any], str]
+    exported: torch.export.ExportedProgram, encode_tree: Callable[[TreeSpec], str]
 ) -> tuple[bytes, dict[str, object]]:
     """The program's JSON without touching a weight, and the custom objects that it names."""
     from torch._export.serde import schema, serialize

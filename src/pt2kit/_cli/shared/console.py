@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,6 +14,10 @@ from pt2kit._notices import Progress
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.report import Report
 from pt2kit._report.text.terminal import safe, style
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 
 # The statuses that a shell gives for SIGINT and SIGPIPE.
 INTERRUPTED = 130
@@ -83,13 +87,13 @@ class Stream(io.FileIO):
 
     failure: OSError | None = None
 
-    def write(self, data: Any, /) -> int:
+    def write(self, data: "ReadableBuffer", /) -> int:
         if self.failure is None:
             try:
                 return super().write(data)
             except OSError as error:
                 self.failure = error
-        return len(data)
+        return memoryview(data).nbytes
 
 
 def protect(name: str) -> Stream | None:

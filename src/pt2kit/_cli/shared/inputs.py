@@ -17,7 +17,11 @@ from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
+    import torch
+
+    from pt2kit._data.datasets.files import Dataset
     from pt2kit._ir.program import Program
+    from pt2kit._runtime.arrays import TensorOrArray
 
 
 class Fed(Struct):
@@ -141,7 +145,7 @@ class Feeding(Struct):
             program, self.seed, self.dims
         ), f"seeded random inputs (seed {self.seed})"
 
-    def _processed(self, program: Program, truncate: bool) -> dict[str, object]:
+    def _processed(self, program: Program, truncate: bool) -> dict[str, TensorOrArray]:
         from pt2kit._data.processors.hugging_face import processor_for
         from pt2kit._data.processors.raw_inputs import RawInputs
 
@@ -237,7 +241,7 @@ class Reading(Struct):
         if self.dataset is None and (self.columns or self.truncate):
             raise InputError(f"{'--column' if self.columns else '--truncate'} needs --dataset")
 
-    def opened(self) -> Any:
+    def opened(self) -> Dataset | None:
         """What a function takes as its `dataset`."""
         from pt2kit._data.datasets.files import Dataset
 
@@ -284,7 +288,7 @@ grad_option = click.option(
 )
 
 
-def objective(program: Program, text: str | None) -> Callable[..., Any] | None:
+def objective(program: Program, text: str | None) -> Callable[..., torch.Tensor] | None:
     from pt2kit._data.objective import parse_objective
 
     if text is None:

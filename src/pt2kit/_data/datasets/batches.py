@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from pt2kit._data.datasets.files import Dataset, Table, open_dataset
+from pt2kit._data.datasets.files import Dataset, DatasetLike, Table, open_dataset
 from pt2kit._data.datasets.raw_columns import Preparation, input_names
 from pt2kit._data.datasets.rows import Bad, Batching, Rows, call_user
 from pt2kit._data.loose_inputs import Note, as_tensor, fitted
@@ -29,7 +29,7 @@ class Parser(Protocol):
     def batch_length(self, item: object) -> int | None:
         """How many samples a batch has, or None for a lone sample."""
 
-    def parse(self, item: Any, first: int, length: int | None) -> Rows:
+    def parse(self, item: object, first: int, length: int | None) -> Rows:
         """The item as rows that are numbered from `first`."""
 
 
@@ -144,7 +144,10 @@ class ItemParser:
     """An item is a batch if it has the rank of the program's input, and a sample if one less."""
 
     def __init__(
-        self, batching: Batching, note: Note, prepare: Callable[[Any], Any] | None = None
+        self,
+        batching: Batching,
+        note: Note,
+        prepare: Callable[[Mapping[object, object]], Mapping[object, object]] | None = None,
     ) -> None:
         """`prepare` turns an item's raw columns, such as text, into tensors."""
         self._prepare = prepare
@@ -187,7 +190,7 @@ class ItemParser:
         samples = list(range(first, first + (1 if length is None else length)))
         return Rows(samples, inputs, columns, form)
 
-    def _taken_apart(self, item: object) -> tuple[list[Any], Mapping[Any, Any], str]:
+    def _taken_apart(self, item: object) -> tuple[list[object], Mapping[object, object], str]:
         """The flat inputs, the other columns, and the item's form."""
         program, arguments = self._program, self._program.arguments
         if isinstance(item, Mapping):
@@ -247,7 +250,7 @@ BATCH_SIZE = 16
 
 def open_feed(
     batching: Batching,
-    source: Any,
+    source: DatasetLike,
     note: Note = lambda _: None,
     preparation: Preparation | None = None,
 ) -> Feed:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -19,6 +19,10 @@ from pt2kit._data.tensor_files import SUFFIXES, read_tensors
 from pt2kit._errors import Error, InputError, first_line, listing
 from pt2kit._notices import notify
 from pt2kit._torch.provenance import our_imports
+
+if TYPE_CHECKING:
+    import pyarrow
+
 
 _MEDIA = {
     **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"), "image"),
@@ -209,7 +213,7 @@ class Table:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         row = {name: column[index : index + 1][0] for name, column in self._columns.items()}
         return row if self._form is dict else tuple(row.values())
 
@@ -251,7 +255,7 @@ class Folder:
     def __len__(self) -> int:
         return len(self._names)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return read_tensors(self._path / self._names[index])
 
 
@@ -286,7 +290,7 @@ class Parquet:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, object]:
         number = bisect.bisect_right(self._starts, range(len(self))[index]) - 1
         group = self._groups[number]
         if number != self._loaded[0]:
@@ -297,7 +301,7 @@ class Parquet:
             sample.setdefault("split", split)
         return sample
 
-    def _cell(self, array: Any) -> object:
+    def _cell(self, array: "pyarrow.Array") -> object:
         """The one value of an Arrow array, as a number, a text, a tensor, a list or a dict."""
         if array.null_count:
             return None
@@ -366,7 +370,7 @@ def _classes(folders: list[tuple[str, ...]]) -> list[str]:
 
 def _described(
     folder: Path, samples: Mapping[Path, dict[str, object]], tables: list[Path]
-) -> list[dict[str, Any]]:
+) -> list[dict[str, object]]:
     """A sample for each row of the tables, whose `file_name` leads from the table's own folder."""
     described, listed = [], set()
     for table in tables:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pt2kit._archive.description import description_of
 from pt2kit._data.datasets.files import Dataset
 from pt2kit._data.datasets.rows import SettingError, column_named
-from pt2kit._data.processors.hugging_face import processor_for
+from pt2kit._data.processors.hugging_face import Processor, processor_for
 from pt2kit._data.processors.images import read_image, upright_rgb
 from pt2kit._data.processors.raw_inputs import (
     longest_text,
@@ -18,9 +18,14 @@ from pt2kit._data.processors.raw_inputs import (
     require_harmless_padding,
 )
 from pt2kit._data.processors.sounds import Sound, read_sound
+from pt2kit._data.processors.stored import StoredProcessor
 from pt2kit._errors import InputError, did_you_mean, listing
 from pt2kit._ir.program import Program
 from pt2kit._runtime.masks import MASK
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 
 # Each column that a processor reads, and the inputs that it may become.
 _RAW = {
@@ -50,10 +55,10 @@ class Preparation:
         self._may_pad = False  # whether a run has shown that the program needs no mask
 
     @cached_property
-    def _processor(self) -> Any:
+    def _processor(self) -> Processor | StoredProcessor:
         return self._named or processor_for(self._program, None)
 
-    def __call__(self, dataset: Dataset, item: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    def __call__(self, dataset: Dataset, item: Mapping[object, object]) -> Mapping[object, object]:
         item = _renamed(item, dataset.columns, self._inputs)
         raw = self._raw_columns(item)
         has_inputs = any(key in item and key not in raw for key in self._program.arguments)
@@ -106,15 +111,15 @@ class Preparation:
         used = {key: v for key, v in raw.items() if _RAW[key] & self._program.user_inputs.keys()}
         return used or raw
 
-    def _holds_nested_inputs(self, item: Mapping[Any, Any]) -> bool:
+    def _holds_nested_inputs(self, item: Mapping[object, object]) -> bool:
         """Whether the item has the keys of a dict that the program takes."""
         keys = next(iter(self._program.arguments.values())).keys or ()
         return bool(keys) and all(key in item for key in keys)
 
 
 def _renamed(
-    item: Mapping[Any, Any], columns: Mapping[str, str], inputs: list[str]
-) -> Mapping[Any, Any]:
+    item: Mapping[object, object], columns: Mapping[str, str], inputs: list[str]
+) -> Mapping[object, object]:
     """The item with the names that are wanted too. A name may differ from the data's in case."""
     renamed = dict(item)
     for name in _RAW:
@@ -134,7 +139,7 @@ def _renamed(
     return renamed
 
 
-def _no_raw_column(item: Mapping[Any, Any]) -> InputError:
+def _no_raw_column(item: Mapping[object, object]) -> InputError:
     if odd := next((key for key in _RAW if key in item), None):
         found = "missing" if item[odd] is None else f"a {type(item[odd]).__name__}"
         return InputError(f"its {odd} is {found}", "Give one text, image or sound in each sample.")
@@ -166,7 +171,7 @@ def _file(value: Any, dataset: Dataset) -> tuple[str, io.BytesIO | None]:
     return path, None
 
 
-def _picture(value: Any, dataset: Dataset) -> object:
+def _picture(value: Any, dataset: Dataset) -> "Image":
     if hasattr(value, "getbands"):
         return upright_rgb(value, "of this sample")
     return read_image(*_file(value, dataset))

@@ -79,7 +79,7 @@ class Batching:
     def kind(self, rows: Rows) -> Hashable:
         """Equal for rows that can be joined without padding."""
 
-        def of(value: Any, is_batched: bool = True) -> Hashable:
+        def of(value: object, is_batched: bool = True) -> Hashable:
             if isinstance(value, torch.Tensor):
                 shared = None if is_batched else (value.shape, bytes(raw_bytes(value)))
                 return value.shape[1:], value.dtype, value.device, shared
@@ -110,7 +110,7 @@ class Batching:
     def as_given(self, rows: Rows, device: torch.device) -> object:
         """The batch for the user's functions: in the dataset's own form, and on the device."""
 
-        def moved(value: object) -> Any:
+        def moved(value: object) -> object:
             return value.to(device) if isinstance(value, torch.Tensor) else value
 
         args, kwargs = unflatten(self.program.in_tree, map(moved, rows.inputs))
@@ -121,9 +121,9 @@ class Batching:
         return tuple(whole.values()) if rows.form == "tuple" else next(iter(whole.values()))
 
 
-def raw_bytes(tensor: torch.Tensor) -> Any:
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 class SettingError(InputError):

@@ -53,7 +53,7 @@ class _TextFile(ABC):
         return (line for line in lines if line.strip("\ufeff").strip())
 
     @abstractmethod
-    def _sample(self, record: Any, line: int) -> Any:
+    def _sample(self, record: Any, line: int) -> object:
         """What a record that starts on this line holds."""
 
     def _lines(self, place: int = 0, lines_before: int = 0) -> Iterator[str]:
@@ -125,7 +125,7 @@ class JsonLines(_TextFile):
                 f"{str(path)!r} is one JSON document", "Write JSON Lines: one sample on each line."
             )
 
-    def _sample(self, record: str, line: int) -> Any:
+    def _sample(self, record: str, line: int) -> object:
         try:
             return parse_json(record.encode(errors="surrogateescape"))
         except (ValueError, RecursionError) as error:
@@ -289,7 +289,7 @@ class Delimited(_TextFile):
             if own and count > 1:
                 raise InputError(f"{name!r} has two columns named {own!r}", "Rename one.")
 
-    def _sample(self, record: list[str], line: int) -> dict[str, Any]:
+    def _sample(self, record: list[str], line: int) -> object:
         cells = zip(self._columns, record, strict=True)
         return {column.name: column.reader()(cell) for column, cell in cells if column.name}
 

@@ -12,9 +12,15 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pt2kit._errors import Error, InputError, first_line
+
+if TYPE_CHECKING:
+    from jinja2.nodes import Node
+    from jinja2.parser import Parser
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
 
 _LEAST_JINJA = (3, 1, 6)  # Older sandboxes have known ways out.
 _PROCESSOR_SECONDS = 5
@@ -76,7 +82,7 @@ def serve() -> None:
     json.dump(reply, sys.stdout)
 
 
-def _sandbox() -> Any:
+def _sandbox() -> "ImmutableSandboxedEnvironment":
     """As in transformers, a template gets no class, and can't set a private attribute."""
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -93,11 +99,13 @@ def _sandbox() -> Any:
 
         tags = {"generation"}
 
-        def parse(self, parser: Any) -> Any:
+        def parse(self, parser: "Parser") -> "list[Node]":
             next(parser.stream)
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
-    def tojson(value: object, ensure_ascii: bool = False, indent: Any = None, **more: Any) -> str:
+    def tojson(
+        value: object, ensure_ascii: bool = False, indent: int | str | None = None, **more: Any
+    ) -> str:
         """Jinja's own escapes markup and sorts the keys."""
         layout = {name: more[name] for name in ("separators", "sort_keys") if name in more}
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
@@ -108,7 +116,7 @@ def _sandbox() -> Any:
             made[name] = value
         return made
 
-    def new_dict(*args: object, **kwargs: object) -> dict[Any, Any]:
+    def new_dict(*args: object, **kwargs: object) -> object:
         return dict(*args, **kwargs)
 
     vars(new_dict)["fromkeys"] = lambda *args: dict.fromkeys(*args)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pt2kit._archive.description import SentenceRules, description_of
 from pt2kit._data.processors.images import read_image
@@ -19,6 +19,11 @@ from pt2kit._ir.program import Program
 from pt2kit._notices import quiet_logs
 from pt2kit._runtime.masks import MASK
 from pt2kit._torch.provenance import our_imports
+
+if TYPE_CHECKING:
+    import torch
+    from tokenizers import Encoding
+
 
 _AUTO_CLASSES = {
     "tokenizer": "AutoTokenizer",
@@ -84,7 +89,7 @@ def loading(source: str, what: str) -> Iterator[Callable[..., Any]]:
     if hides_bars:
         logs.disable_progress_bar()
 
-    def load(kind: Any, **options: Any) -> Any:
+    def load(kind: Any, **options: object) -> Any:
         name, revision = located(source)
         return kind.from_pretrained(name, trust_remote_code=False, **revision, **options)
 
@@ -244,10 +249,14 @@ class Processor:
         made = self.part("tokenizer")(text, add_special_tokens=special, **self._cut(most))
         return list(made["input_ids"])
 
-    def encoding(self, text: str, pair: str | None = None, *, most: int | None = None) -> Any:
+    def encoding(
+        self, text: str, pair: str | None = None, *, most: int | None = None
+    ) -> "Encoding":
         """As `StoredProcessor.encoding`."""
         pairs = None if pair is None else [pair]
-        encodings = self.part("tokenizer")([text], pairs, **self._cut(most)).encodings
+        encodings: list[Encoding] | None = self.part("tokenizer")(
+            [text], pairs, **self._cut(most)
+        ).encodings
         if not encodings:
             raise InputError(
                 f"the tokenizer of {self.source} doesn't say where its tokens lie in the text",
@@ -277,7 +286,7 @@ class Processor:
         text_pair: Sequence[str] | None = None,
         keeps_side: bool = False,
         most: int | None = None,
-    ) -> dict[str, Any]:
+    ) -> dict[str, "torch.Tensor"]:
         """One padded batch, with its mask. It is longer than `length` only if a text is.
 
         `text_pair` has a second text for each. The padding goes on the right unless `keeps_side`
@@ -304,12 +313,14 @@ class Processor:
             made[MASK].fill_(1)
         return dict(made)
 
-    def images(self, images: Sequence[object]) -> dict[str, Any]:
+    def images(self, images: Sequence[object]) -> dict[str, "torch.Tensor"]:
         """`images` are paths, or PIL images."""
         opened = [read_image(image) if isinstance(image, str) else image for image in images]
         return dict(self.part("image_processor")(opened, return_tensors="pt"))
 
-    def sound(self, sounds: Sequence[str | Sound], *, whole: bool = False) -> dict[str, Any]:
+    def sound(
+        self, sounds: Sequence[str | Sound], *, whole: bool = False
+    ) -> dict[str, "torch.Tensor"]:
         """With `whole`, a sound may be longer than the model's window."""
         extractor = self.part("feature_extractor")
         rate = extractor.sampling_rate

@@ -1,7 +1,7 @@
 """The texts, images and sounds of one call as a program's inputs, and when padding is safe."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
@@ -15,10 +15,14 @@ from pt2kit._errors import Error, InputError, listing
 from pt2kit._ir.program import Port, Program
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._notices import notify
-from pt2kit._runtime.arrays import Array, is_array, to_array
+from pt2kit._runtime.arrays import Array, TensorOrArray, is_array, to_array
 from pt2kit._runtime.artefact import Artefact, as_input
 from pt2kit._runtime.calls import named_results
 from pt2kit._runtime.masks import MASK, masks_for, padding_masks
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
 
 
 class RawInputs(Struct, frozen=True, kw_only=True):
@@ -26,7 +30,7 @@ class RawInputs(Struct, frozen=True, kw_only=True):
 
     texts: Sequence[str] = ()
     text_pairs: Sequence[str] = ()
-    images: Sequence[Any] = ()
+    images: "Sequence[str | Image]" = ()
     sounds: Sequence[str | Sound] = ()
     truncate: bool = False
 
@@ -46,7 +50,9 @@ class RawInputs(Struct, frozen=True, kw_only=True):
     def __bool__(self) -> bool:
         return bool(self.texts or self.images or self.sounds)
 
-    def tensors(self, program: Program, processor: Processor | StoredProcessor) -> dict[str, Any]:
+    def tensors(
+        self, program: Program, processor: Processor | StoredProcessor
+    ) -> dict[str, TensorOrArray]:
         """As `program_inputs`."""
         longest = longest_text(program)
         made = program_inputs(
@@ -68,7 +74,9 @@ class RawInputs(Struct, frozen=True, kw_only=True):
 
 
 def completed(
-    program: Program, made: Mapping[str, Any], given: Sequence[tuple[object, str, str | None]]
+    program: Program,
+    made: Mapping[str, TensorOrArray],
+    given: Sequence[tuple[object, str, str | None]],
 ) -> list[object]:
     """The flat inputs: what a processor `made`, and what was `given`, as for `LooseInputs.add`."""
     loose = LooseInputs(program, notify)
@@ -103,12 +111,12 @@ def program_inputs(
     program: Program,
     processor: Processor | StoredProcessor,
     texts: Sequence[str],
-    images: Sequence[object],
+    images: "Sequence[str | Image]",
     sounds: Sequence[str | Sound] = (),
     *,
     text_pair: Sequence[str] | None = None,
     most: int | None = None,
-) -> dict[str, Any]:
+) -> dict[str, TensorOrArray]:
     """The processor's tensors that the program takes, by name, and the mask of any padding."""
     inputs = _taken(program, processor.images(images)) if images else {}
     if sounds:
@@ -122,7 +130,7 @@ def program_inputs(
     return inputs
 
 
-def _taken(program: Program, made: dict[str, object]) -> dict[str, object]:
+def _taken(program: Program, made: Mapping[str, TensorOrArray]) -> dict[str, TensorOrArray]:
     """Those of a processor's tensors that the program takes, under the program's names."""
     main = next((name for name in made if input_for(program, name)), None)
     if main is None:
@@ -143,8 +151,8 @@ def _text_inputs(
     texts: Sequence[str],
     text_pair: Sequence[str] | None,
     most: int | None,
-    others: dict[str, object],
-) -> dict[str, object]:
+    others: dict[str, TensorOrArray],
+) -> dict[str, TensorOrArray]:
     rules = SentenceRules()
     # A sentence model that was exported without its pooling is a plain encoder.
     if EMBEDDING in program.user_outputs or "last_hidden_state" not in program.user_outputs:
@@ -158,7 +166,7 @@ def _text_inputs(
     length = _text_length(program)
     fixed = length if isinstance(length, int) else None
 
-    def padded(*, keeps_side: bool) -> tuple[dict[str, Any], Array]:
+    def padded(*, keeps_side: bool) -> tuple[dict[str, TensorOrArray], Array]:
         made = processor.text(texts, fixed, text_pair=text_pair, keeps_side=keeps_side, most=most)
         inputs = _taken(program, made)
         caches = (p for p in program.inputs if p.name.startswith(("past_keys_", "past_values_")))
@@ -193,7 +201,7 @@ def _text_inputs(
 CACHE_RANK = 4  # batch, heads, tokens, width
 
 
-def empty_cache(program: Program, port: Port) -> Any:
+def empty_cache(program: Program, port: Port) -> TensorOrArray:
     rows, heads, length, width = port.spec.shape
     if isinstance(length, int) or not isinstance(heads, int) or not isinstance(width, int):
         raise InputError(
@@ -233,7 +241,7 @@ def input_for(program: Program, made: str) -> str | None:
     return next((name for name in fitting if specs.keys() == {name}), None)
 
 
-def is_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> bool:
+def is_harmless_padding(program: Program, leaves: Sequence[object], mask: TensorOrArray) -> bool:
     """Whether the shortest text gives the same results without its padding, which is on the right.
 
     It does in a causal language model, where no token sees those after it. At a fixed length the
@@ -248,7 +256,7 @@ def is_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> bool:
     row = int(mask.sum(1).argmin())
     real = mask[row] != 0
 
-    def results(change: Callable[[Array], Array]) -> list[Any]:
+    def results(change: Callable[[Array], Array]) -> list["torch.Tensor"]:
         """Of a batch in which every text is that one, so that its size suits the program."""
         import torch
 
@@ -285,7 +293,9 @@ def is_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> bool:
     return all(map(_starts_with, padded, other))
 
 
-def require_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> None:
+def require_harmless_padding(
+    program: Program, leaves: Sequence[object], mask: TensorOrArray
+) -> None:
     """For a program that takes no mask."""
     if is_harmless_padding(program, leaves, mask):
         return
@@ -303,7 +313,7 @@ def require_harmless_padding(program: Program, leaves: list[Any], mask: Any) -> 
     )
 
 
-def _is_fixed(program: Program, mask: Array) -> bool:
+def _is_fixed(program: Program, mask: TensorOrArray) -> bool:
     ids = input_for(program, "input_ids")
     return any(p.name == ids and p.spec.shape[1:] == mask.shape[1:] for p in program.inputs)
 
@@ -314,7 +324,7 @@ def _finds_its_padding(program: Program, ids: str) -> bool:
     return any(step.node.op in ("eq", "ne", "gt") for step in users)
 
 
-def _starts_with(whole: Any, part: Any) -> bool:
+def _starts_with(whole: "torch.Tensor", part: "torch.Tensor") -> bool:
     from pt2kit._runtime.metrics import is_close
 
     start = whole[tuple(slice(size) for size in part.shape)]

@@ -5,7 +5,7 @@ Neither transformers nor torch is imported, and no setting names a class, a modu
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,11 @@ from pt2kit._data.processors.images import read_image
 from pt2kit._data.processors.sounds import Sound, require_window, uneven_sounds, wave_at
 from pt2kit._errors import Error, InputError, damaged, first_line
 from pt2kit._runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from tokenizers import Encoding, Tokenizer
+
 
 T = TypeVar("T")
 _MOST_PIXELS = 2**26
@@ -73,7 +78,7 @@ class StoredProcessor:
         return self._text.padding_side
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "Tokenizer":
         source = self._text.tokenizer
         try:
             from tokenizers import Tokenizer
@@ -92,7 +97,7 @@ class StoredProcessor:
 
     def encoding(
         self, text: str, pair: str | None = None, *, special: bool = True, most: int | None = None
-    ) -> Any:
+    ) -> "Encoding":
         """The `Encoding` of the `tokenizers` library, which knows each token's place and word."""
         tokenizer = self.tokenizer
         if pair is not None:
@@ -129,7 +134,7 @@ class StoredProcessor:
         text_pair: Sequence[str] | None = None,
         keeps_side: bool = False,
         most: int | None = None,
-    ) -> dict[str, Any]:
+    ) -> dict[str, Array]:
         """As `Processor.text`."""
         settings = self._text
         seconds: Sequence[str | None] = text_pair or (None,) * len(texts)
@@ -158,7 +163,7 @@ class StoredProcessor:
             raise InputError("the model has no chat template", "Leave out --chat.")
         return render(self._text.chat_template, text, self._text.special_tokens)
 
-    def images(self, images: Sequence[object]) -> dict[str, Any]:
+    def images(self, images: "Sequence[str | Image]") -> dict[str, Array]:
         """`images` are paths, or PIL images."""
         settings = self._required(self.description.image, "image processor")
         opened = [read_image(image) if isinstance(image, str) else image for image in images]
@@ -169,7 +174,7 @@ class StoredProcessor:
         mask = np.ones((len(each), *values.shape[2:]), np.int64)
         return {"pixel_values": values, "pixel_mask": mask}
 
-    def sound(self, sounds: Sequence[str | Sound], *, whole: bool = False) -> dict[str, Any]:
+    def sound(self, sounds: Sequence[str | Sound], *, whole: bool = False) -> dict[str, Array]:
         """As `Processor.sound`."""
         settings = self._required(self.description.sound, "feature extractor")
         waves = [wave_at(settings.rate, sound) for sound in sounds]
@@ -191,7 +196,7 @@ class StoredProcessor:
         return {"input_values": values, "attention_mask": mask.astype(np.int32)}
 
 
-def _pixels(image: Any, settings: ImageSettings) -> Array:
+def _pixels(image: "Image", settings: ImageSettings) -> Array:
     height, width = _new_size(image.height, image.width, settings)
     sizes = [(height, width), settings.crop or (height, width)]
     if any(min(size) < 1 or size[0] * size[1] > _MOST_PIXELS for size in sizes):

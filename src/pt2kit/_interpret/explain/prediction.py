@@ -214,7 +214,7 @@ class Prediction:
 
     def run(
         self,
-        leaves: list[Any],
+        leaves: list[object],
         select: Sequence[str] = (),
         replace: Mapping[str, torch.Tensor] | None = None,
         *,

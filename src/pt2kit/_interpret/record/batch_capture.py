@@ -1,7 +1,6 @@
 """Runs one batch: its activations, each row's loss, and each row's own gradient."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from msgspec import Struct
@@ -85,15 +84,15 @@ class BatchCapturer:
         return traced
 
 
-def _one_per_row(losses: Any, count: int) -> torch.Tensor:
-    fits = isinstance(losses, torch.Tensor) and losses.is_floating_point()
-    if not fits or losses.numel() != count or (count > 1 and len(losses) != count):
-        raise InputError(
-            f"grad_of must return one float for each of {count} rows, but gave {spec_of(losses)}",
-            "Don't reduce over the batch: pass reduction='none' to a loss function.",
-        )
-    flat: torch.Tensor = losses.reshape(count)
-    return flat
+def _one_per_row(losses: object, count: int) -> torch.Tensor:
+    if isinstance(losses, torch.Tensor) and losses.is_floating_point():
+        has_rows_first = count == 1 or losses.shape[:1] == (count,)
+        if losses.numel() == count and has_rows_first:
+            return losses.reshape(count)
+    raise InputError(
+        f"grad_of must return one float for each of {count} rows, but gave {spec_of(losses)}",
+        "Don't reduce over the batch: pass reduction='none' to a loss function.",
+    )
 
 
 def _dense(value: object) -> torch.Tensor:
@@ -120,9 +119,10 @@ class RowObjective:
         }
         self._axes = output_axes(program, self._objective.output, batched)
 
-    def __call__(self, output: Any, batch: Any) -> torch.Tensor:
-        columns = batch
-        if not isinstance(batch, Mapping):
+    def __call__(self, output: object, batch: object) -> torch.Tensor:
+        if isinstance(batch, Mapping):
+            columns = batch
+        else:
             items = batch if isinstance(batch, tuple) else (batch,)
             columns = dict(zip(self._batching.program.arguments, items, strict=False))
         if self._batching.fixed == 1:

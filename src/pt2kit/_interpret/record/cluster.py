@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -138,7 +139,7 @@ def actor_count(
 
 
 @contextmanager
-def _connected(address: str, workers: int | None) -> Iterator[Any]:
+def _connected(address: str, workers: int | None) -> Iterator[ModuleType]:
     """Gives the `ray` module, connected. For "local" it starts a private cluster on loopback."""
     with ExitStack() as stack:
         if address == "local":

@@ -4,7 +4,7 @@ import datetime
 import json
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 import torch
@@ -279,7 +279,7 @@ class Reducer:
         remarks = [layout.remark]
         if address in self._ambiguous:
             remarks.append("a guess among its outputs")
-        per = "batch" if layout.batch is None else "row"
+        per: Literal["row", "batch"] = "batch" if layout.batch is None else "row"
         result.entries[name] = _entry(per, tensor, "; ".join(filter(None, remarks)))
         if not self._settings.stats:
             result.values[name] = _own_copy(name, tensor)
@@ -380,5 +380,5 @@ def _own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _entry(per: Any, tensor: torch.Tensor, remark: str = "") -> Entry:
+def _entry(per: Literal["row", "batch"], tensor: torch.Tensor, remark: str = "") -> Entry:
     return Entry(per, short_name(tensor.dtype), tuple(tensor.shape[1:]), remark)

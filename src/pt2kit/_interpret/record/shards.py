@@ -122,7 +122,7 @@ def program_hash(program: Program) -> str:
     return f"xxh3:{digest.hexdigest()}"
 
 
-def describe(option: Any) -> str | None:
+def describe(option: object) -> str | None:
     """Text as it is. A function by its source, and by the plain values that are bound to it."""
     if option is None or isinstance(option, str):
         return option

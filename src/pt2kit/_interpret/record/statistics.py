@@ -1,8 +1,9 @@
 """Running statistics that merge, so that shards can be counted apart and in any place."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class Tally:
         self._merge(moments)
         self._counts[bins[:, 0]] += bins[:, 1]
 
-    def _merge(self, moments: Any) -> None:
+    def _merge(self, moments: Iterable[SupportsFloat]) -> None:
         count, non_finite, low, high, mean, squares = self._moments
         more, more_non_finite, other_low, other_high, other_mean, others = map(float, moments)
         share, gap = more / max(count + more, 1), other_mean - mean

@@ -107,7 +107,7 @@ class Series:
             return items  # A missing value is a float's NaN, and floats would round these.
         return torch.stack(items)
 
-    def _picks(self, index: object) -> "np.ndarray[Any, Any]":
+    def _picks(self, index: object) -> np.ndarray:
         count = len(self)
         if isinstance(index, slice):
             return np.arange(*index.indices(count))

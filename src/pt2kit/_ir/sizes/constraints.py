@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from msgspec import structs
 
@@ -27,6 +27,9 @@ from pt2kit._ir.weights import Role
 
 Sizes = dict[str, Number]
 _SEARCH_STEPS = 2000
+# Sizes by "input:axis", or by the pair of the two. The keys of a mapping are invariant.
+DimKey: TypeAlias = str | tuple[str, int]
+Dims: TypeAlias = Mapping[str, int] | Mapping[tuple[str, int], int] | Mapping[DimKey, int]
 
 
 class Constraints:
@@ -97,7 +100,7 @@ class Constraints:
                 sizes[name] = max([2, *lows])
         return sizes
 
-    def solve(self, dims: Mapping[Any, int] | None = None) -> Sizes:
+    def solve(self, dims: Dims | None = None) -> Sizes:
         """Valid values for every symbol, given some sizes as `{"input_ids:0": 4}`.
 
         The others stay as they were at export, unless a guard ties them to one that was given.
@@ -137,7 +140,7 @@ class Constraints:
             for spec in specs
         ]
 
-    def key(self, text: Any) -> tuple[str, int]:
+    def key(self, text: object) -> tuple[str, int]:
         """The input and the axis that `input:axis` names."""
         position, axis = self._dimension(text, 0)
         return self.names[position], axis

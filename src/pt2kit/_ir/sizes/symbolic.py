@@ -50,10 +50,11 @@ class Expr(Struct, frozen=True):
         return to_python(self)
 
 
-def _power(base: Any, exponent: object) -> object:
-    whole = isinstance(base, int) and isinstance(exponent, int)
-    if whole and abs(base) > 1 and base.bit_length() * exponent > _MAX_BITS:
-        raise OverflowError("the power is too large")
+def _power(base: float, exponent: float) -> object:
+    if isinstance(base, int) and isinstance(exponent, int):
+        bits = base.bit_length() * exponent if abs(base) > 1 else 0
+        if bits > _MAX_BITS:
+            raise OverflowError("the power is too large")
     return base**exponent
 
 

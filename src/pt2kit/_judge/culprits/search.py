@@ -1,7 +1,6 @@
 """Names the guilty modules and the line, once the judge has given its verdict on two programs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -208,7 +207,7 @@ def _wrong_steps(
 
 
 def with_gradients(
-    result: Comparison, judge: Judge, call: Inputs, grad_of: Callable[[Any], Any]
+    result: Comparison, judge: Judge, call: Inputs, grad_of: Callable[[object], torch.Tensor]
 ) -> Comparison:
     """The result with a row for each gradient, last module first, and their verdict."""
     if result.failed_on or not result.rows:
@@ -237,7 +236,7 @@ def _gradient_rows(
     result: Comparison,
     match: Match,
     call: Inputs,
-    grad_of: Callable[[Any], Any],
+    grad_of: Callable[[object], torch.Tensor],
     tolerance: Tolerance,
 ) -> list[Row]:
     pairs = match.pairing.results

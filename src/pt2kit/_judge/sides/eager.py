@@ -108,10 +108,10 @@ class EagerSide(Side):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
+    ) -> Mapping[str, torch.Tensor | None]:
         kept: dict[str, torch.Tensor] = {}
 
         def watch(
@@ -221,7 +221,12 @@ class _Showing(CallFollower):
         self._watch = watch
 
     def around(
-        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs
+        self,
+        call: CallId,
+        module: nn.Module,
+        run: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> object:
         if not call[0]:
             return run(*args, **kwargs)
@@ -256,7 +261,11 @@ class _OwnResults(TorchFunctionMode):
         self._wanted = wanted
 
     def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
         if self.open_calls and address(self.open_calls[-1]) == self._wanted:

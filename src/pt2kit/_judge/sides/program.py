@@ -158,7 +158,7 @@ class ProgramSide(Side):
         return probes
 
     def _show(self, point: Point, builder: Builder) -> None:
-        def show(run: Run, tensors: Sequence[Any], _: object) -> Sequence[Any]:
+        def show(run: Run, tensors: Sequence[torch.Tensor], _: object) -> Sequence[torch.Tensor]:
             return tensors if in_vmap() else run.observer(run, point, list(tensors))
 
         if pairs := [(value, builder.slot(value)) for value in self.values(point)]:
@@ -172,10 +172,10 @@ class ProgramSide(Side):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
+    ) -> Mapping[str, torch.Tensor | None]:
         picks = [a if _is_value(a) or self._calls[a].index else f"{a}@0" for a in addresses]
         trace = capture(
             self.program,
@@ -198,14 +198,14 @@ class _ProgramPlayer(Player):
         )
         self._session = Session(program, options.device)
 
-    def _start(self, call: Inputs) -> tuple[Runner, list[Any]]:
+    def _start(self, call: Inputs) -> tuple[Runner, list[object]]:
         side = self._side
         inputs = checked_inputs(
             side.program, self._session.own(side.leaves(call)), side.options.device
         )
         return Runner(side.program, self._plan, side.options, self._session.state), inputs
 
-    def _ending(self, outputs: list[Any], inputs: list[object]) -> Ending:
+    def _ending(self, outputs: list[object], inputs: list[object]) -> Ending:
         program = self._side.program
         results = program.results_among(outputs)
         return Ending(
@@ -219,7 +219,7 @@ class _ProgramPlayer(Player):
 
         memory = memory_of(self._side.program)
 
-        def observe(run: Run, point: Point, tensors: list[Any]) -> list[Any]:
+        def observe(run: Run, point: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             # The other side runs inside this call, and must not inherit this one's autocast.
             with torch.autocast(self._side.options.device.type, enabled=False):
                 results = visit(point, tensors)
@@ -237,7 +237,7 @@ class _ProgramPlayer(Player):
     def stream(self, call: Inputs, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
         runner, inputs = self._start(call)
 
-        def observe(run: Run, point: Point, tensors: list[Any]) -> list[object]:
+        def observe(run: Run, point: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             seen.setdefault(point, list(map(run.hold, tensors)))
             return tensors
 

@@ -101,10 +101,10 @@ class Side(ABC):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
+    ) -> Mapping[str, torch.Tensor | None]:
         return {}
 
     def made_by(self, address: str, call: Inputs) -> list[torch.Tensor] | None:

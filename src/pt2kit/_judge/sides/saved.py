@@ -1,7 +1,6 @@
 """The tensors of a trace or a capture file as one side of a comparison."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -31,10 +30,10 @@ class SavedSide(Side):
 
     def __init__(
         self,
-        tensors: Mapping[str, Any],
-        gradients: Mapping[str, Any] | None = None,
+        tensors: Mapping[str, object],
+        gradients: Mapping[str, torch.Tensor | None] | None = None,
         *,
-        outputs: dict[str, Any] | None = None,
+        outputs: dict[str, object] | None = None,
         inputs: str | None = None,
         name: str = "the trace",
         guessed: Collection[str] = (),
@@ -75,10 +74,10 @@ class SavedSide(Side):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
+    ) -> Mapping[str, torch.Tensor | None]:
         return self._gradients
 
 

@@ -102,7 +102,7 @@ def quantizations(program: Program) -> dict[str, Quantization]:
     return program.memo("quantizations", find)
 
 
-def _numbers(program: Program, step: Step, operand: Operand) -> Any:
+def _numbers(program: Program, step: Step, operand: Operand) -> float | tuple[float, ...] | None:
     """A literal, or the values of a weight. None for what is computed at run time."""
     if isinstance(operand, int | float):
         return operand

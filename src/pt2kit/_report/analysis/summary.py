@@ -1,7 +1,7 @@
 """A program's structure, module tree and cost, from its graph alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pt2kit._errors import InputError
@@ -12,7 +12,7 @@ from pt2kit._ir.graph.flow import Flow, Step
 from pt2kit._ir.graph.state import unused_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors, select
-from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.sizes.constraints import Constraints, Dims, Sizes
 from pt2kit._ir.sizes.symbolic import evaluate
 from pt2kit._ir.weights import Role, Storage, Weight, bytes_in_use
 from pt2kit._report.analysis.flops import step_flops
@@ -30,7 +30,7 @@ def summarize_program(
     picks: Selectors,
     skip: Selectors,
     depth: int | None,
-    dims: Mapping[Any, int] | None,
+    dims: Dims | None,
     sections: tuple[str, ...],
 ) -> Summary:
     """The totals are the whole program's. A selection narrows only the lists."""

@@ -19,6 +19,7 @@ from pt2kit._ir.weights import Pickled, Storage, Weight
 from pt2kit._report.results.archives import Change
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 
@@ -195,7 +196,7 @@ def _distance(a: Weight, b: Weight) -> tuple[bool, float, float]:
     return differs or largest > 0, largest, math.sqrt(change / norm)
 
 
-def _in_step(a: Weight, b: Weight) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+def _in_step(a: Weight, b: Weight) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Both weights' elements in chunks of equal length."""
     import numpy as np
 
@@ -210,7 +211,7 @@ def _in_step(a: Weight, b: Weight) -> Iterator[tuple[NDArray[Any], NDArray[Any]]
         pending = [old[count:], new[count:]]
 
 
-def _numbers(weight: Weight) -> Iterator[NDArray[Any]]:
+def _numbers(weight: Weight) -> Iterator[np.ndarray]:
     import ml_dtypes
     import numpy as np
 

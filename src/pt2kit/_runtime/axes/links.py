@@ -210,8 +210,8 @@ def try_out(
     return outcomes if len(outcomes) == len(step.defines) else None
 
 
-def _results(step: Step, kernel: Kernel, values: Mapping[str, object]) -> list[Any]:
-    def real(operand: Operand) -> Any:
+def _results(step: Step, kernel: Kernel, values: Mapping[str, object]) -> list[object]:
+    def real(operand: Operand) -> object:
         if type(operand) is Ref:
             value = values[step.scope.names[operand.name]]
             return value.clone() if isinstance(value, torch.Tensor) else value

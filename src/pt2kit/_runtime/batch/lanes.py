@@ -100,7 +100,7 @@ class Batch:
         rows = split.movedim(0, axis + 1).flatten(axis + 1, axis + 2)
         return rows.narrow(axis + 1, 0, self.rows).flatten(axis, axis + 2).contiguous()
 
-    def split(self, value: str, whole: Any, old: Sequence[Any]) -> list[object]:
+    def split(self, value: str, whole: object, old: Sequence[Any]) -> list[object]:
         """The reverse of `join`, as views. The rows that fill the last lane come from `old`."""
         if not self._axes.varies(value) or not isinstance(whole, torch.Tensor):
             return [whole] * self.count
@@ -150,12 +150,12 @@ class Joint:
         self._outputs = outputs
         self._body = body or Body()
 
-    def __call__(self, run: Any, *inputs: Any) -> None:
+    def __call__(self, run: Run, *inputs: object) -> None:
         results = self._function(run, inputs, lambda *given: self._body(run.slots, *given))
         for (_, slot), result in zip(self._outputs, results, strict=True):
             run.slots[slot] = result
 
-    def on_lanes(self, batch: Batch, runs: Sequence[Any]) -> None:
+    def on_lanes(self, batch: Batch, runs: Sequence[Run]) -> None:
         """Show the function the whole batch, while the body still runs on each lane.
 
         Tensors are joined on their way to the function, and split on their way back to the lanes.
@@ -181,7 +181,7 @@ class Joint:
                 for run, own, piece in zip(runs, old, batch.split(value, whole, old), strict=True):
                     run.slots[slot] = _taken_back(run, own, piece, in_place)
 
-        def forward(*given: object) -> list[Any]:
+        def forward(*given: object) -> list[object]:
             names, slots = [value for value, _ in self._inputs], [slot for _, slot in self._inputs]
             scatter(zip(names, body.inputs, strict=True), given, slots)
             in_step(body.instructions, batch, runs)
@@ -191,7 +191,7 @@ class Joint:
         scatter(self._outputs, results, body.outputs or [slot for _, slot in self._outputs])
 
 
-def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> object:
+def _taken_back(run: Run, old: torch.Tensor, piece: object, in_place: bool) -> object:
     """A lane's share of a joined tensor, laid out as the one that it replaces."""
     if not isinstance(piece, torch.Tensor) or piece is old:
         return piece
@@ -203,7 +203,7 @@ def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> object:
     return old.new_empty_strided(old.shape, old.stride()).copy_(piece)
 
 
-def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[Any]) -> None:
+def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[Run]) -> None:
     """Run every lane up to the next joint instruction, then that on all of them, and so on."""
     for is_joint, group in groupby(instructions, lambda item: isinstance(item[0], Joint)):
         own = list(group)
@@ -217,7 +217,7 @@ def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[An
                 run.slots[slot] = None
 
 
-def _each_lane(instructions: list[Instruction], runs: Sequence[Any]) -> None:
+def _each_lane(instructions: list[Instruction], runs: Sequence[Run]) -> None:
     """Blocks change modes for every lane, so the lanes enter and leave them together."""
     for _, group in groupby(instructions, lambda item: item[4] and item[4].control and id(item)):
         own = list(group)
@@ -261,7 +261,7 @@ def run_batch(
         except (Error, *KERNEL_ERRORS):
             failures.add(options)  # A real fault shows again below.
 
-    def attempt(_: list[Any]) -> tuple[list[Any], T]:
+    def attempt(_: list[object]) -> tuple[list[object], T]:
         observer = make_observer()
         with ExitStack() as stack:
             runs = [stack.enter_context(runner.started(lane, observer)) for lane in lanes]

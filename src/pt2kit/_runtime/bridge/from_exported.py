@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from msgspec import structs
+from torch.utils._pytree import TreeSpec
 
 from pt2kit._archive.decode_program import decode_program
 from pt2kit._archive.trees import context_keys, encode_tree, kept_context
@@ -23,7 +24,7 @@ from pt2kit._torch.dispatcher import save_script_object
 from pt2kit._torch.serde import graph_json
 
 
-def from_exported(exported: Any, name: str = "model") -> Program:
+def from_exported(exported: torch.export.ExportedProgram, name: str = "model") -> Program:
     """Torch serialises the graph alone, and we decode it as a file's. The tensors are shared.
 
     The trees are then taken from the live program, since JSON can't name every container.
@@ -68,7 +69,7 @@ def from_exported(exported: Any, name: str = "model") -> Program:
     return dataclasses.replace(program, read_samples=lambda: samples)
 
 
-def tree_of(spec: Any) -> Tree:
+def tree_of(spec: TreeSpec) -> Tree:
     described = pytree.describe(spec)
     if described is None:
         return LEAF
@@ -103,7 +104,9 @@ def _with_quoted_keys(guard: str, tree: Tree) -> str:
     return guard
 
 
-def _samples(program: Program, example_inputs: Any) -> tuple[object, ...] | None:
+def _samples(
+    program: Program, example_inputs: tuple[tuple[object, ...], dict[str, object]] | None
+) -> tuple[object, ...] | None:
     try:
         leaves = flatten_arguments(program, Inputs(*example_inputs)) if example_inputs else None
     except InputError:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from msgspec import structs
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
 from pt2kit._ir.calls.call_records import CallRecord, Nesting, RecordedSide, with_records
 from pt2kit._ir.graph.flow import Scope
@@ -66,7 +67,7 @@ def recorded_export(
 
 
 def _with_own_nodes(
-    output: object, given: tuple[object, ...], before: Any, tracer: object
+    output: object, given: tuple[object, ...], before: torch.fx.Node, tracer: PythonKeyTracer
 ) -> object:
     """Give a node to each result that the call didn't make, or that it returns twice.
 
@@ -84,7 +85,9 @@ def _with_own_nodes(
     return unflatten(leaves, structure) if is_changed else output
 
 
-def _side(value: object, tracer: Any, in_eager: Callable[[int], Any]) -> RecordedSide:
+def _side(
+    value: object, tracer: PythonKeyTracer, in_eager: Callable[[int], object]
+) -> RecordedSide:
     """The tensors in the order of the eager run, and then any that only the trace has.
 
     A library may make a mask while it is traced, where it passes None in eager mode.

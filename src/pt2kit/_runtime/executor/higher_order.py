@@ -18,7 +18,7 @@ from pt2kit._torch.dispatcher import Kernel, call_with_out_dtype, transform_func
 from pt2kit._torch.memory import is_fake
 
 
-def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., list[Any]]:
+def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., list[object]]:
     """The function that runs a branch or loop, by calling its compiled bodies.
 
     In a fake run a test may have no value. Then both branches run, or one turn of the loop.
@@ -68,7 +68,9 @@ def runner(step: Step, layout: Control, bodies: list[Body]) -> Callable[..., lis
     return runners.get(step.node.target, scan)  # A map is a scan that carries nothing.
 
 
-def _prefixes(join: Callable[..., list[Any]], items: list[torch.Tensor]) -> list[torch.Tensor]:
+def _prefixes(
+    join: Callable[..., list[torch.Tensor]], items: list[torch.Tensor]
+) -> list[torch.Tensor]:
     """Each row joined with all before it, in the order that torch uses, so that it rounds alike.
 
     Joining neighbours halves the problem, and its solution is every odd row of the result. An even
@@ -159,7 +161,7 @@ def auto_functionalized_v2(kernel: Kernel, /, **kwargs: Any) -> tuple[object, ..
     return (*_as_tuple(kernel.call(**kwargs)), *bases)
 
 
-def _as_tuple(result: object) -> tuple[Any, ...]:
+def _as_tuple(result: object) -> tuple[object, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -52,7 +53,7 @@ class Body:
         self.inputs: list[int] = []
         self.outputs: list[int] = []
 
-    def __call__(self, slots: list[Any], *arguments: Any) -> list[Any]:
+    def __call__(self, slots: list[Any], *arguments: object) -> list[Any]:
         for slot, value in zip(self.inputs, arguments, strict=True):
             slots[slot] = value
         execute(self.instructions, slots)
@@ -83,7 +84,7 @@ class Body:
         return live
 
 
-def _picker(reads: Sequence[int]) -> Callable[[list[Any]], Any]:
+def _picker(reads: Sequence[int]) -> Callable[[list[object]], Sequence[object]]:
     return itemgetter(slice(reads[0], reads[0] + 1) if reads else slice(0))
 
 
@@ -148,19 +149,20 @@ class Run:
             self._held.setdefault(storage_id(tensor), []).append(weakref.ref(held))
         return held
 
-    def release(self, value: Any) -> object:
+    def release(self, value: object) -> object:
         """The value, made fit to hand to the caller: a view of a weight is copied."""
-        return value.clone() if storage_id(value) in self.weights else value
+        is_weight = storage_id(value) in self.weights
+        return value.clone() if is_weight and isinstance(value, torch.Tensor) else value
 
     def owns(self, tensor: torch.Tensor) -> bool:
         """Whether the run may write to the tensor."""
         return storage_id(tensor) not in self.weights and storage_id(tensor) not in self.inputs
 
-    def before_write(self, *targets: Any) -> None:
+    def before_write(self, *targets: object) -> None:
         self._writing.clear()
         for target in targets:
             storage = storage_id(target)
-            if not storage:
+            if not storage or not isinstance(target, torch.Tensor):
                 continue
             if (storage in self.weights or storage in self.inputs) and target.numel():
                 raise SharedWrite(storage)
@@ -182,7 +184,7 @@ class Run:
         """Be one run with the other, as far as modes and held tensors go."""
         self.exits, self._held, self._writing = other.exits, other._held, other._writing
 
-    def enter(self, context: Any) -> None:
+    def enter(self, context: AbstractContextManager[object]) -> None:
         context.__enter__()
         self.exits.append(lambda: context.__exit__(None, None, None))
 

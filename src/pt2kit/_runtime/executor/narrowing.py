@@ -78,7 +78,7 @@ class Narrowing:
                 function = partial(self._with_dtype, dtype, own, function)
         return function
 
-    def results(self, outputs: list[Any]) -> list[Any]:
+    def results(self, outputs: list[object]) -> list[object]:
         """The graph's outputs, each in the dtype that the model would give."""
         flow, results = self._program.flow, []
         for operand, value in zip(self._program.graph.outputs, outputs, strict=True):
@@ -180,7 +180,7 @@ class Narrowing:
 
     def _unified(
         self, step: Step, names: list[list[str]], places: list[int], function: Callable[..., object]
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., object]:
         if is_in_place(step.node):
             if step.node.op in _PROMOTING_WRITES or places[0] != 0:
                 return function
@@ -198,7 +198,7 @@ class Narrowing:
         function: Callable[..., object],
         *args: object,
         **kwargs: object,
-    ) -> Any:
+    ) -> object:
         """Down to a narrow weight if there is one, and else up. Scalars follow, as in torch."""
         tensors = [t for place in places for t in _tensors(args[place])]
         dtypes = {t.dtype for t in tensors if t.dim()} or {t.dtype for t in tensors}
@@ -209,7 +209,7 @@ class Narrowing:
 
     def _like_target(
         self, places: list[int], function: Callable[..., object], *args: object, **kwargs: object
-    ) -> Any:
+    ) -> object:
         if not isinstance(args[0], torch.Tensor):
             return function(*args, **kwargs)
         return self._with_dtype(args[0].dtype, places, function, *args, **kwargs)
@@ -243,11 +243,12 @@ class Narrowing:
         flow = self._program.flow
         return flow.is_tensor(name) and flow.spec(name).dtype == self._name
 
-    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+    def _cast(self, value: object, dtype: torch.dtype) -> object:
         if isinstance(value, list):
             return [self._cast(item, dtype) for item in value]
-        is_either = isinstance(value, torch.Tensor) and value.dtype in (self._wide, self._narrow)
-        return value.to(dtype) if is_either else value
+        if isinstance(value, torch.Tensor) and value.dtype in (self._wide, self._narrow):
+            return value.to(dtype)
+        return value
 
 
 def _is_explicit(step: Step, is_raised: bool) -> bool:

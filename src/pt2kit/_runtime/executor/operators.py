@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -183,7 +182,9 @@ def _written(node: Node, kernel: Kernel | None) -> list[object]:
     return [named.get(name) for name in kernel.written] + written_operands(node)
 
 
-def differentiable(node: Node, call: Callable[..., Any], is_written: bool) -> Callable[..., object]:
+def differentiable(
+    node: Node, call: Callable[..., list[torch.Tensor]], is_written: bool
+) -> Callable[..., object]:
     if node.target == "aten.copy.default":
         return _copy
     if node.op in SPLITS and is_written:

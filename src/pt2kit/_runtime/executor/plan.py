@@ -148,7 +148,7 @@ class Builder:
 
     def call(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         reads: Sequence[int],
         slot: int = DISCARD,
         step: Step | None = None,

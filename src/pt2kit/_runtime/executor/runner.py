@@ -41,7 +41,7 @@ def structured(program: Program, outputs: list[object]) -> object:
     return (result, *gradients) if gradients else result
 
 
-def named_outputs(program: Program, result: Any) -> dict[str, Any]:
+def named_outputs(program: Program, result: object) -> dict[str, Any]:
     """What `run` returned, by name."""
     gradients = [f"grad/{b.target}" for b in program.output_bindings if b.role in GRADIENT_ROLES]
     return dict(zip((*program.user_outputs, *gradients), tree_leaves(result), strict=True))
@@ -55,7 +55,7 @@ class Runner:
         program: Program,
         plan: Plan,
         options: Options,
-        state: Mapping[str, Any] | None = None,
+        state: Mapping[str, object] | None = None,
     ) -> None:
         self.program = program
         self.plan = plan
@@ -64,11 +64,13 @@ class Runner:
         self._state = state or {}
         self._entries: dict[int, list[int]] = {}
 
-    def run(self, inputs: list[Any]) -> list[Any]:
+    def run(self, inputs: list[object]) -> list[object]:
         """The graph's outputs."""
         return self.observed(inputs, lambda: None)[0]
 
-    def observed(self, inputs: list[object], make_observer: Callable[[], T]) -> tuple[list[Any], T]:
+    def observed(
+        self, inputs: list[object], make_observer: Callable[[], T]
+    ) -> tuple[list[object], T]:
         """The graph's outputs, and the observer that the plan's probes reported to."""
 
         def attempt(values: list[object]) -> tuple[list[object], T]:
@@ -78,7 +80,7 @@ class Runner:
 
         return self.retrying(attempt, inputs)
 
-    def retrying(self, attempt: Callable[[list[Any]], T], inputs: list[Any]) -> T:
+    def retrying(self, attempt: Callable[[list[object]], T], inputs: list[object]) -> T:
         while True:
             try:
                 return attempt(inputs)
@@ -96,7 +98,7 @@ class Runner:
                 inputs = conformed
 
     @contextmanager
-    def started(self, inputs: list[object], observer: Any) -> Iterator[Run]:
+    def started(self, inputs: list[object], observer: object) -> Iterator[Run]:
         """A run with its inputs and weights in their slots."""
         if len(self._state) < len(self.program.weights) or not self._state:
             self.program.check_unchanged()
@@ -134,9 +136,12 @@ class Runner:
             return saved_tensors_hooks(state.save_for_backward, restore_for_backward)
         return nullcontext()
 
-    def finished(self, state: Run, outputs: list[Any]) -> list[object]:
+    def finished(self, state: Run, outputs: list[object]) -> list[object]:
         if not self.options.backward:
-            outputs = [v.detach() if getattr(v, "requires_grad", False) else v for v in outputs]
+            outputs = [
+                v.detach() if isinstance(v, torch.Tensor) and v.requires_grad else v
+                for v in outputs
+            ]
         return [state.release(value) for value in outputs]
 
     def _place_weights(self, state: Run) -> None:
@@ -256,7 +261,7 @@ class Session:
         ]
         self._copies: dict[int, tuple[Any, torch.Tensor]] = {}
 
-    def own(self, leaves: list[Any]) -> list[Any]:
+    def own(self, leaves: list[object]) -> list[object]:
         """The inputs of one call. A cache that is passed again has the last call's writes in it."""
         inputs = []
         for leaf, is_written in zip(leaves, self._written, strict=True):

@@ -171,7 +171,7 @@ class _HookedCall:
         hand_back(builder, self.handoffs[value].names, self._old_slots[value])
 
     def _through_module(
-        self, run: Run, inputs: Sequence[Any], compute: Callable[..., list[object]]
+        self, run: Run, inputs: Sequence[object], compute: Callable[..., list[object]]
     ) -> Sequence[object]:
         """Call the real submodule, so that torch fires its hooks around the call's own steps.
 
@@ -183,7 +183,7 @@ class _HookedCall:
         kept = [run.slots[slot] if slot else None for slot in self._whole_inputs]
         inputs = [own if whole is None else whole for own, whole in zip(inputs, kept, strict=True)]
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             given = self._from_hooks(args, kwargs)
             if len(given) != len(inputs):
                 raise InputError(
@@ -236,7 +236,7 @@ class _HookedCall:
                 )
         return tuple(by_value.values())
 
-    def _warn_if_replaced(self, later: Handoff, old: object, new: Any) -> None:
+    def _warn_if_replaced(self, later: Handoff, old: object, new: object) -> None:
         if later.doubt and storage_id(old) != storage_id(new):
             notify_of_guesses("a hook replaced the tensor at", [(self._call.address, later.doubt)])
 
@@ -253,7 +253,7 @@ def nested(form: Nesting, tensors: Sequence[object]) -> object:
     return {"tuple": tuple(items), "list": items}.get(form.kind, form.value)
 
 
-def flat(form: Nesting, value: Any, path: str) -> list[object]:
+def flat(form: Nesting, value: object, path: str) -> list[object]:
     """The reverse of `nested`, for what a hook on the module at `path` gave."""
     try:
         found = dict(_placed(form, value))

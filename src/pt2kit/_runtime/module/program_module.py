@@ -40,7 +40,7 @@ class ProgramModule(Holder):
     def __init__(
         self,
         program: Program,
-        copies: dict[Hashable, Any],
+        copies: dict[Hashable, object],
         any_batch: bool,
         device: DeviceLike,
     ) -> None:
@@ -101,7 +101,7 @@ class ProgramModule(Holder):
         tables.tensors_of(owner, is_parameter)[key] = tensor
         self._places[name] = (owner, is_parameter, key)
 
-    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> object:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> object:
         def moved(value: object) -> object:
             if isinstance(value, Parts):
                 return Parts({key: moved(part) for key, part in value.tensors.items()})
@@ -116,7 +116,7 @@ class ProgramModule(Holder):
         self._device = fn(torch.empty(0, device=self._device)).device
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def forward(self, *args: object, **kwargs: object) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         """Run the program on the weights that the submodules hold now, and write mutations back."""
         program = self._program
         state = {
@@ -166,7 +166,7 @@ class ProgramModule(Holder):
             ),
         )
 
-    def _cast(self, state: Mapping[str, Any]) -> tuple[str, str] | None:
+    def _cast(self, state: Mapping[str, torch.Tensor]) -> tuple[str, str] | None:
         """After `.double()` or `.half()`, the weights' dtype at export and their dtype now."""
         if self._witness is None:
             return None

@@ -247,7 +247,7 @@ def _from_arguments(call: Call) -> dict[str, Any]:
     return settings
 
 
-def _from_weights(program: Program, call: Call, groups: int) -> dict[str, Any]:
+def _from_weights(program: Program, call: Call, groups: int) -> dict[str, object]:
     """The attributes of a torch.nn layer that the presence and shapes of its weights show."""
     name, weights = call.short_class, program.weights
     weight = weights.get(f"{call.path}.weight")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import xxhash
@@ -99,7 +99,7 @@ def capture(
     *,
     select: Selectors = "**",
     skip: Selectors = (),
-    grad_of: Callable[[Any], torch.Tensor] | None = None,
+    grad_of: Callable[[object], torch.Tensor] | None = None,
     replace: Mapping[str, object] | None = None,
     steps: Sequence[object] | None = None,
     output: bool = True,
@@ -178,7 +178,7 @@ class Captured(Struct):
 
 
 class Collector:
-    def __init__(self, keep_graph: bool, patches: Mapping[Target, Any] | None = None) -> None:
+    def __init__(self, keep_graph: bool, patches: Mapping[Target, object] | None = None) -> None:
         self._patches = patches or {}
         self.keep_graph = keep_graph
         self.records: dict[str, Captured] = {}
@@ -256,7 +256,7 @@ def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Targe
 
 def gradients_of(
     objective: object, records: dict[str, Captured], keep_graph: bool
-) -> dict[str, object]:
+) -> dict[str, torch.Tensor | None]:
     """The objective's gradient at each record, or None where none flows.
 
     It is taken at the edge that was saved at capture, so a later in-place write doesn't move it.
@@ -269,7 +269,7 @@ def gradients_of(
             f"the objective must be a tensor with one element, but it is {got}",
             "Reduce it, with .sum() for example.",
         )
-    gradients: dict[str, Any] = dict.fromkeys(records)
+    gradients: dict[str, torch.Tensor | None] = dict.fromkeys(records)
     edges = {address: record.edge for address, record in records.items() if record.edge}
     if not edges or not objective.requires_grad:
         return gradients
@@ -293,7 +293,7 @@ def _trace(
     program: Program,
     selection: _Selection,
     records: dict[str, Captured],
-    gradients: dict[str, Any] | None,
+    gradients: dict[str, torch.Tensor | None] | None,
     output: object,
     keep_graph: bool,
 ) -> Trace:
@@ -305,8 +305,8 @@ def _trace(
             tensor.retain_grad()
         elif record.target.kind == "softmax":
             tensor = shown_as(program, record.target, tensor)
-            if gradients and gradients[address] is not None:
-                gradients[address] = shown_as(program, record.target, gradients[address])
+            if gradients and (gradient := gradients[address]) is not None:
+                gradients[address] = shown_as(program, record.target, gradient)
         tensors[address] = tensor
     absent = dict.fromkeys(selection.empty, "left no node in the graph, so it has no tensor")
     if len(records) != len(selection.targets):
@@ -384,7 +384,7 @@ def fingerprint(inputs: Sequence[object]) -> str:
     return digest.hexdigest()
 
 
-def fingerprints(inputs: Sequence[Any]) -> Iterator[str]:
+def fingerprints(inputs: Sequence[object]) -> Iterator[str]:
     """Of the inputs as they are, and as a model of each floating dtype would get them."""
     yield fingerprint(inputs)
     for dtype in _FLOATS:
@@ -407,5 +407,5 @@ def _has_plain_data(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
-def _is_float(value: object) -> bool:
+def _is_float(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
 from msgspec import Struct
@@ -50,11 +49,12 @@ class _Clock:
     def start(self) -> None:
         self._started = self.now()
 
-    def stop(self, step: Step, reads: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+    def stop(self, step: Step, reads: tuple[object, ...], results: tuple[object, ...]) -> None:
         elapsed = self.now() - self._started
         known, made = {0, *map(storage_id, reads)}, 0
         for value in results:
-            if (key := storage_id(value)) not in known and key not in self._live:
+            key = storage_id(value)
+            if isinstance(value, torch.Tensor) and key not in known and key not in self._live:
                 storage = value.untyped_storage()
                 made += self._live.setdefault(key, storage.nbytes())
                 weakref.finalize(storage, self._freed, key)

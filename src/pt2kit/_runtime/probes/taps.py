@@ -25,7 +25,7 @@ from pt2kit._runtime.batch.lanes import Joint
 from pt2kit._runtime.executor.machine import RUN, Run
 from pt2kit._runtime.executor.plan import Builder, Probe, Probes, memory_of
 from pt2kit._runtime.tensors import copy_with_strides, from_numpy, is_inexact, overlaps
-from pt2kit._torch.memory import in_vmap, storage_id, unbatched
+from pt2kit._torch.memory import in_vmap, unbatched
 
 
 def probes_at(program: Program, probes: Probes, target: Target) -> list[Probe]:
@@ -235,13 +235,13 @@ def _follow_value(value: str, key: str, is_written_later: bool, builder: Builder
     builder.call(partial(_follow, is_written_later), [RUN, slot], builder.slot(key))
 
 
-def _own_copy(run: Run, value: Any) -> Any:
+def _own_copy(run: Run, value: object) -> object:
     """What stays attached to autograd is handed out as it is, so it can't be a mapped weight."""
     is_handed_out = getattr(run.observer, "keep_graph", False)
-    return value.clone() if is_handed_out and storage_id(value) in run.weights else value
+    return run.release(value) if is_handed_out else value
 
 
-def _follow(is_written_later: bool, run: Run, value: Any) -> torch.Tensor | None:
+def _follow(is_written_later: bool, run: Run, value: object) -> torch.Tensor | None:
     if not (isinstance(value, torch.Tensor) and torch.is_grad_enabled() and is_inexact(value)):
         return None
     if in_vmap():
