@@ -28,8 +28,8 @@ class Residual(nn.Module):
 
     def forward(self, x):
         x = torch.max_pool2d(self.norm(self.stem(x)).relu_(), 2, 2)
-        inner = self.inner(x)
-        inner += x
+        inner = torch.ops.aten.alias(self.inner(x))  # as `export` records an nn.Identity
+        inner += torch.ops.aten.alias(x)
         return self.head(self.last(inner.relu_()).mean((2, 3)))
 
 
@@ -77,6 +77,37 @@ def test_every_layer_runs_in_integers_and_gives_the_model_s_result(backend, sche
         assert f"In integers: {count} of {count} layers." in str(report)
     result = torch.as_tensor(pt2kit.run(out, (x.numpy(),)))
     assert decibels(model(x), result) > (17 if scheme == "4 bits" else 28)
+
+
+def test_a_residual_sum_stays_in_integers(tmp_path):
+    need("onnxruntime")
+    import onnxruntime
+
+    pt2kit.lower(quantized("static")[2], "onnxruntime", out=tmp_path / "m.onnx")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(tmp_path / "m.onnx", options)
+    assert b"QLinearAdd" in (tmp_path / "optimised.onnx").read_bytes()
+
+
+class Branches(nn.Module):
+    """One value has an integer and a float user, and two with different scales are joined."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.inner, self.last = (nn.Conv2d(n, 8, 1) for n in (3, 8, 16))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.last(torch.cat([self.inner(x), x], 1)) + x.erf()
+
+
+def test_xnnpack_takes_branches_between_integer_layers(tmp_path):
+    model, rows = Branches(), randn(32, 3, 6, 6)
+    small = pt2kit.quantize(exported(model, (rows[:2].clone(),)), rows)
+    report = pt2kit.lower(small, need("xnnpack"), out=tmp_path / "m.pte", search_time=0)
+    assert report.ok and report.integer_layers == 3, report
+    assert decibels(model(rows[:2]), pt2kit.run(tmp_path / "m.pte", rows[:2].clone())) > 28
 
 
 def test_a_kept_layer_is_named():

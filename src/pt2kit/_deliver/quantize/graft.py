@@ -56,7 +56,8 @@ def integer_results(program: Program, static: Collection[Layer]) -> dict[str, Va
             if step not in layers or layers[step].kind == "convolution":
                 images.add(last.name)
         elif step.node.op in _POOLS and _reads_images(program, step, images):
-            found[step.name] = found[step.reads[0]]  # A maximum is one of the same levels.
+            # A maximum is one of the same levels.
+            found[step.name] = found[_unaliased(program, step.reads[0])]
             images.add(step.name)
     return found
 
@@ -65,13 +66,22 @@ def _adds_images(program: Program, step: Step, images: set[str]) -> bool:
     if step.node.target not in _SUMS or len(step.reads) != 2 or step.node.argument("alpha", 1) != 1:
         return False
     # A sum in place is rounded into a new tensor, which no other reader of the old one would see.
-    if step.node.op == "add_" and _only_user(program, step.reads[0]) is not step:
+    target = _unaliased(program, step.reads[0])
+    if step.node.op == "add_" and _only_user(program, target) is not step:
         return False
     return _reads_images(program, step, images)
 
 
 def _reads_images(program: Program, step: Step, images: set[str]) -> bool:
-    return all(value in images and _is_as_made(program, value, step) for value in step.reads)
+    sources = [_unaliased(program, value) for value in step.reads]
+    return all(value in images and _is_as_made(program, value, step) for value in sources)
+
+
+def _unaliased(program: Program, value: str) -> str:
+    """An `nn.Identity`, such as a block's shortcut, leaves an alias in the graph."""
+    while (maker := program.flow.values[value].step) and maker.node.op == "alias":
+        value = maker.reads[0]
+    return value
 
 
 def _with_fused_activation(program: Program, step: Step) -> Step:
@@ -80,8 +90,11 @@ def _with_fused_activation(program: Program, step: Step) -> Step:
 
 
 def _only_user(program: Program, value: str) -> Step | None:
+    """The one step that computes with the value, or with an alias of it."""
     users = program.flow.users[value]
-    return users[0] if len(users) == 1 and value not in program.flow.outputs else None
+    if len(users) != 1 or value in program.flow.outputs:
+        return None
+    return _only_user(program, users[0].name) if users[0].node.op == "alias" else users[0]
 
 
 def _is_as_made(program: Program, value: str, reader: Step) -> bool:
@@ -101,7 +114,7 @@ def grafted(
     for value, moment in results.items():
         graft.round_result(value, moment)
     for own in layers:
-        source = own.layer.source
+        source = _unaliased(program, own.layer.source)
         is_rounded = source in results and _is_as_made(program, source, own.layer.step)
         is_ready = is_rounded and own.activations == "static"
         graft.replace(own, "float" if is_ready else own.activations)

@@ -8,6 +8,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.partitioner import Partition
+from torch.fx.passes.infra.pass_base import PassResult
 
 from pt2kit._judge.backends.adapters import Leftovers, Names
 from pt2kit._judge.backends.adapters.portable import interface, load, whole_ranges, write
@@ -15,13 +16,20 @@ from pt2kit._judge.backends.adapters.portable import interface, load, whole_rang
 __all__ = ["convert", "interface", "load"]
 
 _DEQUANTIZES_WEIGHT = "quantized_decomposed.dequantize_per_channel"
+_QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
+_DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
+_MOVES = """cat constant_pad_nd max_pool2d permute_copy slice_copy view_copy
+    upsample_bilinear2d""".split()
 _DELEGATE = "executorch_call_delegate"
 
 
 @whole_ranges()
 def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     edge = to_edge_transform_and_lower(
-        exported, partitioner=[_Partitioner()], constant_methods=names.metadata
+        exported,
+        transform_passes=[_prepare],
+        partitioner=[_Partitioner()],
+        constant_methods=names.metadata,
     )
     root = edge.exported_program().graph_module
     graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
@@ -39,6 +47,55 @@ def convert(exported: ExportedProgram, names: Names, path: Path) -> Leftovers:
     )
     write(edge, path)
     return leftovers
+
+
+def _prepare(module: fx.GraphModule) -> PassResult:
+    """Puts a functional graph in the form that the delegate counts on."""
+    _drop_aliases(module.graph)
+    _dequantize_for_each_user(module.graph)
+    _match_scales(module.graph)
+    module.recompile()
+    return PassResult(module, modified=True)
+
+
+def _drop_aliases(graph: fx.Graph) -> None:
+    """The delegate takes none, so each `nn.Identity` would cut it in two."""
+    for node in list(graph.nodes):
+        is_output = any(user.op == "output" for user in node.users)
+        if _operator(node) == "aten.alias_copy.default" and not is_output:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def _dequantize_for_each_user(graph: fx.Graph) -> None:
+    """An integer kernel swallows the node that feeds it, so a float user needs its own."""
+    for node in [own for own in graph.nodes if _operator(own) == _DEQUANTIZE]:
+        for user in list(node.users)[1:]:
+            with graph.inserting_before(user):
+                user.replace_input_with(node, graph.node_copy(node))
+
+
+def _match_scales(graph: fx.Graph) -> None:
+    """A kernel that only moves integers can't rescale them, so its inputs take its result's scale.
+
+    Rounding before such a move gives the same as rounding after it.
+    """
+    for node in list(graph.nodes):
+        if _operator(node).removeprefix("aten.").partition(".")[0] not in _MOVES:
+            continue
+        sources, users = node.all_input_nodes, list(node.users)
+        is_rounded = len(users) == 1 and _operator(users[0]) == _QUANTIZE
+        if not is_rounded or any(_operator(source) != _DEQUANTIZE for source in sources):
+            continue
+        quantize = users[0]
+        numbers = quantize.args[1:]
+        for source in (own for own in sources if own.args[1:] != numbers):
+            with graph.inserting_before(node):
+                levels = graph.call_function(quantize.target, (source, *numbers))
+                rescaled = graph.call_function(source.target, (levels, *numbers))
+            levels.meta = source.meta | {"val": source.meta["val"].to(quantize.meta["val"].dtype)}
+            rescaled.meta = dict(source.meta)
+            node.replace_input_with(source, rescaled)
 
 
 class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
