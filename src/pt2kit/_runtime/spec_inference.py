@@ -169,6 +169,6 @@ class _Inference:
         specs = (spec for graph in self._program.graph.walk() for spec in graph.specs.values())
         return {name for spec in specs for term in _terms(spec) for name in symbols(term)}
 
-    def _example(self, term: Term) -> Term | None:
+    def _example(self, term: Term) -> "Term | None":
         known = evaluate(term, self._examples)
         return None if symbols(known) else known
