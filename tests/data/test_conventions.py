@@ -1,4 +1,4 @@
-"""A mask is known by what the graph does with it."""
+"""A mask is known by what the graph does with it, and a cache by its form."""
 
 import pytest
 import torch
@@ -6,6 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import pt2kit
+from pt2kit._data.decoder import cache_inputs
+from pt2kit._ir.program import signature_only
+from pt2kit._ir.sizes.symbolic import Symbol
+from pt2kit._ir.spec import Spec
 from pt2kit._runtime.masks import padding_masks
 
 REAL = torch.arange(5) < torch.tensor([[5], [2], [3]])
@@ -107,3 +111,22 @@ def test_explain_record_and_seeded_inputs_read_the_mask(tmp_path, name):
     torch.testing.assert_close(store["head"][1], model(ids, values)[1, :2].mean(0))
     (_, seeded), _ = pt2kit.seeded_inputs(program)
     assert torch.equal(seeded, values[:1].expand_as(values))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "has_ids", "is_cache"),
+    [
+        ("past_keys_0", (1, 2, "n", 8), False, True),
+        ("keys", (1, 2, "n", 8), True, True),
+        ("keys", (1, 2, "n", 8), False, False),
+        ("cross_keys_0", (1, 2, "n", 8), True, False),
+        ("pixel_values", (1, 3, "n", "m"), True, False),
+        ("pixel_values", (1, 3, 8, 8), True, False),
+    ],
+)
+def test_a_cache_is_told_from_an_image(name, shape, has_ids, is_cache):
+    sizes = tuple(Symbol(size) if isinstance(size, str) else size for size in shape)
+    inputs = {name: Spec(shape=sizes, dtype="float32")}
+    if has_ids:
+        inputs["input_ids"] = Spec(shape=(1, 4), dtype="int64")
+    assert [port.name for port in cache_inputs(signature_only(inputs))] == [name] * is_cache

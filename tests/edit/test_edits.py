@@ -56,6 +56,9 @@ def test_a_swap_carries_the_guards_and_samples():
 def test_a_name_that_is_taken_moves_its_holder(pt2):
     with pytest.warns(UserWarning, match="'linear' was taken, so its holder is now 'linear_2'"):
         renamed = pt2kit.rename(pt2kit.load(DYNAMIC), {"x": "linear"})
+    reported = {}
+    pt2kit.rename(DYNAMIC, {"x": "linear"}, report=reported.__setitem__)  # And it doesn't warn.
+    assert reported == {"model": {"linear": "linear_2"}}
     before, after = (
         pt2kit.capture(pt2kit.load(DYNAMIC), select="%linear"),
         pt2kit.capture(renamed, select="%linear_2"),

@@ -121,7 +121,7 @@ def compare_generation(
         gaps.append("the eager model's own text, since it was given the archive's tokens")
     elif minds_tokens:
         rival_start = prompted_alike(start, *archives[1], device)
-        rival = greedy_tokens(archives[1][0], rival_start, max_new_tokens, device)
+        rival = _greedy_tokens(archives[1][0], rival_start, max_new_tokens, device)
     if encoder and is_by_tokens:
         gaps.append("the encoder, which has no top class: give a tolerance too")
 
@@ -133,7 +133,7 @@ def compare_generation(
             )
         return result
 
-    result = first_difference(decoder, start, max_new_tokens, device, judged_step, rival)
+    result = _first_difference(decoder, start, max_new_tokens, device, judged_step, rival)
     return structs.replace(result, uncovered=(*result.uncovered, *gaps))
 
 
@@ -166,7 +166,7 @@ def _greedy(start: Prompted, most: int) -> Decoding:
     return start.decoding.updated({"max_new_tokens": most, "num_beams": 1, "do_sample": False})
 
 
-def greedy_tokens(program: Program, start: Prompted, most: int, device: DeviceLike) -> list[int]:
+def _greedy_tokens(program: Program, start: Prompted, most: int, device: DeviceLike) -> list[int]:
     """What a program writes alone, with its own cache. It ends early if a step fails."""
     tokens: list[int] = []
     decoding = _greedy(start, most)
@@ -181,7 +181,7 @@ def greedy_tokens(program: Program, start: Prompted, most: int, device: DeviceLi
     return tokens
 
 
-def first_difference(
+def _first_difference(
     program: Program,
     start: Prompted,
     most: int,

@@ -136,7 +136,7 @@ def record(
         per_sample=per_sample,
         recheck=recheck,
     )
-    own = structs.replace(settings, device=driver_device(device, ray, workers))
+    own = structs.replace(settings, device=_driver_device(device, ray, workers))
     dataset = batches if isinstance(batches, Dataset) else Dataset(batches)
     renamed = {**dataset.columns, **(columns or {})}
     dataset = Dataset(dataset.source, columns=renamed, truncate=dataset.truncate or truncate)
@@ -150,7 +150,7 @@ def record(
     archive = program if isinstance(program, str | os.PathLike) else loaded
     source = job.feed.head_only() if ray and job.feed.size is None else dataset
     reopen = functools.partial(_reopen, archive, imports, source, Path(out), settings, processor)
-    with sample_counter() as counter:
+    with _sample_counter() as counter:
         run_job(job, reopen, device=device, ray=ray, workers=workers, progress=progress or counter)
     return open_store(out, partial=True)
 
@@ -199,7 +199,7 @@ def _resolved(option: str | Callable[..., object] | None) -> str | Callable[...,
     return option
 
 
-def driver_device(device: DeviceLike, ray: str | None, workers: int | None) -> DeviceLike:
+def _driver_device(device: DeviceLike, ray: str | None, workers: int | None) -> DeviceLike:
     """Where this process runs the program. Options that can't go together are an error."""
     require_count("workers", workers)
     if workers and not ray:
@@ -237,7 +237,7 @@ _SECONDS_BETWEEN = 0.2
 
 
 @contextmanager
-def sample_counter() -> Iterator[Progress]:
+def _sample_counter() -> Iterator[Progress]:
     """One line that rewrites itself, which needs no widget in a notebook. A log gets nothing."""
     is_watched = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
     is_shown = is_watched and own_rank().index == 0

@@ -119,7 +119,7 @@ recording = options.grouped(
 )
 
 
-def record_dataset(
+def _record_dataset(
     file: str,
     out: str | None,
     opening: options.Opening,
@@ -258,7 +258,7 @@ def command(
             "--audio": feeding.sounds,
         },
     ):
-        record_dataset(
+        _record_dataset(
             file,
             out,
             opening,

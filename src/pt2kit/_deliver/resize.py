@@ -82,7 +82,7 @@ class Resizing:
         """The judge starts from the candidate's samples, and makes up its own padding."""
         judge = Judge(reference, ProgramSide(candidate), self._criteria)
         leaves = example_inputs(candidate)
-        for place, mask in masks_by_position(candidate).items():
+        for place, mask in _masks_by_position(candidate).items():
             if isinstance(reference, Padded) and leaves[place].dim() == 2:
                 real = torch.ones_like(leaves[place], dtype=torch.bool)
                 leaves[place] = mask.values(real, leaves[place].dtype)
@@ -361,7 +361,7 @@ class Padded(FreedReference):
     """The original on the inputs padded to its length, which its masks then hide."""
 
     def _filled(self, place: int, tensor: torch.Tensor, given: int) -> torch.Tensor:
-        mask = masks_by_position(self.original.program).get(place)
+        mask = _masks_by_position(self.original.program).get(place)
         if mask is None:
             return tensor
         real = mask.real(tensor)
@@ -399,6 +399,6 @@ class _Lanes(Player):
         return Ending(outputs)
 
 
-def masks_by_position(program: Program) -> dict[int, Mask]:
+def _masks_by_position(program: Program) -> dict[int, Mask]:
     masks = padding_masks(program)
     return {place: masks[name] for place, name in enumerate(program.user_inputs) if name in masks}

@@ -192,7 +192,7 @@ def _text_inputs(
     given = others | inputs
     if given.keys() == program.user_inputs.keys():
         leaves = [given[name] for name in program.user_inputs]
-        if not program.memo("pads right", lambda: is_harmless_padding(program, leaves, mask)):
+        if not program.memo("pads right", lambda: _is_harmless_padding(program, leaves, mask)):
             return padded(keeps_side=True)[0]
     notify("padded on the right, unlike the tokenizer, as the program takes no position_ids")
     return inputs
@@ -241,7 +241,7 @@ def input_for(program: Program, made: str) -> str | None:
     return next((name for name in fitting if specs.keys() == {name}), None)
 
 
-def is_harmless_padding(program: Program, leaves: Sequence[object], mask: TensorOrArray) -> bool:
+def _is_harmless_padding(program: Program, leaves: Sequence[object], mask: TensorOrArray) -> bool:
     """Whether the shortest text gives the same results without its padding, which is on the right.
 
     It does in a causal language model, where no token sees those after it. At a fixed length the
@@ -297,7 +297,7 @@ def require_harmless_padding(
     program: Program, leaves: Sequence[object], mask: TensorOrArray
 ) -> None:
     """For a program that takes no mask."""
-    if is_harmless_padding(program, leaves, mask):
+    if _is_harmless_padding(program, leaves, mask):
         return
     if _is_fixed(program, mask):
         raise InputError(

@@ -52,7 +52,7 @@ class DataInput(Struct, frozen=True):
     lookups: tuple[str, ...] = ()
 
 
-def data_inputs(program: Program, leaves: Sequence[object]) -> list[DataInput]:
+def _data_inputs(program: Program, leaves: Sequence[object]) -> list[DataInput]:
     """Masks, positions and caches count only if there is nothing else."""
     found = list(_differentiable(program, leaves))
     if not found:
@@ -125,7 +125,7 @@ class Prediction:
     ) -> None:
         self.program = program
         self.leaves = leaves
-        self.sources = data_inputs(program, leaves)
+        self.sources = _data_inputs(program, leaves)
         self.output = _scores_output(program, output)
         self.rows = len(leaves[self.sources[0].place])
         self.positions: torch.Tensor | None = None

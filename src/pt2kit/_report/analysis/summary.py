@@ -37,7 +37,7 @@ def summarize_program(
     flow, origin, constraints = program.flow, program.origin, Constraints.of(program)
     sizes = constraints.solve(dims) if dims else constraints.example_sizes()
     flops = step_flops(flow, sizes)
-    tree = module_tree(program, flops)
+    tree = _module_tree(program, flops)
     modules, steps, weights = tree[""].children, None, None
     if picks or skip:
         paths, steps, weights = _selected(program, picks or "**", skip)
@@ -233,7 +233,7 @@ CORE_ATEN = frozenset(
 _MOST_LEVELS = 100
 
 
-def count_parameters(weights: Iterable[Weight]) -> int:
+def _count_parameters(weights: Iterable[Weight]) -> int:
     """Tied parameters count once."""
     counts = {w.identity: w.spec.numel or 0 for w in weights if w.role is Role.PARAMETER}
     return sum(counts.values())
@@ -245,7 +245,7 @@ def prefixes(path: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
 
 
-def module_tree(program: Program, flops: Sequence[int | None]) -> dict[str, ModuleSummary]:
+def _module_tree(program: Program, flops: Sequence[int | None]) -> dict[str, ModuleSummary]:
     """Every module that was called or owns a weight, by path. A bare container is passed over."""
     calls = program.calls
     own_flops: Counter[str] = Counter()
@@ -273,7 +273,7 @@ def module_tree(program: Program, flops: Sequence[int | None]) -> dict[str, Modu
             class_name=own[0].short_class if own else "",
             calls=len(own),
             output=program.flow.spec(returned[0]) if returned else None,
-            parameters=count_parameters(weights),
+            parameters=_count_parameters(weights),
             bytes=bytes_in_use(weights),
             flops=total_flops[path] if path else own_flops.total(),
             children=tuple(tree[child] for child in children[path]),

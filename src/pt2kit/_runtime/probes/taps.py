@@ -90,7 +90,7 @@ class _Replacement:
 
     def __init__(self, program: Program, target: Target) -> None:
         self.target = target
-        self.later = patch_handoff(program, target)
+        self.later = _patch_handoff(program, target)
         self._kept = -1
 
     def add_probes(self, probes: Probes, at: list[Probe]) -> None:
@@ -355,7 +355,7 @@ def patch_targets(program: Program, selectors: Sequence[str]) -> dict[Target, st
     return picked
 
 
-def patch_handoff(program: Program, target: Target) -> Handoff:
+def _patch_handoff(program: Program, target: Target) -> Handoff:
     """Which later reads a patch on the target must not reach."""
     if target.call is None or target.kind not in ("input", "value"):
         return Handoff()
@@ -365,7 +365,7 @@ def patch_handoff(program: Program, target: Target) -> Handoff:
 
 def patch_doubt(program: Program, target: Target) -> Doubt | None:
     """The gravest reason why a patch on the target may not act as a hook would."""
-    doubts = filter(None, (target.doubt, patch_handoff(program, target).doubt))
+    doubts = filter(None, (target.doubt, _patch_handoff(program, target).doubt))
     return max(doubts, key=lambda doubt: doubt.is_grave, default=None)
 
 
