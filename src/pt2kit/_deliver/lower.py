@@ -15,7 +15,8 @@ from pt2kit._archive.atomic import replacing
 from pt2kit._archive.reader import DEFAULT_NAME
 from pt2kit._data.decoder import cache_inputs
 from pt2kit._deliver.fixes import Fixer, has_form
-from pt2kit._ir.graph.layers import layer_name, layers_of
+from pt2kit._edit.rounding_nodes import OUTLIER_COLUMNS
+from pt2kit._ir.graph.layers import Layer, layer_name, layers_of
 from pt2kit._ir.program import Program
 from pt2kit._judge.backend_faults import findings
 from pt2kit._judge.backend_faults.diagnosis import Diagnosed, diagnosed
@@ -258,8 +259,14 @@ def _layers_by_kernel(
     if leftovers is None or all(layer.weight in program.weight_inputs for layer in layers):
         return None, ()
     layers = [layer for layer in layers if layer.kind != "embedding"]
-    others = [layer for layer in layers if layer.step.name not in leftovers.integer_layers]
-    return len(layers) - len(others), tuple(layer_name(program, layer) for layer in others)
+    integers = [layer for layer in layers if layer.step.name in leftovers.integer_layers]
+    others = [layer for layer in layers if layer not in integers and not _is_share(program, layer)]
+    return len(integers), tuple(layer_name(program, layer) for layer in others)
+
+
+def _is_share(program: Program, layer: Layer) -> bool:
+    """Whether it only adds the outliers' share to a quantised layer."""
+    return OUTLIER_COLUMNS in program.weight_inputs.get(layer.weight, "")
 
 
 def _undelegated(leftovers: Leftovers | None) -> tuple[Undelegated, ...]:

@@ -20,6 +20,7 @@ LEAST_SCALE = 2.0**-12  # as in XNNPACK's own quantiser
 # Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, which 255 * 127 * 2
 # overflows. Weights that meet such a kernel, in ONNX Runtime or OpenVINO, stay within this.
 UNSATURATED = 64
+OUTLIER_COLUMNS = "outlier_columns"  # in the name of a layer's few weights that stay in float
 UNPACKING = ("cat", "bitwise_left_shift", "bitwise_right_shift", "_to_copy")
 _LEVELS = {"quant_min": -128, "quant_max": 127, "dtype": INT8}
 

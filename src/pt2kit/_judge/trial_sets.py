@@ -33,7 +33,7 @@ from pt2kit._runtime.tensors import spec_of
 # In a program's metadata: its sizes were set on purpose, so it needn't take the original's.
 RESIZED = "pt2kit_resized"
 _RUNTIME_BUDGET = 2e10  # Converting and loading take so long that a larger run is hardly felt.
-_QUICK_TEXTS, _OTHER_TEXTS, _WHOLE_TEXTS, _MOST_TEXTS = 4, 2, 8, 40
+_QUICK_TEXTS, _OTHER_TEXTS, _WHOLE_TEXTS, _MOST_TEXTS = 4, 2, 8, 64
 _MOST_CACHED = 1 << 27  # numbers
 
 

@@ -79,6 +79,30 @@ def test_every_layer_runs_in_integers_and_gives_the_model_s_result(backend, sche
     assert decibels(model(x), result) > (17 if scheme == "4 bits" else 28)
 
 
+class Spiky(nn.Module):
+    """One input is huge, and the bias cancels its share. So its column must not be rounded."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(128, 32)
+        self.layer.bias.data = -2000 * self.layer.weight.data[:, 5]
+
+    def forward(self, x):
+        return self.layer(x + 2000 * (torch.arange(128) == 5))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "xnnpack"])
+def test_an_outlier_goes_round_the_integer_kernel(backend, tmp_path):
+    model, rows, out = Spiky(), randn(256, 128), tmp_path / f"m{SUFFIXES[backend]}"
+    x = randn(2, 128, seed=1)
+    small = pt2kit.quantize(exported(model, (x,)), rows, bits=4, min_sqnr=15)
+    assert sum(own.spec.numel for own in small.weights.values()) < 32 * 128
+    assert decibels(model(x), pt2kit.run(small, x)) > 18
+    report = pt2kit.lower(small, need(backend), out=out, search_time=0)
+    assert report.ok and (report.integer_layers, report.float_layers) == (1, ()), report
+    assert decibels(model(x), pt2kit.run(out, x)) > 18
+
+
 def test_a_residual_sum_stays_in_integers(tmp_path):
     need("onnxruntime")
     import onnxruntime

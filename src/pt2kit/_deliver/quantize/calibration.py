@@ -62,6 +62,23 @@ def ranges_of(
     return {moment: Range(float(scale), int(zero)) for moment, (scale, zero) in found.items()}
 
 
+def largest_channels(
+    program: Program, layers: Sequence[Layer], trials: Sequence[Trial], count: int
+) -> dict[str, torch.Tensor]:
+    """For each linear layer, by its result, the inputs that most often set a row's scale."""
+    moments = {layer.step.name: ValueAt(layer.source, layer.step) for layer in layers}
+    totals = dict.fromkeys(moments.values(), torch.zeros(()))
+
+    def add(moment: ValueAt, value: torch.Tensor) -> None:
+        rows = value.detach().reshape(-1, value.shape[-1]).float().cpu().nan_to_num(0.0, 0.0, 0.0)
+        shares = torch.nn.functional.normalize(rows, dim=1).square()
+        # Squared again, a rare giant counts for more than a channel that is always a bit large.
+        totals[moment] = totals[moment] + shares.square().sum(0)
+
+    _watch(program, list(totals), trials, add)
+    return {name: totals[moment].topk(count).indices for name, moment in moments.items()}
+
+
 class LayerInputs:
     """Rows of what each linear layer was given. They wait in temporary files, as they are many."""
 

@@ -13,6 +13,7 @@ from pt2kit._deliver.quantize.rounding import GROUP, Rounded
 from pt2kit._edit.rounding_nodes import (
     FLOAT32,
     INT8,
+    OUTLIER_COLUMNS,
     PT2E,
     Emit,
     dynamically_rounded,
@@ -32,12 +33,24 @@ _SUMS = ("aten.add.Tensor", "aten.add_.Tensor")
 _POOLS = ("max_pool2d", "max_pool2d_with_indices")
 
 
+class FloatChannels(Struct, frozen=True, kw_only=True):
+    """A linear layer's few inputs that go round its integer kernel, as in LLM.int8().
+
+    `weight` has their columns. `others` is 0 at their `places`, and 1 elsewhere.
+    """
+
+    places: torch.Tensor
+    weight: torch.Tensor
+    others: torch.Tensor
+
+
 class Quantized(Struct, frozen=True, kw_only=True):
     """What becomes of one layer."""
 
     layer: Layer
     weight: Rounded
     activations: Activations
+    float_channels: FloatChannels | None
 
 
 def integer_results(program: Program, static: Collection[Layer]) -> dict[str, ValueAt]:
@@ -128,7 +141,7 @@ class _Graft:
         self._program = program
         self._flow = program.flow
         self._ranges = ranges
-        self._stored: dict[tuple[int, str], Ref] = {}
+        self._stored: dict[int, Ref] = {}
 
     def round_result(self, value: str, moment: ValueAt) -> None:
         maker = self._flow.values[value].step
@@ -149,7 +162,9 @@ class _Graft:
         def emit(target: str, arguments: Mapping[str, Operand], result: Ref) -> Ref:
             return surgery.call_before(step, target, arguments, result)
 
-        source = surgery.read(layer.source)
+        source, in_float = surgery.read(layer.source), None
+        if quantized.float_channels:
+            source, in_float = self._parted(layer, quantized.float_channels, emit)
         if activations == "static":
             limits = self._ranges[ValueAt(layer.source, step)]
             source = statically_rounded(surgery, source, *limits, emit)
@@ -161,11 +176,32 @@ class _Graft:
             if layer.bias is not None:
                 arguments["bias"] = surgery.operand(step, layer.bias)
             surgery.drop(step)
-            emit("aten.linear.default", arguments, surgery.ref(step.name))
+            if in_float is None:
+                emit("aten.linear.default", arguments, surgery.ref(step.name))
+            else:
+                product = surgery.fresh("linear", self._flow.spec(step.name))
+                emit("aten.linear.default", arguments, product)
+                terms = {"self": product, "other": in_float}
+                emit("aten.add.Tensor", terms, surgery.ref(step.name))
         else:
             surgery.change(step, "weight", weight)
             if layer.kind == "convolution":
                 surgery.change(step, 0, source)
+
+    def _parted(self, layer: Layer, channels: FloatChannels, emit: Emit) -> tuple[Ref, Ref]:
+        """The layer's input with zeros for those channels, and their share of its result."""
+        fresh, source = self.surgery.fresh, self.surgery.read(layer.source)
+        spec, result = self._flow.spec(layer.source), self._flow.spec(layer.step.name)
+        places = self._weight(layer, "outlier_places", channels.places)
+        columns = self._weight(layer, OUTLIER_COLUMNS, channels.weight)
+        others = self._weight(layer, "ordinary", channels.others)
+
+        picking = {"self": source, "dim": len(spec.shape) - 1, "index": places}
+        outliers = emit("aten.index_select.default", picking, fresh("outliers", spec))
+        operands = {"input": outliers, "weight": columns}
+        share = emit("aten.linear.default", operands, fresh("outliers_share", result))
+        rest = emit("aten.mul.Tensor", {"self": source, "other": others}, fresh("ordinary", spec))
+        return rest, share
 
     def drop_idle_views(self, layers: Collection[Layer]) -> None:
         """The float weight goes once nothing reads it, not even the transposition of a layer."""
@@ -178,16 +214,15 @@ class _Graft:
 
     def _dequantized(self, layer: Layer, rounded: Rounded, emit: Emit) -> Ref:
         fresh = self.surgery.fresh
-        levels = self._weight(layer, rounded, f"int{rounded.bits}", rounded.levels)
-        scales = self._weight(layer, rounded, "scale", rounded.scales)
+        levels = self._weight(layer, f"int{rounded.bits}", rounded.levels)
+        scales = self._weight(layer, "scale", rounded.scales)
         narrow = self.surgery.specs[levels.name]
         wide = structs.replace(narrow, dtype="float32")
-        if rounded.bits == 8:
-            zeros = torch.zeros_like(rounded.scales, dtype=torch.int8)
+        if rounded.zero_points is not None:
             arguments = {
                 "input": levels,
                 "scales": scales,
-                "zero_points": self._weight(layer, rounded, "zero_point", zeros),
+                "zero_points": self._weight(layer, "zero_point", rounded.zero_points),
                 "axis": 0,
                 "quant_min": -127,
                 "quant_max": 127,
@@ -216,9 +251,9 @@ class _Graft:
         target = f"{PT2E}.dequantize_per_channel_group.default"
         return emit(target, arguments, fresh("weight", wide))
 
-    def _weight(self, layer: Layer, rounded: Rounded, part: str, tensor: torch.Tensor) -> Ref:
-        """Layers that are tied get the same `rounded`, and so share its tensors."""
-        key = (id(rounded), part)
+    def _weight(self, layer: Layer, part: str, tensor: torch.Tensor) -> Ref:
+        """Layers that are tied bring the same tensors, and so share them."""
+        key = id(tensor)
         if key not in self._stored:
             name = self._program.weight_inputs[layer.weight]
             weight = weight_of(tensor, Role.BUFFER)

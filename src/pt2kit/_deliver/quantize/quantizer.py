@@ -8,8 +8,14 @@ from msgspec import Struct
 
 from pt2kit._deliver.acceptance import Acceptance, Gate, first_samples
 from pt2kit._deliver.quantize import folding, rounding
-from pt2kit._deliver.quantize.calibration import LayerInputs, Range, ValueAt, ranges_of
-from pt2kit._deliver.quantize.graft import Quantized, grafted, integer_results
+from pt2kit._deliver.quantize.calibration import (
+    LayerInputs,
+    Range,
+    ValueAt,
+    largest_channels,
+    ranges_of,
+)
+from pt2kit._deliver.quantize.graft import FloatChannels, Quantized, grafted, integer_results
 from pt2kit._deliver.quantize.rounding import Rounded
 from pt2kit._edit.portability import without_unused_weights
 from pt2kit._edit.rounding_nodes import UNSATURATED
@@ -28,6 +34,8 @@ _FLOATS = ("float32", "float16", "bfloat16")
 _ONE_SCALE = ("static", "per tensor")  # These run on the kernels that can saturate.
 _LEAST_EMBEDDING = 16  # A narrower table, such as attention's biases, would save little.
 _RANKING_SAMPLES = 8
+_FLOAT_CHANNELS = 8
+_LEAST_PARTED = 128  # inputs. In a narrower layer, those in float would be much of its size.
 
 
 class Scheme(Struct, frozen=True, kw_only=True):
@@ -80,6 +88,7 @@ class Quantizer:
         ]
         shared.originals.update(self.key(layer)[0] for layer in self.layers)
         self._tables = {self.key(own) for own in self.layers if own.kind == "embedding"}
+        self._float_channels: dict[str, FloatChannels] = {}  # by the layer's result
 
     def _can_quantize(self, layer: Layer) -> bool:
         program, spec = self._program, self._program.flow.spec(layer.weight)
@@ -129,6 +138,28 @@ class Quantizer:
         own = self.scheme.linear if layer.kind == "linear" else self.scheme.convolution
         return own or "float"
 
+    def part_outliers(self, addresses: Collection[str], trials: Sequence[Trial]) -> bool:
+        """In every recipe from now on, the largest inputs of these layers stay in float.
+
+        Such an input would take the precision from all others in its row, and multiply the error
+        of its own column of weights. Says whether any layer was wide enough.
+        """
+        wanted = [own for own in self.layers if self.address(own) in addresses]
+        linear = [own for own in wanted if own.kind == "linear"]
+        layers = [own for own in linear if self._weight(own).shape[1] >= _LEAST_PARTED]
+        if not layers:
+            return False
+        program = self._whole_texts(self._program)
+        found = largest_channels(program, _same_layers(program, layers), trials, _FLOAT_CHANNELS)
+        for layer in layers:
+            weight, places = self._weight(layer), found[layer.step.name]
+            self._float_channels[layer.step.name] = FloatChannels(
+                places=places,
+                weight=weight[:, places].float().contiguous(),
+                others=torch.ones(weight.shape[1]).index_fill_(0, places, 0),
+            )
+        return True
+
     def build(self, recipe: LayerRecipe) -> Program:
         """Its new nodes have rough specs."""
         layers = [own for own in self.layers if self.address(own) not in recipe.in_float]
@@ -138,6 +169,7 @@ class Quantizer:
                 layer=layer,
                 weight=self._rounded_weight(layer, self.bits(layer, recipe)),
                 activations=self.activations(layer, recipe),
+                float_channels=self._float_channels.get(layer.step.name),
             )
             for layer in layers
         ]
@@ -168,13 +200,13 @@ class Quantizer:
         # What makes up for an error in a head would be a further error in the table tied to it.
         compensated = [layer for layer in new[::-1] if self.key(layer) not in self._tables]
         program = self._whole_texts(self._program)
-        by_name = {layer.step.name: layer for layer in layers_of(program)}
-        watched = [by_name[layer.step.name] for layer in compensated]
-        inputs = LayerInputs(program, watched, self._samples[1])
+        inputs = LayerInputs(program, _same_layers(program, compensated), self._samples[1])
         try:
             for done, layer in enumerate(new):
                 advance(done, len(new), "rounding to 4 bits")
                 rows = None if self.key(layer) in self._tables else inputs.of(layer)
+                if rows is not None and (parted := self._float_channels.get(layer.step.name)):
+                    rows *= parted.others
                 self._rounded[self.key(layer), 7] = rounding.in_4_bits(self._weight(layer), rows)
         finally:
             inputs.close()
@@ -202,6 +234,12 @@ class Quantizer:
     @property
     def ranking_samples(self) -> list[Trial]:
         return self._samples[0]
+
+
+def _same_layers(program: Program, layers: Sequence[Layer]) -> list[Layer]:
+    """As an edit of their program has them."""
+    by_name = {layer.step.name: layer for layer in layers_of(program)}
+    return [by_name[layer.step.name] for layer in layers]
 
 
 def _folded(acceptance: Acceptance, kept: Collection[str], scheme: Scheme) -> Program:

@@ -21,17 +21,21 @@ _CACHED = 1 << 17  # weights that stay in the processor's cache through many pas
 _MOST_COLUMNS = 2560
 _BLOCK = 32  # columns whose errors are passed on in one product
 _CLIPPINGS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.77)
-_DAMPING = 0.02
+_DAMPING = 0.1  # More than is usual, as real inputs are unlike the text that a model writes itself.
 _LEAST_SCALE = 1e-12  # XNNPACK refuses a scale of zero.
 _LEAST_SPOOLED = 1 << 18
 
 
 class Rounded(Struct, frozen=True, kw_only=True):
-    """A weight is its `levels` times its `scales`. In 4 bits, the levels are `packed`."""
+    """A weight is its `levels` times its `scales`. In 4 bits, the levels are packed.
+
+    PT2E's operator for 8 bits also takes `zero_points`, which are all 0.
+    """
 
     bits: int
     levels: torch.Tensor
     scales: torch.Tensor
+    zero_points: torch.Tensor | None = None
 
 
 def in_8_bits(weight: torch.Tensor, most: int) -> Rounded:
@@ -40,7 +44,8 @@ def in_8_bits(weight: torch.Tensor, most: int) -> Rounded:
     for place, rows in _chunks(weight.flatten(1)):
         scales[place] = (rows.abs().amax(1) / most).clamp_min(_LEAST_SCALE)
         levels.flatten(1)[place] = (rows / scales[place, None]).round_()
-    return Rounded(bits=8, levels=levels, scales=scales)
+    zeros = torch.zeros_like(scales, dtype=torch.int8)
+    return Rounded(bits=8, levels=levels, scales=scales, zero_points=zeros)
 
 
 def in_4_bits(weight: torch.Tensor, inputs: torch.Tensor | None) -> Rounded:
@@ -109,14 +114,15 @@ class _Compensation:
         # Few rows say little about many columns, so they are trusted less.
         damping = _DAMPING * max(1.0, 4 * inputs.shape[1] / len(inputs))
         diagonal += damping * diagonal.mean() + _LEAST_SCALE
-        self.importance = diagonal.clone()
-        self._order = self.importance.argsort(descending=True)
+        self._order = diagonal.argsort(descending=True)
         # With the order reversed, the inverse of H's lower factor is the factor that we want.
         backwards = self._order.flip(0)
         products = products[backwards[:, None], backwards]
         lower = torch.linalg.cholesky(products)
         products.zero_().diagonal().fill_(1)
         self._factor = torch.linalg.solve_triangular(lower, products, upper=False).flip(0, 1)
+        # What a column's squared error costs, after the later ones have made up for it.
+        self.importance = self._factor.diagonal()[self._order.argsort()] ** -2
 
     def levels(self, rows: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
         factor = self._factor

@@ -69,6 +69,7 @@ def quantized(
 ) -> dict[str, Choice]:
     """`jobs` has each program's judge and the nodes to keep. One with no layers gets no choice."""
     quantizers = _quantizers(jobs, goal)
+    outliers = {name: _outliers(quantizer) for name, quantizer in quantizers.items()}
     four_bits: set[Hashable] = set()
     if goal.max_size is not None:
         four_bits = _fitting_widths(quantizers, archive, goal.max_size)
@@ -76,7 +77,7 @@ def quantized(
         four_bits = {key for own in quantizers.values() for key in own.savings}
     choices = {}
     for name, quantizer in quantizers.items():
-        start = LayerRecipe(four_bits=frozenset(four_bits), float_activations=_outliers(quantizer))
+        start = LayerRecipe(four_bits=frozenset(four_bits), float_activations=outliers[name])
         choices[name], recipe = _searched(quantizer, start, may_grow=goal.max_size is None)
         four_bits &= recipe.four_bits  # So a weight that the next program shares is stored once.
     return choices
@@ -182,7 +183,7 @@ def _weights_only(quantizer: Quantizer, recipe: LayerRecipe) -> LayerRecipe:
 
 
 def _outliers(quantizer: Quantizer) -> frozenset[str]:
-    """The layers whose inputs can't be scaled token by token.
+    """The layers whose inputs can't be scaled token by token, even with a few channels in float.
 
     One scale for a whole tensor is coarse anyway, so there the judge alone says which must go.
     """
@@ -190,9 +191,13 @@ def _outliers(quantizer: Quantizer) -> frozenset[str]:
         return frozenset()
     acceptance = quantizer.acceptance
     trials = first_samples(acceptance.fitting, 8) or acceptance.stand_ins(many=False)
-    linear = {quantizer.address(layer) for layer in quantizer.layers if layer.kind == "linear"}
-    harms = acceptance.harms(quantizer.build(LayerRecipe()), linear, trials)
-    return frozenset(address for address, harm in harms.items() if harm > _OUTLIER_HARM)
+
+    def harmful(addresses: Collection[str]) -> frozenset[str]:
+        harms = acceptance.harms(quantizer.build(LayerRecipe()), addresses, trials)
+        return frozenset(address for address, harm in harms.items() if harm > _OUTLIER_HARM)
+
+    found = harmful({quantizer.address(own) for own in quantizer.layers if own.kind == "linear"})
+    return harmful(found) if quantizer.part_outliers(found, trials) else found
 
 
 def _worth_of_8_bits(quantizer: Quantizer) -> dict[Hashable, float]:
