@@ -85,8 +85,8 @@ def runnable_programs(source: Loadable | Mapping[str, Program]) -> Mapping[str, 
 
 def main_program(source: Loadable | Mapping[str, Program]) -> Program:
     """The program that `load` picks. A notice names any others, since this is then only a part."""
-    if is_delivered(source):
-        source = runnable_programs(source)
+    if is_delivered(source):  # Each of its programs is a file, and this is the one that was named.
+        return next(iter(runnable_programs(source).values()))
     if isinstance(source, Mapping):
         names = list(source)
         if len(names) > 1 and DEFAULT_NAME not in names:

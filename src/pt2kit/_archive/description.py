@@ -14,12 +14,12 @@ import xxhash
 from msgspec import Meta, Struct, structs
 
 from pt2kit._archive.limits import enforce
+from pt2kit._archive.manifest import DESCRIPTION
 from pt2kit._errors import InputError, damaged, did_you_mean
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import BytesStorage
 
 VERSION = 2  # It only adds to version 1, but a reader that skipped the new settings would be wrong.
-POINTER = "pt2kit_description"
 _MOST_BYTES = 256 << 20
 _MOST_TOKENS = 2**20
 _LARGEST_ID = 2**31 - 1
@@ -264,7 +264,7 @@ class _Pipeline(Struct):
 
 
 def read_description(program: Program) -> Description | None:
-    member = program.origin.extras.get(program.origin.metadata.get(POINTER, ""))
+    member = program.origin.extras.get(program.origin.metadata.get(DESCRIPTION, ""))
     if member is None:
         return None
     enforce("the size of its description", member.nbytes, _MOST_BYTES)
@@ -316,11 +316,11 @@ def with_description(program: Program, description: Description) -> Program:
     data = msgspec.json.encode(description)
     member = f"extra/pt2kit-description-{xxhash.xxh64_hexdigest(data)}.json"
     origin = program.origin
-    old = origin.metadata.get(POINTER)
+    old = origin.metadata.get(DESCRIPTION)
     extras = {name: storage for name, storage in origin.extras.items() if name != old}
     origin = structs.replace(
         origin,
         extras={**extras, member: BytesStorage(data)},
-        metadata={**origin.metadata, POINTER: member},
+        metadata={**origin.metadata, DESCRIPTION: member},
     )
     return dataclasses.replace(program, origin=origin)

@@ -8,6 +8,8 @@ from pt2kit._errors import ArchiveError
 
 MEMBER = "pt2kit/manifest.json"
 VERSION = 1
+# In a program's metadata, this key names its description's member. In an artefact's, it holds it.
+DESCRIPTION = "pt2kit_description"
 
 
 class Home(Struct, frozen=True):

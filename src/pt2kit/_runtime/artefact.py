@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from pt2kit._archive.description import POINTER
 from pt2kit._archive.limits import enforce
+from pt2kit._archive.manifest import DESCRIPTION
 from pt2kit._archive.trees import decode_tree, encode_tree
 from pt2kit._errors import InputError, damaged
 from pt2kit._ir.graph.nodes import Graph, Operand, Ref
@@ -31,7 +31,6 @@ from pt2kit._ir.weights import BytesStorage, Role
 from pt2kit._runtime.arrays import Mask, TensorOrArray, is_array, is_tensor, numpy_dtype, to_array
 
 SIGNATURE = "pt2kit_signature"
-DESCRIPTION = POINTER
 VERSION = 1
 _MOST_BYTES = 16 << 20
 _MOST_ELEMENTS = 2**32
@@ -152,7 +151,7 @@ def metadata_of(program: Program, masks: Sequence[Mask], others: Sequence[str]) 
         others=tuple(others),
     )
     entries = {SIGNATURE: msgspec.json.encode(signature).decode()}
-    if member := program.origin.extras.get(program.origin.metadata.get(POINTER, "")):
+    if member := program.origin.extras.get(program.origin.metadata.get(DESCRIPTION, "")):
         entries[DESCRIPTION] = bytes(member.view()).decode(errors="replace")
     return entries
 
@@ -200,7 +199,7 @@ def program_of(stored: StoredSignature, description: str) -> Program:
     origin = Origin()
     if description:
         member = BytesStorage(description.encode())
-        origin = Origin(metadata={POINTER: DESCRIPTION}, extras={DESCRIPTION: member})
+        origin = Origin(metadata={DESCRIPTION: DESCRIPTION}, extras={DESCRIPTION: member})
     program = Program(
         name=stored.name,
         graph=Graph(inputs, (), (None,) * len(stored.outputs), specs),

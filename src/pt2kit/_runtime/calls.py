@@ -1,14 +1,16 @@
 """Calls a program on our executor, or an artefact on its runtime. Only the first imports torch."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.selection import Selectors
 from pt2kit._runtime.artefact import Artefact
 from pt2kit._runtime.containers import call_of
+
+if TYPE_CHECKING:  # A plain run needs none of the modules behind it.
+    from pt2kit._ir.select.selection import Selectors
 
 
 class Caller(Protocol):
@@ -22,7 +24,7 @@ class Caller(Protocol):
 def caller_of(
     program: Program,
     device: DeviceLike = None,
-    picks: Selectors = (),
+    picks: "Selectors" = (),
     replace: Mapping[str, object] | None = None,
 ) -> Caller:
     if not isinstance(program, Artefact):

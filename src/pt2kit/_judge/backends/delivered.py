@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pt2kit._archive.manifest import DESCRIPTION
 from pt2kit._errors import Error, InputError, NotFoundError, RunError, first_line, listing
 from pt2kit._ir.program import Program, signature_only
 from pt2kit._judge.backends.catalog import companion_path, install_hint, runtime_for
@@ -17,7 +18,6 @@ from pt2kit._judge.backends.sessions import Feed, RuntimeSession
 from pt2kit._judge.backends.telemetry import silent_imports
 from pt2kit._notices import quiet_logs
 from pt2kit._runtime.artefact import (
-    DESCRIPTION,
     SIGNATURE,
     Artefact,
     Call,

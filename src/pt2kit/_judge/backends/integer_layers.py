@@ -19,8 +19,7 @@ from pt2kit._ir.program import Binding, Program
 from pt2kit._ir.tree import LEAF, dict_of, tuple_of
 from pt2kit._ir.weights import BytesStorage, Role, Weight
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.inputs import sample_inputs
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.spec_inference import with_inferred_specs
 from pt2kit._runtime.tensors import sample_of, spec_of, weight_of
 from pt2kit._runtime.weights import Weights
@@ -182,7 +181,7 @@ def _with_weights_as_inputs(
     pairs = list(zip(edited.input_bindings, edited.graph.inputs, strict=True))
     old = [pair for pair in pairs if pair[1].name not in lifted]
     new = {ref.name: binding.target for binding, ref in pairs if ref.name in lifted}
-    leaves = list(sample_inputs(program) or seeded_inputs(program))
+    leaves = list(example_inputs(program))
     leaves += [lifted[name][1] for name in new]
     samples = tuple(map(sample_of, leaves))
     inputs = [*old, *((Binding(Role.USER_INPUT, name), Ref(name)) for name in new)]
