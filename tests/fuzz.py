@@ -61,8 +61,7 @@ def _weights():
 
 @tolerant
 def pickled(data):
-    from pt2kit._archive.samples import read_samples
-    from pt2kit._archive.torch_save import SavedFile
+    from pt2kit._archive.torch_save import SavedFile, read_samples
     from pt2kit._ir.tree import LEAF, dict_of, tuple_of
     from pt2kit._ir.weights import BytesStorage
 
@@ -87,8 +86,7 @@ def expression(data):
 
 @tolerant
 def selector(data):
-    from pt2kit._ir.select.addresses import canonical
-    from pt2kit._ir.select.selector import parse_selector
+    from pt2kit._ir.select.addresses import canonical, parse_selector
 
     parse_selector(canonical(data.decode(errors="replace"))).matches("layers.0.attn")
 

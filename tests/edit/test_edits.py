@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import pt2kit
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import source_line
 from pt2kit._report.analysis.summary import CORE_ATEN
 from tests import models
 from tests.files import ARCHIVES, in_stock, on_samples, program_of, recorded, written
@@ -56,6 +56,9 @@ def test_a_swap_carries_the_guards_and_samples():
 def test_a_name_that_is_taken_moves_its_holder(pt2):
     with pytest.warns(UserWarning, match="'linear' was taken, so its holder is now 'linear_2'"):
         renamed = pt2kit.rename(pt2kit.load(DYNAMIC), {"x": "linear"})
+    reported = {}
+    pt2kit.rename(DYNAMIC, {"x": "linear"}, report=reported.__setitem__)  # And it doesn't warn.
+    assert reported == {"model": {"linear": "linear_2"}}
     before, after = (
         pt2kit.capture(pt2kit.load(DYNAMIC), select="%linear"),
         pt2kit.capture(renamed, select="%linear_2"),

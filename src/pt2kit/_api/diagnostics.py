@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from pt2kit._api.load import load
-from pt2kit._archive.atomic import check_writable, is_same_file, replacing
-from pt2kit._errors import InputError
+from pt2kit._archive.atomic import check_writable, refuse_overwriting, replacing
+from pt2kit._archive.source import DeviceLike, Loadable
+from pt2kit._ir.sizes.constraints import Dims
 from pt2kit._judge import nan
 from pt2kit._report.results.runs import NanOrigin, Profile
 from pt2kit._report.text.runs import timeline_json
 from pt2kit._runtime import seeded_inputs as seeded
-from pt2kit._runtime.bridge.sources import Loadable
 from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.devices import DeviceLike
 from pt2kit._runtime.inputs import flat_inputs
 from pt2kit._runtime.probes import profile as observe
 
@@ -52,10 +51,7 @@ def profile(
     """
     program = load(program, trust=trust)
     if timeline is not None:
-        if is_same_file(timeline, program.origin.path):
-            raise InputError(
-                f"the output {os.fspath(timeline)!r} is also the input", "Choose another path."
-            )
+        refuse_overwriting(timeline, program.origin.path)
         check_writable(timeline)
     is_given = args is not None or kwargs is not None
     source = "the given inputs" if is_given else "the archive's sample inputs"
@@ -107,7 +103,7 @@ def find_nan(
 
 
 def seeded_inputs(
-    program: Loadable, *, seed: int = 0, dims: Mapping[Any, int] | None = None
+    program: Loadable, *, seed: int = 0, dims: Dims | None = None
 ) -> tuple[tuple[object, ...], dict[str, object]]:
     """Make up random inputs that are valid for the graph, without touching torch's random state.
 

@@ -9,9 +9,9 @@ import torch
 from msgspec import Struct, structs
 
 from pt2kit._data import user_code
-from pt2kit._data.model_factory import ModelAndInputs, model_and_inputs
 from pt2kit._data.processors.describe import described
 from pt2kit._data.processors.hugging_face import is_pretrained
+from pt2kit._data.user_code import ModelAndInputs, model_and_inputs
 from pt2kit._errors import ExportError, InputError
 from pt2kit._export.caches import pretrained_with_cache
 from pt2kit._export.check.check import examine

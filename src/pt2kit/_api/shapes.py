@@ -1,21 +1,21 @@
 """pt2kit.shapes"""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from pt2kit._api.load import load
+from pt2kit._archive.source import Loadable
 from pt2kit._errors import InputError
 from pt2kit._ir.calls.ambiguity import notify_of_guesses
 from pt2kit._ir.program import Program
 from pt2kit._ir.select import selection
 from pt2kit._ir.select.addresses import ByAddress
 from pt2kit._ir.select.selection import Selectors, Target
-from pt2kit._ir.sizes.constraints import Constraints
+from pt2kit._ir.sizes.constraints import Constraints, Dims
 from pt2kit._ir.spec import Spec
 from pt2kit._report.analysis.static_specs import quantizations, static_spec
-from pt2kit._runtime.bridge.sources import Loadable
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ def shapes(
     select: Selectors = "%*",
     skip: Selectors = (),
     fake: bool = False,
-    dims: Mapping[Any, int] | None = None,
+    dims: Dims | None = None,
     device: "str | torch.device | None" = None,
     trust: bool = False,
 ) -> Mapping[str, Spec]:
@@ -87,15 +87,14 @@ def _by_running(
     args: object,
     kwargs: Mapping[str, object] | None,
     fake: bool,
-    dims: Mapping[Any, int] | None,
+    dims: Dims | None,
     device: "str | torch.device | None",
 ) -> dict[str, Spec]:
     """The specs from a real run, or from a fake one at the sizes of the inputs or of `dims`."""
     from pt2kit._runtime.containers import Inputs
-    from pt2kit._runtime.devices import choose_device
     from pt2kit._runtime.inputs import check_inputs, checked_inputs, flat_inputs
     from pt2kit._runtime.probes.observed_specs import fake_specs, real_specs
-    from pt2kit._runtime.tensors import spec_of
+    from pt2kit._runtime.tensors import choose_device, spec_of
 
     place, call = choose_device(program, device), Inputs(args, kwargs)
     if not fake:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from pt2kit._archive.limits import enforce
-from pt2kit._data.processors.hugging_face import CACHE_RANK, empty_cache, largest
+from pt2kit._archive.source import DeviceLike
+from pt2kit._data.processors.raw_inputs import CACHE_RANK, empty_cache, largest
 from pt2kit._errors import InputError, listing
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Port, Program
 from pt2kit._runtime.arrays import is_array, is_tensor
 from pt2kit._runtime.artefact import Artefact, as_input
-from pt2kit._runtime.bridge.sources import DeviceLike
 from pt2kit._runtime.calls import Caller, caller_of
 from pt2kit._runtime.masks import padding_masks
 
@@ -39,8 +39,8 @@ class Decoder:
     def __init__(
         self,
         stepper: Caller,
-        context: Mapping[str, Any],
-        on_call: Callable[[list[Any]], object] = lambda _: None,
+        context: Mapping[str, object],
+        on_call: Callable[[list[object]], object] = lambda _: None,
         *,
         ids: str | None = None,
         rereads_after: int = 0,
@@ -167,7 +167,7 @@ class Decoder:
         last = scores[0, -1 - self._filling(ids)]
         return last.float().cpu() if is_tensor(last) else np.asarray(last, np.float32), captured
 
-    def _places_in(self, outputs: list[Any]) -> list[int]:
+    def _places_in(self, outputs: list[object]) -> list[int]:
         """Where the scores are among a call's outputs, and then the tensors of the cache."""
         names = list(self._stepper.program.user_outputs)
         ranks = {place: value.ndim for place, value in enumerate(outputs) if is_array(value)}
@@ -186,8 +186,22 @@ class Decoder:
 
 
 def cache_inputs(program: Program) -> list[Port]:
-    """The inputs that hold a decoder's past, as `pt2 export --cache` and transformers name them."""
-    return [p for p in program.inputs if "past_" in p.name and len(p.spec.shape) == CACHE_RANK]
+    """The inputs that hold a decoder's past. Each grows along its axis of tokens.
+
+    An image may grow along that axis too. So an input that isn't named as a past counts only in a
+    program that takes token ids, and only if its heads and its width are fixed. What a decoder
+    keeps of its encoder's input doesn't grow.
+    """
+    takes_ids = any(len(p.spec.shape) == 2 and "int" in p.spec.dtype for p in program.inputs)
+    found = []
+    for port in program.inputs:
+        if len(port.spec.shape) != CACHE_RANK or port.name.startswith("cross"):
+            continue
+        _, heads, length, width = port.spec.shape
+        has_its_form = takes_ids and isinstance(heads, int) and isinstance(width, int)
+        if not isinstance(length, int) and ("past_" in port.name or has_its_form):
+            found.append(port)
+    return found
 
 
 def _carried_weights(program: Program) -> set[str]:
@@ -212,7 +226,9 @@ def _sample_of(program: Program, port: Port) -> object:
     return dict(samples).get(port.name)
 
 
-def encoded(encoder: Program, inputs: Mapping[str, object], device: DeviceLike) -> dict[str, Any]:
+def encoded(
+    encoder: Program, inputs: Mapping[str, object], device: DeviceLike
+) -> dict[str, object]:
     """The encoder's results, under the names by which the decoder takes them."""
     outputs, _ = caller_of(encoder, device)([inputs[name] for name in encoder.user_inputs])
     return dict(zip(encoder.user_outputs, outputs, strict=True))

@@ -16,6 +16,7 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Expr, Symbol, Term, substitute, symbols
+from pt2kit._ir.weights import Weight
 from pt2kit._judge.judge import Judge
 from pt2kit._judge.sides.eager import EagerSide
 from pt2kit._judge.sides.program import ProgramSide
@@ -25,9 +26,8 @@ from pt2kit._report.text.comparison import reasons
 from pt2kit._runtime.axes.links import Links
 from pt2kit._runtime.bridge.from_exported import from_exported
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.inputs import sample_inputs
-from pt2kit._runtime.probes.part_inputs import values_at
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.probes.capture import values_at
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.tensors import torch_constant, weight_of
 from pt2kit._torch.pytree import tree_leaves
 
@@ -46,17 +46,17 @@ class _Caller(torch.nn.Module):
     """Takes the values flat, and calls the function with them in their places among literals."""
 
     def __init__(
-        self, function: Callable[..., Any], operands: Operands, orders: Sequence[Order]
+        self, function: Callable[..., object], operands: Operands, orders: Sequence[Order]
     ) -> None:
         super().__init__()
         self.function = function
         self._operands = operands
         self._orders = orders
 
-    def forward(self, *values: object) -> tuple[Any, ...]:
+    def forward(self, *values: object) -> tuple[object, ...]:
         given = iter(values)
 
-        def real(leaf: Operand) -> Any:
+        def real(leaf: Operand) -> object:
             if type(leaf) is Ref:
                 return next(given)
             if type(leaf) is TorchEnum:
@@ -86,7 +86,7 @@ def _split(operands: Operands) -> tuple[list[object], dict[str, object]]:
 class Replacement:
     """Sites whose operands have equal specs share one trace."""
 
-    def __init__(self, program: Program, function: Callable[..., Any]) -> None:
+    def __init__(self, program: Program, function: Callable[..., object]) -> None:
         if not callable(function):
             raise InputError(
                 f"the replacement must be a function or a module, not {function!r:.60}"
@@ -184,7 +184,7 @@ class Replacement:
         targets = [
             Target(v, v, max(time, step.index if step else -1)) for v, step in makers.items()
         ]
-        seen = values_at(program, targets, sample_inputs(program) or seeded_inputs(program))
+        seen = values_at(program, targets, example_inputs(program))
         ranges = {str(term): (low, high) for term, low, high in Constraints.of(program).ranges}
         allowed = dict(traced.ranges)
         for position, axis, own in Constraints.of(traced).dims:
@@ -228,7 +228,7 @@ class Replacement:
             for module in training:
                 module.training = True
 
-    def _copy(self, weight: Any) -> Any:
+    def _copy(self, weight: Weight) -> Weight:
         """A program never changes, though the user's module may."""
         if not weight.is_plain:
             return weight

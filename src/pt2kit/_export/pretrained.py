@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.export import Dim
 
-from pt2kit._data.model_factory import ModelAndInputs
 from pt2kit._data.processors.adapters import adapter_of, config_of
 from pt2kit._data.processors.hugging_face import (
     EMBEDDING,
@@ -24,6 +23,7 @@ from pt2kit._data.processors.hugging_face import (
 )
 from pt2kit._data.processors.sounds import Sound
 from pt2kit._data.processors.tasks import DTYPES, model_class
+from pt2kit._data.user_code import ModelAndInputs
 from pt2kit._errors import InputError, listing
 from pt2kit._notices import notify
 from pt2kit._torch.tracing import assume

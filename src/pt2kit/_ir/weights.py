@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
@@ -120,11 +120,11 @@ class Weight(Struct, frozen=True):
     def tensor(self) -> torch.Tensor:
         """A copy of the values, on the CPU. Writing to it changes neither program nor file."""
         self._require_values(is_live_enough=True)
-        from pt2kit._runtime.weight_copies import copied_tensor
+        from pt2kit._runtime.tensors import copied_tensor
 
         return copied_tensor(self)
 
-    def numpy(self) -> np.ndarray[Any, Any]:
+    def numpy(self) -> np.ndarray:
         """A copy of the values, without torch. NumPy has no bfloat16, so that comes as float32."""
         import numpy as np
 

@@ -4,24 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from msgspec import Struct
 
 from pt2kit._errors import Error, InputError
 from pt2kit._ir.graph import control
-from pt2kit._ir.graph.nodes import Ref
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import Ref, source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Target
 from pt2kit._ir.sizes.constraints import Constraints, Sizes
 from pt2kit._ir.sizes.symbolic import Symbol, evaluate, symbols
 from pt2kit._judge.language_models import embedded_inputs
 from pt2kit._report.analysis.flops import Workload
-from pt2kit._runtime.containers import Inputs, unflatten
+from pt2kit._runtime.containers import Inputs, call_of
 from pt2kit._runtime.masks import Mask, padding_masks
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.tensors import spec_of, torch_constant
 from pt2kit._torch import containers
 
@@ -50,11 +49,11 @@ class InputSpace:
     def __init__(self, call: Inputs) -> None:
         self.leaves, self._structure = containers.flatten((call[0] or (), call[1] or {}))
 
-    def call(self, leaves: list[Any]) -> Inputs:
+    def call(self, leaves: list[object]) -> Inputs:
         """Flat inputs as the arguments of both sides."""
         return Inputs(*containers.unflatten(leaves, self._structure))
 
-    def columns(self, leaves: list[object]) -> dict[str, Any]:
+    def columns(self, leaves: list[object]) -> dict[str, object]:
         """Flat inputs by name, where they have one."""
         return dict(self.call(leaves)[1])
 
@@ -105,7 +104,7 @@ class ProgramSpace(InputSpace):
     def __init__(
         self,
         program: Program,
-        leaves: list[Any],
+        leaves: list[object],
         *,
         limits: Sequence[Program] = (),
         highest: Mapping[str, int] | None = None,
@@ -121,10 +120,10 @@ class ProgramSpace(InputSpace):
         self._symbols = self._grouped_symbols()
         self.sizes = [self._size(name, group) for name, group in self._symbols.items()]
 
-    def call(self, leaves: list[Any]) -> Inputs:
+    def call(self, leaves: list[object]) -> Inputs:
         return call_of(self.program, leaves, by_position=self._by_position)
 
-    def columns(self, leaves: list[object]) -> dict[str, Any]:
+    def columns(self, leaves: list[object]) -> dict[str, object]:
         return dict(zip(self.program.user_inputs, leaves, strict=True))
 
     def shapes(self, values: Mapping[str, int]) -> Shapes | None:
@@ -142,7 +141,7 @@ class ProgramSpace(InputSpace):
             )
         return shapes
 
-    def values(self, leaves: list[Any]) -> dict[str, int]:
+    def values(self, leaves: list[object]) -> dict[str, int]:
         if not self._symbols:
             return {}
         found = self._constraints.check(list(map(spec_of, leaves)))
@@ -271,10 +270,3 @@ def size_names(program: Program) -> dict[str, str]:
         for symbol in sorted(symbols(term)):
             names.setdefault(symbol, f"{constraints.names[position]}:{axis}")
     return names
-
-
-def call_of(program: Program, leaves: list[object], *, by_position: bool = False) -> Inputs:
-    args, kwargs = unflatten(program.in_tree, iter(leaves))
-    if by_position:
-        return Inputs((*args, *kwargs.values()), {})
-    return Inputs(args, kwargs)

@@ -1,34 +1,34 @@
 """Where the NaN or infinity that reaches an output was born."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct, structs
+from torch.autograd.graph import Node
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError
 from pt2kit._ir.graph.aliasing import VIEWS
 from pt2kit._ir.graph.flow import Step
-from pt2kit._ir.graph.source import source_line
+from pt2kit._ir.graph.nodes import source_line
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.weights import GRADIENT_ROLES, RESULT_ROLES, Role
 from pt2kit._report.results.runs import NanOrigin
 from pt2kit._runtime.containers import SAMPLES, Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.machine import RUN
+from pt2kit._runtime.executor.machine import RUN, Held, Run
 from pt2kit._runtime.executor.operators import writes
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured
-from pt2kit._runtime.executor.state import Held, Run
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.probes.capture import Captured, gradients_of
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import Captured, gradients_of, values_at
 from pt2kit._runtime.probes.summaries import real_values, summarize
 from pt2kit._runtime.probes.taps import add_taps
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._torch.memory import storage_id, unbatched
 
 NAN, PLUS, MINUS = "NaN", "infinity", "minus infinity"
@@ -48,7 +48,7 @@ def find_nan(
     program: Program,
     call: Inputs = SAMPLES,
     *,
-    grad_of: Callable[[Any], torch.Tensor] | None = None,
+    grad_of: Callable[[object], torch.Tensor] | None = None,
     device: DeviceLike = None,
 ) -> NanOrigin:
     """`pt2kit.find_nan`, for a program that is loaded.
@@ -195,7 +195,7 @@ class _FlawTracker:
             ]
         return list(filter(None, map(self.birth_of, reads)))
 
-    def _hook(self, step: Step, last: Any) -> None:
+    def _hook(self, step: Step, last: Node | None) -> None:
         pending = [last]
         while pending:
             node = pending.pop()
@@ -206,7 +206,12 @@ class _FlawTracker:
                 pending += targets
 
     def _backward(
-        self, step: Step, node: object, targets: list[Any], made: Any, given: Any
+        self,
+        step: Step,
+        node: object,
+        targets: list[Node | None],
+        made: Sequence[torch.Tensor | None],
+        given: Sequence[torch.Tensor | None],
     ) -> None:
         for target, gradient in zip(targets, made, strict=False):
             if target is not None and (kind := _flaw(gradient)):

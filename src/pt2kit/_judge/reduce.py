@@ -17,7 +17,7 @@ from pt2kit._ir.program import Program, require_program
 from pt2kit._notices import advance, notify
 from pt2kit._runtime.containers import SAMPLES, Inputs
 from pt2kit._runtime.inputs import flat_inputs
-from pt2kit._runtime.probes.part_inputs import with_samples
+from pt2kit._runtime.probes.capture import with_samples
 from pt2kit._runtime.tensors import sample_of
 
 _FEW = 256  # steps
@@ -64,9 +64,7 @@ def _is_removable(step: Step) -> bool:
     """Blocks and size arithmetic follow the nodes that need them."""
     is_block = step.control and step.control.kind == "block"
     is_scalar = step.node.target in policy.SCALAR_FUNCTIONS or step.node.op == "sym_size"
-    return not (is_block or is_scalar) and all(
-        s.kind in ("root", "block") for s in step.scope.lineage()
-    )
+    return not (is_block or is_scalar) and step.scope.runs_once
 
 
 class _Search:

@@ -16,6 +16,7 @@ from msgspec import Struct, structs
 from pt2kit._judge.input_space import DynamicSize, InputSpace, Shapes
 from pt2kit._runtime.containers import Inputs
 from pt2kit._runtime.masks import Mask
+from pt2kit._runtime.tensors import in_order_of
 from pt2kit._torch.modes import is_plain_values
 
 LARGE = 2048  # where a size with no bound is tried
@@ -266,11 +267,10 @@ class TrialMaker:
             varied[position] = _like(leaf, values)
         return varied
 
-    def _scaled(self, leaves: list[Any], scale: float) -> list[object]:
+    def _scaled(self, leaves: list[object], scale: float) -> list[object]:
         scaled = list(leaves)
         for position, leaf in enumerate(leaves):
-            is_float = is_plain_values(leaf) and leaf.is_floating_point()
-            if is_float and position not in self._masks:
+            if is_plain_values(leaf) and leaf.is_floating_point() and position not in self._masks:
                 scaled[position] = _like(leaf, leaf.detach() * scale)
         return scaled
 
@@ -329,8 +329,7 @@ def _like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 def _in_layout_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     if model.is_contiguous():
         return tensor.contiguous()
-    order = sorted(range(model.dim()), key=lambda axis: -model.stride()[axis])
-    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(len(order))])
+    return in_order_of(model.stride(), tensor)
 
 
 def _is_continuous(tensor: torch.Tensor) -> bool:

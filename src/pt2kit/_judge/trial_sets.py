@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from pt2kit._archive.description import description_of
 from pt2kit._data.datasets.batches import batches_of, open_feed
 from pt2kit._data.datasets.raw_columns import Preparation
 from pt2kit._data.datasets.rows import Batching, Rows
-from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._errors import Error, InputError, did_you_mean, listing, require_count
 from pt2kit._ir.program import Program, signature_only
 from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Symbol
@@ -27,13 +27,13 @@ from pt2kit._report.analysis.diff import diff_programs
 from pt2kit._runtime.containers import SAMPLES, Inputs, given_call
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs, sample_inputs
 from pt2kit._runtime.masks import MASK
-from pt2kit._runtime.seeded_inputs import seeded_inputs
+from pt2kit._runtime.seeded_inputs import example_inputs
 from pt2kit._runtime.tensors import spec_of
 
 # In a program's metadata: its sizes were set on purpose, so it needn't take the original's.
 RESIZED = "pt2kit_resized"
 _RUNTIME_BUDGET = 2e10  # Converting and loading take so long that a larger run is hardly felt.
-_QUICK_TEXTS, _OTHER_TEXTS, _WHOLE_TEXTS, _MOST_TEXTS = 4, 2, 8, 40
+_QUICK_TEXTS, _OTHER_TEXTS, _WHOLE_TEXTS, _MOST_TEXTS = 4, 2, 8, 64
 _MOST_CACHED = 1 << 27  # numbers
 
 
@@ -46,9 +46,7 @@ class Data(Struct, frozen=True, kw_only=True):
     processor: str | None = None
 
     def __post_init__(self) -> None:
-        size = self.batch_size
-        if size is not None and (type(size) is not int or size < 1):
-            raise InputError(f"batch_size must be a whole number from 1, not {size!r}")
+        require_count("batch_size", self.batch_size)
 
     @staticmethod
     def of(source: object, **options: Any) -> "Data | None":
@@ -71,7 +69,7 @@ def trial_set(
 
     Without `makes_up`, only real inputs are tried, and the verdict says what that leaves out.
     """
-    is_given = call[0] is not None or call[1] is not None
+    is_given = call.is_given
     can_run = judge.reference.can_run and judge.candidate.can_run
     given, model = None, judge.language_model
     if data is not None and not is_given:
@@ -151,7 +149,7 @@ def _samples(judge: Judge) -> Inputs:
     shared = [leaves for leaves in stored if _all_take(judge, leaves)]
     if shared:
         return judge.as_call(shared[0])
-    return judge.as_call(sample_inputs(program) or seeded_inputs(program))
+    return judge.as_call(example_inputs(program))
 
 
 def _all_take(judge: Judge, leaves: list[object]) -> bool:
@@ -314,7 +312,9 @@ def _texts_in(judge: Judge, model: LanguageModel, data: Data) -> Iterator[Trial]
     return map(trial, batches_of(feed, batching, None))
 
 
-def _classes(program: Program, columns: dict[str, Any], wanted: str) -> torch.Tensor:
+def _classes(
+    program: Program, columns: Mapping[str, torch.Tensor | list[object]], wanted: str
+) -> torch.Tensor:
     """A column of labels as class numbers. A name is looked up in the archive's own labels."""
     by_case = {name.strip().lower(): name for name in columns}
     name = wanted if wanted in columns else by_case.get(wanted.strip().lower())

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from pt2kit._archive.description import POINTER
 from pt2kit._archive.limits import enforce
+from pt2kit._archive.manifest import DESCRIPTION
 from pt2kit._archive.trees import decode_tree, encode_tree
 from pt2kit._errors import InputError, damaged
-from pt2kit._ir.graph.nodes import Graph, Ref
+from pt2kit._ir.graph.nodes import Graph, Operand, Ref
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Binding, Origin, Program
 from pt2kit._ir.sizes import expressions
@@ -28,11 +28,9 @@ from pt2kit._ir.sizes.symbolic import InputProperty, Term, leaves
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.tree import NAMED_TUPLE, Tree
 from pt2kit._ir.weights import BytesStorage, Role
-from pt2kit._runtime.arrays import is_array, is_tensor, numpy_dtype, to_array
-from pt2kit._runtime.mask_values import Mask
+from pt2kit._runtime.arrays import Mask, TensorOrArray, is_array, is_tensor, numpy_dtype, to_array
 
 SIGNATURE = "pt2kit_signature"
-DESCRIPTION = POINTER
 VERSION = 1
 _MOST_BYTES = 16 << 20
 _MOST_ELEMENTS = 2**32
@@ -88,7 +86,7 @@ class Artefact(Program):
     run: Call
     steps: Callable[[], Call]
 
-    def checked(self, given: Sequence[object]) -> list[Any]:
+    def checked(self, given: Sequence[object]) -> list[object]:
         """The flat inputs as arrays. A runtime would take sizes that make its result wrong."""
         values = [to_array(value) if is_tensor(value) else value for value in given]
         if self.stored is None:
@@ -108,15 +106,14 @@ class Artefact(Program):
         return values
 
 
-def as_input(program: Program, value: Any, dtype: str = "") -> Any:
+def as_input(program: Program, value: TensorOrArray, dtype: str = "") -> TensorOrArray:
     """An array or tensor as the program takes it: an array for an artefact, and else a tensor."""
     if isinstance(program, Artefact):
         array = to_array(value)
         return array.astype(numpy_dtype(dtype), copy=False) if dtype else array
-    from pt2kit._runtime.inputs import from_numpy
-    from pt2kit._runtime.tensors import torch_constant
+    from pt2kit._runtime.tensors import from_numpy, torch_constant
 
-    tensor = value if is_tensor(value) else from_numpy(value)
+    tensor = value if is_tensor(value) else from_numpy(np.asarray(value))
     return tensor.to(torch_constant(dtype)) if dtype else tensor
 
 
@@ -154,12 +151,12 @@ def metadata_of(program: Program, masks: Sequence[Mask], others: Sequence[str]) 
         others=tuple(others),
     )
     entries = {SIGNATURE: msgspec.json.encode(signature).decode()}
-    if member := program.origin.extras.get(program.origin.metadata.get(POINTER, "")):
+    if member := program.origin.extras.get(program.origin.metadata.get(DESCRIPTION, "")):
         entries[DESCRIPTION] = bytes(member.view()).decode(errors="replace")
     return entries
 
 
-def _values(program: Program, ports: Mapping[str, Any]) -> tuple[_Value, ...]:
+def _values(program: Program, ports: Mapping[str, Operand]) -> tuple[_Value, ...]:
     values = []
     for name, operand in ports.items():
         if not isinstance(operand, Ref):
@@ -202,7 +199,7 @@ def program_of(stored: StoredSignature, description: str) -> Program:
     origin = Origin()
     if description:
         member = BytesStorage(description.encode())
-        origin = Origin(metadata={POINTER: DESCRIPTION}, extras={DESCRIPTION: member})
+        origin = Origin(metadata={DESCRIPTION: DESCRIPTION}, extras={DESCRIPTION: member})
     program = Program(
         name=stored.name,
         graph=Graph(inputs, (), (None,) * len(stored.outputs), specs),

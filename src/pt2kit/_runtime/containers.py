@@ -21,7 +21,7 @@ class Fields(collections.OrderedDict[Any, Any]):
     It reads by key, by attribute and by position, as a Hugging Face ModelOutput does.
     """
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(f"no field {name!r}; there are {listing(self)}")
         return self[name]
@@ -380,6 +380,14 @@ def as_call(content: object, program: Program | None = None) -> Inputs:
     if isinstance(content, tuple | list):
         return Inputs(tuple(content), {})
     return Inputs((content,), {})
+
+
+def call_of(program: Program, leaves: list[object], *, by_position: bool = False) -> Inputs:
+    """The reverse of `flatten_arguments`. With `by_position`, it names no argument."""
+    args, kwargs = unflatten(program.in_tree, iter(leaves))
+    if by_position:
+        return Inputs((*args, *kwargs.values()), {})
+    return Inputs(args, kwargs)
 
 
 def calls_of(inputs: Inputs, steps: Sequence[object] | None) -> list[Inputs]:

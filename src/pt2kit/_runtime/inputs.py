@@ -1,6 +1,7 @@
 """Checks a call's inputs against the program before anything runs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,7 @@ from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
 from pt2kit._runtime.containers import SAMPLES, Fields, Inputs, flatten_arguments
-from pt2kit._runtime.devices import retarget
-from pt2kit._runtime.tensors import spec_of, tensor_on, untyped_storage
+from pt2kit._runtime.tensors import copy_of, from_numpy, in_order_of, retarget, spec_of
 from pt2kit._torch import pytree
 
 _NUMBERS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool}
@@ -45,41 +45,22 @@ def sample_inputs(program: Program) -> list[Any] | None:
     return [copy_of(leaf) if isinstance(leaf, Weight) else leaf for leaf in samples]
 
 
-def copy_of(weight: Weight) -> Any:
-    """A tensor that the caller owns, on the CPU."""
-    if weight.live is not None:
-        return weight.live
-    untyped = untyped_storage(weight.storage, torch.device("cpu"))
-    return tensor_on(untyped.clone(), weight).detach()
-
-
-def from_numpy(array: Any) -> Any:
-    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        raise InputError(f"a NumPy array of {array.dtype} can't be a tensor", "Give numbers.")
-    # Torch takes neither another byte order nor negative strides, and may write to its input.
-    own = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16)
-    try:
-        return torch.from_numpy(own)
-    except TypeError:
-        raise InputError(
-            f"torch has no dtype for NumPy's {array.dtype}", "Cast the array."
-        ) from None
-
-
 def checked_inputs(
-    program: Program, leaves: list[Any], device: torch.device | None, *, any_float: bool = False
+    program: Program,
+    leaves: Sequence[object],
+    device: torch.device | None,
+    *,
+    any_float: bool = False,
 ) -> list[object]:
     """The inputs, on the device if there is one. Raises InputError if they don't fit."""
     constraints = Constraints.of(program)
     home = program.home_device
     inputs = []
     for spec, leaf in zip(constraints.specs, leaves, strict=True):
-        if isinstance(leaf, torch.Tensor):
-            if spec.kind != "tensor":
-                leaf = leaf.item() if leaf.dim() == 0 else leaf
-            elif device and leaf.device != (place := retarget(spec.device, home, device)):
+        if isinstance(leaf, torch.Tensor) and spec.kind != "tensor":
+            leaf = leaf.item() if leaf.dim() == 0 else leaf
+        elif isinstance(leaf, torch.Tensor):
+            if device and leaf.device != (place := retarget(spec.device, home, device)):
                 leaf = leaf.to(place)
             if spec.layout == "sparse_coo" and leaf.layout is torch.strided:
                 leaf = leaf.to_sparse()  # Tensor files and seeded inputs are dense.
@@ -118,11 +99,11 @@ def _fingerprint(leaf: object) -> object:
     return type(leaf), leaf if isinstance(leaf, int | float | str) else None
 
 
-def _check_type(name: str, spec: Spec, actual: Spec, leaf: Any, any_float: bool) -> None:
+def _check_type(name: str, spec: Spec, actual: Spec, leaf: object, any_float: bool) -> None:
     if spec.kind == "tensor":
         if actual.kind != "tensor":
             raise InputError(f"input {name!r} must be a tensor, {spec}, but is {_describe(leaf)}")
-        floats = any_float and leaf.is_floating_point() and "float" in spec.dtype
+        floats = any_float and "float" in actual.dtype and "float" in spec.dtype
         if actual.dtype != spec.dtype and not floats:
             raise InputError(
                 f"input {name!r} must be {spec}, but is {actual}",
@@ -144,16 +125,14 @@ def _describe(leaf: object) -> str:
     return repr(leaf) if isinstance(leaf, int | float | str | None) else f"a {type(leaf).__name__}"
 
 
-def restrided(program: Program, inputs: list[Any]) -> list[object] | None:
+def restrided(program: Program, inputs: list[object]) -> list[object] | None:
     """The inputs in the memory order that they had at export, or None if they are in it already."""
     constraints = Constraints.of(program)
     sizes = constraints.example_sizes()
     changed = list(inputs)
     for position, (spec, leaf) in enumerate(zip(constraints.specs, inputs, strict=True)):
         example = spec.at(sizes)
-        if spec.kind == "tensor" and spec.layout == "strided" and example.is_static:
-            order = sorted(range(leaf.dim()), key=lambda axis: -example.strides[axis])
-            if not leaf.permute(order).is_contiguous():
-                back = [order.index(axis) for axis in range(leaf.dim())]
-                changed[position] = leaf.permute(order).contiguous().permute(back)
+        is_strided = spec.kind == "tensor" and spec.layout == "strided"
+        if is_strided and example.is_static and isinstance(leaf, torch.Tensor):
+            changed[position] = in_order_of(example.strides, leaf)
     return None if all(a is b for a, b in zip(changed, inputs, strict=True)) else changed

@@ -1,15 +1,14 @@
 """One plain run of a program."""
 
-from typing import Any
-
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._ir.program import Program
 from pt2kit._runtime.containers import SAMPLES, Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.plan import Options, compile_plan
 from pt2kit._runtime.executor.runner import Runner, structured
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
+from pt2kit._runtime.tensors import choose_device
 
 
 def run(
@@ -18,7 +17,7 @@ def run(
     *,
     any_batch: bool = False,
     device: DeviceLike = None,
-) -> Any:
+) -> object:
     """`pt2kit.run`, for a program that is loaded. The plan is kept on the program."""
     leaves = flat_inputs(program, call)
     backward = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in leaves)
@@ -26,7 +25,7 @@ def run(
     plan = program.memo(options, lambda: compile_plan(program, options))
     runner = Runner(program, plan, options)
     if any_batch:
-        from pt2kit._runtime.batch.any_batch import run_any
+        from pt2kit._runtime.batch.lanes import run_any
 
         outputs, _ = run_any(runner, leaves, lambda: None)
     else:

@@ -1,6 +1,5 @@
 """Made-up inputs that are valid for the graph."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.sizes import expressions
-from pt2kit._ir.sizes.constraints import Constraints, Sizes
+from pt2kit._ir.sizes.constraints import Constraints, Dims, Sizes
 from pt2kit._ir.spec import Spec, is_inexact
+from pt2kit._runtime.inputs import sample_inputs
 from pt2kit._runtime.masks import padding_masks
 from pt2kit._runtime.tensors import torch_constant
 
@@ -22,9 +22,7 @@ _KEEPS_VALUES = (
 _MOST_ELEMENTS = 2**32
 
 
-def seeded_inputs(
-    program: Program, seed: int = 0, dims: Mapping[Any, int] | None = None
-) -> list[Any]:
+def seeded_inputs(program: Program, seed: int = 0, dims: Dims | None = None) -> list[Any]:
     """Flat inputs. Floats are normal, masks hide nothing, and integers stay within `_bounds`."""
     constraints = Constraints.of(program)
     sizes = constraints.solve(dims)
@@ -51,6 +49,11 @@ def seeded_inputs(
     return inputs
 
 
+def example_inputs(program: Program) -> list[Any]:
+    """The archive's samples, or else seeded inputs."""
+    return sample_inputs(program) or seeded_inputs(program)
+
+
 def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int, int]:
     """The range of values that an integer input may hold.
 
@@ -65,7 +68,7 @@ def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int
         name, shift = pending.pop()
         for step in flow.users[name]:
             op, other = step.node.op, step.node.argument("other")
-            if (limit := _index_limit(program, step, name, sizes)) is not None:
+            if (limit := _index_limit(step, name, sizes)) is not None:
                 lows.append(max(0, -shift))
                 highs.append(limit - 1 - shift)
             elif op in ("item", "_local_scalar_dense") and step.defines:
@@ -84,7 +87,7 @@ def _bounds(program: Program, value: str, sizes: Sizes, spec: Spec) -> tuple[int
     return max(lows), max(max(lows), min(*highs, largest))
 
 
-def _index_limit(program: Program, step: Step, name: str, sizes: Sizes) -> int | None:
+def _index_limit(step: Step, name: str, sizes: Sizes) -> int | None:
     """The size of the axis that the value indexes in this step, if it indexes one."""
     node = step.node
     if node.op == "one_hot":

@@ -18,14 +18,11 @@ from pt2kit._ir.sizes.constraints import Constraints
 from pt2kit._ir.sizes.symbolic import Symbol, Term, evaluate, leaves, substitute, symbols
 from pt2kit._ir.spec import Spec, is_inexact
 from pt2kit._runtime.batch.batch_axes import step_text
-from pt2kit._runtime.devices import choose_device, retarget
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.probes.observed_specs import fake_weights
-from pt2kit._runtime.tensors import spec_of, torch_constant
+from pt2kit._runtime.probes.observed_specs import SYMBOLIC_KINDS, fake_weights
+from pt2kit._runtime.tensors import choose_device, retarget, spec_of, torch_constant
 from pt2kit._torch import fake as torch_symbols
-
-_SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
 
 
 def with_inferred_specs(program: Program) -> Program:
@@ -54,7 +51,7 @@ def _with_specs(scope: Scope, found: dict[str, Spec]) -> Graph:
     return structs.replace(scope.graph, nodes=nodes, specs={**scope.graph.specs, **specs})
 
 
-def _terms(spec: Spec) -> list[Any]:
+def _terms(spec: Spec) -> list[Term]:
     return [*spec.shape, *spec.stride, spec.storage_offset, spec.value]
 
 
@@ -119,7 +116,7 @@ class _Inference:
                     f"{step_text(self._program, step)} works only if {self._place(name)} is {size}"
                 )
         for name, value in zip(names, values, strict=True):
-            if isinstance(value, torch.Tensor | int | float) or type(value) in _SYMBOLIC:
+            if isinstance(value, torch.Tensor | int | float) or type(value) in SYMBOLIC_KINDS:
                 self._found.setdefault(name, self._spec(self._program.flow.spec(name), value))
 
     def _place(self, symbol: str) -> str:
@@ -133,12 +130,12 @@ class _Inference:
             is_home = value.device.type == self._device.type and old.dtype == ""
             new = structs.replace(new, device=self._program.home_device if is_home else old.device)
         else:
-            new = Spec(kind=_SYMBOLIC.get(type(value), type(value).__name__), value=value)
+            new = Spec(kind=SYMBOLIC_KINDS.get(type(value), type(value).__name__), value=value)
         from_data = {name for term in _terms(old) for name in symbols(term)} - self._sizes.keys()
         if from_data and len(old.shape) == len(new.shape):
             # The file's ranges and checks know such a size by its old name.
             for before, now in zip(_terms(old), _terms(new), strict=False):
-                if type(now) in _SYMBOLIC and str(now).isidentifier():
+                if type(now) in SYMBOLIC_KINDS and str(now).isidentifier():
                     self._ours.setdefault(str(now), before)
             return structs.replace(old, dtype=new.dtype, requires_grad=new.requires_grad)
         if new.kind != "tensor":
@@ -154,7 +151,7 @@ class _Inference:
         )
 
     def _term(self, number: object) -> Any:
-        if type(number) not in _SYMBOLIC:
+        if type(number) not in SYMBOLIC_KINDS:
             return number
         return substitute(expressions.parse(torch_symbols.formula(number)), self._our_symbol)
 
@@ -172,6 +169,6 @@ class _Inference:
         specs = (spec for graph in self._program.graph.walk() for spec in graph.specs.values())
         return {name for spec in specs for term in _terms(spec) for name in symbols(term)}
 
-    def _example(self, term: Term) -> Any:
+    def _example(self, term: Term) -> "Term | None":
         known = evaluate(term, self._examples)
         return None if symbols(known) else known

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._edit.rounding_nodes import UNPACKING, without_idle_nodes
 from pt2kit._edit.surgery import Surgery, reachable_steps
 from pt2kit._errors import listing
@@ -14,20 +14,22 @@ from pt2kit._ir.graph.control import GRAD_BLOCK
 from pt2kit._ir.graph.state import mutated_weights
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import Selectors, Target, as_tuple, select
-from pt2kit._ir.weights import RESULT_ROLES, Role
+from pt2kit._ir.weights import Role
 from pt2kit._notices import notify
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.operators import is_straight
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan, memory_of
-from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.inputs import checked_inputs, sample_inputs
-from pt2kit._runtime.probes.capture import Collector, tensor_targets
-from pt2kit._runtime.probes.part_inputs import values_at
-from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets
-from pt2kit._runtime.probes.taps import add_taps, shown_as
-from pt2kit._runtime.seeded_inputs import seeded_inputs
-from pt2kit._runtime.tensors import weight_of
+from pt2kit._runtime.executor.runner import Runner, Session
+from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.probes.capture import Collector, tensor_targets, values_at
+from pt2kit._runtime.probes.taps import (
+    add_taps,
+    check_replacements,
+    patch_doubt,
+    patch_targets,
+    shown_as,
+)
+from pt2kit._runtime.seeded_inputs import example_inputs
+from pt2kit._runtime.tensors import choose_device, weight_of
 
 _MOST_DEQUANTIZED = 2 << 30  # bytes
 
@@ -40,7 +42,7 @@ class Stepper:
         program: Program,
         device: DeviceLike,
         picks: Selectors = (),
-        replace: Mapping[str, Any] | None = None,
+        replace: Mapping[str, object] | None = None,
     ) -> None:
         self.program = program
         if not (as_tuple(picks) or replace):
@@ -64,7 +66,7 @@ class Stepper:
         self._patches = {target: changes[selector] for target, selector in patched.items()}
         self._session = Session(program, self._options.device) if self.has_state else None
 
-    def __call__(self, leaves: list[Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
+    def __call__(self, leaves: list[object]) -> tuple[list[object], dict[str, torch.Tensor]]:
         """The program's flat results, and the selected tensors by address."""
         program, session = self._program, self._session
         inputs = checked_inputs(program, leaves, self._options.device)
@@ -81,8 +83,7 @@ class Stepper:
                 tensors[address] = tensor
             if session:
                 session.carry(outputs, inputs)
-        pairs = zip(program.output_bindings, outputs, strict=True)
-        return [value for binding, value in pairs if binding.role in RESULT_ROLES], tensors
+        return program.results_among(outputs), tensors
 
 
 def _with_weights_dequantized(program: Program) -> Program:
@@ -99,7 +100,7 @@ def _with_weights_dequantized(program: Program) -> Program:
     if not 0 < sum(flow.spec(step.name).nbytes for step in steps) <= _MOST_DEQUANTIZED:
         return program
     targets = [Target(step.name, step.name, step.index) for step in steps]
-    values = values_at(program, targets, sample_inputs(program) or seeded_inputs(program))
+    values = values_at(program, targets, example_inputs(program))
     surgery = Surgery(program)
     for name, value in values.items():
         surgery.redirect(name, surgery.add_weight(name, weight_of(value, Role.BUFFER)))

@@ -28,8 +28,8 @@ class Residual(nn.Module):
 
     def forward(self, x):
         x = torch.max_pool2d(self.norm(self.stem(x)).relu_(), 2, 2)
-        inner = self.inner(x)
-        inner += x
+        inner = torch.ops.aten.alias(self.inner(x))  # as `export` records an nn.Identity
+        inner += torch.ops.aten.alias(x)
         return self.head(self.last(inner.relu_()).mean((2, 3)))
 
 
@@ -77,6 +77,61 @@ def test_every_layer_runs_in_integers_and_gives_the_model_s_result(backend, sche
         assert f"In integers: {count} of {count} layers." in str(report)
     result = torch.as_tensor(pt2kit.run(out, (x.numpy(),)))
     assert decibels(model(x), result) > (17 if scheme == "4 bits" else 28)
+
+
+class Spiky(nn.Module):
+    """One input is huge, and the bias cancels its share. So its column must not be rounded."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(128, 32)
+        self.layer.bias.data = -2000 * self.layer.weight.data[:, 5]
+
+    def forward(self, x):
+        return self.layer(x + 2000 * (torch.arange(128) == 5))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "xnnpack"])
+def test_an_outlier_goes_round_the_integer_kernel(backend, tmp_path):
+    model, rows, out = Spiky(), randn(256, 128), tmp_path / f"m{SUFFIXES[backend]}"
+    x = randn(2, 128, seed=1)
+    small = pt2kit.quantize(exported(model, (x,)), rows, bits=4, min_sqnr=15)
+    assert sum(own.spec.numel for own in small.weights.values()) < 32 * 128
+    assert decibels(model(x), pt2kit.run(small, x)) > 18
+    report = pt2kit.lower(small, need(backend), out=out, search_time=0)
+    assert report.ok and (report.integer_layers, report.float_layers) == (1, ()), report
+    assert decibels(model(x), pt2kit.run(out, x)) > 18
+
+
+def test_a_residual_sum_stays_in_integers(tmp_path):
+    need("onnxruntime")
+    import onnxruntime
+
+    pt2kit.lower(quantized("static")[2], "onnxruntime", out=tmp_path / "m.onnx")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(tmp_path / "m.onnx", options)
+    assert b"QLinearAdd" in (tmp_path / "optimised.onnx").read_bytes()
+
+
+class Branches(nn.Module):
+    """One value has an integer and a float user, and two with different scales are joined."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.inner, self.last = (nn.Conv2d(n, 8, 1) for n in (3, 8, 16))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.last(torch.cat([self.inner(x), x], 1)) + x.erf()
+
+
+def test_xnnpack_takes_branches_between_integer_layers(tmp_path):
+    model, rows = Branches(), randn(32, 3, 6, 6)
+    small = pt2kit.quantize(exported(model, (rows[:2].clone(),)), rows)
+    report = pt2kit.lower(small, need("xnnpack"), out=tmp_path / "m.pte", search_time=0)
+    assert report.ok and report.integer_layers == 3, report
+    assert decibels(model(rows[:2]), pt2kit.run(tmp_path / "m.pte", rows[:2].clone())) > 28
 
 
 def test_a_kept_layer_is_named():

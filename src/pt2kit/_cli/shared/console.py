@@ -1,9 +1,11 @@
 """What the commands print: reports on standard output, and all else on standard error."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,6 +14,10 @@ from pt2kit._notices import Progress
 from pt2kit._report.results.comparison import Comparison
 from pt2kit._report.results.report import Report
 from pt2kit._report.text.terminal import safe, style
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 
 # The statuses that a shell gives for SIGINT and SIGPIPE.
 INTERRUPTED = 130
@@ -74,3 +80,36 @@ def progress(title: str) -> Iterator[Progress]:
             bar.update(task, completed=done, total=total, description=safe(stage))
 
         yield update
+
+
+class Stream(io.FileIO):
+    """After its first `failure` it drops what it is given."""
+
+    failure: OSError | None = None
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        if self.failure is None:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self.failure = error
+        return memoryview(data).nbytes
+
+
+def protect(name: str) -> Stream | None:
+    """Put a `Stream` under `sys.stdout` or `sys.stderr`, unless that is a terminal or no file."""
+    old = getattr(sys, name)
+    if not isinstance(old, io.TextIOWrapper):
+        return None
+    old.reconfigure(errors="backslashreplace")
+    try:
+        if old.isatty():
+            return None
+        stream = Stream(old.fileno(), "w", closefd=False)
+    except (OSError, ValueError):
+        return None
+    text = io.TextIOWrapper(
+        io.BufferedWriter(stream), old.encoding, old.errors, line_buffering=True
+    )
+    setattr(sys, name, text)
+    return stream

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,7 +17,11 @@ from pt2kit._data import user_code
 from pt2kit._errors import InputError
 
 if TYPE_CHECKING:
+    import torch
+
+    from pt2kit._data.datasets.files import Dataset
     from pt2kit._ir.program import Program
+    from pt2kit._runtime.arrays import TensorOrArray
 
 
 class Fed(Struct):
@@ -140,7 +145,7 @@ class Feeding(Struct):
             program, self.seed, self.dims
         ), f"seeded random inputs (seed {self.seed})"
 
-    def _processed(self, program: Program, truncate: bool) -> dict[str, object]:
+    def _processed(self, program: Program, truncate: bool) -> dict[str, TensorOrArray]:
         from pt2kit._data.processors.hugging_face import processor_for
         from pt2kit._data.processors.raw_inputs import RawInputs
 
@@ -177,12 +182,6 @@ def _content(text: str, *, as_arrays: bool = False) -> tuple[object, str, str | 
     if is_code and isinstance(content, list):
         content = tuple(content)
     return content, repr(place), name or None
-
-
-def named_processor(processor: str | None) -> str:
-    if processor is None:
-        raise InputError("--text and --image need a processor", "Add --processor hf:OWNER/NAME.")
-    return processor
 
 
 PROCESSOR_OPTIONS = (
@@ -242,7 +241,7 @@ class Reading(Struct):
         if self.dataset is None and (self.columns or self.truncate):
             raise InputError(f"{'--column' if self.columns else '--truncate'} needs --dataset")
 
-    def opened(self) -> Any:
+    def opened(self) -> Dataset | None:
         """What a function takes as its `dataset`."""
         from pt2kit._data.datasets.files import Dataset
 
@@ -277,3 +276,32 @@ def reading(purpose: str) -> Callable[[options.Verb], options.Verb]:
             "--truncate", is_flag=True, help="Cut a text of the dataset that is too long."
         ),
     )
+
+
+# The --grad option.
+
+grad_option = click.option(
+    "--grad",
+    metavar="OBJECTIVE",
+    help="What to differentiate: an output and an index, such as 'logits[:,281]' or "
+    "'logits[:,last,argmax]' (the picked elements are summed), or script.py:func of the output.",
+)
+
+
+def objective(program: Program, text: str | None) -> Callable[..., torch.Tensor] | None:
+    from pt2kit._data.objective import parse_objective
+
+    if text is None:
+        return None
+    if user_code.is_reference(text) and not text.startswith("output:"):
+        return user_code.function(text)
+    return parse_objective(program, text)
+
+
+def on_inputs(grad_of: Callable[..., object] | None, fed: Fed | None) -> Callable[..., Any] | None:
+    """The objective, aware of where these inputs have padding."""
+    from pt2kit._data.objective import Objective
+
+    if isinstance(grad_of, Objective) and fed is not None:
+        return functools.partial(grad_of, columns=fed.columns)
+    return grad_of

@@ -17,10 +17,10 @@ from pt2kit._ir.program import Program
 from pt2kit._judge.sides.protocol import judging
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._notices import advance, quiet_logs
-from pt2kit._runtime.devices import choose_device
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
 from pt2kit._runtime.executor.runner import Runner
 from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._torch.provenance import our_imports
 
 _MOST_ROWS = 8192  # of one layer's inputs
@@ -60,6 +60,23 @@ def ranges_of(
     _watch(program, moments, trials, lambda moment, value: observers[moment](value.float().cpu()))
     found = {moment: own.calculate_qparams() for moment, own in observers.items()}
     return {moment: Range(float(scale), int(zero)) for moment, (scale, zero) in found.items()}
+
+
+def largest_channels(
+    program: Program, layers: Sequence[Layer], trials: Sequence[Trial], count: int
+) -> dict[str, torch.Tensor]:
+    """For each linear layer, by its result, the inputs that most often set a row's scale."""
+    moments = {layer.step.name: ValueAt(layer.source, layer.step) for layer in layers}
+    totals = dict.fromkeys(moments.values(), torch.zeros(()))
+
+    def add(moment: ValueAt, value: torch.Tensor) -> None:
+        rows = value.detach().reshape(-1, value.shape[-1]).float().cpu().nan_to_num(0.0, 0.0, 0.0)
+        shares = torch.nn.functional.normalize(rows, dim=1).square()
+        # Squared again, a rare giant counts for more than a channel that is always a bit large.
+        totals[moment] = totals[moment] + shares.square().sum(0)
+
+    _watch(program, list(totals), trials, add)
+    return {name: totals[moment].topk(count).indices for name, moment in moments.items()}
 
 
 class LayerInputs:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pt2kit._notices import quiet_logs
-from pt2kit._torch.settings import SWITCHES, GeneratorStates
+from pt2kit._torch.modes import SWITCHES, GeneratorStates
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 

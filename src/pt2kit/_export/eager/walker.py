@@ -17,8 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pt2kit._export.eager.values import Kept, fingerprint, is_dense, keep
 from pt2kit._runtime.bridge import frames as places
-from pt2kit._runtime.bridge.eager_calls import CallFollower
-from pt2kit._runtime.bridge.frames import CallId, Frame, Place, frames_of
+from pt2kit._runtime.bridge.frames import CallFollower, CallId, Frame, Place, frames_of
 from pt2kit._torch.containers import Args, Kwargs, flatten
 
 if TYPE_CHECKING:

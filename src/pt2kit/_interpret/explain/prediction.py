@@ -1,25 +1,115 @@
-"""One run of a program, the answer that it gave, and the inputs that could explain it."""
+"""One run of a program, the answer that it gave, the inputs that could explain it, and runs on
+many variants of those.
+"""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
+from msgspec import Struct
 
-from pt2kit._errors import InputError, did_you_mean, listing
-from pt2kit._interpret.explain.sources import DataInput, data_inputs
+from pt2kit._archive.source import DeviceLike
+from pt2kit._data.datasets.rows import Batching
+from pt2kit._errors import Error, InputError, did_you_mean, listing
+from pt2kit._ir.graph.aliasing import PASS_THROUGH, VIEWS
+from pt2kit._ir.graph.flow import Step
+from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
+from pt2kit._ir.select import selection
+from pt2kit._ir.select.addresses import Address, parse_selector, value_address
 from pt2kit._ir.spec import shape_text
 from pt2kit._notices import notify
+from pt2kit._runtime.axes import dynamic_size as freeing
 from pt2kit._runtime.batch.batch_axes import rows_alone
-from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.devices import DeviceLike
+from pt2kit._runtime.containers import call_of
 from pt2kit._runtime.executor.operators import first_used_draw
 from pt2kit._runtime.executor.runner import named_outputs
-from pt2kit._runtime.masks import real_tokens
-from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.masks import padding_masks, real_tokens
+from pt2kit._runtime.metrics import is_close
 from pt2kit._runtime.probes.capture import Trace, capture
+from pt2kit._runtime.probes.taps import patch_doubt
 
 _NOT_CLASSES = ("hidden_state", "pooler", "embed")
+
+
+_NOT_DATA = ("mask", "position", "token_type", "past", "cache")
+_KEEP_IDS = PASS_THROUGH | VIEWS | {"clone", "_to_copy"}
+_MOST_COLOURS = 4
+
+
+class DataInput(Struct, frozen=True):
+    """An input, at its `place` among the program's.
+
+    `addresses` are where it first has a gradient: the input itself, or each embedding of its ids.
+    `lookups` then has the address of the ids as each embedding is given them.
+    """
+
+    name: str
+    place: int
+    kind: Literal["tokens", "image", "features"]
+    addresses: tuple[str, ...]
+    lookups: tuple[str, ...] = ()
+
+
+def _data_inputs(program: Program, leaves: Sequence[object]) -> list[DataInput]:
+    """Masks, positions and caches count only if there is nothing else."""
+    found = list(_differentiable(program, leaves))
+    if not found:
+        raise InputError(
+            "the program has no float input with a batch axis, and no ids that it embeds",
+            "Export it with inputs of the shape [rows, ...].",
+        )
+    data = [own for own in found if own.name not in padding_masks(program)]
+    return [own for own in data if not any(word in own.name for word in _NOT_DATA)] or found
+
+
+def _differentiable(program: Program, leaves: Sequence[object]) -> Iterator[DataInput]:
+    for place, (name, value) in enumerate(program.user_inputs.items()):
+        leaf = leaves[place]
+        if not (isinstance(value, Ref) and isinstance(leaf, torch.Tensor) and leaf.dim() >= 2):
+            continue
+        if leaf.is_floating_point():
+            yield DataInput(
+                name=name,
+                place=place,
+                kind="image" if _is_image(leaf) else "features",
+                addresses=(str(Address("input", name)),),
+            )
+        elif leaf.dim() == 2 and (lookups := dict(_embeddings(program, value.name))):
+            yield DataInput(
+                name=name,
+                place=place,
+                kind="tokens",
+                addresses=tuple(_embedded_at(program, step) for step in lookups),
+                lookups=tuple(map(value_address, lookups.values())),
+            )
+
+
+def _embedded_at(program: Program, lookup: Step) -> str:
+    """The embedding module, which may scale what it looks up, or else the lookup itself."""
+    call, flow = program.calls.owners[lookup.index], program.flow
+    if call.parent and not call.children and call.short_class.endswith("Embedding"):
+        for target in selection.call_targets(program, call, parse_selector(call.address)):
+            is_alike = flow.spec(target.value).shape == flow.spec(lookup.name).shape
+            if is_alike and not patch_doubt(program, target):
+                return target.address
+    return value_address(lookup.name)
+
+
+def _is_image(leaf: torch.Tensor) -> bool:
+    """Whether it is `[rows, channels, height, width]`."""
+    return leaf.dim() == 4 and not leaf.shape[3] <= _MOST_COLOURS < leaf.shape[1]
+
+
+def _embeddings(program: Program, ids: str) -> Iterator[tuple[Step, str]]:
+    """Each embedding of the ids or of a view of them, with the value that it looks up."""
+    for step in program.flow.users[ids]:
+        if step.node.op == "embedding":
+            yield step, ids
+        elif step.node.op in _KEEP_IDS and step.reads[0] == ids:
+            for view in step.defines:
+                yield from _embeddings(program, view)
 
 
 class Prediction:
@@ -35,7 +125,7 @@ class Prediction:
     ) -> None:
         self.program = program
         self.leaves = leaves
-        self.sources = data_inputs(program, leaves)
+        self.sources = _data_inputs(program, leaves)
         self.output = _scores_output(program, output)
         self.rows = len(leaves[self.sources[0].place])
         self.positions: torch.Tensor | None = None
@@ -124,7 +214,7 @@ class Prediction:
 
     def run(
         self,
-        leaves: list[Any],
+        leaves: list[object],
         select: Sequence[str] = (),
         replace: Mapping[str, torch.Tensor] | None = None,
         *,
@@ -137,11 +227,10 @@ class Prediction:
         def objective(result: object) -> torch.Tensor:
             return self.of_targets(self.scores_in(result)).sum()
 
-        args, kwargs = unflatten(self.program.in_tree, iter(leaves))
         with torch.no_grad(), rows_alone():
             trace: Trace = capture(
                 program or self.program,
-                Inputs(args, kwargs),
+                call_of(self.program, leaves),
                 select=select,
                 replace=replace,
                 grad_of=objective if gradients else None,
@@ -189,11 +278,6 @@ class Prediction:
         return scores[torch.arange(len(scores)), self.positions.repeat(len(scores) // self.rows)]
 
 
-def is_same(scores: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Whether they differ by no more than another kernel would make them."""
-    return measure(expected, scores, Tolerance()).ok
-
-
 def _scores_output(program: Program, wanted: str | None) -> str:
     floats = [port.name for port in program.outputs if "float" in port.spec.dtype]
     if wanted is None:
@@ -204,3 +288,109 @@ def _scores_output(program: Program, wanted: str | None) -> str:
         hint = f"{did_you_mean(wanted, floats)}Its float outputs are {listing(floats)}."
         raise InputError(f"the program has no float output {wanted!r}", hint)
     return wanted
+
+
+_MOST_ELEMENTS = 2**20  # of the images or embeddings in one run
+_MOST_VARIANTS = 64
+_FEWEST_VARIANTS = 3
+
+
+class Variant(Struct):
+    """A program's inputs, and tensors that replace those at some addresses."""
+
+    leaves: list[Any]
+    replace: dict[str, torch.Tensor]
+
+
+class VariantResult(Struct):
+    """A variant's `[rows, classes]`, and the gradients of its targets at the replaced addresses."""
+
+    scores: torch.Tensor
+    gradients: dict[str, torch.Tensor | None]
+
+
+def outcomes(
+    prediction: Prediction, variant: Callable[[int], Variant], count: int, *, gradients: bool
+) -> Iterator[VariantResult]:
+    """The outcome of each of `count` variants, which are made as they are needed.
+
+    A short text leaves a matrix product waiting for its weights, so variants are stacked into one
+    batch, and a fixed batch size is freed for that. The first stack ends with the unchanged input,
+    and must give it the scores that it has alone. If it doesn't, the rows affect each other or the
+    batch wasn't freed rightly, and the variants run one by one.
+    """
+    done, size = 0, _stack_size(prediction, count + 1)
+    for program in _stackable(prediction.program) if size >= _FEWEST_VARIANTS else ():
+        first = [variant(number) for number in range(size - 1)]
+        own = Variant(prediction.leaves, {at: prediction.points[at] for at in first[0].replace})
+        try:
+            *found, control = _stacked(prediction, program, [*first, own], gradients)
+        except Error:
+            continue
+        if is_close(prediction.scores, control.scores):
+            yield from found
+            done = len(found)
+            while count - done > 1:
+                stack = [variant(number) for number in range(done, min(done + size, count))]
+                yield from _stacked(prediction, program, stack, gradients)
+                done += len(stack)
+            break
+    for number in range(done, count):
+        yield from _stacked(prediction, prediction.program, [variant(number)], gradients)
+
+
+def _stack_size(prediction: Prediction, count: int) -> int:
+    """The size of even stacks that are small enough for memory and for the program."""
+    elements = sum(point.numel() for point in prediction.points.values())
+    most = min(_MOST_VARIANTS, _MOST_ELEMENTS // max(elements, 1))
+    batching = Batching(prediction.program)
+    if not batching.fixed:
+        most = min(most, batching.most // prediction.rows)
+    return math.ceil(count / math.ceil(count / max(most, 1)))
+
+
+def _stackable(program: Program) -> Iterator[Program]:
+    """The program if its batch is dynamic, and else proposals for one whose batch is."""
+    batching = Batching(program)
+    if not batching.fixed:
+        yield program
+        return
+    pairs = zip(program.user_inputs.values(), batching.batched, strict=True)
+    inputs = {value.name: 0 for value, is_batched in pairs if is_batched}
+    for all_constants in (True, False):
+
+        def freed(all_constants: bool = all_constants) -> Program | None:
+            try:
+                tracked = freeing.with_constants(program, inputs, all_of_them=all_constants)
+                literals = freeing.batch_literals(program, tracked)
+                return freeing.freed(program, inputs, literals, (1, None))
+            except Error:
+                return None
+
+        if proposal := program.memo(("freed batch", all_constants), freed):
+            yield proposal
+
+
+def _stacked(
+    prediction: Prediction, program: Program, variants: Sequence[Variant], gradients: bool
+) -> list[VariantResult]:
+    """One run of the variants, one after another along the batch."""
+    count, addresses = len(variants), list(variants[0].replace)
+    leaves = list(variants[0].leaves)
+    for place, is_batched in enumerate(Batching(prediction.program).batched):
+        if is_batched:
+            leaves[place] = torch.cat([variant.leaves[place] for variant in variants])
+    for source in prediction.sources if count > 1 else ():
+        if source.kind == "image":  # Convolutions are faster so.
+            leaves[source.place] = leaves[source.place].to(memory_format=torch.channels_last)
+    replace = {at: torch.cat([variant.replace[at] for variant in variants]) for at in addresses}
+    trace = prediction.run(leaves, addresses, replace, gradients=gradients, program=program)
+    scores = prediction.scores_in(trace.output)
+    if len(scores) != count * prediction.rows:
+        raise Error(f"{prediction.output!r} has {len(scores)} rows for {count} variants")
+    found = [VariantResult(own, dict.fromkeys(addresses)) for own in scores.chunk(count)]
+    for address, gradient in trace.gradients.items():
+        if gradient is not None:
+            for outcome, own in zip(found, gradient.chunk(count), strict=True):
+                outcome.gradients[address] = own
+    return found

@@ -1,7 +1,6 @@
 """Runs one batch: its activations, each row's loss, and each row's own gradient."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from msgspec import Struct
@@ -12,11 +11,10 @@ from pt2kit._errors import InputError
 from pt2kit._interpret.record.settings import Settings
 from pt2kit._ir.program import Program
 from pt2kit._runtime.axes.tracking import output_axes
-from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.devices import choose_device
+from pt2kit._runtime.containers import call_of
 from pt2kit._runtime.probes.capture import capture
-from pt2kit._runtime.tensors import spec_of
-from pt2kit._torch.settings import seeded_generators
+from pt2kit._runtime.tensors import choose_device, spec_of
+from pt2kit._torch.modes import seeded_generators
 
 Axes = Mapping[str, int | None]
 
@@ -46,12 +44,11 @@ class BatchCapturer:
             losses.append(_one_per_row(found, len(rows.samples)))
             return losses[0][counted].sum()
 
-        args, kwargs = unflatten(program.in_tree, iter(rows.inputs))
         # Random operators draw the same on any rank, and after a resume.
         with torch.no_grad(), seeded_generators((settings.seed + rows.samples[0]) % 2**63):
             trace = capture(
                 program,
-                Inputs(args, kwargs),
+                call_of(program, rows.inputs),
                 select=settings.select,
                 skip=settings.skip,
                 grad_of=objective if settings.grad_of else None,
@@ -87,15 +84,15 @@ class BatchCapturer:
         return traced
 
 
-def _one_per_row(losses: Any, count: int) -> torch.Tensor:
-    fits = isinstance(losses, torch.Tensor) and losses.is_floating_point()
-    if not fits or losses.numel() != count or (count > 1 and len(losses) != count):
-        raise InputError(
-            f"grad_of must return one float for each of {count} rows, but gave {spec_of(losses)}",
-            "Don't reduce over the batch: pass reduction='none' to a loss function.",
-        )
-    flat: torch.Tensor = losses.reshape(count)
-    return flat
+def _one_per_row(losses: object, count: int) -> torch.Tensor:
+    if isinstance(losses, torch.Tensor) and losses.is_floating_point():
+        has_rows_first = count == 1 or losses.shape[:1] == (count,)
+        if losses.numel() == count and has_rows_first:
+            return losses.reshape(count)
+    raise InputError(
+        f"grad_of must return one float for each of {count} rows, but gave {spec_of(losses)}",
+        "Don't reduce over the batch: pass reduction='none' to a loss function.",
+    )
 
 
 def _dense(value: object) -> torch.Tensor:
@@ -122,9 +119,10 @@ class RowObjective:
         }
         self._axes = output_axes(program, self._objective.output, batched)
 
-    def __call__(self, output: Any, batch: Any) -> torch.Tensor:
-        columns = batch
-        if not isinstance(batch, Mapping):
+    def __call__(self, output: object, batch: object) -> torch.Tensor:
+        if isinstance(batch, Mapping):
+            columns = batch
+        else:
             items = batch if isinstance(batch, tuple) else (batch,)
             columns = dict(zip(self._batching.program.arguments, items, strict=False))
         if self._batching.fixed == 1:

@@ -15,8 +15,7 @@ from pt2kit._ir.graph.attention import attentions, is_fused
 from pt2kit._ir.graph.flow import Scope
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
-from pt2kit._ir.select.addresses import Address, escape, value_address
-from pt2kit._ir.select.selector import Selector, parse_selector
+from pt2kit._ir.select.addresses import Address, Selector, escape, parse_selector, value_address
 
 Selectors: TypeAlias = str | Iterable[str]
 
@@ -186,7 +185,7 @@ def runs_once(program: Program, target: Target) -> bool:
     """Whether the target lies outside every branch and loop."""
     scopes = [program.flow.values[target.value].scope, target.scope or program.flow.root]
     scopes += [target.call.steps[-1].scope] if target.call else []
-    return all(outer.kind in ("root", "block") for scope in scopes for outer in scope.lineage())
+    return all(scope.runs_once for scope in scopes)
 
 
 def defined_at(program: Program, value: str) -> int:

@@ -24,7 +24,7 @@ from pt2kit._ir.spec import Spec, contiguous_spec
 from pt2kit._judge.backend_faults.trial import case_of, draws, is_uninitialised
 from pt2kit._judge.trial_inputs import Trial
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.probes.part_inputs import values_at
+from pt2kit._runtime.probes.capture import values_at
 from pt2kit._runtime.tensors import sample_of
 
 _CHECKS = ("_assert", "sym_constrain_range", "_functional_assert")
@@ -45,7 +45,7 @@ class Cutter:
         self.program = program
         self.cases = list(cases)
         self._flow = flow = program.flow
-        self.steps = [step for step in flow.steps if _is_outermost(step) and is_work(flow, step)]
+        self.steps = [step for step in flow.steps if step.scope.runs_once and is_work(flow, step)]
         self._given = [
             flow.root.names[value.name]
             for value in program.user_inputs.values()
@@ -101,7 +101,9 @@ class Cutter:
         if not cases:
             return None  # It lies in a branch that these inputs don't take.
         samples = tuple(map(sample_of, cases[0].leaves))
-        program = dataclasses.replace(with_plain_edges(part.program), read_samples=lambda: samples)
+        program = dataclasses.replace(
+            _with_real_outputs(_insulated(part.program)), read_samples=lambda: samples
+        )
         makers = dict(zip(program.user_outputs, returned.values(), strict=True))
         return Piece(program=program, cases=cases, makers=makers)
 
@@ -167,10 +169,6 @@ def _is_wanted(flow: Flow, step: Step, value: str) -> bool:
     return value in used or not used
 
 
-def _is_outermost(step: Step) -> bool:
-    return all(scope.kind in ("root", "block") for scope in step.scope.lineage())
-
-
 def _operands(step: Step) -> tuple[str, ...]:
     return step.scope.resolve(step.node.operands)
 
@@ -187,10 +185,6 @@ def _dense(value: object) -> object:
 
 
 _REAL_PARTS = {"complex64": "float32", "complex128": "float64"}
-
-
-def with_plain_edges(program: Program) -> Program:
-    return _with_real_outputs(_insulated(program))
 
 
 def _insulated(program: Program) -> Program:

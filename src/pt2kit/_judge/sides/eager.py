@@ -23,14 +23,12 @@ from pt2kit._report.analysis.precision import (
     reads_only_shapes,
     wraps_integers,
 )
-from pt2kit._runtime.bridge.eager_calls import CallFollower
-from pt2kit._runtime.bridge.frames import CallId, address
+from pt2kit._runtime.bridge.frames import CallFollower, CallId, address
 from pt2kit._runtime.containers import Inputs
 from pt2kit._torch.containers import Args, Kwargs
 from pt2kit._torch.memory import storage_id
-from pt2kit._torch.modes import Watching
+from pt2kit._torch.modes import Watching, write_count
 from pt2kit._torch.pytree import tree_leaves, tree_map
-from pt2kit._torch.settings import write_count
 
 # A `Visit` that is also told the module, and how deep its call lies.
 Watch: TypeAlias = Callable[[Point, nn.Module, int, list[torch.Tensor]], list[torch.Tensor]]
@@ -110,10 +108,10 @@ class EagerSide(Side):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
+    ) -> Mapping[str, torch.Tensor | None]:
         kept: dict[str, torch.Tensor] = {}
 
         def watch(
@@ -223,7 +221,12 @@ class _Showing(CallFollower):
         self._watch = watch
 
     def around(
-        self, call: CallId, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs
+        self,
+        call: CallId,
+        module: nn.Module,
+        run: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> object:
         if not call[0]:
             return run(*args, **kwargs)
@@ -258,7 +261,11 @@ class _OwnResults(TorchFunctionMode):
         self._wanted = wanted
 
     def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
         if self.open_calls and address(self.open_calls[-1]) == self._wanted:

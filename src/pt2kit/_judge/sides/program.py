@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._ir.calls.boundary import inputs_of, outputs_of
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.graph.nodes import refs
@@ -13,23 +14,19 @@ from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import Address, value_address
 from pt2kit._ir.select.selection import Target, select
 from pt2kit._ir.spec import is_inexact
-from pt2kit._ir.weights import MUTATION_ROLES, RESULT_ROLES
+from pt2kit._ir.weights import MUTATION_ROLES
 from pt2kit._judge.sides.protocol import Ending, Player, Point, Side, Visit, unvisited
 from pt2kit._report.analysis.alignment import Site, sites_of
 from pt2kit._report.analysis.precision import Precision, output_precisions
 from pt2kit._runtime.batch.lanes import Joint
-from pt2kit._runtime.containers import Inputs, unflatten
-from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.machine import RUN, execute
+from pt2kit._runtime.containers import Inputs, call_of
+from pt2kit._runtime.executor.machine import RUN, Held, Run, execute
 from pt2kit._runtime.executor.operators import random_sources
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan, memory_of
-from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.executor.state import Held, Run
+from pt2kit._runtime.executor.runner import Runner, Session
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.probes.capture import capture
-from pt2kit._runtime.probes.part_inputs import values_at
-from pt2kit._runtime.tensors import torch_constant
+from pt2kit._runtime.probes.capture import capture, values_at
+from pt2kit._runtime.tensors import choose_device, torch_constant
 from pt2kit._torch.memory import in_vmap
 
 
@@ -161,7 +158,7 @@ class ProgramSide(Side):
         return probes
 
     def _show(self, point: Point, builder: Builder) -> None:
-        def show(run: Run, tensors: Sequence[Any], _: object) -> Sequence[Any]:
+        def show(run: Run, tensors: Sequence[torch.Tensor], _: object) -> Sequence[torch.Tensor]:
             return tensors if in_vmap() else run.observer(run, point, list(tensors))
 
         if pairs := [(value, builder.slot(value)) for value in self.values(point)]:
@@ -175,15 +172,14 @@ class ProgramSide(Side):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
-        args, kwargs = unflatten(self.program.in_tree, iter(self.leaves(call)))
+    ) -> Mapping[str, torch.Tensor | None]:
         picks = [a if _is_value(a) or self._calls[a].index else f"{a}@0" for a in addresses]
         trace = capture(
             self.program,
-            Inputs(args, kwargs),
+            call_of(self.program, self.leaves(call)),
             select=picks,
             grad_of=grad_of,
             through_no_grad=through_no_grad,
@@ -202,20 +198,16 @@ class _ProgramPlayer(Player):
         )
         self._session = Session(program, options.device)
 
-    def _start(self, call: Inputs) -> tuple[Runner, list[Any]]:
+    def _start(self, call: Inputs) -> tuple[Runner, list[object]]:
         side = self._side
         inputs = checked_inputs(
             side.program, self._session.own(side.leaves(call)), side.options.device
         )
         return Runner(side.program, self._plan, side.options, self._session.state), inputs
 
-    def _ending(self, outputs: list[Any], inputs: list[object]) -> Ending:
+    def _ending(self, outputs: list[object], inputs: list[object]) -> Ending:
         program = self._side.program
-        results = [
-            v
-            for b, v in zip(program.output_bindings, outputs, strict=True)
-            if b.role in RESULT_ROLES
-        ]
+        results = program.results_among(outputs)
         return Ending(
             dict(zip(program.user_outputs, results, strict=True)),
             self._session.carry(outputs, inputs),
@@ -227,7 +219,7 @@ class _ProgramPlayer(Player):
 
         memory = memory_of(self._side.program)
 
-        def observe(run: Run, point: Point, tensors: list[Any]) -> list[Any]:
+        def observe(run: Run, point: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             # The other side runs inside this call, and must not inherit this one's autocast.
             with torch.autocast(self._side.options.device.type, enabled=False):
                 results = visit(point, tensors)
@@ -245,7 +237,7 @@ class _ProgramPlayer(Player):
     def stream(self, call: Inputs, seen: dict[Point, list[Held]]) -> Iterator[Ending | None]:
         runner, inputs = self._start(call)
 
-        def observe(run: Run, point: Point, tensors: list[Any]) -> list[object]:
+        def observe(run: Run, point: Point, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             seen.setdefault(point, list(map(run.hold, tensors)))
             return tensors
 

@@ -12,9 +12,8 @@ from pt2kit._ir.program import Program
 from pt2kit._report.analysis.alignment import Site
 from pt2kit._report.analysis.precision import Precision
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.executor.state import Held
-from pt2kit._torch.modes import full_float32
-from pt2kit._torch.settings import seeded_generators
+from pt2kit._runtime.executor.machine import Held
+from pt2kit._torch.modes import full_float32, seeded_generators
 
 
 @contextmanager
@@ -102,10 +101,10 @@ class Side(ABC):
         self,
         call: Inputs,
         addresses: Collection[str],
-        grad_of: Callable[[Any], Any],
+        grad_of: Callable[[object], torch.Tensor],
         *,
         through_no_grad: bool = False,
-    ) -> Mapping[str, Any]:
+    ) -> Mapping[str, torch.Tensor | None]:
         return {}
 
     def made_by(self, address: str, call: Inputs) -> list[torch.Tensor] | None:

@@ -17,7 +17,7 @@ from pt2kit._runtime.axes import rules
 from pt2kit._runtime.axes.rules import Effect, Position, Question, Shape, Use, after_reshape
 from pt2kit._runtime.executor.machine import KERNEL_ERRORS
 from pt2kit._runtime.executor.operators import bind, kernels
-from pt2kit._runtime.metrics import Tolerance, measure
+from pt2kit._runtime.metrics import is_close
 from pt2kit._runtime.tensors import torch_constant
 from pt2kit._torch.dispatcher import Kernel
 from pt2kit._torch.pytree import tree_leaves
@@ -131,7 +131,7 @@ class Links:
             or not self.is_counter(index.value)
         ):
             return []
-        start, rank, _ = rules.index_block(step.node, uses)
+        start, rank, _ = rules.index_block(uses)
         shape, first = self.shape(step.defines[0]), start + rank - len(index.shape)
         axes = (first + own for own, length in enumerate(index.shape) if length == size)
         return [Position(own) for own in axes if shape[own] == size]
@@ -210,8 +210,8 @@ def try_out(
     return outcomes if len(outcomes) == len(step.defines) else None
 
 
-def _results(step: Step, kernel: Kernel, values: Mapping[str, object]) -> list[Any]:
-    def real(operand: Operand) -> Any:
+def _results(step: Step, kernel: Kernel, values: Mapping[str, object]) -> list[object]:
+    def real(operand: Operand) -> object:
         if type(operand) is Ref:
             value = values[step.scope.names[operand.name]]
             return value.clone() if isinstance(value, torch.Tensor) else value
@@ -234,11 +234,7 @@ def _outcome(first: Any, second: Any, both: Any, span: int) -> Outcome:
     if remainder:
         return Position(axis), Effect.MIXED
     for position in (Position(axis, inner=others), Position(axis, outer=others)):
-        if _are_close(joined([first, second], position), both):
+        if is_close(joined([first, second], position), both):
             # Two results that are alike would fit even if the slices mixed.
-            return position, Effect.UNSURE if _are_close(first, second) else Effect.APART
+            return position, Effect.UNSURE if is_close(first, second) else Effect.APART
     return Position(axis, inner=others), Effect.MIXED
-
-
-def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return measure(a, b, Tolerance()).ok

@@ -7,19 +7,24 @@ and whether the rows are independent, as all of this needs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from pt2kit._errors import InputError
+from pt2kit._errors import Error, InputError
+from pt2kit._ir.graph import policy
 from pt2kit._ir.graph.nodes import Ref
 from pt2kit._ir.program import Program
 from pt2kit._ir.weights import MUTATION_ROLES
-from pt2kit._runtime.executor.machine import Body, Instruction, execute
+from pt2kit._runtime.executor.machine import KERNEL_ERRORS, Body, Instruction, Run, execute
+from pt2kit._runtime.executor.operators import kernels
 from pt2kit._runtime.executor.plan import memory_of
-from pt2kit._runtime.executor.state import Run
+from pt2kit._runtime.executor.runner import Runner
+from pt2kit._runtime.inputs import checked_inputs
 from pt2kit._runtime.tensors import overlaps
+from pt2kit._torch.modes import quiet_vmap
 
 
 class Batch:
@@ -95,7 +100,7 @@ class Batch:
         rows = split.movedim(0, axis + 1).flatten(axis + 1, axis + 2)
         return rows.narrow(axis + 1, 0, self.rows).flatten(axis, axis + 2).contiguous()
 
-    def split(self, value: str, whole: Any, old: Sequence[Any]) -> list[object]:
+    def split(self, value: str, whole: object, old: Sequence[Any]) -> list[object]:
         """The reverse of `join`, as views. The rows that fill the last lane come from `old`."""
         if not self._axes.varies(value) or not isinstance(whole, torch.Tensor):
             return [whole] * self.count
@@ -145,12 +150,12 @@ class Joint:
         self._outputs = outputs
         self._body = body or Body()
 
-    def __call__(self, run: Any, *inputs: Any) -> None:
+    def __call__(self, run: Run, *inputs: object) -> None:
         results = self._function(run, inputs, lambda *given: self._body(run.slots, *given))
         for (_, slot), result in zip(self._outputs, results, strict=True):
             run.slots[slot] = result
 
-    def on_lanes(self, batch: Batch, runs: Sequence[Any]) -> None:
+    def on_lanes(self, batch: Batch, runs: Sequence[Run]) -> None:
         """Show the function the whole batch, while the body still runs on each lane.
 
         Tensors are joined on their way to the function, and split on their way back to the lanes.
@@ -176,7 +181,7 @@ class Joint:
                 for run, own, piece in zip(runs, old, batch.split(value, whole, old), strict=True):
                     run.slots[slot] = _taken_back(run, own, piece, in_place)
 
-        def forward(*given: object) -> list[Any]:
+        def forward(*given: object) -> list[object]:
             names, slots = [value for value, _ in self._inputs], [slot for _, slot in self._inputs]
             scatter(zip(names, body.inputs, strict=True), given, slots)
             in_step(body.instructions, batch, runs)
@@ -186,7 +191,7 @@ class Joint:
         scatter(self._outputs, results, body.outputs or [slot for _, slot in self._outputs])
 
 
-def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> object:
+def _taken_back(run: Run, old: torch.Tensor, piece: object, in_place: bool) -> object:
     """A lane's share of a joined tensor, laid out as the one that it replaces."""
     if not isinstance(piece, torch.Tensor) or piece is old:
         return piece
@@ -198,7 +203,7 @@ def _taken_back(run: Run, old: Any, piece: Any, in_place: bool) -> object:
     return old.new_empty_strided(old.shape, old.stride()).copy_(piece)
 
 
-def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[Any]) -> None:
+def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[Run]) -> None:
     """Run every lane up to the next joint instruction, then that on all of them, and so on."""
     for is_joint, group in groupby(instructions, lambda item: isinstance(item[0], Joint)):
         own = list(group)
@@ -212,9 +217,79 @@ def in_step(instructions: Sequence[Instruction], batch: Batch, runs: Sequence[An
                 run.slots[slot] = None
 
 
-def _each_lane(instructions: list[Instruction], runs: Sequence[Any]) -> None:
+def _each_lane(instructions: list[Instruction], runs: Sequence[Run]) -> None:
     """Blocks change modes for every lane, so the lanes enter and leave them together."""
     for _, group in groupby(instructions, lambda item: item[4] and item[4].control and id(item)):
         own = list(group)
         for run in runs:
             execute(own, run.slots)
+
+
+T = TypeVar("T")
+
+
+def run_any(
+    runner: Runner, leaves: list[object], make_observer: Callable[[], T]
+) -> tuple[list[object], T]:
+    if batch := Batch.of(runner.program, leaves):
+        return run_batch(runner, batch, make_observer)
+    inputs = checked_inputs(runner.program, leaves, runner.options.device)
+    return runner.observed(inputs, make_observer)
+
+
+def run_batch(
+    runner: Runner, batch: Batch, make_observer: Callable[[], T]
+) -> tuple[list[object], T]:
+    """The graph's outputs for the whole batch, and the observer that saw it."""
+    program, plan, options = runner.program, runner.plan, runner.options
+    any_float = options.cast is not None
+    lanes = [
+        checked_inputs(program, lane, options.device, any_float=any_float) for lane in batch.lanes()
+    ]
+    values = output_values(program) if options.outputs else []
+    for value in values:
+        batch.vet(value)
+    has_joints = any(isinstance(item[0], Joint) for item in plan.body.instructions)
+    # A graph's own vmap and jvp name their levels by number, which one more would shift.
+    has_levels = not policy.TRANSFORM_FUNCTIONS.isdisjoint(kernels(program))
+    failures: set[object] = program.memo("vmap failures", set)
+    needs_loop = has_joints or has_levels or plan.written or options.device.type == "meta"
+    if not needs_loop and options not in failures:
+        try:
+            stacked = _under_vmap(runner, batch, lanes[0])
+            return [batch.join(v, s) for v, s in zip(values, stacked, strict=True)], make_observer()
+        except (Error, *KERNEL_ERRORS):
+            failures.add(options)  # A real fault shows again below.
+
+    def attempt(_: list[object]) -> tuple[list[object], T]:
+        observer = make_observer()
+        with ExitStack() as stack:
+            runs = [stack.enter_context(runner.started(lane, observer)) for lane in lanes]
+            for run in runs[1:]:
+                run.share(runs[0])
+            with runner.autograd(runs[0]):
+                in_step(plan.body.instructions, batch, runs)
+                outputs = [
+                    runner.finished(run, [run.slots[s] for s in plan.body.outputs]) for run in runs
+                ]
+                parts = zip(values, zip(*outputs, strict=True), strict=True)
+                return [batch.join(value, own) for value, own in parts], observer
+
+    return runner.retrying(attempt, lanes[0])
+
+
+def _under_vmap(runner: Runner, batch: Batch, first: list[Any]) -> list[Any]:
+    outputs: list[Any] = []
+
+    def lane(*batched: torch.Tensor) -> list[torch.Tensor]:
+        given = dict(zip(batch.positions, batched, strict=True))
+        outputs[:] = runner.run([given.get(position, leaf) for position, leaf in enumerate(first)])
+        return [value for value in outputs if isinstance(value, torch.Tensor)]
+
+    inputs = [
+        tensor.to(first[p].device)
+        for p, tensor in zip(batch.positions, batch.stacked(), strict=True)
+    ]
+    with quiet_vmap():
+        tensors = iter(torch.vmap(lane, randomness="different")(*inputs))
+    return [next(tensors) if isinstance(value, torch.Tensor) else [value] for value in outputs]

@@ -6,42 +6,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._errors import InputError, RunError, listing
 from pt2kit._ir.graph.state import is_training
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.selection import aliased_calls, may_be_tied_only
 from pt2kit._ir.weights import MUTATION_ROLES, Role
 from pt2kit._notices import notify
-from pt2kit._runtime.batch.any_batch import run_batch
-from pt2kit._runtime.batch.lanes import Batch
+from pt2kit._runtime.batch.lanes import Batch, run_batch
 from pt2kit._runtime.containers import Inputs
-from pt2kit._runtime.devices import DeviceLike, choose_device
 from pt2kit._runtime.executor.narrowing import Narrowing, is_narrowing
 from pt2kit._runtime.executor.plan import Options, Plan, compile_plan
-from pt2kit._runtime.executor.runner import Runner, structured
-from pt2kit._runtime.executor.session import write_back
+from pt2kit._runtime.executor.runner import Runner, structured, write_back
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
 from pt2kit._runtime.module.hooks import hook_probes, hook_warning
 from pt2kit._runtime.module.submodules import Holder, fix_mode, new_submodule
-from pt2kit._runtime.tensors import short_name
+from pt2kit._runtime.tensors import choose_device, short_name
 from pt2kit._runtime.weights import Parts, Weights
 from pt2kit._torch import modules as tables
-
-
-def to_module(
-    program: Program | Mapping[str, Program],
-    *,
-    any_batch: bool = False,
-    device: DeviceLike = None,
-) -> nn.Module:
-    """`pt2kit.to_module`, for programs that are loaded."""
-    copies: dict[Hashable, Any] = {}
-    if isinstance(program, Mapping):
-        members = nn.ModuleDict()
-        for name, own in program.items():
-            tables.children_of(members)[name] = ProgramModule(own, copies, any_batch, device)
-        return members
-    return ProgramModule(program, copies, any_batch, device)
 
 
 class _Edge(NamedTuple):
@@ -58,7 +40,7 @@ class ProgramModule(Holder):
     def __init__(
         self,
         program: Program,
-        copies: dict[Hashable, Any],
+        copies: dict[Hashable, object],
         any_batch: bool,
         device: DeviceLike,
     ) -> None:
@@ -119,7 +101,7 @@ class ProgramModule(Holder):
         tables.tensors_of(owner, is_parameter)[key] = tensor
         self._places[name] = (owner, is_parameter, key)
 
-    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> object:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> object:
         def moved(value: object) -> object:
             if isinstance(value, Parts):
                 return Parts({key: moved(part) for key, part in value.tensors.items()})
@@ -134,7 +116,7 @@ class ProgramModule(Holder):
         self._device = fn(torch.empty(0, device=self._device)).device
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def forward(self, *args: object, **kwargs: object) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         """Run the program on the weights that the submodules hold now, and write mutations back."""
         program = self._program
         state = {
@@ -184,7 +166,7 @@ class ProgramModule(Holder):
             ),
         )
 
-    def _cast(self, state: Mapping[str, Any]) -> tuple[str, str] | None:
+    def _cast(self, state: Mapping[str, torch.Tensor]) -> tuple[str, str] | None:
         """After `.double()` or `.half()`, the weights' dtype at export and their dtype now."""
         if self._witness is None:
             return None

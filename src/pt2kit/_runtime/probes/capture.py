@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import xxhash
 from msgspec import Struct
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from pt2kit._archive.source import DeviceLike
+from pt2kit._edit.extract import Part
 from pt2kit._errors import InputError, RunError, first_line, listing
 from pt2kit._ir.calls.ambiguity import Doubt, notify_of_guesses
 from pt2kit._ir.program import Program
@@ -24,18 +26,21 @@ from pt2kit._ir.select.selection import (
     select,
     silent_modules,
 )
-from pt2kit._runtime.batch.any_batch import run_batch
-from pt2kit._runtime.batch.lanes import Batch
+from pt2kit._runtime.batch.lanes import Batch, run_batch
 from pt2kit._runtime.containers import SAMPLES, Inputs, calls_of
-from pt2kit._runtime.devices import DeviceLike, choose_device
+from pt2kit._runtime.executor.machine import Held, Run
 from pt2kit._runtime.executor.plan import Options, Plan, Probes, compile_plan
-from pt2kit._runtime.executor.runner import Runner, structured
-from pt2kit._runtime.executor.session import Session
-from pt2kit._runtime.executor.state import Held, Run
+from pt2kit._runtime.executor.runner import Runner, Session, structured
 from pt2kit._runtime.inputs import checked_inputs, flat_inputs
-from pt2kit._runtime.probes.patch import check_replacements, patch_doubt, patch_targets, replaced
-from pt2kit._runtime.probes.taps import add_taps, shown_as
-from pt2kit._runtime.tensors import overlaps, spec_of
+from pt2kit._runtime.probes.taps import (
+    add_taps,
+    check_replacements,
+    patch_doubt,
+    patch_targets,
+    replaced,
+    shown_as,
+)
+from pt2kit._runtime.tensors import choose_device, overlaps, sample_of, spec_of
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.memory import in_vmap
 from pt2kit._torch.modes import is_plain_tensor
@@ -94,7 +99,7 @@ def capture(
     *,
     select: Selectors = "**",
     skip: Selectors = (),
-    grad_of: Callable[[Any], torch.Tensor] | None = None,
+    grad_of: Callable[[object], torch.Tensor] | None = None,
     replace: Mapping[str, object] | None = None,
     steps: Sequence[object] | None = None,
     output: bool = True,
@@ -173,7 +178,7 @@ class Captured(Struct):
 
 
 class Collector:
-    def __init__(self, keep_graph: bool, patches: Mapping[Target, Any] | None = None) -> None:
+    def __init__(self, keep_graph: bool, patches: Mapping[Target, object] | None = None) -> None:
         self._patches = patches or {}
         self.keep_graph = keep_graph
         self.records: dict[str, Captured] = {}
@@ -251,7 +256,7 @@ def tensor_targets(program: Program, targets: tuple[Target, ...]) -> tuple[Targe
 
 def gradients_of(
     objective: object, records: dict[str, Captured], keep_graph: bool
-) -> dict[str, object]:
+) -> dict[str, torch.Tensor | None]:
     """The objective's gradient at each record, or None where none flows.
 
     It is taken at the edge that was saved at capture, so a later in-place write doesn't move it.
@@ -264,7 +269,7 @@ def gradients_of(
             f"the objective must be a tensor with one element, but it is {got}",
             "Reduce it, with .sum() for example.",
         )
-    gradients: dict[str, Any] = dict.fromkeys(records)
+    gradients: dict[str, torch.Tensor | None] = dict.fromkeys(records)
     edges = {address: record.edge for address, record in records.items() if record.edge}
     if not edges or not objective.requires_grad:
         return gradients
@@ -288,7 +293,7 @@ def _trace(
     program: Program,
     selection: _Selection,
     records: dict[str, Captured],
-    gradients: dict[str, Any] | None,
+    gradients: dict[str, torch.Tensor | None] | None,
     output: object,
     keep_graph: bool,
 ) -> Trace:
@@ -300,8 +305,8 @@ def _trace(
             tensor.retain_grad()
         elif record.target.kind == "softmax":
             tensor = shown_as(program, record.target, tensor)
-            if gradients and gradients[address] is not None:
-                gradients[address] = shown_as(program, record.target, gradients[address])
+            if gradients and (gradient := gradients[address]) is not None:
+                gradients[address] = shown_as(program, record.target, gradient)
         tensors[address] = tensor
     absent = dict.fromkeys(selection.empty, "left no node in the graph, so it has no tensor")
     if len(records) != len(selection.targets):
@@ -315,6 +320,30 @@ def _trace(
     guessed = [address for address, record in records.items() if record.target.guessed]
     ambiguous = tuple(dict.fromkeys([*guessed, *selection.doubted_patches]))
     return Trace(output, activations, by_address, ambiguous, selection.empty)
+
+
+def values_at(
+    program: Program,
+    targets: Sequence[Target],
+    leaves: list[object],
+    device: DeviceLike = None,
+) -> dict[str, Any]:
+    """The values at some targets, running only what they need."""
+    options, probes = Options(choose_device(program, device), outputs=False), Probes()
+    add_taps(program, probes, targets)
+    runner = Runner(program, compile_plan(program, options, probes), options)
+    with torch.no_grad():
+        inputs = checked_inputs(program, leaves, options.device)
+        records = runner.observed(inputs, lambda: Collector(False))[1].records
+    return {address: record.held.tensor for address, record in records.items()}
+
+
+def with_samples(parent: Program, part: Part, inputs: Inputs = SAMPLES) -> Program:
+    seen = values_at(parent, part.inputs, flat_inputs(parent, inputs))
+    if any(target.address not in seen for target in part.inputs):
+        return part.program  # It lies in a branch that these inputs don't take.
+    samples = tuple(sample_of(seen[target.address]) for target in part.inputs)
+    return dataclasses.replace(part.program, read_samples=lambda: samples)
 
 
 # Keeps a dropped trace's memory in the process, for the next capture to use.
@@ -355,7 +384,7 @@ def fingerprint(inputs: Sequence[object]) -> str:
     return digest.hexdigest()
 
 
-def fingerprints(inputs: Sequence[Any]) -> Iterator[str]:
+def fingerprints(inputs: Sequence[object]) -> Iterator[str]:
     """Of the inputs as they are, and as a model of each floating dtype would get them."""
     yield fingerprint(inputs)
     for dtype in _FLOATS:
@@ -378,5 +407,5 @@ def _has_plain_data(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
-def _is_float(value: object) -> bool:
+def _is_float(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -13,16 +13,15 @@ from pt2kit._ir.sizes import expressions
 from pt2kit._ir.sizes.symbolic import Symbol
 from pt2kit._ir.spec import Spec
 from pt2kit._ir.weights import Weight
-from pt2kit._runtime.devices import retarget
+from pt2kit._runtime.executor.machine import Run
 from pt2kit._runtime.executor.plan import Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.probes.taps import add_taps, shown_as
-from pt2kit._runtime.tensors import is_inexact, spec_of, torch_constant
+from pt2kit._runtime.tensors import is_inexact, retarget, spec_of, torch_constant
 from pt2kit._runtime.weights import Parts
 from pt2kit._torch.fake import new_fake_mode
 
-_SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+SYMBOLIC_KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
 
 
 class _Specs:
@@ -40,8 +39,8 @@ class _Specs:
 
 def symbolic_spec(value: object) -> Spec:
     """A value's spec, with torch's symbolic numbers as our own terms."""
-    if type(value) in _SYMBOLIC:
-        return Spec(kind=_SYMBOLIC[type(value)], value=_term(value))
+    if type(value) in SYMBOLIC_KINDS:
+        return Spec(kind=SYMBOLIC_KINDS[type(value)], value=_term(value))
     spec = spec_of(value)
     if spec.is_static:
         return spec

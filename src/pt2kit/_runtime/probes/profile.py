@@ -6,22 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
 from msgspec import Struct
 
+from pt2kit._archive.source import DeviceLike
 from pt2kit._ir.calls.call_tree import Call
 from pt2kit._ir.graph.flow import Step
 from pt2kit._ir.program import Program
 from pt2kit._ir.select.addresses import value_address
 from pt2kit._report.results.runs import Cost, Profile, Span
-from pt2kit._runtime.devices import DeviceLike, choose_device
-from pt2kit._runtime.executor.machine import RUN
+from pt2kit._runtime.executor.machine import RUN, Run
 from pt2kit._runtime.executor.plan import Builder, Options, Probes, compile_plan
 from pt2kit._runtime.executor.runner import Runner
-from pt2kit._runtime.executor.state import Run
 from pt2kit._runtime.inputs import checked_inputs
+from pt2kit._runtime.tensors import choose_device
 from pt2kit._torch.memory import storage_id
 
 RUNS = 5
@@ -50,11 +49,12 @@ class _Clock:
     def start(self) -> None:
         self._started = self.now()
 
-    def stop(self, step: Step, reads: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+    def stop(self, step: Step, reads: tuple[object, ...], results: tuple[object, ...]) -> None:
         elapsed = self.now() - self._started
         known, made = {0, *map(storage_id, reads)}, 0
         for value in results:
-            if (key := storage_id(value)) not in known and key not in self._live:
+            key = storage_id(value)
+            if isinstance(value, torch.Tensor) and key not in known and key not in self._live:
                 storage = value.untyped_storage()
                 made += self._live.setdefault(key, storage.nbytes())
                 weakref.finalize(storage, self._freed, key)

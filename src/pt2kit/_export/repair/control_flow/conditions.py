@@ -26,7 +26,7 @@ from pt2kit._export.repair.control_flow.blocks import (
 )
 from pt2kit._torch import live_graph, subgraphs, tracing
 from pt2kit._torch.containers import flatten, unflatten
-from pt2kit._torch.settings import write_count
+from pt2kit._torch.modes import write_count
 from pt2kit._torch.subgraphs import Tensors, fresh
 
 Truth = bool | torch.Tensor
