@@ -91,18 +91,24 @@ def test_a_wrapped_forward():
     model.forward = functools.update_wrapper(functools.partial(wrapper, model), wrapper)
     (finding,) = pt2kit.check(model, (), {"input": x}).findings
     assert "del model.forward" in finding.hint
+    assert finding.code.startswith("model.forward = ")
     exported, _ = export(Case(model, (), {"input": x}))
     torch.testing.assert_close(exported.module()(input=x * 2), model(x * 2))
     del model.forward
     assert pt2kit.check(model, (), {"input": x}).ok
 
 
+class Projects(nn.Linear):
+    pass
+
+
 def test_a_scripted_model_is_told_what_works():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scripted, x = torch.jit.script(nn.Linear(4, 4).eval()), torch.randn(3, 4)
+        scripted, x = torch.jit.script(Projects(4, 4).eval()), torch.randn(3, 4)
     (finding,) = pt2kit.check(scripted, (x,)).findings
     assert "load_state_dict" in finding.hint
+    assert "torch.jit.script(" in finding.code
     model = nn.Linear(4, 4).eval()
     model.load_state_dict(scripted.state_dict())
     torch.testing.assert_close(pt2kit.run(pt2kit.export(model, (x,)), (x,)), scripted(x))

@@ -26,7 +26,12 @@ from pt2kit._export.diagnose.eager_faults import (
     training_faults,
     unmoved_numbers,
 )
-from pt2kit._export.diagnose.export_errors import strict_faults, unplaced
+from pt2kit._export.diagnose.export_errors import (
+    scripting_line,
+    strict_faults,
+    unplaced,
+    wrapping_line,
+)
 from pt2kit._export.diagnose.hidden_code import hidden_faults
 from pt2kit._export.eager.process_state import quiet, young_garbage_only
 from pt2kit._export.eager.walker import SeenCall
@@ -71,7 +76,7 @@ def examine(
         try:
             evidence.faults += [Fault("lazy", origin.at((path, 0))) for path in _lazy(model)]
             if isinstance(model, torch.jit.ScriptModule):
-                evidence.faults.append(Fault("scripted", origin))
+                evidence.faults.append(Fault("scripted", scripting_line(model) or origin))
             if not evidence.faults:
                 stages = Stages(subject, evidence, criteria)
                 stages.run(example, shapes, more, strict=strict, decompose=decompose)
@@ -403,7 +408,8 @@ def _export_faults(
     forward = case.subject.model.forward
     if not hasattr(forward, "__code__") and not tracer.reached:
         details = {"type": type(forward).__name__}
-        return [Fault("wrapped-forward", case.subject.origin, error, details)]
+        place = wrapping_line(forward) or case.subject.origin
+        return [Fault("wrapped-forward", place, error, details)]
     if strict and not about_sizes:
         return strict_faults(case, error, tracer.faults)
     guards = [guard for guard in tracer.guards if guard.cut.stops_export]

@@ -1,5 +1,7 @@
 """From an error about a finished graph, or one of strict export, back to a module and a line."""
 
+import ast
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,7 +11,15 @@ from pt2kit._export.check.case import Case
 from pt2kit._export.check.subject import Subject, try_export
 from pt2kit._export.eager.walker import LineLog, SeenCall
 from pt2kit._ir.graph.nodes import frames
-from pt2kit._runtime.bridge.frames import ROOT, Place, causes, frames_of, is_plumbing
+from pt2kit._runtime.bridge.frames import (
+    ROOT,
+    Place,
+    causes,
+    frames_of,
+    is_installed,
+    is_plumbing,
+    parsed,
+)
 from pt2kit._torch.containers import Args, Kwargs, flatten
 from pt2kit._torch.tracing import NEEDS_DATA
 
@@ -188,3 +198,36 @@ def _stand_in(calls: list[SeenCall]) -> None:
     if outputs:
         first = next(iter(outputs.values()))
         calls[0].module.forward = forward
+
+
+def wrapping_line(forward: object) -> Place | None:
+    """The assignment to `forward`, if the file of the function in its partial has just one."""
+    file = getattr(getattr(getattr(forward, "func", None), "__code__", None), "co_filename", "")
+
+    def assigns(node: ast.expr) -> bool:
+        return isinstance(node, ast.Attribute) and (node.attr, type(node.ctx)) == (
+            "forward",
+            ast.Store,
+        )
+
+    return _only_line(file, assigns)
+
+
+def scripting_line(model: torch.jit.ScriptModule) -> Place | None:
+    """The call that compiled it, if the user's file that defines its class has just one."""
+    parts = str(model._c._type().qualified_name()).split(".")[:-1]
+    name = ".".join(part for part in parts if not part.lstrip("_").startswith("torch_"))
+    file = getattr(sys.modules.get(name or "__main__"), "__file__", None) or ""
+
+    def compiles(node: ast.expr) -> bool:
+        function = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        return function.endswith(("jit.script", "jit.trace", "jit.load"))
+
+    return None if is_installed(file) else _only_line(file, compiles)
+
+
+def _only_line(file: str, is_wanted: Callable[[ast.expr], bool]) -> Place | None:
+    """It ran before the check did, so only the source can say where."""
+    nodes = ast.walk(parsed(file))
+    lines = {node.lineno for node in nodes if isinstance(node, ast.expr) and is_wanted(node)}
+    return Place(ROOT, file, lines.pop()) if len(lines) == 1 else None
