@@ -46,9 +46,10 @@ _ADVICE = {
     "size-test": (
         "data-dependent-branch",
         "Python tests a size that depends on data here, and tracing has no values.",
-        "Most operators take an empty tensor, so remove the special case. Or compute both arms "
-        "and pick with torch.where(torch.full((), n) == 0, a, b). If the test always comes out "
-        "one way, say so before it, as in torch._check(n != 0).",
+        "Export with fix=True, which keeps both arms. Or remove the special case: most operators "
+        "take an empty tensor, though a custom one may be traced for 2 or more results only. Or "
+        "compute both arms and pick with torch.where(torch.full((), n) == 0, a, b). If the test "
+        "always comes out one way, say so before it, as in torch._check(n != 0).",
     ),
     "library-number": (
         "data-dependent-value",
