@@ -188,6 +188,7 @@ def test_the_verdict_comes_before_the_search_which_has_a_time_limit():
     hurried = pt2kit.lower(layers(), backend, search_time=0)
     assert (hurried.ok, hurried.conversions) == (False, 1)
     assert "time ran out" in hurried.findings[0].message
+    assert "--search-time" in hurried.findings[0].hint
 
 
 def test_reducing_takes_the_users_tolerance():

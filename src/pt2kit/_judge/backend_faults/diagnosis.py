@@ -48,19 +48,19 @@ def diagnosed(trials: Trials, program: Program, checked: Checked) -> Diagnosed:
     found, whole = Diagnosed(cases=list(checked.cases)), checked.outcome
     if whole is None and not (trials.question.skips_random and incomparable_outputs(program)):
         return found
-    name, why = trials.backend.name, "the search's time ran out"
+    name, why = trials.backend.name, findings.OUT_OF_TIME
     with trials.searching(), suppress(OutOfTime):
         if whole and whole.case:
             whole = _after_inputs(trials, program, whole, whole.case, found)
             if whole is None:
                 return found
         if whole and not heeds_its_program(trials, whole):
-            why = "this back end ignores the program that it is given"
+            why = findings.PROGRAM_IGNORED
         else:
             search = Search(trials, Cutter(program, found.cases))
             found.faults = search.run(whole)
             found.notes = _notes(search, program, trials.question.search_time)
-            why = why if search.is_cut_short else "no part of it fails alone"
+            why = why if search.is_cut_short else findings.NO_PART_FAILS
     if whole and not found.faults:
         found.findings.append(findings.unplaced_finding(name, whole, checked.given, why))
     return found

@@ -24,6 +24,17 @@ from pt2kit._runtime.tensors import spec_of
 
 _DOING = {"convert": "converts", "load": "loads", "run": "runs"}
 
+# Why a failure has no place, and what to do then.
+OUT_OF_TIME = "the search's time ran out"
+PROGRAM_IGNORED = "this back end ignores the program that it is given"
+NO_PART_FAILS = "no part of it fails alone"
+_WAYS_ON = {
+    OUT_OF_TIME: "Give the search longer, with --search-time.",
+    PROGRAM_IGNORED: "Have it compile the program that it is given, so that parts can be tried.",
+    NO_PART_FAILS: "Look at what the parts don't have: the structure of the inputs and outputs, "
+    "written inputs and buffers, and runtime checks.",
+}
+
 
 def grouped(faults: Sequence[BackendFault]) -> list[list[BackendFault]]:
     """The faults that are one to the user: the same failure of the same operators and lines."""
@@ -80,11 +91,7 @@ def unplaced_finding(backend: str, outcome: Outcome, given: Trial, why: str) -> 
         what = f"The outputs differ on {backend}{_when(outcome, given)}: {outcome.reason}."
     else:
         what = _failure(backend, "the whole program", outcome, given)
-    hint = (
-        "Look at what the parts don't have: the structure of the inputs and outputs, written "
-        "inputs and buffers, and runtime checks."
-    )
-    return _at_root(outcome, f"{what} pt2kit can't say where, since {why}.", hint)
+    return _at_root(outcome, f"{what} pt2kit can't say where, since {why}.", _WAYS_ON[why])
 
 
 def layout_finding(
