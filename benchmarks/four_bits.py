@@ -83,8 +83,8 @@ def row(name):
     return [
         versions.folder.name,
         *(f"{path.stat().st_size / 1e6:.1f}" for path in (theirs, small, delivered)),
-        f"{llama_cpp.divergence(versions.base, theirs, text):.3f}",
-        f"{divergence(versions.model, versions.tokens, delivered):.3f}",
+        f"{llama_cpp.divergence(versions.base, theirs, text):.4f}",
+        f"{divergence(versions.model, versions.tokens, delivered):.4f}",
         minutes,
     ]
 
