@@ -27,6 +27,8 @@ from pt2kit._runtime.stepper import Stepper
 from pt2kit._torch.modes import quiet_vmap
 
 TEXT_LENGTH = 64
+_REPEATED_RUN = 4  # tokens
+_LOOP_PENALTY = 30.0
 AsCall = Callable[[list[Any]], Inputs]
 
 
@@ -132,7 +134,7 @@ class LanguageModel:
         return is_close(earlier[0][0, : count - 1], earlier[1][0, : count - 1])
 
     def own_texts(self, seeds: range, length: int = TEXT_LENGTH) -> list[list[int]]:
-        """Tokens that it samples, at a temperature of 1. The same seeds give the same ones."""
+        """Tokens that it samples at a temperature of 1, with no loops. A seed fixes its text."""
 
         def sample() -> list[list[int]]:
             side = self._side
@@ -158,7 +160,7 @@ class LanguageModel:
                     scores = together.read(decoder, texts)
                 else:
                     scores = decoder.read(texts[0, decoder.length :].tolist())[0][None]
-                chances = scores.softmax(1)
+                chances = _without_loops(scores, texts).softmax(1)
                 if not chances.isfinite().all():
                     raise InputError("the reference's scores hold NaN")
                 pairs = zip(chances, generators, strict=True)
@@ -192,6 +194,20 @@ class LanguageModel:
                 return Ending({self.scores: scores.float().cpu()})
         decoder = self.decoder(side)
         return Ending({self.scores: torch.stack([decoder.read([t])[0] for t in text])[None]})
+
+
+def _without_loops(scores: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
+    """The next token's scores, far lower for one that would end a run which the text has already.
+
+    A small model may write line breaks or padding for ever. Any version of it predicts those, so
+    they would hide a loss of quality.
+    """
+    if texts.shape[1] < _REPEATED_RUN:
+        return scores
+    runs = texts.unfold(1, _REPEATED_RUN, 1)
+    is_alike = (runs[..., :-1] == texts[:, None, 1 - _REPEATED_RUN :]).all(2)
+    counts = torch.zeros_like(scores).scatter_add_(1, runs[..., -1], is_alike.to(scores.dtype))
+    return scores - _LOOP_PENALTY * counts
 
 
 def with_every_position(program: Program, scores: str) -> Program:
