@@ -120,6 +120,15 @@ def test_a_decoder_with_a_cache_is_read_token_by_token(tmp_path):
     assert written.compared > 30 and "on text that the model wrote itself" in written.tried
 
 
+def test_a_model_that_loops_on_one_token_is_also_judged_after_others():
+    model, ids = nn.Embedding(200, 200), torch.ones(1, 64, dtype=torch.int64)
+    model.weight.data = 20.0 * (torch.arange(200) == 0).repeat(200, 1)
+    spoilt = copy.deepcopy(model)
+    spoilt.weight.data[1:] = 0  # After any token but 0 it knows nothing, which costs log(200).
+    result = pt2kit.compare(program_of(model, (ids,)), program_of(spoilt, (ids,)), max_kl=0.5)
+    assert not result.ok and result.kl > math.log(200) / 8
+
+
 @pytest.mark.slow
 def test_with_no_dataset_a_language_model_is_judged_on_its_own_text():
     model, args = models.language_model()
