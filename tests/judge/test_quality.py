@@ -136,7 +136,9 @@ def test_with_no_dataset_a_language_model_is_judged_on_its_own_text():
     program = program_of(model, args, **options)
     result = pt2kit.compare(program, half_of(model, *args, **options))
     assert result.ok and result.compared == 4 * 64 and result.kl < 1e-3
-    assert result.perplexity[0] < 5  # Random tokens would surprise it far more.
+    ids = torch.randint(20, (4, 64))
+    surprise = functional.cross_entropy(model(ids)["logits"][:, :-1].mT, ids[:, 1:])
+    assert result.perplexity[0] < surprise.exp() / 10  # that of random tokens
     assert not pt2kit.compare(program, half_of(noisy(model, 1.0), *args, **options))
 
 
