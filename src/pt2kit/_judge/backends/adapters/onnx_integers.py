@@ -50,9 +50,21 @@ def add_integer_weights(model: ir.Model, layers: Mapping[str, IntegerLayer]) -> 
     for node in graph.all_nodes():  # Beside 4-bit weights, these texts are a few percent.
         for key in _BULKY:
             node.metadata_props.pop(f"pkg.torch.onnx.{key}", None)
+    _keep_sums_from_norms(graph)
     graph.opset_imports[_MICROSOFT] = 1
     ir.passes.common.RemoveUnusedNodesPass()(model)
     return products
+
+
+def _keep_sums_from_norms(graph: ir.Graph) -> None:
+    """The runtime would fuse an `Add` and a layer norm, and on a CPU that is slower than the two.
+
+    Beside integer products it costs a twentieth of a text encoder's time. `Sum` isn't fused.
+    """
+    for node in graph:
+        maker = node.inputs[0].producer() if node.op_type == "LayerNormalization" else None
+        if maker is not None and maker.op_type == "Add":
+            maker.op_type = "Sum"
 
 
 def fused_convolutions(path: Path, layers: Mapping[str, IntegerLayer]) -> set[str]:
