@@ -259,9 +259,9 @@ def _layers_by_kernel(
     if leftovers is None or all(layer.weight in program.weight_inputs for layer in layers):
         return None, ()
     layers = [layer for layer in layers if layer.kind != "embedding"]
-    integers = [layer for layer in layers if layer.step.name in leftovers.integer_layers]
-    others = [layer for layer in layers if layer not in integers and not _is_share(program, layer)]
-    return len(integers), tuple(layer_name(program, layer) for layer in others)
+    others = [layer for layer in layers if layer.step.name not in leftovers.integer_layers]
+    names = tuple(layer_name(program, layer) for layer in others if not _is_share(program, layer))
+    return len(layers) - len(others), names
 
 
 def _is_share(program: Program, layer: Layer) -> bool:

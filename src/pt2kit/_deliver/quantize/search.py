@@ -69,6 +69,9 @@ def quantized(
 ) -> dict[str, Choice]:
     """`jobs` has each program's judge and the nodes to keep. One with no layers gets no choice."""
     quantizers = _quantizers(jobs, goal)
+    if goal.max_size is not None:  # before the long work
+        saved = sum(_savings(quantizers).values())
+        _refuse_above(_size_with(quantizers, archive, ()) - saved, goal.max_size)
     outliers = {name: _outliers(quantizer) for name, quantizer in quantizers.items()}
     four_bits: set[Hashable] = set()
     if goal.max_size is not None:
@@ -221,32 +224,17 @@ def _fitting_widths(
     quantizers: Mapping[str, Quantizer], archive: Mapping[str, Program], max_size: int
 ) -> set[Hashable]:
     """The weights that go to 4 bits, so that the saved archive has at most `max_size` bytes."""
-
-    def size_with(four_bits: Collection[Hashable]) -> int:
-        recipe = LayerRecipe(four_bits=frozenset(four_bits))
-        built = {name: with_inferred_specs(own.build(recipe)) for name, own in quantizers.items()}
-        return archive_size({**archive, **built})
-
-    in_8_bits = size_with(())
-    if in_8_bits <= max_size:
+    size_with = partial(_size_with, quantizers, archive)
+    if size_with(()) <= max_size:
         return set()
-    savings = {key: saved for own in quantizers.values() for key, saved in own.savings.items()}
-
-    def refuse_if_above(least: int) -> None:
-        if least > max_size:
-            raise InputError(
-                f"the program can't fit in {size(max_size)}: in 4 bits it takes {size(least)}",
-                "Allow a larger size.",
-            )
-
-    refuse_if_above(in_8_bits - sum(savings.values()))  # before the long work
+    savings = _savings(quantizers)
     worth: dict[Hashable, float] = defaultdict(float)
     for quantizer in quantizers.values():
         for key, own in _worth_of_8_bits(quantizer).items():
             worth[key] += own
 
     least = size_with(savings)
-    refuse_if_above(least)
+    _refuse_above(least, max_size)
     room = max_size - least
     while True:
         four_bits, left = set(savings), room
@@ -259,3 +247,25 @@ def _fitting_widths(
         if excess <= 0:
             return four_bits
         room -= left + excess
+
+
+def _savings(quantizers: Mapping[str, Quantizer]) -> dict[Hashable, int]:
+    return {key: saved for own in quantizers.values() for key, saved in own.savings.items()}
+
+
+def _size_with(
+    quantizers: Mapping[str, Quantizer],
+    archive: Mapping[str, Program],
+    four_bits: Collection[Hashable],
+) -> int:
+    recipe = LayerRecipe(four_bits=frozenset(four_bits))
+    built = {name: with_inferred_specs(own.build(recipe)) for name, own in quantizers.items()}
+    return archive_size({**archive, **built})
+
+
+def _refuse_above(least: int, max_size: int) -> None:
+    if least > max_size:
+        raise InputError(
+            f"the program can't fit in {size(max_size)}: in 4 bits it takes {size(least)}",
+            "Allow a larger size.",
+        )

@@ -78,7 +78,8 @@ def _dequantize_for_each_user(graph: fx.Graph) -> None:
 def _match_scales(graph: fx.Graph) -> None:
     """A kernel that only moves integers can't rescale them, so its inputs take its result's scale.
 
-    Rounding before such a move gives the same as rounding after it.
+    Rounding before such a move gives the same as rounding after it. An interpolation then differs
+    by up to one level.
     """
     for node in list(graph.nodes):
         if _operator(node).removeprefix("aten.").partition(".")[0] not in _MOVES:
